@@ -15,8 +15,8 @@ import yaml
 from huggingface_hub import hf_hub_download
 
 from measure import REPOSITORY, Cost, measure, print_table, snakemake
-from npu_assets.boards.litert_packages import site_of
-from npu_assets.onnx_graph import Builder
+from npu_assets.base.onnx_graph import Builder
+from npu_assets.boards.litert.packages import site_of
 
 Entry = dict[str, Any]
 

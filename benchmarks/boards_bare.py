@@ -67,7 +67,7 @@ def build_litert(path: str, feeds: list[Feed], emulated: int) -> None:
     import ai_edge_litert
     from ai_edge_litert.interpreter import Interpreter
 
-    from npu_assets.boards.tflite import read_tflite
+    from npu_assets.boards.litert.tflite import read_tflite
     from npu_assets.qnn.metadata import Graph
     from npu_assets.qnn.wrap import plain_wrapper
 

@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from local_large import LLAMA_3B, Row
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.onnx_graph import Builder
 from npu_assets.genai import stages
 from npu_assets.genai.cache import with_cache
-from npu_assets.genai.config import CONFIG, genai_config
-from npu_assets.genai.layout import CACHE, COS, LOGITS, MASK, SIN, TOKENS, Layout, Stage
-from npu_assets.genai.model import Model
+from npu_assets.genai.genai_config import CONFIG, genai_config
+from npu_assets.genai.generation import Model
 from npu_assets.genai.tokenizer_files import TokenIds
-from npu_assets.onnx_graph import Builder
+from npu_assets.llm.layout import CACHE, COS, LOGITS, MASK, SIN, TOKENS, Layout, Stage
 from npu_assets.qnn.metadata import Graph, Tensor
 
 _LAYERS, _HEADS, _SIZE, _VOCABULARY, _WINDOW = 28, 8, 128, 128256, 128

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from main_build import configure
 from measure import REPOSITORY, measure, snakemake
-from npu_assets import files
+from npu_assets.base import files
 
 Row = tuple[str, str, str]
 
@@ -51,7 +51,7 @@ def rows(folder: Path) -> Iterator[Row]:
         with files.staged(folder / "checkpoint") as draft:
             draft.mkdir()
             files.write_json(draft / "config.json", LLAMA_3B)
-            measure([sys.executable, REPOSITORY / "tests/toys.py", draft], folder)
+            measure([sys.executable, REPOSITORY / "tests/support/toys.py", draft], folder)
     configure(folder, {"large": _ENTRY})
     resumed = " (resumed)" if (folder / "build").exists() else ""
     cost = measure(snakemake("assets/large", cores=2), folder)

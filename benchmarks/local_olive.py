@@ -10,8 +10,8 @@ import numpy as np
 import onnxruntime
 
 from measure import Cost, measure
-from npu_assets import files
-from npu_assets.llm.weights import Floats
+from npu_assets.base import files
+from npu_assets.llm.model.weights import Floats
 
 _REQUIREMENTS = Path(__file__).with_name("olive-requirements.txt")
 # Olive sends a heartbeat before it reads its own switch, unless CI is set.

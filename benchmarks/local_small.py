@@ -13,13 +13,13 @@ import local_olive
 from local_large import Row
 from main_build import NAME, configure
 from measure import REPOSITORY, Cost, measure, snakemake
-from npu_assets import files
-from npu_assets.genai.model import Model
+from npu_assets.base import files
+from npu_assets.fetch.huggingface import fetch
+from npu_assets.genai.generation import Model
 from npu_assets.genai.tokenizer import Tokenizer
-from npu_assets.huggingface import fetch
-from npu_assets.llm.reference import float_logits
-from npu_assets.llm.weights import Floats
-from npu_assets.validate.metrics import kl_divergence
+from npu_assets.llm.divergence import kl_divergence
+from npu_assets.llm.model.reference import float_logits
+from npu_assets.llm.model.weights import Floats
 
 _STARTS, _LENGTH, _CHARACTERS = (0, 4000, 8000), 256, 200_000
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from local_large import LLAMA_3B, Row
-from npu_assets import files
+from npu_assets.base import files
 from npu_assets.config.chips import find_chip
-from npu_assets.llm.architecture import read_decoder
-from npu_assets.llm.compile import compile_part
-from npu_assets.llm.graphs import write_graphs
-from npu_assets.llm.quantized import BLOCK, LARGEST_BLOCK_STEP, Matrix, Piece
+from npu_assets.llm.graphs.compile import compile_part
+from npu_assets.llm.graphs.writer import write_graphs
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.llm.quantize.quantized import BLOCK, LARGEST_BLOCK_STEP, Matrix, Piece
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import parse_metadata
 

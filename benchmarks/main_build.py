@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from measure import REPOSITORY, Cost, measure, print_table, snakemake
-from npu_assets.files import sha256
+from npu_assets.base.files import sha256
 
 NAME = "smollm2_135m"
 TARGET = f"assets/{NAME}"

@@ -1,118 +1,118 @@
 # Context binaries of any source -> a staged ONNX Runtime GenAI bundle.
 #
-# Needs   one .bin for each part, the checkpoint's config and its tokenizer files
-# Leaves  build/assemble/{key}
+# Needs   a folder of context binaries, the checkpoint's config and its tokenizer files
+# Leaves  build/assemble/
+
+
+def binaries(entry):
+    """The one place where the sources of language models meet."""
+    return rules.gather if entry.source == "local" else rules.collect
 
 
 rule inspect:
-    """Read one context binary's metadata."""
+    """Read the metadata of the context binaries."""
     input:
-        binary=flow.needs("binary"),
+        binaries=need(binaries),
     output:
-        "build/inspect/{key}/{part}.json",
+        directory(f"build/inspect/{FOR_CHIP}"),
     log:
-        "logs/inspect/{key}-{part}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/inspect/{FOR_CHIP}.log",
     params:
-        job=flow.job,
+        call=call("qnn.inspect:inspect_all", "utility"),
     shell:
-        STEP
+        STEP + "--binaries {input.binaries:q}"
 
 
 rule layout:
     """Order the graphs into a pipeline, and check that they fit together."""
     input:
-        metadata=flow.needs("metadata"),
-        checkpoint=flow.needs("checkpoint"),
+        metadata=need(rules.inspect),
+        checkpoint=need(checkpoint_of),
     output:
-        "build/layout/{key}.json",
+        f"build/layout/{FOR_CHIP}.json",
     log:
-        "logs/layout/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/layout/{FOR_CHIP}.log",
     params:
-        job=flow.job,
+        call=call("llm.fit:write_layout", "checkpoint", context_length="chosen_context"),
     shell:
-        STEP
+        STEP + "--metadata {input.metadata:q} --checkpoint {input.checkpoint:q}"
 
 
 rule wrap:
     """Wrap each graph in an ONNX model that also updates the cache."""
     input:
-        layout=flow.needs("layout"),
+        layout=need(rules.layout),
     output:
-        directory("build/wrap/{key}"),
+        directory(f"build/wrap/{FOR_CHIP}"),
     log:
-        "logs/wrap/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/wrap/{FOR_CHIP}.log",
     params:
-        job=flow.job,
+        call=call("genai.wrappers:write_wrappers"),
     shell:
-        STEP
+        STEP + "--layout {input.layout:q}"
 
 
 rule cpu_stages:
-    """Write the position processor, the quantizer and the dequantizer."""
+    """Write the stages that run on the CPU."""
     input:
-        layout=flow.needs("layout"),
-        checkpoint=flow.needs("checkpoint"),
-        tokenizer=flow.needs("tokenizer"),
+        layout=need(rules.layout),
+        checkpoint=need(checkpoint_of),
+        tokenizer=need(rules.tokenizer),
     output:
-        directory("build/cpu_stages/{key}"),
+        directory(f"build/cpu_stages/{FOR_CHIP}"),
     log:
-        "logs/cpu_stages/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/cpu_stages/{FOR_CHIP}.log",
     params:
-        job=flow.job,
+        call=call("genai.stages:write_stages", "checkpoint"),
     shell:
-        STEP
+        STEP + "--layout {input.layout:q} --checkpoint {input.checkpoint:q} "
+        "--tokenizer {input.tokenizer:q}"
 
 
 rule genai_config:
     """Write genai_config.json."""
     input:
-        layout=flow.needs("layout"),
-        tokenizer=flow.needs("tokenizer"),
-        stages=flow.needs("stages"),
+        layout=need(rules.layout),
+        tokenizer=need(rules.tokenizer),
+        stages=need(rules.cpu_stages),
     output:
-        "build/genai_config/{key}.json",
+        f"build/genai_config/{FOR_CHIP}.json",
     log:
-        "logs/genai_config/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/genai_config/{FOR_CHIP}.log",
     params:
-        job=flow.job,
+        call=call("genai.genai_config:write_config", "runtime"),
     shell:
-        STEP
+        STEP + "--layout {input.layout:q} --tokenizer {input.tokenizer:q} "
+        "--stages {input.stages:q}"
 
 
 rule assemble:
-    """Gather the bundle, and write its model card and manifest."""
+    """Assemble the bundle, with its model card and manifest."""
     input:
-        binaries=flow.needs("binaries"),
-        metadata=flow.needs("metadata"),
-        layout=flow.needs("layout"),
-        wrappers=flow.needs("wrappers"),
-        stages=flow.needs("stages"),
-        genai_config=flow.needs("genai_config"),
-        tokenizer=flow.needs("tokenizer"),
-        checkpoint=flow.needs("checkpoint"),
+        binaries=need(binaries),
+        metadata=need(rules.inspect),
+        layout=need(rules.layout),
+        wrappers=need(rules.wrap),
+        stages=need(rules.cpu_stages),
+        genai_config=need(rules.genai_config),
+        tokenizer=need(rules.tokenizer),
+        checkpoint=need(checkpoint_of, of="with_notices"),
     output:
-        directory("build/assemble/{key}"),
+        directory(f"build/assemble/{NAMED}"),
     log:
-        "logs/assemble/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/assemble/{NAMED}.log",
     params:
-        job=flow.job,
+        call=call(
+            "genai.assemble:assemble",
+            "with_notices.checkpoint",
+            "chip",
+            "settings",
+            name="title",
+            source="provenance",
+            also=["tools"],
+        ),
     shell:
-        STEP
+        STEP + "--binaries {input.binaries:q} --metadata {input.metadata:q} "
+        "--layout {input.layout:q} --wrappers {input.wrappers:q} "
+        "--stages {input.stages:q} --genai-config {input.genai_config:q} "
+        "--tokenizer {input.tokenizer:q} --checkpoint {input.checkpoint:q}"

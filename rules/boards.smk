@@ -1,206 +1,235 @@
-# ONNX or LiteRT model -> a staged bundle, recorded results, and the emulator's check.
+# ONNX or LiteRT model -> a staged bundle, and the results that it is to match.
 #
 # Needs   a model file and, to quantise it, calibration samples
-# Leaves  build/assemble_{onnx,litert}/{key}, build/check_board/{key}.json
+# Leaves  build/assemble_{onnx,litert}/, build/record_{onnx,litert}/
+
+PREPARED = "{model}-{precision}-{key}"
+BOARD = "{model}-{precision}-{chip}-{key}"
+
+
+def compiled_onnx(entry):
+    by_compiler = {"hub": rules.compile_on_hub, "qairt": rules.qairt_context}
+    return by_compiler.get(entry.compiler, rules.compile_onnx)
 
 
 rule prepare_onnx:
-    """Give a model static shapes, and quantise it to QDQ."""
+    """Give the model static shapes, and quantise it."""
     input:
-        folder=flow.needs("folder"),
-        masks_like=flow.needs("masks_like"),
+        folder=need(fetched),
+        masks_like=need(lambda entry: (rules.prepare_onnx, entry.quantized)),
     output:
-        directory("build/prepare_onnx/{key}"),
+        directory(f"build/prepare_onnx/{PREPARED}"),
     log:
-        "logs/prepare_onnx/{key}.log",
-    threads: 1
+        f"logs/prepare_onnx/{PREPARED}.log",
+    benchmark:
+        f"logs/prepare_onnx/{PREPARED}.tsv"
+    priority: 1  # of the steps that would find a fault of the model, it words that best
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(800, folder=6),
     params:
-        job=flow.job,
+        call=call(
+            "boards.onnx.prepare:prepare",
+            "folder",
+            "file",
+            "shapes",
+            "precision",
+            "per_channel",
+            "quantized_io",
+            "calibrating.calibration",
+            "calibrating.preprocessing",
+            "calibrating.hold_out",
+            "calibrating.ranges",
+        ),
     shell:
-        STEP
+        STEP + "--folder {input.folder:q} --masks-like {input.masks_like:q}"
 
 
 rule compile_onnx:
-    """Compile a model with the QNN provider's own compiler."""
+    """Compile the model for the NPU."""
     input:
-        prepared=flow.needs("prepared"),
+        prepared=need(rules.prepare_onnx),
     output:
-        directory("build/compile_onnx/{key}"),
+        directory(f"build/compile_onnx/{BOARD}"),
     log:
-        "logs/compile_onnx/{key}.log",
-    threads: 1
+        f"logs/compile_onnx/{BOARD}.log",
+    benchmark:
+        f"logs/compile_onnx/{BOARD}.tsv"
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(800, prepared=12),
     params:
-        job=flow.job,
+        call=call("boards.onnx.compile:compile_model", "chip", "allow_cpu_fallback"),
     shell:
-        STEP
+        STEP + "--prepared {input.prepared:q}"
 
 
 rule compile_on_hub:
-    """Compile and link a model on AI Hub."""
+    """Compile and link the model on AI Hub."""
     input:
-        prepared=flow.needs("prepared"),
+        prepared=need(rules.prepare_onnx),
     output:
-        directory("build/compile_on_hub/{key}"),
+        directory(f"build/compile_on_hub/{BOARD}"),
     log:
-        "logs/compile_on_hub/{key}.log",
+        f"logs/compile_on_hub/{BOARD}.log",
+    benchmark:
+        f"logs/compile_on_hub/{BOARD}.tsv"
     localrule: True
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
     params:
-        job=flow.job,
+        call=call(
+            "boards.onnx.hub_compile:compile_model",
+            "chip",
+            options="hub_options",
+            unkeyed={"name": "name", "earlier": "earlier_compiles"},
+            code=False,
+        ),
     shell:
-        STEP
+        STEP + "--prepared {input.prepared:q}"
 
 
 rule assemble_onnx:
-    """Wrap the binary, and gather an ONNX bundle."""
+    """Wrap the binary, and assemble the ONNX bundle."""
     input:
-        prepared=flow.needs("prepared"),
-        compiled=flow.needs("compiled"),
-        checkpoint=flow.needs("checkpoint"),
+        prepared=need(rules.prepare_onnx),
+        compiled=need(compiled_onnx),
+        checkpoint=need(fetched),
     output:
-        directory("build/assemble_onnx/{key}"),
+        directory(f"build/assemble_onnx/{NAMED}"),
     log:
-        "logs/assemble_onnx/{key}.log",
-    threads: 1
+        f"logs/assemble_onnx/{NAMED}.log",
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(500, compiled=4),
     params:
-        job=flow.job,
+        call=call(
+            "boards.onnx.assemble:assemble",
+            "label",
+            "io",
+            "embed",
+            "provider_options",
+            unkeyed={"sdk": "sdk"},
+            also=["tools"],
+        ),
     shell:
-        STEP
+        STEP + "--prepared {input.prepared:q} --compiled {input.compiled:q} "
+        "--checkpoint {input.checkpoint:q}"
 
 
 rule record_onnx:
     """Record what the source model gives on the CPU."""
     input:
-        folder=flow.needs("folder"),
-        after=flow.needs("after"),
+        folder=need(fetched),
     output:
-        directory("build/record_onnx/{key}"),
+        directory(f"build/record_onnx/{PREPARED}"),
     log:
-        "logs/record_onnx/{key}.log",
-    threads: 1
+        f"logs/record_onnx/{PREPARED}.log",
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(800, folder=6),
     params:
-        job=flow.job,
+        call=call(
+            "boards.onnx.record:record",
+            "shapes",
+            "folder",
+            "file",
+            "precision",
+            "data",
+            "preprocessing",
+            "validation.samples",
+            "gates",
+            calibration="held_out",
+        ),
     shell:
-        STEP
+        STEP + "--folder {input.folder:q}"
 
 
 rule prepare_litert:
-    """Quantise a .tflite model, if the entry asks for that."""
+    """Quantise the model, if the entry asks for that."""
     input:
-        environment=flow.needs("environment"),
-        folder=flow.needs("folder"),
+        environment=need(rules.environment),
+        folder=need(fetched),
     output:
-        directory("build/prepare_litert/{key}"),
+        directory(f"build/prepare_litert/{PREPARED}"),
     log:
-        "logs/prepare_litert/{key}.log",
-    threads: 1
+        f"logs/prepare_litert/{PREPARED}.log",
+    benchmark:
+        f"logs/prepare_litert/{PREPARED}.tsv"
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(800, folder=8),
     params:
-        job=flow.job,
+        call=call(
+            "boards.litert.prepare:prepare",
+            "folder",
+            "file",
+            "precision",
+            "calibrating.calibration",
+            "calibrating.preprocessing",
+            "calibrating.hold_out",
+            "calibrating.ranges",
+        ),
     shell:
-        STEP
+        STEP + "--environment {input.environment:q} --folder {input.folder:q}"
 
 
 rule compile_litert:
-    """Compile a .tflite model ahead of time with LiteRT's Qualcomm plugin."""
+    """Compile the model with LiteRT's Qualcomm plugin."""
     input:
-        environment=flow.needs("environment"),
-        prepared=flow.needs("prepared"),
+        environment=need(rules.environment),
+        prepared=need(rules.prepare_litert),
     output:
-        directory("build/compile_litert/{key}"),
+        directory(f"build/compile_litert/{BOARD}"),
     log:
-        "logs/compile_litert/{key}.log",
-    threads: 1
+        f"logs/compile_litert/{BOARD}.log",
+    benchmark:
+        f"logs/compile_litert/{BOARD}.tsv"
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(800, prepared=12),
     params:
-        job=flow.job,
+        call=call("boards.litert.compile:compile_model", "chip", "allow_cpu_fallback"),
     shell:
-        STEP
+        STEP + "--environment {input.environment:q} --prepared {input.prepared:q}"
 
 
 rule assemble_litert:
-    """Extract the binaries, and gather a LiteRT bundle."""
+    """Extract the binaries, and assemble the LiteRT bundle."""
     input:
-        environment=flow.needs("environment"),
-        prepared=flow.needs("prepared"),
-        compiled=flow.needs("compiled"),
-        checkpoint=flow.needs("checkpoint"),
+        environment=need(rules.environment),
+        prepared=need(rules.prepare_litert),
+        compiled=need(rules.compile_litert),
+        checkpoint=need(fetched),
     output:
-        directory("build/assemble_litert/{key}"),
+        directory(f"build/assemble_litert/{NAMED}"),
     log:
-        "logs/assemble_litert/{key}.log",
-    threads: 1
+        f"logs/assemble_litert/{NAMED}.log",
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(500, compiled=4),
     params:
-        job=flow.job,
+        call=call("boards.litert.assemble:assemble", "label", also=["tools"]),
     shell:
-        STEP
+        STEP + "--environment {input.environment:q} --prepared {input.prepared:q} "
+        "--compiled {input.compiled:q} --checkpoint {input.checkpoint:q}"
 
 
 rule record_litert:
     """Record what the source model gives through XNNPACK."""
     input:
-        environment=flow.needs("environment"),
-        folder=flow.needs("folder"),
-        bundle=flow.needs("bundle"),
+        environment=need(rules.environment),
+        folder=need(fetched),
+        bundle=need(rules.assemble_litert, of="trial"),
     output:
-        directory("build/record_litert/{key}"),
+        directory(f"build/record_litert/{BOARD}"),
     log:
-        "logs/record_litert/{key}.log",
-    threads: 1
+        f"logs/record_litert/{BOARD}.log",
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(800, folder=8),
     params:
-        job=flow.job,
+        call=call(
+            "boards.litert.record:record",
+            "folder",
+            "file",
+            "precision",
+            "data",
+            "preprocessing",
+            "validation.samples",
+            "gates",
+            calibration="held_out",
+        ),
     shell:
-        STEP
-
-
-rule check_board:
-    """Run the compiled model on Qualcomm's emulator."""
-    input:
-        bundle=flow.needs("bundle"),
-        recorded=flow.needs("recorded"),
-        environment=flow.needs("environment"),
-    output:
-        "build/check_board/{key}.json",
-    log:
-        "logs/check_board/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
-    params:
-        job=flow.job,
-    shell:
-        STEP
-
-
-rule board_replay:
-    """Choose one recorded sample for each compiled graph."""
-    input:
-        bundle=flow.needs("bundle"),
-        recorded=flow.needs("recorded"),
-    output:
-        directory("build/board_replay/{key}"),
-    log:
-        "logs/board_replay/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
-    params:
-        job=flow.job,
-    shell:
-        STEP
+        STEP + "--environment {input.environment:q} --folder {input.folder:q} "
+        "--bundle {input.bundle:q}"

@@ -1,108 +1,123 @@
-# Staged bundle -> results from devices, kits for devices out of reach, and the report page.
+# Staged bundle -> results from devices, and kits for devices out of reach.
 #
 # Needs   a staged bundle, and recorded results to compare it with
-# Leaves  build/check_device/{key}.json, build/kit/{key}/ and build/page/{key}.html
+# Leaves  build/check_device/, build/kit/
+
+ON_DEVICE = "{name}-{device}-{key}"
+KIT = "{name}-{platform}-{key}"
+WHEELS = "{platform}-python{python}-{key}"
+
+
+def replay(entry):
+    """Cases for each compiled graph by itself. Devices with no Python run only these."""
+    if entry.source in ("onnx", "litert"):
+        return None if entry.source == "onnx" and entry.allow_cpu_fallback else rules.board_replay
+    return rules.record_replay if entry.source == "local" else None
 
 
 rule record_replay:
     """Record what each of the twin's graphs takes and gives."""
     input:
-        bundle=flow.needs("bundle"),
-        twin=flow.needs("twin"),
+        bundle=need(bundle),
+        twin=need(rules.twin),
     output:
-        directory("build/record_replay/{key}"),
+        directory(f"build/record_replay/{NAMED}"),
     log:
-        "logs/record_replay/{key}.log",
-    threads: 1
+        f"logs/record_replay/{NAMED}.log",
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(800, twin=1.5),
     params:
-        job=flow.job,
+        call=call("devices.walk:record", min_sqnr_db="validation.min_replay_sqnr_db"),
     shell:
-        STEP
+        STEP + "--bundle {input.bundle:q} --twin {input.twin:q}"
+
+
+rule board_replay:
+    """Choose one recorded sample for each compiled graph."""
+    input:
+        bundle=need(bundle),
+        recorded=need(recorded),
+    output:
+        directory(f"build/board_replay/{NAMED}"),
+    log:
+        f"logs/board_replay/{NAMED}.log",
+    params:
+        call=call("boards.replay_cases:write"),
+    shell:
+        STEP + "--bundle {input.bundle:q} --recorded {input.recorded:q}"
 
 
 rule check_device:
-    """Run a bundle on one device. A cluster's nodes may not reach it, so this runs here."""
+    """Run the bundle on a device."""
     input:
-        bundle=flow.needs("bundle"),
-        recorded=flow.needs("recorded"),
-        replay=flow.needs("replay"),
+        bundle=need(bundle),
+        recorded=need(recorded),
+        replay=need(replay),
     output:
-        "build/check_device/{key}.json",
+        f"build/check_device/{ON_DEVICE}.json",
     log:
-        "logs/check_device/{key}.log",
-    localrule: True
-    threads: 1
+        f"logs/check_device/{ON_DEVICE}.log",
+    benchmark:
+        f"logs/check_device/{ON_DEVICE}.tsv"
+    localrule: True  # a cluster's nodes may not reach the device
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(1000),
     params:
-        job=flow.job,
+        call=call(
+            "devices.check:check",
+            "chip",
+            "brought_back",
+            "packages",
+            "performance_modes",
+            scripts="device_scripts",
+            settings="device_settings",
+            name="device",
+            device="connection",
+            sdk="adb_sdk",
+            before=before.require_device,
+        ),
     shell:
-        STEP
+        STEP + "--bundle {input.bundle:q} --recorded {input.recorded:q} "
+        "--replay {input.replay:q}"
 
 
 rule download_wheels:
-    """Fetch the pinned runtime for another platform."""
+    """Download the pinned runtime for another platform."""
     output:
-        directory("build/download_wheels/{key}"),
+        directory(f"build/download_wheels/{WHEELS}"),
     log:
-        "logs/download_wheels/{key}.log",
+        f"logs/download_wheels/{WHEELS}.log",
     localrule: True
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
     params:
-        job=flow.job,
+        call=call(
+            "devices.kit:download_wheels", "platform", "python", lock="wheel_lock", code=False
+        ),
     shell:
         STEP
 
 
 rule kit:
-    """Put a bundle, its checks and the wheels in one folder."""
+    """Put the bundle, its checks and the wheels in one folder."""
     input:
-        bundle=flow.needs("bundle"),
-        recorded=flow.needs("recorded"),
-        replay=flow.needs("replay"),
-        wheels=flow.needs("wheels"),
+        bundle=need(bundle),
+        recorded=need(recorded),
+        replay=need(replay),
+        wheels=need(rules.download_wheels, of="for_each_python"),
     output:
-        directory("build/kit/{key}"),
+        directory(f"build/kit/{KIT}"),
     log:
-        "logs/kit/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/kit/{KIT}.log",
     params:
-        job=flow.job,
+        call=call(
+            "devices.kit:write_kit",
+            "runner",
+            "platform",
+            "pythons",
+            "packages",
+            "performance_modes",
+            scripts="device_scripts",
+            settings="device_settings",
+        ),
     shell:
-        STEP
-
-
-rule kits:
-    """A check to carry to a device. As in targets.smk, the path is claimed as a log."""
-    input:
-        flow.target("kits/{name}-{platform}"),
-    log:
-        "kits/{name}-{platform}",
-    wildcard_constraints:
-        platform="win_arm64|linux_aarch64",
-
-
-rule page:
-    """Draw the results as one page."""
-    input:
-        summary=flow.needs("summary"),
-        bundle=flow.needs("bundle"),
-        layers=flow.needs("layers"),
-    output:
-        "build/page/{key}.html",
-    log:
-        "logs/page/{key}.log",
-    localrule: True
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
-    params:
-        job=flow.job,
-    shell:
-        STEP
+        STEP + "--bundle {input.bundle:q} --recorded {input.recorded:q} "
+        "--replay {input.replay:q} --wheels {input.wheels:q}"

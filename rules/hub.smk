@@ -1,38 +1,57 @@
 # An AI Hub export, a published archive or the user's own files -> context binaries.
 #
 # Needs   an AI Hub token (export, adopt), the network (download), or a folder or zip
-# Leaves  build/collect/{key}/{part}.bin, build/model_files/{key}, journals/*.json
+# Leaves  build/collect/, a folder of context binaries, and journals/*.json
+#
+# Snakemake deletes a rule's output before it runs. So where a result costs hours, the output is
+# only receipt.json. The result lies beside it in kept/, and if that is there the step returns at
+# once. A rule that takes the receipt is handed kept/.
+
+REQUESTED = "{model}-{chip}-ctx{context_length}-{key}"
+
+
+def delivery(entry):
+    """Where binaries come from that are not compiled here. The user's own need no rule."""
+    if entry.source == "hub_export":
+        return rules.adopt if entry.hub_jobs else rules.export
+    return rules.download if entry.source == "hub_prebuilt" else None
 
 
 rule export:
-    """Run Qualcomm's exporter, or take up the jobs that it submitted before."""
+    """Export on AI Hub, or take up the jobs that were submitted before."""
     input:
-        environment=flow.needs("environment"),
+        environment=tool(environment),
     output:
-        directory("build/export/{key}"),
+        f"build/export/{REQUESTED}/receipt.json",
     log:
-        "logs/export/{key}.log",
-    threads: 1
+        f"logs/export/{REQUESTED}.log",
+    benchmark:
+        f"logs/export/{REQUESTED}.tsv"
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory("export_mb"),
     params:
-        job=flow.job,
+        call=call(
+            "hub.export:export",
+            "request",
+            unkeyed={"waived": "waive"},
+            code=False,
+            before=before.require_ai_hub,
+        ),
     shell:
-        STEP
+        STEP + "--environment {input.environment:q}"
 
 
 rule adopt:
-    """Download the results of AI Hub jobs that the user names."""
+    """Download the results of the AI Hub jobs that the entry names."""
     output:
-        directory("build/adopt/{key}"),
+        f"build/adopt/{MODEL}/receipt.json",
     log:
-        "logs/adopt/{key}.log",
+        f"logs/adopt/{MODEL}.log",
+    benchmark:
+        f"logs/adopt/{MODEL}.tsv"
     localrule: True
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
     params:
-        job=flow.job,
+        call=call("hub.export:adopt", "job_ids", code=False, before=before.require_ai_hub),
     shell:
         STEP
 
@@ -40,50 +59,43 @@ rule adopt:
 rule download:
     """Download the binaries that Qualcomm publishes."""
     input:
-        environment=flow.needs("environment"),
+        environment=tool(environment),
     output:
-        directory("build/download/{key}"),
+        f"build/download/{FOR_CHIP}/receipt.json",
     log:
-        "logs/download/{key}.log",
+        f"logs/download/{FOR_CHIP}.log",
+    benchmark:
+        f"logs/download/{FOR_CHIP}.tsv"
     localrule: True
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
     params:
-        job=flow.job,
+        call=call("hub.prebuilt:fetch", "asset", code=False, before=before.hold_to_checksum),
     shell:
-        STEP
+        STEP + "--environment {input.environment:q}"
 
 
-checkpoint collect:
+rule collect:
     """Find the context binaries, whatever their names and number."""
     input:
-        source=flow.needs("source"),
+        source=need(delivery),
     output:
-        directory("build/collect/{key}"),
+        directory(f"build/collect/{FOR_CHIP}"),
     log:
-        "logs/collect/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/collect/{FOR_CHIP}.log",
     params:
-        job=flow.job,
+        call=call("hub.collect:collect", "member", "borrowed", source="delivery"),
     shell:
-        STEP
+        STEP + "--source {input.source:q}"
 
 
 rule model_files:
     """Take the config and tokenizer files that came with the binaries."""
     input:
-        source=flow.needs("source"),
+        source=need(delivery),
     output:
-        directory("build/model_files/{key}"),
+        directory(f"build/model_files/{MODEL}"),
     log:
-        "logs/model_files/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/model_files/{MODEL}.log",
     params:
-        job=flow.job,
+        call=call("hub.collect:model_files", "member", source="beside"),
     shell:
-        STEP
+        STEP + "--source {input.source:q}"

@@ -1,186 +1,165 @@
 # `source: local`: checkpoint -> quantised graphs -> context binaries, and the twin.
 #
 # Needs   a checkpoint and its tokenizer files
-# Leaves  build/compile/{key}/{part}.bin, build/twin/{key}
+# Leaves  build/gather/, a folder of context binaries, and build/twin/
+
+QUANTIZED = "{model}-{precision}-ctx{context_length}-{key}"
+SHAPED = "{model}-{precision}-ctx{context_length}-window{prompt_window}-{key}"
+COMPILED = "{model}-{precision}-ctx{context_length}-window{prompt_window}-{chip}-{key}"
 
 
-rule split:
+def part_names(entry):
+    split = checkpoints.split.get(**flow.wildcards(rules.split, entry))
+    return binary_names(split.output[0], entry.shared)
+
+
+checkpoint split:
     """Check the checkpoint, and deal its layers out to parts."""
     input:
-        checkpoint=flow.needs("checkpoint"),
+        checkpoint=need(checkpoint_of),
     output:
-        "build/split/{key}.json",
+        f"build/split/{SHAPED}.json",
     log:
-        "logs/split/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/split/{SHAPED}.log",
+    priority: 2  # it finds a bad checkpoint before any slow step starts
     params:
-        job=flow.job,
+        call=call(
+            "llm.graphs.split:split",
+            "checkpoint",
+            "precision",
+            "context_length",
+            "prompt_window",
+            "layers_per_part",
+        ),
     shell:
-        STEP
-
-
-checkpoint list_binaries:
-    """Name the context binaries, so that each gets a job."""
-    input:
-        split=flow.needs("split"),
-    output:
-        "build/list_binaries/{key}.json",
-    log:
-        "logs/list_binaries/{key}.log",
-    localrule: True
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
-    params:
-        job=flow.job,
-    shell:
-        STEP
+        STEP + "--checkpoint {input.checkpoint:q}"
 
 
 rule calibration_tokens:
     """Tokenise the calibration text."""
     input:
-        tokenizer=flow.needs("tokenizer"),
-        after=flow.needs("after"),
+        tokenizer=need(rules.tokenizer),
     output:
-        "build/calibration_tokens/{key}.json",
+        f"build/calibration_tokens/{MODEL}.json",
     log:
-        "logs/calibration_tokens/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/calibration_tokens/{MODEL}.log",
     params:
-        job=flow.job,
+        call=call(
+            "genai.calibration_tokens:write_tokens",
+            "chats",
+            text="calibration",
+            length="calibration_length",
+            total="calibration_tokens",
+        ),
     shell:
-        STEP
+        STEP + "--tokenizer {input.tokenizer:q}"
 
 
 rule quantize:
     """Rotate, calibrate and quantise, a layer at a time."""
     input:
-        checkpoint=flow.needs("checkpoint"),
-        tokens=flow.needs("tokens"),
+        checkpoint=need(checkpoint_of),
+        tokens=need(rules.calibration_tokens),
     output:
-        directory("build/quantize/{key}"),
+        directory(f"build/quantize/{QUANTIZED}"),
     log:
-        "logs/quantize/{key}.log",
+        f"logs/quantize/{QUANTIZED}.log",
+    benchmark:
+        f"logs/quantize/{QUANTIZED}.tsv"
     threads: 4
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(1000, checkpoint=0.6),
     params:
-        job=flow.job,
+        call=call(
+            "llm.quantize.quantizer:quantize",
+            "checkpoint",
+            "precision",
+            "context_length",
+            "block_scales",
+        ),
     shell:
-        STEP
+        STEP + "--checkpoint {input.checkpoint:q} --tokens {input.tokens:q}"
 
 
 rule write_graphs:
-    """Write the QDQ prompt and token graphs of every part."""
+    """Write the prompt and token graphs of every part."""
     input:
-        quantized=flow.needs("quantized"),
-        split=flow.needs("split"),
+        quantized=need(rules.quantize),
+        split=need(rules.split),
     output:
-        directory("build/write_graphs/{key}"),
+        directory(f"build/write_graphs/{SHAPED}"),
     log:
-        "logs/write_graphs/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/write_graphs/{SHAPED}.log",
+    benchmark:
+        f"logs/write_graphs/{SHAPED}.tsv"
     params:
-        job=flow.job,
+        call=call("llm.graphs.writer:write_graphs", "context_length", "prompt_window"),
     shell:
-        STEP
+        STEP + "--quantized {input.quantized:q} --split {input.split:q}"
 
 
 rule compile:
-    """Compile one context binary."""
+    """Compile the graphs for the NPU."""
     input:
-        graphs=flow.needs("graphs"),
+        graphs=need(rules.write_graphs),
     output:
-        "build/compile/{key}/{part}.bin",
+        f"build/compile/{COMPILED}/{{part}}.bin",
     log:
-        "logs/compile/{key}-{part}.log",
+        f"logs/compile/{COMPILED}.{{part}}.log",
+    benchmark:
+        f"logs/compile/{COMPILED}.{{part}}.tsv"
     priority: 1  # short jobs then fill the cores that the last compile leaves idle
-    threads: 1
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(700, graphs=8, largest="*.data"),
     params:
-        job=flow.job,
+        call=call("llm.graphs.compile:compile_part", "chip"),
     shell:
-        STEP
+        STEP + "--graphs {input.graphs:q} --part {wildcards.part:q}"
+
+
+rule gather:
+    """Gather the compiled parts."""
+    input:
+        parts=need(rules.compile, parts=part_names),
+    output:
+        directory(f"build/gather/{COMPILED}"),
+    log:
+        f"logs/gather/{COMPILED}.log",
+    localrule: True
+    params:
+        call=call("llm.graphs.binaries:gather", also=["shared"]),
+    shell:
+        STEP + "--parts {input.parts:q}"
 
 
 rule twin:
-    """Put the QDQ graphs in the pipeline that the binaries will have."""
+    """Build the twin, which runs the same graphs on any CPU."""
     input:
-        graphs=flow.needs("graphs"),
-        checkpoint=flow.needs("checkpoint"),
-        tokenizer=flow.needs("tokenizer"),
+        graphs=need(rules.write_graphs),
+        checkpoint=need(checkpoint_of),
+        tokenizer=need(rules.tokenizer),
     output:
-        directory("build/twin/{key}"),
+        directory(f"build/twin/{SHAPED}"),
     log:
-        "logs/twin/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/twin/{SHAPED}.log",
     params:
-        job=flow.job,
+        call=call("genai.twin:write_twin", "checkpoint"),
     shell:
-        STEP
-
-
-rule check_twin:
-    """Compare the twin with the float model."""
-    input:
-        twin=flow.needs("twin"),
-        graphs=flow.needs("graphs"),
-        checkpoint=flow.needs("checkpoint"),
-        calibration=flow.needs("calibration"),
-    output:
-        "build/check_twin/{key}.json",
-    log:
-        "logs/check_twin/{key}.log",
-    threads: 2
-    resources:
-        mem_mb=flow.memory,
-    params:
-        job=flow.job,
-    shell:
-        STEP
-
-
-rule check_first_layers:
-    """Run the first part with layers on Qualcomm's emulator, in place of the whole model."""
-    input:
-        graphs=flow.needs("graphs"),
-        checkpoint=flow.needs("checkpoint"),
-        tokenizer=flow.needs("tokenizer"),
-    output:
-        "build/check_first_layers/{key}.json",
-    log:
-        "logs/check_first_layers/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
-    params:
-        job=flow.job,
-    shell:
-        STEP
+        STEP + "--graphs {input.graphs:q} --checkpoint {input.checkpoint:q} "
+        "--tokenizer {input.tokenizer:q}"
 
 
 rule record:
     """Record the twin's results, for the emulator and devices to match."""
     input:
-        twin=flow.needs("twin"),
+        twin=need(rules.twin),
     output:
-        directory("build/record/{key}"),
+        directory(f"build/record/{SHAPED}"),
     log:
-        "logs/record/{key}.log",
-    threads: 1
+        f"logs/record/{SHAPED}.log",
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(800, twin=1.2),
     params:
-        job=flow.job,
+        call=call("validate.expected:record"),
     shell:
-        STEP
+        STEP + "--twin {input.twin:q}"

@@ -1,76 +1,143 @@
-# Staged work -> the places where users look.
+# Staged work -> the places where users look: reports/, assets/, twins/, kits/ and dist/.
 #
 # Needs   a staged file or folder and, for bundles, a passed gate
-# Leaves  assets/, twins/, reports/ and dist/, each with a receipt in build/publish/
+# Leaves  the copy that `target` names, swapped into place so that the last good one is never
+#         absent. The output is a receipt, and {edition} moves on when the copy no longer matches it
 
 
 rule gate:
-    """Stop here if a check failed."""
+    """Publish the report, and stop if a check failed."""
     input:
-        result=flow.needs("result"),
-        after=flow.needs("after"),
+        summary=need(rules.summarize),
+        page=need(rules.page),
+        results=need(rules.check_device, of="on_devices"),
     output:
-        "build/gate/{key}.json",
+        f"build/gate/{NAMED}@{{edition}}.json",
     log:
-        "logs/gate/{key}.log",
+        f"logs/gate/{NAMED}@{{edition}}.log",
     localrule: True
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
     params:
-        job=flow.job,
+        call=call("bundle.publish:gate", "devices", to="reports/{name}"),
     shell:
-        STEP
+        STEP + "--summary {input.summary:q} --page {input.page:q} " "--results {input.results:q}"
+
+
+rule gate_device:
+    """Publish one device's result, and stop if it failed."""
+    input:
+        result=need(rules.check_device),
+    output:
+        f"build/gate_device/{ON_DEVICE}@{{edition}}.json",
+    log:
+        f"logs/gate_device/{ON_DEVICE}@{{edition}}.log",
+    localrule: True
+    params:
+        call=call("bundle.publish:gate_device", target="reports/{name}/devices/{device}.json"),
+    shell:
+        STEP + "--result {input.result:q}"
 
 
 rule publish:
-    """Swap a copy into place, so that the last good one is never absent."""
+    """Publish the bundle."""
     input:
-        source=flow.needs("source"),
-        after=flow.needs("after"),
+        source=need(bundle),
+        passed=need(rules.gate),
     output:
-        "build/publish/{key}.json",
+        f"build/publish/{NAMED}@{{edition}}.json",
     log:
-        "logs/publish/{key}.log",
+        f"logs/publish/{NAMED}@{{edition}}.log",
     localrule: True
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
     params:
-        job=flow.job,
+        call=call("bundle.publish:publish", target="assets/{name}"),
     shell:
-        STEP
+        STEP + "--source {input.source:q}"
+
+
+rule publish_twin:
+    """Publish the twin."""
+    input:
+        source=need(rules.twin),
+    output:
+        f"build/publish_twin/{NAMED}@{{edition}}.json",
+    log:
+        f"logs/publish_twin/{NAMED}@{{edition}}.log",
+    localrule: True
+    params:
+        call=call("bundle.publish:publish", target="twins/{name}"),
+    shell:
+        STEP + "--source {input.source:q}"
+
+
+rule publish_kit:
+    """Publish the kit."""
+    input:
+        source=need(rules.kit),
+    output:
+        f"build/publish_kit/{KIT}@{{edition}}.json",
+    log:
+        f"logs/publish_kit/{KIT}@{{edition}}.log",
+    localrule: True
+    params:
+        call=call("bundle.publish:publish", target="kits/{name}-{platform}"),
+    shell:
+        STEP + "--source {input.source:q}"
 
 
 rule archive:
-    """Pack a bundle into a tar file that depends on its content alone."""
+    """Pack the bundle into a tar file."""
     input:
-        bundle=flow.needs("bundle"),
+        bundle=need(bundle),
     output:
-        "build/archive/{key}.tar",
+        f"build/archive/{NAMED}.tar",
     log:
-        "logs/archive/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/archive/{NAMED}.log",
     params:
-        job=flow.job,
+        call=call("bundle.archive:write_archive", "name"),
     shell:
-        STEP
+        STEP + "--bundle {input.bundle:q}"
+
+
+rule publish_archive:
+    """Publish the archive."""
+    input:
+        source=need(rules.archive),
+        published=need(rules.publish),
+    output:
+        f"build/publish_archive/{NAMED}@{{edition}}.json",
+    log:
+        f"logs/publish_archive/{NAMED}@{{edition}}.log",
+    localrule: True
+    params:
+        call=call("bundle.publish:publish", target="dist/{name}.tar"),
+    shell:
+        STEP + "--source {input.source:q}"
 
 
 rule checksums:
-    """List the SHA-256 of each archive of a release."""
+    """List the SHA-256 of each archive of the release."""
     input:
-        archives=flow.needs("archives"),
+        archives=need(rules.archive, of="members"),
     output:
-        "build/checksums/{key}.txt",
+        f"build/checksums/{NAMED}.txt",
     log:
-        "logs/checksums/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/checksums/{NAMED}.log",
     params:
-        job=flow.job,
+        call=call("bundle.archive:write_checksums", "names"),
     shell:
-        STEP
+        STEP + "--archives {input.archives:q}"
+
+
+rule publish_checksums:
+    """Publish the checksums."""
+    input:
+        source=need(rules.checksums),
+        published=need(rules.publish_archive, of="members"),
+    output:
+        f"build/publish_checksums/{NAMED}@{{edition}}.json",
+    log:
+        f"logs/publish_checksums/{NAMED}@{{edition}}.log",
+    localrule: True
+    params:
+        call=call("bundle.publish:publish", target="dist/SHA256SUMS"),
+    shell:
+        STEP + "--source {input.source:q}"

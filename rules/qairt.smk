@@ -1,91 +1,121 @@
 # Static ONNX model -> context binary, with the programs of the QAIRT SDK.
 #
-# Needs   the SDK at qnn_sdk_root
-# Leaves  build/qairt_context/{key}/model.bin
+# Needs   the SDK at qnn_sdk_root, and the float model: the SDK quantises for itself
+# Leaves  build/qairt_context/
+
+
+def qairt_model(entry):
+    return rules.qairt_quantize if entry.qairt_route == "dlc" else rules.qairt_model_library
 
 
 rule qairt_inputs:
-    """Write the calibration samples as raw files, with their list."""
+    """Write the calibration samples as raw files."""
     input:
-        prepared=flow.needs("prepared"),
+        prepared=need(rules.prepare_onnx, of="static"),
     output:
-        directory("build/qairt_inputs/{key}"),
+        directory(f"build/qairt_inputs/{PREPARED}"),
     log:
-        "logs/qairt_inputs/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/qairt_inputs/{PREPARED}.log",
     params:
-        job=flow.job,
+        call=call(
+            "boards.qairt.chain:write_inputs",
+            "precision",
+            "calibrating.calibration",
+            "calibrating.preprocessing",
+            "calibrating.hold_out",
+        ),
     shell:
-        STEP
+        STEP + "--prepared {input.prepared:q}"
 
 
 rule qairt_convert:
-    """Convert a model to a DLC file, or to the sources of a model library."""
+    """Convert the model to a DLC file, or to the sources of a library."""
     input:
-        prepared=flow.needs("prepared"),
-        inputs=flow.needs("inputs"),
+        prepared=need(rules.prepare_onnx, of="static"),
+        inputs=need(rules.qairt_inputs),
     output:
-        directory("build/qairt_convert/{key}"),
+        directory(f"build/qairt_convert/{BOARD}"),
     log:
-        "logs/qairt_convert/{key}.log",
-    threads: 1
+        f"logs/qairt_convert/{BOARD}.log",
+    benchmark:
+        f"logs/qairt_convert/{BOARD}.tsv"
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(2000),
     params:
-        job=flow.job,
+        call=call(
+            "boards.qairt.chain:convert",
+            "chip",
+            "precision",
+            "per_channel",
+            route="qairt_route",
+            sdk="toolchain",
+            unkeyed={"python": "qairt_python"},
+        ),
     shell:
-        STEP
+        STEP + "--prepared {input.prepared:q} --inputs {input.inputs:q}"
 
 
 rule qairt_quantize:
-    """Quantise a DLC file."""
+    """Quantise the DLC file."""
     input:
-        converted=flow.needs("converted"),
-        inputs=flow.needs("inputs"),
+        converted=need(rules.qairt_convert),
+        inputs=need(rules.qairt_inputs),
     output:
-        directory("build/qairt_quantize/{key}"),
+        directory(f"build/qairt_quantize/{BOARD}"),
     log:
-        "logs/qairt_quantize/{key}.log",
-    threads: 1
+        f"logs/qairt_quantize/{BOARD}.log",
+    benchmark:
+        f"logs/qairt_quantize/{BOARD}.tsv"
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(2000),
     params:
-        job=flow.job,
+        call=call(
+            "boards.qairt.chain:quantize",
+            "precision",
+            "per_channel",
+            sdk="toolchain",
+            unkeyed={"python": "qairt_python"},
+        ),
     shell:
-        STEP
+        STEP + "--converted {input.converted:q} --inputs {input.inputs:q}"
 
 
 rule qairt_model_library:
     """Compile the model library."""
     input:
-        converted=flow.needs("converted"),
+        converted=need(rules.qairt_convert),
     output:
-        directory("build/qairt_model_library/{key}"),
+        directory(f"build/qairt_model_library/{BOARD}"),
     log:
-        "logs/qairt_model_library/{key}.log",
-    threads: 1
+        f"logs/qairt_model_library/{BOARD}.log",
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(2000),
     params:
-        job=flow.job,
+        call=call(
+            "boards.qairt.chain:model_library", sdk="toolchain", unkeyed={"python": "qairt_python"}
+        ),
     shell:
-        STEP
+        STEP + "--converted {input.converted:q}"
 
 
 rule qairt_context:
-    """Write the backend-extension file, and generate the context binary."""
+    """Generate the context binary."""
     input:
-        model=flow.needs("model"),
+        model=need(qairt_model),
     output:
-        directory("build/qairt_context/{key}"),
+        directory(f"build/qairt_context/{BOARD}"),
     log:
-        "logs/qairt_context/{key}.log",
-    threads: 1
+        f"logs/qairt_context/{BOARD}.log",
+    benchmark:
+        f"logs/qairt_context/{BOARD}.tsv"
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(2000),
     params:
-        job=flow.job,
+        call=call(
+            "boards.qairt.chain:context",
+            "chip",
+            sdk="toolchain",
+            unkeyed={"python": "qairt_python"},
+        ),
     shell:
-        STEP
+        STEP + "--model {input.model:q}"

@@ -1,74 +1,202 @@
-# Staged bundle -> check results.
+# Staged bundle -> check results -> one verdict, and the page that shows it.
 #
 # Needs   a staged bundle, and recorded results to compare it with
-# Leaves  build/check_*/{key}.json; a failed check is a result, not a failed job
+# Leaves  build/summarize/, build/page/. A failed check is a result, not a failed job
+#
+# The emulator gets an entry's `trial`: the same bundle without the settings that cannot change a
+# number, and without weight sharing, which it cannot load.
+
+
+def bundle(entry):
+    """The one place where language models and board models meet."""
+    by_source = {"onnx": rules.assemble_onnx, "litert": rules.assemble_litert}
+    return by_source.get(entry.source, rules.assemble)
+
+
+def recorded(entry):
+    """Delivered binaries have no weights to record from."""
+    by_source = {"local": rules.record, "onnx": rules.record_onnx, "litert": rules.record_litert}
+    return by_source.get(entry.source)
+
+
+def checks(entry):
+    emulator = rules.check_emulator
+    if entry.source in ("onnx", "litert"):
+        emulator = rules.check_board
+    elif entry.source == "local" and entry.brief:
+        emulator = rules.check_first_layers
+    return [
+        rules.check_structure,
+        entry.source == "local" and "twin" not in entry.skipped and rules.check_twin,
+        "emulator" not in entry.skipped and emulator,
+        (rules.check_device, entry.on_devices),
+    ]
 
 
 rule check_structure:
     """Read the binaries back, and check that the bundle fits together."""
     input:
-        bundle=flow.needs("bundle"),
+        bundle=need(bundle),
     output:
-        "build/check_structure/{key}.json",
+        f"build/check_structure/{NAMED}.json",
     log:
-        "logs/check_structure/{key}.log",
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
+        f"logs/check_structure/{NAMED}.log",
     params:
-        job=flow.job,
+        call=call(
+            "validate.structure_level:check_structure",
+            "validation.max_memory_mb",
+            "sdk",
+            before=before.forget_failure,
+        ),
     shell:
-        STEP
+        STEP + "--bundle {input.bundle:q}"
+
+
+rule check_twin:
+    """Compare the twin with the float model."""
+    input:
+        twin=need(rules.twin),
+        graphs=need(rules.write_graphs),
+        checkpoint=need(checkpoint_of),
+        calibration=need(rules.calibration_tokens),
+    output:
+        f"build/check_twin/{SHAPED}.json",
+    log:
+        f"logs/check_twin/{SHAPED}.log",
+    benchmark:
+        f"logs/check_twin/{SHAPED}.tsv"
+    threads: 2
+    resources:
+        mem_mb=memory(1500, twin=1.2),
+    params:
+        call=call(
+            "validate.twin_level:check",
+            "checkpoint",
+            "brief",
+            "validation.max_kl",
+            "validation.max_generation_kl",
+            "validation.min_part_sqnr_db",
+            "validation.answers",
+            text="evaluation",
+            before=before.forget_failure,
+        ),
+    shell:
+        STEP + "--twin {input.twin:q} --graphs {input.graphs:q} "
+        "--checkpoint {input.checkpoint:q} --calibration {input.calibration:q}"
 
 
 rule check_emulator:
     """Run every graph on Qualcomm's emulator."""
     input:
-        bundle=flow.needs("bundle"),
-        expected=flow.needs("expected"),
+        bundle=need(rules.assemble, of="trial"),
+        expected=need(recorded),
     output:
-        "build/check_emulator/{key}.json",
+        f"build/check_emulator/{FOR_CHIP}.json",
     log:
-        "logs/check_emulator/{key}.log",
-    threads: 1
+        f"logs/check_emulator/{FOR_CHIP}.log",
+    benchmark:
+        f"logs/check_emulator/{FOR_CHIP}.tsv"
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(800, bundle=2),
     params:
-        job=flow.job,
+        call=call(
+            "validate.emulator_level:check",
+            "scripts",
+            max_kl="validation.max_emulator_kl",
+            shipped="ships_unshared",
+            answers="emulator_answers",
+            before=before.forget_failure,
+        ),
     shell:
-        STEP
+        STEP + "--bundle {input.bundle:q} --expected {input.expected:q}"
 
 
-rule skip_check:
-    """Record why a level does not run."""
+rule check_first_layers:
+    """Run the first layers on Qualcomm's emulator."""
+    input:
+        graphs=need(rules.write_graphs),
+        checkpoint=need(checkpoint_of),
+        tokenizer=need(rules.tokenizer),
     output:
-        "build/skip_check/{key}.json",
+        f"build/check_first_layers/{COMPILED}.json",
     log:
-        "logs/skip_check/{key}.log",
-    localrule: True
-    threads: 1
+        f"logs/check_first_layers/{COMPILED}.log",
+    benchmark:
+        f"logs/check_first_layers/{COMPILED}.tsv"
     resources:
-        mem_mb=flow.memory,
+        mem_mb=memory(700, graphs=8, largest="*.data"),
     params:
-        job=flow.job,
+        call=call(
+            "validate.parts:emulate_sample",
+            "checkpoint",
+            "chip",
+            min_sqnr_db="validation.min_emulator_sqnr_db",
+            before=before.forget_failure,
+        ),
     shell:
-        STEP
+        STEP + "--graphs {input.graphs:q} --checkpoint {input.checkpoint:q} "
+        "--tokenizer {input.tokenizer:q}"
+
+
+rule check_board:
+    """Run the compiled model on Qualcomm's emulator."""
+    input:
+        bundle=need(bundle, of="trial"),
+        recorded=need(recorded),
+        environment=need(environment),
+    output:
+        f"build/check_board/{BOARD}.json",
+    log:
+        f"logs/check_board/{BOARD}.log",
+    benchmark:
+        f"logs/check_board/{BOARD}.tsv"
+    resources:
+        mem_mb=memory(800, bundle=4),
+    params:
+        call=call(
+            "boards.emulate:check",
+            "scripts",
+            settings="emulator_settings",
+            before=before.forget_failure,
+        ),
+    shell:
+        STEP + "--bundle {input.bundle:q} --recorded {input.recorded:q} "
+        "--environment {input.environment:q}"
 
 
 rule summarize:
     """Gather all results under one verdict."""
     input:
-        bundle=flow.needs("bundle"),
-        results=flow.needs("results"),
+        bundle=need(bundle),
+        results=need(checks),
     output:
-        "build/summarize/{key}.json",
+        f"build/summarize/{NAMED}.json",
     log:
-        "logs/summarize/{key}.log",
+        f"logs/summarize/{NAMED}.log",
     localrule: True
-    threads: 1
-    resources:
-        mem_mb=flow.memory,
     params:
-        job=flow.job,
+        call=call(
+            "bundle.results:summarize",
+            "skipped",
+            "validation.require",
+            before=before.forget_failure,
+        ),
     shell:
-        STEP
+        STEP + "--bundle {input.bundle:q} --results {input.results:q}"
+
+
+rule page:
+    """Draw the report."""
+    input:
+        summary=need(rules.summarize),
+        bundle=need(bundle),
+        layers=need(lambda entry: entry.source == "local" and rules.quantize),
+    output:
+        f"build/page/{NAMED}.html",
+    log:
+        f"logs/page/{NAMED}.log",
+    localrule: True
+    params:
+        call=call("report.page:write_page", "transports", "emulators"),
+    shell:
+        STEP + "--summary {input.summary:q} --bundle {input.bundle:q} " "--layers {input.layers:q}"

@@ -86,7 +86,7 @@ def main(command: list[str]) -> None:
     os.environ["VIRTUAL_ENV"] = str(VENV)
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if is_our_workflow(command) and any(word.startswith("--configfile") for word in command):
-        command = ["python", "-P", "-m", "npu_assets.launch", *command[1:]]
+        command = ["python", "-P", "-m", "npu_assets.flow.launch", *command[1:]]
     try:
         os.execvp(command[0], command)
     except OSError as error:

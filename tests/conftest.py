@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from npu_assets import files
-from projects import TOY, Project
-from toys import write_toy
+from npu_assets.base import files
+from support.projects import TOY, Project
+from support.toys import write_toy
 
 # Tests start hundreds of short processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

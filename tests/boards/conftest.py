@@ -2,11 +2,11 @@ import contextlib
 
 import pytest
 
-from boards import rig
 from npu_assets.config.load import load_config
 from npu_assets.flow.environment import plan_environment
 from npu_assets.flow.planner import Planner
-from projects import Project
+from support import board_rig as rig
+from support.projects import Project
 
 
 @pytest.fixture(scope="session")

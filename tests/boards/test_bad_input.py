@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import external_data_helper, numpy_helper
 
-from boards.rig import CNN, IMAGE, LITE, normal, write_cnn
-from npu_assets.boards.locating import external_names
-from projects import Project
+from npu_assets.config.model_files import external_names
+from support.board_rig import CNN, IMAGE, LITE, normal, write_cnn
+from support.projects import Project
 
 NAN = normal(8, *IMAGE)
 NAN[3, 0, 0, 0] = np.nan

@@ -7,12 +7,12 @@ import zipfile
 
 import pytest
 
-from boards import stand_in_sdk
-from boards.rig import CNN, manifest_of, write_cnn
-from hub_service import HubService
 from npu_assets.boards.emulate import obstacle
 from npu_assets.bundle.manifest import read_manifest
-from projects import Project, rules_in
+from support import stand_in_sdk
+from support.board_rig import CNN, manifest_of, write_cnn
+from support.hub_service import HubService
+from support.projects import Project, rules_in
 
 QAIRT, HUB = {**CNN, "compiler": "qairt"}, {**CNN, "compiler": "hub"}
 SDK = {"qnn_sdk_root": "the sdk"}

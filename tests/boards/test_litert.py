@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from boards.rig import LITE, download_wheel, manifest_of, normal, write_tflite
-from npu_assets.boards.litert_run import Runner
-from npu_assets.boards.tflite import DENSIFY, read_tflite
+from npu_assets.base.errors import BuildError
+from npu_assets.boards.litert.interpreter import Runner
+from npu_assets.boards.litert.tflite import DENSIFY, read_tflite
 from npu_assets.bundle.manifest import read_manifest, write_manifest
-from npu_assets.errors import BuildError
-from npu_assets.validate.structure import structure_checks
-from projects import hashes
+from npu_assets.validate.structure_level import structure_checks
+from support.board_rig import LITE, download_wheel, manifest_of, normal, write_tflite
+from support.projects import hashes
 
 FLOAT = {**LITE, "calibration": None}
 

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
-from boards.rig import CNN, IMAGE, manifest_of, normal, write_attention, write_cnn
-from npu_assets.boards.onnx_model import cpu_session
+from npu_assets.base.onnx_graph import Builder
+from npu_assets.boards.onnx.model_file import cpu_session
 from npu_assets.boards.recording import Gates
-from npu_assets.onnx_graph import Builder
 from npu_assets.qnn.metadata import Tensor
-from npu_assets.validate.structure import structure_checks
-from projects import hashes
+from npu_assets.validate.structure_level import structure_checks
+from support.board_rig import CNN, IMAGE, manifest_of, normal, write_attention, write_cnn
+from support.projects import hashes
 
 FLOAT = {**CNN, "calibration": None, "chip": "iq-9075"}
 

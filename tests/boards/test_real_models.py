@@ -1,12 +1,12 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
 
-from boards import photographs
-from boards.rig import download_wheel, manifest_of
+from support import photographs
+from support.projects import REPOSITORY
+from support.board_rig import download_wheel, manifest_of
 
 
 def agreement(project, name):
@@ -32,7 +32,7 @@ def test_resnet18_keeps_its_logits_on_rb3_gen2(project, tmp_path):
     for command in (
         [sys.executable, "-m", "venv", tmp_path / "torch"],
         [python, "-m", "pip", "install", "-q", "--no-compile", *packages],
-        [python, Path(__file__).with_name("export_resnet.py"), weights, project / "resnet18.onnx"],
+        [python, REPOSITORY / "tests/support/export_resnet.py", weights, project / "resnet18.onnx"],
     ):
         subprocess.run(command, check=True)
     wheel = download_wheel("scikit-image==0.26.0", tmp_path / "wheel")

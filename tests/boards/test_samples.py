@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from boards.rig import normal
+from npu_assets.base.errors import BuildError
 from npu_assets.boards.ranges import widened
 from npu_assets.boards.samples import Samples, for_calibration, held_out
 from npu_assets.config.boards import Preprocessing
-from npu_assets.errors import BuildError
 from npu_assets.qnn.metadata import Tensor
+from support.board_rig import normal
 
 
 def tensor(*shape, name="x", dtype="float32", **encoding):

@@ -1,7 +1,7 @@
 import pytest
 
-from npu_assets.errors import BuildError
-from npu_assets.validate.results import gate, judged, not_run, read_report, summarize, write_checks
+from npu_assets.base.errors import BuildError
+from npu_assets.bundle.results import gate, judged, not_run, read_report, summarize, write_checks
 
 TWIN = judged("quality", "twin", [], "fine", evidence="twin")
 EMULATED = judged("agreement", "emulator", [], "fine", evidence="emulated")

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.config.fields import host_path
 from npu_assets.config.load import load_config
 from npu_assets.config.settings import json_schema
 from npu_assets.config.strict_yaml import MAX_BYTES, read_yaml
-from npu_assets.errors import BuildError
-from projects import REPOSITORY
+from support.projects import REPOSITORY
 
 ENTRY = "models:\n  mine:\n    source: local\n    checkpoint: modèle\n    chip: x-elite\n"
 

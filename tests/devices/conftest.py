@@ -3,12 +3,12 @@ import json
 import pytest
 from pydantic import TypeAdapter
 
-import device_rig
 from npu_assets.config.chips import find_chip
 from npu_assets.config.devices import AnyDevice
 from npu_assets.devices import walk
 from npu_assets.devices.check import check
 from npu_assets.devices.running import SCRIPTS
+from support import device_rig
 
 
 @pytest.fixture(autouse=True)

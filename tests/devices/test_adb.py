@@ -4,7 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from device_rig import altered, android, by_name, failures, graphs_of, program, spoil_weights
+from support.device_rig import (
+    altered,
+    android,
+    by_name,
+    failures,
+    graphs_of,
+    program,
+    spoil_weights,
+)
 
 
 def test_every_graph_is_replayed(validate, job, tmp_path):

@@ -13,9 +13,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from device_rig import AWKWARD, altered, by_name, failures, far_python, program, sshd, weak_line
 from npu_assets.config.devices import LocalDevice, SshDevice
 from npu_assets.devices import agent
+from support.device_rig import (
+    AWKWARD,
+    altered,
+    by_name,
+    failures,
+    far_python,
+    program,
+    sshd,
+    weak_line,
+)
 
 LOCAL = {"transport": "local", "emulator": True}
 

@@ -8,15 +8,15 @@ import numpy as np
 import onnx
 import pytest
 
-from device_rig import altered, by_name, failures, graphs_of, spoil_weights
-from npu_assets import files
+from npu_assets.base import files
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.config.validation import Answer
 from npu_assets.devices import walk
-from npu_assets.devices.recording import Case, read_recording, write_recording
+from npu_assets.devices.cases import Case, read_recording, write_recording
 from npu_assets.devices.running import load_script
 from npu_assets.qnn.metadata import Graph, Tensor
-from npu_assets.validate import emulator
+from npu_assets.validate import emulator_level
+from support.device_rig import altered, by_name, failures, graphs_of, spoil_weights
 
 LOCAL = {"transport": "local", "emulator": True}
 
@@ -24,7 +24,7 @@ LOCAL = {"transport": "local", "emulator": True}
 @pytest.fixture
 def emulate(job, tmp_path):
     def run(bundle=job["bundle"], *, twin=True, shipped=True, answers=()):
-        emulator.check(
+        emulator_level.check(
             bundle=bundle,
             expected=job["recorded"] if twin else None,
             max_kl=0.02,
@@ -148,7 +148,7 @@ def test_what_the_emulator_cannot_do_is_not_run(emulate, validate, built, monkey
     shared = built / "assets/toy"
     assert "share weights" in emulate(shared, twin=False)["checks"][0]["detail"]
     assert "weight_sharing: false" in failures(validate(LOCAL, bundle=shared))["reach"]
-    monkeypatch.setattr(emulator, "MAX_SECONDS", 0)
+    monkeypatch.setattr(emulator_level, "MAX_SECONDS", 0)
     assert "would take about" in emulate(twin=False)["checks"][0]["detail"]
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     assert [check["status"] for check in emulate()["checks"]] == ["not_run"]
@@ -157,9 +157,9 @@ def test_what_the_emulator_cannot_do_is_not_run(emulate, validate, built, monkey
 def test_a_three_billion_model_is_too_slow_to_emulate(job):
     manifest = read_manifest(job["bundle"])
     answers = [Answer(prompt="Why?", contains="x")]
-    assert emulator.estimated_seconds(manifest, answers) < 10
+    assert emulator_level.estimated_seconds(manifest, answers) < 10
     manifest.files[head_of(job["bundle"], "token").name].bytes = 4_000_000_000
-    assert emulator.estimated_seconds(manifest, answers) > emulator.MAX_SECONDS
+    assert emulator_level.estimated_seconds(manifest, answers) > emulator_level.MAX_SECONDS
 
 
 def test_agreement_catches_what_a_mean_would_hide():

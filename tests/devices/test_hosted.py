@@ -12,12 +12,12 @@ from qai_hub import public_api_pb2 as pb
 from qai_hub.util import session
 from qai_hub.util.dataset_entries_converters import dataset_entries_to_h5, h5_to_dataset_entries
 
-import device_rig
-from device_rig import AWKWARD, altered, android, by_name, failures
-from hub_service import TOKEN, Fault, HubService, id_of
-from npu_assets.devices.recording import read_recording
-from npu_assets.isolation import isolated
-from projects import TOY
+from npu_assets.base.isolation import isolated
+from npu_assets.devices.cases import read_recording
+from support import device_rig
+from support.device_rig import AWKWARD, altered, android, by_name, failures
+from support.hub_service import TOKEN, Fault, HubService, id_of
+from support.projects import TOY
 
 HUB = {"transport": "hub"}
 
@@ -56,7 +56,7 @@ def service(tmp_path, monkeypatch, job):
 
 
 def test_the_uploaded_bytes_run_part_after_part_without_a_twin(validate, service, job, tmp_path):
-    tests = {"PYTHONPATH": str(Path(device_rig.__file__).parent)}
+    tests = {"PYTHONPATH": str(Path(device_rig.__file__).parents[1])}
     service.npu = lambda *given: isolated(partial(device_rig.emulate, *given), "It", env=tests)
     with altered(job["bundle"], tmp_path / AWKWARD) as bundle:
         pass

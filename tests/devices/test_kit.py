@@ -9,13 +9,13 @@ import zipfile
 
 import pytest
 
-from device_rig import failures
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.resources import ROOT
 from npu_assets.config.devices import KIT_PLATFORMS, KIT_PYTHONS
 from npu_assets.devices.kit import download_wheels, write_kit
 from npu_assets.devices.running import SCRIPTS
-from npu_assets.errors import BuildError
-from npu_assets.resources import ROOT
+from support.device_rig import failures
 
 PYTHON = "{}.{}".format(*sys.version_info)
 KIT = {"transport": "kit", "result": "kit/result.json", "emulator": True}

@@ -5,9 +5,9 @@ import shutil
 import socket
 import sys
 
-from device_rig import AWKWARD, by_name, failures, far_python
-from projects import TOY, hashes, rules_in
-from toys import write_toy
+from support.device_rig import AWKWARD, by_name, failures, far_python
+from support.projects import TOY, hashes, rules_in
+from support.toys import write_toy
 
 PLAIN = {**TOY, "weight_sharing": False}
 

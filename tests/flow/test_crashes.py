@@ -11,7 +11,7 @@ import time
 import pytest
 
 from npu_assets.bundle.manifest import file_faults, read_manifest
-from projects import TOY, hashes
+from support.projects import TOY, hashes
 
 QUICK = {**TOY, "validation": {"twin": False, "emulator": False}}
 RECONFIGURED = {**QUICK, "runtime": {"htp_performance_mode": "balanced"}}

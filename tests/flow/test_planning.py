@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from npu_assets import huggingface
+from npu_assets.base.errors import BuildError
 from npu_assets.cli import main
 from npu_assets.config.load import load_config
-from npu_assets.errors import BuildError
+from npu_assets.fetch import huggingface
 from npu_assets.flow import fingerprint
 from npu_assets.flow.planner import Planner
 from npu_assets.flow.targets import Targets
-from projects import REPOSITORY, TOY
-from toys import write_toy
+from support.projects import REPOSITORY, TOY
+from support.toys import write_toy
 
 HEAVY = {"quantize", "write_graphs", "compile"}
 

@@ -10,9 +10,9 @@ import tarfile
 import pytest
 import yaml
 
-from npu_assets.files import sha256
-from projects import REPOSITORY, TOY, UV, Project, hashes, install, rules_in
-from toys import CHAT_TEMPLATE, write_toy
+from npu_assets.base.files import sha256
+from support.projects import REPOSITORY, TOY, UV, Project, hashes, install, rules_in
+from support.toys import CHAT_TEMPLATE, write_toy
 
 ENTRY = {**TOY, "validation": {"twin": False, "emulator": False}}
 

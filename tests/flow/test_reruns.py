@@ -5,8 +5,8 @@ import os
 import random
 import shutil
 
-from npu_assets import files
-from projects import REPOSITORY, TOY, hashes, rules_in
+from npu_assets.base import files
+from support.projects import REPOSITORY, TOY, hashes, rules_in
 
 NOTHING = "Nothing to be done"
 BALANCED = {**TOY, "runtime": {"htp_performance_mode": "balanced"}}

@@ -2,12 +2,11 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
-from projects import REPOSITORY, TOY, hashes, install
-from toys import write_toy
+from support.projects import REPOSITORY, TOY, hashes, install
+from support.toys import write_toy
 
 PRIVATE = ["unshare", "--net", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
 
@@ -19,7 +18,7 @@ def test_a_cluster_builds_the_same_bytes(built, project, tmp_path):
     program = install(tmp_path / "environment", f"{REPOSITORY}[slurm]")
     write_toy(project / "toy")
     project.configure({"toy": TOY})
-    cluster = [*PRIVATE, "sh", Path(__file__).with_name("slurm_cluster.sh"), tmp_path / "slurm"]
+    cluster = [*PRIVATE, "sh", REPOSITORY / "tests/support/slurm_cluster.sh", tmp_path / "slurm"]
     build = [program, "build", "toy", "--profile", "slurm", "--slurm-no-account"]
     polling = ["--slurm-status-command=squeue", "--slurm-init-seconds-before-status-checks=2"]
     result = project.run([*cluster, *build, *polling], timeout=1800)

@@ -37,7 +37,7 @@ def tokens_and_rows(case):
 
 
 def write_case(folder, case):
-    from toys import write_toy
+    from support.toys import write_toy
 
     return write_toy(folder, CASES[case][0], **CASES[case][2])
 

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 from qai_hub.util import session
 
-from hub_service import HubService, LoopbackServer, route
+from support.hub_service import HubService, LoopbackServer, route
 
 
 class LinkingService(HubService):
@@ -29,7 +29,7 @@ class LinkingService(HubService):
 
     @property
     def exporter(self):
-        program = Path(__file__).parents[1] / "hub_exporter.py"
+        program = Path(__file__).parents[1] / "support/hub_exporter.py"
         return [sys.executable, str(program), str(len(self.binaries))]
 
     @property

@@ -4,11 +4,11 @@ import threading
 import numpy as np
 import pytest
 
-from hub_service import TOKEN, Fault, id_of, pb
-from npu_assets.errors import BuildError
+from npu_assets.base.errors import BuildError
+from npu_assets.base.onnx_graph import Builder
 from npu_assets.hub.client import Hub
 from npu_assets.hub.journal import Journal
-from npu_assets.onnx_graph import Builder
+from support.hub_service import TOKEN, Fault, id_of, pb
 
 DEVICE = "Snapdragon X Elite CRD"
 RESULT = bytes(range(256)) * 400

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.config.load import load_config
-from npu_assets.errors import BuildError
 from npu_assets.flow.planner import Planner
 from npu_assets.flow.targets import Targets
 from npu_assets.hub import delivery

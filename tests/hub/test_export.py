@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from hub_service import TOKEN, Fault, id_of
-from npu_assets import files
-from npu_assets.errors import BuildError
-from npu_assets.flow.job import call_step
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.flow.runner import call_step
 from npu_assets.hub.journal import Journal
 from npu_assets.hub.request import Request
+from support.hub_service import TOKEN, Fault, id_of
 
 WHOLE = {"part1_of_2.bin": b"first binary", "part2_of_2.bin": b"second binary"}
 

@@ -6,18 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from hub_service import Fault, LoopbackServer
-from npu_assets import environments, files
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.resources import ROOT
 from npu_assets.config.load import load_config
-from npu_assets.errors import BuildError
+from npu_assets.fetch import environments
 from npu_assets.flow.environment import plan_environment
-from npu_assets.flow.job import call_step
 from npu_assets.flow.planner import Planner
+from npu_assets.flow.runner import call_step
 from npu_assets.flow.targets import Targets
 from npu_assets.hub.checksums import CHECKSUMS, read_checksums
 from npu_assets.hub.request import Asset
-from npu_assets.resources import ROOT
-from projects import Project, hashes, rules_in
+from support.hub_service import Fault, LoopbackServer
+from support.projects import Project, hashes, rules_in
 
 CHIPSET = "qualcomm-snapdragon-x-elite"
 ASSET = Asset(hub_model="qwen3_4b", chipset=CHIPSET, release="0.65.0", runtime="genie")
@@ -36,7 +37,10 @@ def tool(once):
 def store(tool, tmp_path, here, monkeypatch):
     """The server of the archive. As the proxy too, it keeps the tool from any other host."""
     with LoopbackServer() as server:
-        writer, url = Path(__file__).parents[1] / "hub_manifests.py", f"{server.url}/files/a.zip"
+        writer, url = (
+            Path(__file__).parents[1] / "support/hub_manifests.py",
+            f"{server.url}/files/a.zip",
+        )
         words = [tmp_path / "manifests", "qwen3_4b", "RUNTIME_GENIE", CHIPSET, url]
         subprocess.run([environments.python_of(tool), writer, *words], check=True)
         (cache := tmp_path / "cache/qai_hub_models/cli").mkdir(parents=True)

@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from hub_service import Fault
+from npu_assets.base.errors import BuildError
+from npu_assets.base.resources import ROOT
+from npu_assets.config.hub_models import hub_models
 from npu_assets.config.load import load_config
-from npu_assets.errors import BuildError
 from npu_assets.hub import preflight
-from npu_assets.hub.models import hub_models
-from npu_assets.resources import ROOT
+from support.hub_service import Fault
 
 pytestmark = pytest.mark.usefixtures("here")
 LLAMA = {"source": "hub_export", "hub_model": "llama_v3_2_3b_instruct", "chip": "x-elite"}

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from npu_assets import environments
-from npu_assets.errors import BuildError
-from npu_assets.flow.job import call_step
-from npu_assets.hub.models import EXPORTER_QAIRT, hub_models
+from npu_assets.base.errors import BuildError
+from npu_assets.base.resources import ROOT
+from npu_assets.config.hub_models import EXPORTER_QAIRT, hub_models
+from npu_assets.fetch import environments
+from npu_assets.flow.runner import call_step
 from npu_assets.hub.request import Request
-from npu_assets.resources import ROOT
 
 pytestmark = pytest.mark.opt_in("exporter")
 PARSE = """

@@ -13,20 +13,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hub_service import TOKEN, Fault, id_of
-from npu_assets import files
+from npu_assets.base import files
 from npu_assets.commands.doctor import _entries
 from npu_assets.config.load import load_config
 from npu_assets.flow.planner import Planner
 from npu_assets.flow.targets import Targets
 from npu_assets.hub.journal import Journal
-from npu_assets.validate.metrics import kl_divergence
-from projects import Project, rules_in
+from npu_assets.llm.divergence import kl_divergence
+from support.hub_service import TOKEN, Fault, id_of
+from support.projects import Project, rules_in
 
 emulated = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")
 SCORE = """
 import sys, pathlib, numpy
-from npu_assets.genai.model import Model
+from npu_assets.genai.generation import Model
 from npu_assets.genai.tokenizer import Tokenizer
 folder = pathlib.Path(sys.argv[1])
 session = Model(folder).start()

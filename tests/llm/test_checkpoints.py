@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npu_assets.errors import BuildError
-from npu_assets.llm.architecture import read_decoder
-from npu_assets.llm.rope import rope_tables
-from npu_assets.llm.split import GRAPH_BYTES, check_sizes, group_layers, split
-from projects import TOY
-from toys import write_toy
+from npu_assets.base.errors import BuildError
+from npu_assets.llm.graphs.split import GRAPH_BYTES, check_sizes, group_layers, split
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.llm.model.rope import rope_tables
+from support.projects import TOY
+from support.toys import write_toy
 
 
 def plan(toy, **options):

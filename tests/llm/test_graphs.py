@@ -7,14 +7,14 @@ import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from llm.harness import Runner, build_graphs, divergence, emulated_logits, random_tokens
-from npu_assets.isolation import isolated
-from npu_assets.llm import npu_decoder
-from npu_assets.llm.architecture import read_decoder
-from npu_assets.llm.quantized import Piece
-from npu_assets.llm.reference import float_logits
-from projects import REPOSITORY
-from toys import ARCHITECTURES, write_toy
+from npu_assets.base.isolation import isolated
+from npu_assets.llm.graphs import npu_decoder
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.llm.model.reference import float_logits
+from npu_assets.llm.quantize.quantized import Piece
+from support.llm_rig import Runner, build_graphs, divergence, emulated_logits, random_tokens
+from support.projects import REPOSITORY
+from support.toys import ARCHITECTURES, write_toy
 
 # Two prompt windows, then three tokens.
 [IDS] = random_tokens(1, 35, seed=1)

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from llm.harness import quantize_toy, random_tokens
-from npu_assets.errors import BuildError
-from npu_assets.llm import quantize
-from npu_assets.llm.arithmetic import pinned_environment
-from projects import hashes
-from toys import write_toy
+from npu_assets.base.errors import BuildError
+from npu_assets.llm.quantize import quantizer
+from npu_assets.llm.quantize.arithmetic import pinned_environment
+from support.llm_rig import quantize_toy, random_tokens
+from support.projects import hashes
+from support.toys import write_toy
 
 # Wide enough for several tiles of work, and for BLAS's blocking to matter.
 WIDE = {"hidden_size": 96, "intermediate_size": 640}
@@ -42,7 +42,7 @@ def test_the_hosts_choice_of_kernels_changes_no_byte(usual, tmp_path, monkeypatc
     for name, value in (OLD_CPU | {"OPENBLAS_NUM_THREADS": "2"}).items():
         monkeypatch.setenv(name, value)
     assert hashes(quantize_toy(usual[0], tmp_path / "pinned", "w4a16")) == hashes(usual[1])
-    monkeypatch.setattr(quantize, "pinned_environment", dict)
+    monkeypatch.setattr(quantizer, "pinned_environment", dict)
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     assert hashes(quantize_toy(usual[0], tmp_path / "free", "w4a16")) != hashes(usual[1])
 

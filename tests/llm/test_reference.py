@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from golden.write_golden import CASES, GOLDEN, tokens_and_rows, write_case
-from npu_assets.llm.reference import float_logits, greedy
-from toys import write_toy
+from npu_assets.llm.model.reference import float_logits, greedy
+from support.toys import write_toy
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -3,13 +3,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npu_assets.llm.architecture import PROJECTIONS, read_decoder
-from npu_assets.llm.arithmetic import Workers
-from npu_assets.llm.quantized import stored_bits
-from npu_assets.llm.rotation import rotate
-from npu_assets.llm.rounding import Gptq
-from npu_assets.llm.sensitivity import allocate
-from toys import write_toy
+from npu_assets.llm.model.architecture import PROJECTIONS, read_decoder
+from npu_assets.llm.quantize.arithmetic import Workers
+from npu_assets.llm.quantize.quantized import stored_bits
+from npu_assets.llm.quantize.rotation import rotate
+from npu_assets.llm.quantize.rounding import Gptq
+from npu_assets.llm.quantize.sensitivity import allocate
+from support.toys import write_toy
 
 WORKERS = Workers(1)
 

@@ -1,7 +1,7 @@
 import json
 
-from projects import TOY, rules_in
-from toys import write_toy
+from support.projects import TOY, rules_in
+from support.toys import write_toy
 
 ENTRY = {**TOY, "precision": "w4a16", "validation": {"depth": "brief"}}
 

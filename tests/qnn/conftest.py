@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from npu_assets.base.onnx_graph import Builder
 from npu_assets.config.chips import find_chip
-from npu_assets.onnx_graph import Builder
-from npu_assets.qnn.compile import compile_graphs
+from npu_assets.qnn.compiler import compile_graphs
 from npu_assets.qnn.inspect import inspect
 
 

@@ -5,15 +5,15 @@ import shlex
 
 import pytest
 
+from npu_assets.base.errors import BuildError
+from npu_assets.base.files import read_json
 from npu_assets.cli import main
 from npu_assets.config.load import load_config
-from npu_assets.errors import BuildError
-from npu_assets.files import read_json
 from npu_assets.flow.planner import Planner
 from npu_assets.flow.step import plain
 from npu_assets.flow.targets import Targets
+from npu_assets.qnn.binary_checks import read_back
 from npu_assets.qnn.metadata import read_metadata
-from npu_assets.validate.binaries import read_back
 
 TARGET = f"{platform.machine()}-linux-clang"
 

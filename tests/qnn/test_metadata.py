@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hub_exports import Export, document, flattened, graph, tensor, tensors_of
-from npu_assets.errors import BuildError
+from npu_assets.base.errors import BuildError
 from npu_assets.qnn.metadata import parse_metadata, read_metadata
 from npu_assets.qnn.wrap import plain_wrapper
+from support.hub_exports import Export, document, flattened, graph, tensor, tensors_of
 
 
 def small():

@@ -12,9 +12,9 @@ import onnx
 import onnxruntime
 import pytest
 
-from hub_exports import document, flattened, graph, tensor
 from npu_assets.cli import main
-from npu_assets.validate.binaries import wrapper_faults
+from npu_assets.qnn.binary_checks import wrapper_faults
+from support.hub_exports import document, flattened, graph, tensor
 
 UPSTREAM = Path(onnxruntime.__file__).parent / "tools/qnn/gen_qnn_ctx_onnx_model.py"
 FLAGS = [

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from npu_assets import __version__, commands
-from npu_assets.errors import BuildError, explain
+from npu_assets.base.errors import BuildError, explain
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:

@@ -6,11 +6,10 @@ from typing import Any
 
 from onnxruntime_qnn.build_and_package_info import qnn_version
 
-from npu_assets import progress
-from npu_assets.boards import litert_packages
+from npu_assets.boards.litert import packages
 from npu_assets.bundle.manifest import Manifest, read_manifest
+from npu_assets.bundle.results import not_run, write_checks
 from npu_assets.devices.running import run_here
-from npu_assets.validate.results import not_run, write_checks
 
 LEVEL = "emulator"
 
@@ -41,6 +40,5 @@ def check(
         write_checks(output, [not_run(LEVEL, LEVEL, f"{reason} Only a device can confirm it.")])
         return
     if environment:
-        settings = {**settings, "litert_folder": str(litert_packages.site_of(environment))}
-    progress.say(f"  emulating {manifest.name}")
+        settings = {**settings, "litert_folder": str(packages.site_of(environment))}
     write_checks(output, run_here(scripts[0], bundle, recorded, settings, output.parent))

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import Array, described, to_stored
 from npu_assets.config.boards import Preprocessing
-from npu_assets.errors import BuildError
 from npu_assets.qnn.metadata import Tensor
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import MANIFEST, Manifest
 from npu_assets.config.chips import Chip
-from npu_assets.errors import BuildError
 from npu_assets.qnn.metadata import Tensor
 
 Array = NDArray[Any]

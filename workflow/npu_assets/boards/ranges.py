@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, FiniteFloat
 
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.formats import read_versioned
 from npu_assets.boards.interface import Array
-from npu_assets.errors import BuildError
-from npu_assets.formats import read_versioned
 
 RANGES = "ranges.json"
 Range = tuple[float, float]

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, Field
 
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.formats import read_versioned
 from npu_assets.boards.interface import AS_IS, Array, Interface, described, to_real
 from npu_assets.boards.samples import Sample, Samples, held_out, random_samples
 from npu_assets.config.boards import Preprocessing
-from npu_assets.errors import BuildError
-from npu_assets.formats import read_versioned
 from npu_assets.qnn.metadata import Tensor
 
 RECORDING = "recording.json"

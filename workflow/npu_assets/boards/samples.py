@@ -13,12 +13,12 @@ from typing import IO
 
 import numpy as np
 
-from npu_assets import progress
+from npu_assets.base import progress
+from npu_assets.base.errors import BuildError, did_you_mean
 from npu_assets.boards import images
 from npu_assets.boards.interface import Array, described, to_stored
-from npu_assets.boards.locating import sample_files
 from npu_assets.config.boards import Preprocessing
-from npu_assets.errors import BuildError, did_you_mean
+from npu_assets.config.model_files import sample_files
 from npu_assets.qnn.metadata import Tensor
 
 Sample = list[Array]

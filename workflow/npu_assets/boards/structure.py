@@ -6,20 +6,20 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from npu_assets.boards import tflite
+from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import BINARY, Contents, Interface, contents_of
-from npu_assets.boards.locating import external_names
+from npu_assets.boards.litert import tflite
 from npu_assets.bundle.manifest import MANIFEST, Manifest
-from npu_assets.errors import BuildError
-from npu_assets.qnn.readback import Binaries
-from npu_assets.validate.binaries import (
+from npu_assets.bundle.results import Check, judged
+from npu_assets.config.model_files import external_names
+from npu_assets.qnn.binary_checks import (
     LEVEL,
     binary_checks,
     memory_check,
     read_back,
     wrapper_faults,
 )
-from npu_assets.validate.results import Check, judged
+from npu_assets.qnn.readback import Binaries
 
 
 def _read(bundle: Path, manifest: Manifest, sdk: Path | None) -> tuple[Contents, Binaries]:

@@ -1,1 +1,1 @@
-"""Bundles: manifest, assembly, verification, publishing and archives."""
+"""Bundles: manifest, check results, model card, publishing, archives and comparison."""

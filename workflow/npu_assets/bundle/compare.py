@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import MANIFEST, read_manifest
-from npu_assets.errors import BuildError
 
 _MAX_DETAILS = 6
 _MAX_VALUE_CHARACTERS = 70

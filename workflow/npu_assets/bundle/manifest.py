@@ -7,12 +7,14 @@ from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from npu_assets import __version__, files
+from npu_assets import __version__
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.formats import read_versioned
 from npu_assets.config.chips import Chip
-from npu_assets.errors import BuildError
-from npu_assets.formats import read_versioned
 
 MANIFEST = "manifest.json"
+RUNTIMES = ("onnx", "onnxruntime", "onnxruntime-qnn", "onnxruntime-genai")
 
 
 class FileRecord(BaseModel):

@@ -1,16 +1,24 @@
-"""The publish step: a copy of staged work, swapped into place, and a receipt for it."""
+"""The publish and gate steps: copies of staged work, swapped into place, and their receipts."""
 
+import filecmp
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from npu_assets import files, progress
+from npu_assets.base import files, progress
+from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import MANIFEST, read_manifest
-from npu_assets.errors import BuildError
+from npu_assets.bundle.results import read_checks
 
 
-def _signatures(target: Path) -> dict[str, list[int]]:
-    paths = files.members(target) if target.is_dir() else [target]
+def _signatures(targets: Iterable[Path]) -> dict[str, list[int]]:
+    paths = (p for top in targets for p in (files.members(top) if top.is_dir() else [top]))
     return {str(path): files.signature(path) for path in paths}
+
+
+def _write_receipt(targets: Iterable[Path], receipt: Path) -> None:
+    names = {"targets": list(map(str, targets)), "files": _signatures(targets)}
+    files.write_json(receipt, {"format_version": 1, **names})
 
 
 def _flush(path: Path) -> None:
@@ -48,17 +56,45 @@ def _rescue_additions(bundle: Path) -> None:
             progress.say(f"  {path} is not part of the bundle; it is now {refuge / name}")
 
 
-def publish(*, source: Path, member: str, target: Path, output: Path) -> None:
+def publish(*, source: Path, target: Path, output: Path) -> None:
     _rescue_additions(target)
     with files.staged(target) as draft:
-        _copy(source / member, draft)
-    files.write_json(output, {"target": str(target), "files": _signatures(target)})
+        _copy(source, draft)
+    _write_receipt([target], output)
+
+
+def _publish_then_judge(reports: Mapping[Path, Path], receipt: Path) -> None:
+    """The first of `reports` holds the checks. Two jobs may bring one device's result."""
+    with files.locked(Path("build/.reports.lock")):
+        for target, source in reports.items():
+            if not (target.is_file() and filecmp.cmp(source, target, shallow=False)):
+                with files.staged(target) as draft:
+                    _copy(source, draft)
+    report = next(iter(reports))
+    if failed := [check for check in read_checks(reports[report]) if check.status == "failed"]:
+        causes = "".join(f"\n  {check.level}/{check.name}: {check.detail}" for check in failed)
+        raise BuildError(f"Validation failed, so nothing is published. See {report}.{causes}")
+    _write_receipt(reports, receipt)
+
+
+def gate(
+    *, summary: Path, page: Path, results: list[Path], devices: list[str], to: Path, output: Path
+) -> None:
+    """`results` has a file for each of `devices`."""
+    each = zip(dict.fromkeys(devices), results, strict=True)
+    reports = {to / "validation.json": summary, to / "report.html": page}
+    reports |= {to / f"devices/{name}.json": path for name, path in each}
+    _publish_then_judge(reports, output)
+
+
+def gate_device(*, result: Path, target: Path, output: Path) -> None:
+    _publish_then_judge({target: result}, output)
 
 
 def is_stale(receipt: Path) -> bool:
     """Whether the published copy has since been edited, removed or replaced."""
     try:
         recorded = files.read_json(receipt)
-        return bool(_signatures(Path(recorded["target"])) != recorded["files"])
-    except (BuildError, OSError):
+        return bool(_signatures(map(Path, recorded["targets"])) != recorded["files"])
+    except (BuildError, OSError, KeyError):
         return True

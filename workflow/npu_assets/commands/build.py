@@ -7,9 +7,9 @@ import argparse
 import os
 from pathlib import Path
 
-from npu_assets.errors import BuildError
-from npu_assets.launch import add_configfile_option, run_snakemake
-from npu_assets.resources import ROOT
+from npu_assets.base.errors import BuildError
+from npu_assets.base.resources import ROOT
+from npu_assets.flow.launch import add_configfile_option, run_snakemake
 
 PASSES_ON = True
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from npu_assets.isolation import CrashError, isolated
+from npu_assets.base.isolation import CrashError, isolated
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def _typed(fd: int) -> Iterator[str]:
 
 def _talk(folder: Path, prompts: list[str] | None, system: str | None, max_tokens: int) -> None:
     from npu_assets.genai.chat import Chat
-    from npu_assets.genai.model import Model
+    from npu_assets.genai.generation import Model
 
     chat = Chat(Model(folder), system)
     for prompt in prompts or _typed(0):

@@ -4,19 +4,19 @@ import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from npu_assets.base.errors import BuildError
 from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry
 from npu_assets.config.load import load_config
 from npu_assets.config.local import LocalEntry
 from npu_assets.config.settings import Config, Variant
-from npu_assets.errors import BuildError
-from npu_assets.flow.planner import Planner
-from npu_assets.flow.targets import Targets
+from npu_assets.flow.before import check_architecture
+from npu_assets.flow.launch import add_configfile_option
+from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.recipes import recipe_of
 from npu_assets.hub import preflight
-from npu_assets.huggingface import check_architecture
-from npu_assets.launch import add_configfile_option
-from npu_assets.llm.architecture import read_decoder
-from npu_assets.readiness import Finding, assess, observe, try_compiler
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.validate.host_readiness import Finding, assess, observe, try_compiler
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _problems(config: Config, variant: Variant[Entry]) -> list[str]:
     entry = variant.entry
     try:
-        Targets(Planner(config, executing=False)).of(variant)
+        recipe_of(variant, Pinboard(config, recording=False)).settle()
         if isinstance(entry, LocalEntry) and is_hub_id(entry.checkpoint):
             check_architecture(entry.checkpoint, entry.revision)
         elif isinstance(entry, LocalEntry):

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.resources import ROOT
 from npu_assets.config.load import PROJECT_CONFIG
-from npu_assets.errors import BuildError
-from npu_assets.resources import ROOT
 
 _MADE = (".snakemake", "assets", "build", "dist", "journals", "kits", "logs", "reports", "twins")
 

@@ -2,13 +2,13 @@
 
 import argparse
 
+from npu_assets.base.errors import BuildError
 from npu_assets.config.load import load_config
-from npu_assets.errors import BuildError
+from npu_assets.flow.launch import add_configfile_option
 from npu_assets.flow.lockfile import LOCK, read_lock
-from npu_assets.flow.planner import Planner
-from npu_assets.flow.run import FolderLock
-from npu_assets.flow.targets import Targets
-from npu_assets.launch import add_configfile_option
+from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.recipes import recipe_of
+from npu_assets.flow.run import lock_folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +32,12 @@ def run(args: argparse.Namespace) -> int:
         )
     variants = [variant for name in names for variant in config.select(name)]
     entries = list(dict.fromkeys(variant.entry_name for variant in variants))
-    FolderLock()
-    targets = Targets(Planner(config, executing=False, locking=True))
+    lock_folder()
+    pins = Pinboard(config, recording=True)
     for name in entries if args.update else ():
-        targets.planner.forget_revisions(name)
+        pins.forget_revisions(name)
     for variant in variants:
-        targets.of(variant)
+        recipe_of(variant, pins).settle()
+    pins.stats.save()
     print(f"{LOCK} pins {', '.join(entries)}.")
     return 0

@@ -5,12 +5,12 @@ Published files stay. Pass the same --configfile as to the build.
 
 import argparse
 
-from npu_assets import files
+from npu_assets.base import files
 from npu_assets.config.load import load_config
+from npu_assets.flow.launch import add_configfile_option
+from npu_assets.flow.pins import BUILD
 from npu_assets.flow.pruning import freed_bytes, require_known, stale_paths
-from npu_assets.flow.run import FolderLock
-from npu_assets.flow.step import BUILD
-from npu_assets.launch import add_configfile_option
+from npu_assets.flow.run import lock_folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +29,10 @@ def run(args: argparse.Namespace) -> int:
     if not BUILD.is_dir():
         print("Nothing has been built here.")
         return 0
-    FolderLock()
+    lock_folder()
     if not args.force:
         require_known(config)
-    stale = list(stale_paths(config, exports=args.exports))
+    stale = list(stale_paths(args.configfile, exports=args.exports))
     freed = freed_bytes(stale)
     for path in stale:
         if args.dry_run:

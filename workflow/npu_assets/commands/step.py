@@ -1,19 +1,33 @@
-"""Run one step of the workflow, as its rule does."""
+"""Run one step of the workflow, as its rule does.
+
+Each further option, such as `--checkpoint PATH`, names an input of the step's function.
+"""
 
 import argparse
 import json
 from pathlib import Path
 
-from npu_assets.flow.job import run_job
+from npu_assets.base.errors import BuildError
+from npu_assets.flow.runner import run_job
+
+PASSES_ON = True
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
     parser.add_argument("function", help="module:function within npu_assets")
-    parser.add_argument("arguments", type=json.loads, help="a JSON object")
+    parser.add_argument("arguments", type=json.loads, help="the settings, as a JSON object")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--log", type=Path, required=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    run_job(args.function, args.arguments, args.output, args.log)
-    return 0
+    inputs: dict[str, list[str]] = {}
+    for word in args.passed_on:
+        if word.startswith("--"):
+            inputs[word[2:].replace("-", "_")] = []
+        elif inputs:
+            inputs[next(reversed(inputs))].append(word)
+        else:
+            raise BuildError(f"{word} follows no option. Give an input as --NAME PATH.")
+    return run_job(args.function, args.arguments, inputs, args.output, args.log)

@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from npu_assets.bundle.archive import opened
-from npu_assets.errors import BuildError
+from npu_assets.api import check_bundle, require_sound
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,12 +14,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from npu_assets.validate.structure import structure_checks
-
-    with opened(args.bundle) as folder:
-        checks = structure_checks(folder, sdk=args.qnn_sdk_root)
+    checks = check_bundle(args.bundle, args.qnn_sdk_root)
     for check in checks:
         print(f"{check.status:8}{check.name}: {check.detail}")
-    if failed := [check.detail for check in checks if check.status == "failed"]:
-        raise BuildError(f"{args.bundle} is not sound. {' '.join(failed)}")
+    require_sound(args.bundle, checks)
     return 0

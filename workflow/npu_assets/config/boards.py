@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
+from npu_assets.base.resources import ROOT
 from npu_assets.config.entry import Entry
 from npu_assets.config.fields import AnyCase, OneOrMore, Settings, Text, UserPath, fault_at
 from npu_assets.config.validation import Validation
-from npu_assets.resources import ROOT
 
 _EXAMPLE = "example:"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel, ConfigDict
 
-from npu_assets.errors import BuildError, did_you_mean
+from npu_assets.base.errors import BuildError, did_you_mean
 
 _NPU_FIELDS = ("soc_model", "hexagon", "vtcm_mb", "fp16", "weight_sharing")
 OLDEST_SHARING_HEXAGON = 73

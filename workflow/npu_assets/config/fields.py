@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
+from npu_assets.base.errors import BuildError, did_you_mean
+from npu_assets.base.host import under_wsl
 from npu_assets.config.chips import find_chip
-from npu_assets.errors import BuildError, did_you_mean
-from npu_assets.host import under_wsl
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}"
 

@@ -8,10 +8,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from npu_assets.base.errors import did_you_mean
 from npu_assets.config.entry import ContextLength, LlmEntry
 from npu_assets.config.fields import AnyCase, OneOrMore, Text, UserPath, fault_at, host_path
-from npu_assets.errors import did_you_mean
-from npu_assets.hub.models import HubModel, hub_models
+from npu_assets.config.hub_models import HubModel, hub_models
 
 
 def _like(pattern: str, what: str) -> Callable[[str], str]:

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from npu_assets.base.errors import BuildError, did_you_mean
+from npu_assets.base.resources import ROOT
 from npu_assets.config.settings import Config
 from npu_assets.config.strict_yaml import Block, read_yaml
-from npu_assets.errors import BuildError, did_you_mean
-from npu_assets.resources import ROOT
 
 PROJECT_CONFIG = Path("config/config.yaml")
 _MAX_FAULTS_SHOWN = 10
@@ -94,9 +94,11 @@ def _describe(document: Block, errors: list[ErrorDetails]) -> str:
     return "\n".join(list(faults.values())[:_MAX_FAULTS_SHOWN])
 
 
-def load_config(paths: Iterable[Path] = (), overrides: Mapping[str, Any] | None = None) -> Config:
-    """Layer the shipped entries, this folder's config/config.yaml, `paths` and `overrides`."""
-    own = [PROJECT_CONFIG] if PROJECT_CONFIG.exists() else []
+def load_config(
+    paths: Iterable[Path] = (), overrides: Mapping[str, Any] | None = None, folder: Path = Path()
+) -> Config:
+    """Layer the shipped entries, the config/config.yaml of `folder`, `paths` and `overrides`."""
+    own = [folder / PROJECT_CONFIG] if (folder / PROJECT_CONFIG).exists() else []
     document = Block()
     for path in (ROOT / PROJECT_CONFIG, *own, *paths):
         document = _merge(document, read_yaml(path))

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from npu_assets.base.errors import BuildError, did_you_mean
 from npu_assets.config.boards import LitertEntry, OnnxEntry
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AnyDevice
@@ -13,7 +14,6 @@ from npu_assets.config.entry import Entry
 from npu_assets.config.fields import Name, OneOrMore, Settings, UserPath, fault_at
 from npu_assets.config.hub import BinariesEntry, HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry
-from npu_assets.errors import BuildError, did_you_mean
 
 E = TypeVar("E", bound=Entry, covariant=True)
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from npu_assets import files
-from npu_assets.errors import BuildError
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 200_000

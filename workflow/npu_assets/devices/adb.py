@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -10,42 +9,23 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_assets import files, progress
+from npu_assets.base import files, progress
+from npu_assets.base.errors import BuildError
+from npu_assets.base.tools import run_tool
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AdbDevice
 from npu_assets.devices.advice import with_advice
+from npu_assets.devices.cases import Tensors
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import Facts, require_space
-from npu_assets.devices.recording import Tensors
 from npu_assets.devices.replay import replay_run
 from npu_assets.devices.running import Run, last_words
 from npu_assets.devices.transport import Transport
-from npu_assets.errors import BuildError
 from npu_assets.qnn.metadata import Graph, read_metadata
+from npu_assets.qnn.sdk import android_files, release_of
 
 _SKIP_GRAPH = "__"
 _TIMED_OUT = 124
-
-
-def _runtime_files(sdk: Path | None, hexagon: int) -> dict[str, Path]:
-    if sdk is None:
-        raise BuildError("An adb device needs the QAIRT SDK's qnn-net-run. Set `qnn_sdk_root`.")
-    libraries = ("libQnnHtp.so", "libQnnSystem.so", f"libQnnHtpV{hexagon}Stub.so")
-    paths = [
-        sdk / "bin/aarch64-android/qnn-net-run",
-        *(sdk / "lib/aarch64-android" / name for name in libraries),
-        sdk / f"lib/hexagon-v{hexagon}/unsigned/libQnnHtpV{hexagon}Skel.so",
-    ]
-    for path in paths:
-        if not path.is_file():
-            raise BuildError(f"{path} is missing. Set `qnn_sdk_root` to a whole QAIRT SDK.")
-    return {path.name: path for path in paths}
-
-
-def _sdk_version(sdk: Path) -> dict[str, str]:
-    described = (sdk / "sdk.yaml").read_text() if (sdk / "sdk.yaml").is_file() else ""
-    found = re.search(r"^version:\W*([\d.]+)", described, re.MULTILINE)
-    return {"qairt": found[1]} if found else {}
 
 
 def _plain(name: str) -> str:
@@ -57,34 +37,23 @@ class AdbTransport(Transport):
 
     def __init__(self, device: AdbDevice, chip: Chip, sdk: Path | None, scratch: Path) -> None:
         self._device, self._scratch, self._root = device, scratch, ""
-        self._runtime = _runtime_files(sdk, chip.hexagon)
-        self._versions = _sdk_version(sdk) if sdk else {}
+        if sdk is None:
+            raise BuildError("An adb device needs the QAIRT SDK's qnn-net-run. Set `qnn_sdk_root`.")
+        self._runtime = {path.name: path for path in android_files(sdk, chip.hexagon)}
+        self._versions = {"qairt": release} if (release := release_of(sdk)) else {}
         self.address = "adb"  # a device with no serial may be any other, so all take turns
 
     def _adb(self, activity: str, *words: str | Path, timeout: float | None = None) -> str:
         device, limit = self._device, timeout or self._device.timeout
         start = [device.adb or "adb", *(["-s", device.serial] if device.serial else [])]
-        try:
-            done = subprocess.run(
-                [*start, *words],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                timeout=limit,
-            )
-        except OSError as error:
-            raise BuildError(
-                f"Cannot start {start[0]}: {error.strerror}. Install Android's platform tools, or"
-                " set the device's `adb`."
-            ) from error
-        except subprocess.TimeoutExpired:
-            done = subprocess.CompletedProcess(words, _TIMED_OUT, b"")
-        said = done.stdout.decode(errors="replace")
-        if done.returncode == _TIMED_OUT:
+        remedy = "Install Android's platform tools, or set the device's `adb`."
+        done = run_tool([*start, *words], remedy, timeout=limit, on_line=str)
+        said = done.output
+        if done.status in (None, _TIMED_OUT):
             raise BuildError(
                 f"{activity} did not finish in time. Check the device, or its timeouts."
             )
-        if done.returncode:
+        if done.status:
             raise BuildError(with_advice(f"{activity} failed.{last_words(said)}", said))
         return said
 

@@ -14,14 +14,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from npu_assets import progress
+from npu_assets.base import progress
+from npu_assets.base.errors import BuildError
+from npu_assets.base.host import under_wsl
 from npu_assets.config.devices import LocalDevice, SshDevice
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import Facts, require_space
 from npu_assets.devices.running import AGENT, Run, flags, last_words
 from npu_assets.devices.transport import Transport
-from npu_assets.errors import BuildError
-from npu_assets.host import under_wsl
 
 # Between double quotes, this means the same to sh, cmd and PowerShell.
 _BOOTSTRAP = "import sys;exec(eval(sys.stdin.buffer.readline()))"

@@ -6,20 +6,20 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from npu_assets import files, progress
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import MANIFEST, Target
+from npu_assets.bundle.results import Check, judged
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AdbDevice, AnyDevice, HubDevice, KitDevice
 from npu_assets.devices.advice import with_advice
 from npu_assets.devices.agent import AgentTransport
 from npu_assets.devices.job import Job
 from npu_assets.devices.kit import KitTransport
+from npu_assets.devices.outcome import DeviceResult
 from npu_assets.devices.readiness import LEVEL, readiness
-from npu_assets.devices.result import DeviceResult
 from npu_assets.devices.running import checks_of
 from npu_assets.devices.transport import Transport
-from npu_assets.errors import BuildError
-from npu_assets.validate.results import Check, judged
 
 
 def _connect(device: AnyDevice, chip: Chip, sdk: Path | None, scratch: Path) -> Transport:
@@ -118,7 +118,6 @@ def check(
         emulator=device.emulator,
         manifest_sha256=files.sha256(bundle / MANIFEST),
     )
-    progress.say(f"  validating {job.manifest.name} on {name}")
     try:
         with closing(_connect(device, chip, sdk, output.parent)) as transport:
             try:

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_assets import files, progress
+from npu_assets.base import files, progress
+from npu_assets.base.errors import BuildError
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import HubDevice
+from npu_assets.devices.cases import Tensors, read_recording
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import HOSTED, Facts, release_of
-from npu_assets.devices.recording import Tensors, read_recording
 from npu_assets.devices.replay import replay_run
 from npu_assets.devices.running import Run
 from npu_assets.devices.transport import Transport
-from npu_assets.errors import BuildError
 from npu_assets.hub.client import Hub, temporary_files_in
 from npu_assets.hub.journal import JOURNALS, Journal
 from npu_assets.qnn.metadata import Graph, Tensor

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from npu_assets import files
+from npu_assets.base import files
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.devices.running import command
 

@@ -1,6 +1,5 @@
 """Kits: a job with its wheels, for a machine that cannot be reached, and its result read back."""
 
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,14 +7,15 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from npu_assets import files, progress
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.formats import read_versioned
+from npu_assets.base.tools import run_tool
 from npu_assets.config.devices import KitDevice
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import Facts
-from npu_assets.devices.running import Run, last_words
+from npu_assets.devices.running import Run
 from npu_assets.devices.transport import Transport
-from npu_assets.errors import BuildError
-from npu_assets.formats import read_versioned
 
 _TAGS = {
     "win_arm64": ["win_arm64"],
@@ -67,18 +67,16 @@ class KitTransport(Transport):
 
 def download_wheels(*, lock: Path, platform: str, python: str, output: Path) -> None:
     """pip holds each wheel to its hash in `lock`, and uses the index that it is set up with."""
-    progress.say(f"  downloading wheels for {platform}, Python {python}")
     words = [
         *(sys.executable, "-m", "pip", "download", "--disable-pip-version-check", "--quiet"),
         *("--no-deps", "--require-hashes", "--only-binary=:all:", f"--python-version={python}"),
         *(f"--platform={tag}" for tag in _TAGS[platform]),
         *(f"--requirement={lock}", f"--dest={output}"),
     ]
-    done = subprocess.run(words, capture_output=True, text=True, errors="replace")
-    if done.returncode:
+    if (done := run_tool(words, "Install npu-assets again.")).status:
         raise BuildError(
             f"pip could not download the wheels of {lock.name} for Python {python}. Check the"
-            f" network, and that this environment has pip.{last_words(done.stderr)}"
+            f" network, and that this environment has pip.{done.last_words}"
         )
 
 

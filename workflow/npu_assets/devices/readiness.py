@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from pydantic import BaseModel, Field
 
+from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Target
+from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.config.chips import Chip, find_chip
-from npu_assets.errors import BuildError
-from npu_assets.validate.results import Check, judged, not_run
 
 LEVEL = "device"
 OLDEST_PYTHON = "3.11"

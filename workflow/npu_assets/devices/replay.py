@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from npu_assets.base.errors import BuildError
+from npu_assets.devices.cases import RunGraph, Tensors
 from npu_assets.devices.job import Job
-from npu_assets.devices.recording import RunGraph, Tensors
 from npu_assets.devices.running import Run, load_script
 from npu_assets.devices.walk import PROMPT, walk
-from npu_assets.errors import BuildError
-from npu_assets.genai.layout import LOGITS
 from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.divergence import kl_divergence
+from npu_assets.llm.layout import LOGITS
 from npu_assets.qnn.metadata import Graph
-from npu_assets.validate.metrics import kl_divergence
 
 _MAX_KL = 0.25
 

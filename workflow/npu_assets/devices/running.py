@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from npu_assets.base.isolation import describe_exit
+from npu_assets.base.resources import ROOT
+from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.config.validation import Evidence
 from npu_assets.devices.advice import with_advice
-from npu_assets.isolation import describe_exit
-from npu_assets.resources import ROOT
-from npu_assets.validate.results import Check, judged, not_run
 
 SCRIPTS = ROOT / "scripts"
 AGENT = SCRIPTS / "device_agent.py"

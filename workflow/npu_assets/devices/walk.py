@@ -13,13 +13,13 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
-from npu_assets import files
+from npu_assets.base import files
 from npu_assets.bundle.manifest import read_manifest
-from npu_assets.devices.recording import Case, Tensors, write_recording
+from npu_assets.devices.cases import Case, Tensors, write_recording
 from npu_assets.genai import cache, stages
-from npu_assets.genai.config import CONFIG
-from npu_assets.genai.layout import CACHE, Layout, Stage, arrange
+from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.layout import CACHE, Layout, Stage, arrange
 from npu_assets.qnn.metadata import Tensor, read_metadata
 
 PROMPT = "What is the capital of France?"

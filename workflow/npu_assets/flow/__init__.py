@@ -1,1 +1,1 @@
-"""Planning: from a config entry to steps whose paths hold a digest of all they depend on."""
+"""What the rules need of Python: each entry's settings, keys for results, jobs and the run."""

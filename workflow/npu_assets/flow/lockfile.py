@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from npu_assets import files
-from npu_assets.formats import read_versioned
+from npu_assets.base import files
+from npu_assets.base.formats import read_versioned
 
 LOCK = Path("npu-assets.lock")
 

@@ -1,36 +1,46 @@
 """Finding the cached work that the config no longer leads to."""
 
-import re
-from collections.abc import Iterable, Iterator
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from npu_assets.base.errors import BuildError
+from npu_assets.base.tools import run_tool
 from npu_assets.config.settings import Config
-from npu_assets.errors import BuildError
-from npu_assets.flow.planner import Planner
-from npu_assets.flow.step import BUILD
-from npu_assets.flow.targets import Targets, report_of
+from npu_assets.flow.keys import KEYED
+from npu_assets.flow.launch import snakemake_command
+from npu_assets.flow.pins import BUILD
+from npu_assets.flow.run import report_of
+from npu_assets.flow.upgrade import FIRST_LAYOUT
 
 COSTLY_RULES = ("export", "adopt", "download")
 """Their results took hours or gigabytes from a service, and may not be there to get again."""
 
 _LOGS = Path("logs")
 _PUBLISHED = ("assets", "dist", "kits", "reports", "twins")
-_KEYED = re.compile(r"\.?([0-9a-f]{16})(?:[.-].*)?")
 
 
-def _live_keys(config: Config) -> set[str]:
-    targets = Targets(Planner(config.model_copy(update={"locked": False}), executing=False))
-    for name, fault in targets.plan_all().items():
-        if Path(report_of(name)).exists():
+def _live_keys(configfiles: Sequence[Path]) -> set[str]:
+    """Only the rules know what an entry needs, so the workflow is asked."""
+    words = ["inventory", "--cores=1", "--force-use-threads", "--quiet=all"]
+    command, variables = snakemake_command(words, configfiles)
+    done = run_tool(command, "Install npu-assets again.", env=os.environ | variables, on_line=str)
+    answers = [line for line in done.output.splitlines() if line.startswith('{"live"')]
+    if done.status or not answers:
+        raise BuildError(f"Nothing was pruned: the workflow {done.ending}.{done.last_words}")
+    inventory = json.loads(answers[0])
+    for name, fault in inventory["faults"].items():
+        if report_of(name).exists():
             raise BuildError(
                 f"Nothing was pruned, because it is not known what {name} needs. {fault}"
             )
-    return set(targets.planner.steps)
+    return set(inventory["live"])
 
 
 def require_known(config: Config) -> None:
     """A forgotten --configfile would make all the work of its entries look stale."""
-    built = (path.parent.name for path in Path().glob(report_of("*")))
+    built = (path.parent.name for path in Path().glob(str(report_of("*"))))
     if unknown := sorted(name for name in built if name not in config.variants):
         raise BuildError(
             f"Nothing was pruned, because {', '.join(unknown)} was built here but is not in the"
@@ -38,15 +48,18 @@ def require_known(config: Config) -> None:
         )
 
 
-def stale_paths(config: Config, *, exports: bool) -> Iterator[Path]:
+def stale_paths(configfiles: Sequence[Path], *, exports: bool) -> Iterator[Path]:
     """Results and logs under keys that no entry has, and what interrupted jobs left behind."""
-    live = _live_keys(config)
+    live = _live_keys(configfiles)
     for path in sorted([*BUILD.glob("*/*"), *_LOGS.glob("*/*")]):
-        keyed = _KEYED.fullmatch(path.name)
+        keyed = KEYED.fullmatch(path.name) or FIRST_LAYOUT.fullmatch(path.name)
         if not keyed or (path.parent.name in COSTLY_RULES and not exports):
             continue
-        if keyed[1] not in live or path.name.endswith(".partial"):
+        if keyed["key"] not in live or path.name.endswith(".partial"):
             yield path
+        elif path.parent.name == "compile" and path.is_dir():
+            yield from path.glob(".*.partial")
+    yield from BUILD.glob(".failures")
     for folder in _PUBLISHED:
         yield from Path(folder).glob(".*.partial")
 

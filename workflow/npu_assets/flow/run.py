@@ -2,100 +2,143 @@
 
 import atexit
 import fcntl
-import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 
-from npu_assets import progress
+from npu_assets.base import progress
+from npu_assets.base.errors import DISK_FULL, BuildError
 from npu_assets.bundle.publish import is_stale
-from npu_assets.config.entry import Entry
-from npu_assets.config.settings import Variant
-from npu_assets.errors import BuildError
-from npu_assets.flow.reach import require_devices
-from npu_assets.flow.step import BUILD, FAILURES, Step
-from npu_assets.flow.targets import Targets, report_of
-from npu_assets.validate.results import describe_verdict, write_unbuilt
+from npu_assets.bundle.results import MEANING, read_report, write_unbuilt
+from npu_assets.flow.keys import Result
+from npu_assets.flow.pins import BUILD
+from npu_assets.flow.runner import INTERRUPTED, is_full
+from npu_assets.flow.terminal import Terminal
+
+_EVENTS = BUILD / ".running"
+_MOST_DETAILED, _MOST_LINES = 3, 14
 
 
-class FolderLock:
+def report_of(name: str) -> Path:
+    return Path(f"reports/{name}/validation.json")
+
+
+def lock_folder() -> None:
     """Held until the process ends. The kernel frees it then, so there is never one to remove."""
-
-    def __init__(self) -> None:
-        BUILD.mkdir(exist_ok=True)
-        self._fd = os.open(BUILD / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BuildError(
-                f"Another build is running in {Path.cwd()}. Wait for it, or use another folder."
-            ) from None
+    BUILD.mkdir(exist_ok=True)
+    descriptor = os.open(BUILD / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise BuildError(
+            f"Another build is running in {Path.cwd()}. Wait for it, or use another folder."
+        ) from None
 
 
-def _report_unbuilt(report: Path, cause: str) -> None:
+def _report_unbuilt(name: str, cause: str) -> None:
     from npu_assets.report.page import write_unbuilt_page  # only a failed build needs Jinja here
 
-    write_unbuilt(report, cause)
-    write_unbuilt_page(report)
+    write_unbuilt(report_of(name), cause)
+    write_unbuilt_page(report_of(name))
 
 
-class Run(FolderLock):
+class Run:
+    """Until `start`, it does nothing: a dry run has one too."""
+
     def __init__(self) -> None:
-        super().__init__()
-        self._watched: dict[str, Step] = {}
-        self._bundles: dict[str, Step] = {}
-        self._tried: set[str] = set()
-        running = BUILD / ".running"
-        self.follows_a_crash = running.exists()
-        running.touch()
-        FAILURES.unlink(missing_ok=True)
-        atexit.register(running.unlink, missing_ok=True)
-        atexit.register(self._sum_up)
+        self.is_building = self.is_overdue = self.refused = False
+        self.terminal, self.targets = Terminal(), set[str]()
+        self._gates: dict[str, Result] = {}
+        self._bundles: dict[str, Result] = {}
 
-    def plan(self, targets: Targets, variant: Variant[Entry], target: str) -> None:
-        """Plan `variant`. If even that fails, an earlier report must not go on saying it passed."""
+    def start(self) -> None:
+        lock_folder()
+        self._home = Path.cwd()  # with -d, Snakemake leaves it again before the process ends
+        _EVENTS.write_bytes(b"")
+        os.environ[progress.EVENTS] = str(_EVENTS.absolute())
+        os.environ.pop(progress.JOB, None)
+        self.terminal.open(_EVENTS.absolute())
+        atexit.register(self._close)
+        signal.signal(signal.SIGTERM, self._terminate)  # until Snakemake sets its own
+        self.is_building = True
+
+    def _terminate(self, number: int, frame: object) -> None:
+        self.terminal.interrupted = True
+        raise SystemExit(128 + number)
+
+    def only_touch(self) -> None:
+        lock_folder()
+        home = Path.cwd()
+
+        def close() -> None:
+            for path in (home / target for target in self.targets):
+                if path.is_file() and not path.stat().st_size:
+                    path.unlink()  # Snakemake's stand-in for a log that is not there
+            if not self.refused:
+                print("Only file times were set: nothing was built or checked.", file=sys.stderr)
+
+        atexit.register(close)
+
+    @contextmanager
+    def planning(self, name: str, pattern: str) -> Iterator[None]:
+        """If a build cannot even start, an earlier report must not go on saying that it passed."""
         try:
-            targets.of(variant)
+            yield
         except BuildError as error:
-            report = Path(report_of(variant.name))
-            if report.exists() and not target.startswith(("twins/", "kits/")):
-                _report_unbuilt(report, str(error))
+            is_gated = not pattern.startswith(("twins/", "kits/"))
+            if self.is_building and is_gated and report_of(name).parent.exists():
+                _report_unbuilt(name, str(error))
             raise
 
-    def watch(self, name: str, targets: Mapping[str, Step], wanted: Step) -> None:
-        """Report on `name` at the end, if the step `wanted` passes through its gate."""
-        gate = targets[report_of(name)]
-        if gate in wanted.upstream():
-            self._watched[name] = gate
-        if (published := targets[f"assets/{name}"]) in wanted.upstream():
-            self._bundles[name] = published
-        try:
-            require_devices(name, wanted, self._tried)
-        except BuildError as error:
-            if self._watched.pop(name, None):
-                _report_unbuilt(Path(report_of(name)), str(error))
-            raise
+    def watch(self, results: Sequence[Result]) -> None:
+        for result in results:
+            if watched := {"gate": "_gates", "publish": "_bundles"}.get(result.step):
+                getattr(self, watched)[result.recipe.name] = result
 
-    def _sum_up(self) -> None:
-        failures: dict[str, str] = {}
-        with suppress(OSError, ValueError):
-            failures = dict(json.loads(line) for line in FAILURES.read_text().splitlines())
-        owners: dict[str, list[str]] = {cause: [] for cause in failures.values()}
-        for name, gate in self._watched.items():
-            report = Path(report_of(name))
-            earlier = [step.key for step in gate.upstream() if step.rule != gate.rule]
-            causes = [cause for path, cause in failures.items() if any(k in path for k in earlier)]
-            for cause in {*causes, failures.get(gate.path, "")} - {""}:
-                owners[cause].append(name)
+    def _close(self) -> None:
+        self.terminal.close()
+        seen_from = Path(os.path.relpath(self._home))
+        with chdir(self._home):
+            _EVENTS.unlink(missing_ok=True)
+            if not self.refused:
+                for line in self._last_words(seen_from):
+                    print(line, file=sys.stderr)
+
+    def _verdict(self, name: str, seen_from: Path) -> Iterator[str]:
+        report = read_report(report_of(name))
+        if len(self._gates) <= _MOST_DETAILED:
+            skipped = (check for check in report.checks if check.status == "not_run")
+            yield from (f"{name}: not run: {check.name}: {check.detail}" for check in skipped)
+        page, bundle = report_of(name).with_name("report.html"), self._bundles.get(name)
+        is_out = report.verdict != "failed" and bundle and not is_stale(Path(bundle.path))
+        where = f" The bundle is {seen_from / 'assets' / name}." if is_out else ""
+        meaning = MEANING[report.verdict]
+        yield f"{name}: verdict {report.verdict}. {meaning} See {seen_from / page}.{where}"
+
+    def _last_words(self, seen_from: Path) -> Iterator[str]:
+        failures = self.terminal.failures
+        owners: dict[str, list[str]] = {}
+        told: set[str] = set()
+        for name, gate in self._gates.items():
+            failed = [result.key for result in gate.upstream() if result.key in failures]
+            told.update(failed)
+            if failed:  # steps that read one faulty input fail together; the first tells why
+                owners.setdefault(failures[failed[0]], []).append(name)
             with suppress(BuildError, OSError):
-                if causes:
-                    _report_unbuilt(report, causes[0])
-                if causes or gate.path in failures or Path(gate.path).exists():
-                    progress.say(f"{name}: {describe_verdict(report)}")
-            published = self._bundles.get(name)
-            if published and Path(gate.path).exists() and not is_stale(Path(published.path)):
-                progress.say(f"  The bundle is assets/{name}.")
+                if failed and (failed != [gate.key] or failures[gate.key] == DISK_FULL):
+                    _report_unbuilt(name, failures[failed[0]])
+                if failed or not is_stale(Path(gate.path)):
+                    yield from self._verdict(name, seen_from)
+        for key in failures.keys() - told:
+            owners.setdefault(failures[key], [])
+        if self.terminal.interrupted:
+            owners[INTERRUPTED] = []
+        elif not owners and (said := self.terminal.engine_errors):
+            first = "\n".join(said[0].splitlines()[-_MOST_LINES:])
+            owners[DISK_FULL if is_full(BUILD) else first] = []
         for cause, names in owners.items():
-            whose = f"{', '.join(names)}: " if names and len(self._watched) > 1 else ""
-            progress.say(f"error: {whose}{cause}")
+            whose = f"{', '.join(names)}: " if names and len(self._gates) > 1 else ""
+            yield f"error: {whose}{cause}"

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from npu_assets import files
-from npu_assets.errors import BuildError
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 
 T = TypeVar("T")
 
@@ -19,6 +19,8 @@ class StatCache:
         self._path = path
         self._changed = False
         self._known: dict[str, Any] = {}
+        self._young: dict[str, Any] = {}
+        """Trusted for this run only."""
         with suppress(BuildError):
             self._known = files.read_json(path)
 
@@ -26,14 +28,13 @@ class StatCache:
         """Return `compute(path)`, which must give JSON data."""
         name = f"{compute.__name__}:{path.absolute()}"
         signature = files.signature(path)
-        match self._known.get(name):
+        match self._young.get(name) or self._known.get(name):
             case [known, value] if known == signature:
                 return cast(T, value)
         settled = time.time_ns() - path.stat().st_ctime_ns > _CLOCK_TICK_NS
         result = compute(path)
-        if settled:
-            self._known[name] = [signature, result]
-            self._changed = True
+        (self._known if settled else self._young)[name] = [signature, result]
+        self._changed |= settled
         return result
 
     def save(self) -> None:

@@ -1,203 +1,282 @@
-"""The functions that rules use to ask the planner about their jobs.
-
-This is the only module that is handed Snakemake's objects.
-"""
+"""The functions that rules are written with. Only this module is handed Snakemake's objects."""
 
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from snakemake.settings.enums import RerunTrigger
-
-from npu_assets import files, host
+from npu_assets.base import files, host
+from npu_assets.base.errors import BuildError, did_you_mean, explain
+from npu_assets.base.resources import ROOT
+from npu_assets.config.entry import Entry
 from npu_assets.config.load import load_config
-from npu_assets.errors import BuildError, explain
-from npu_assets.flow.planner import Planner
+from npu_assets.config.settings import Variant
+from npu_assets.flow.fingerprint import Fingerprints
+from npu_assets.flow.keys import Asking, Call, Keys, Result
+from npu_assets.flow.launch import diverted_files
+from npu_assets.flow.pins import BUILD, Pinboard
+from npu_assets.flow.recipes import recipe_of
+from npu_assets.flow.recipes.common import Recipe
 from npu_assets.flow.run import Run
-from npu_assets.flow.step import PART, Member, Product, Step, plain, products
-from npu_assets.flow.targets import Targets
-from npu_assets.launch import diverted_files
+from npu_assets.flow.runner import result_of
+from npu_assets.flow.upgrade import earlier_places, take_up
 
-STEP = "{params.job:q} --output {output:q} --log {log:q}"
+STEP = "{params.call:q} --output {output:q} --log {log:q} "
+OVERDUE, NEWER = f"{BUILD}/.overdue", __file__
 
+_NEAR_MISSES = r"/.*|[^/]+|(?:assets|twins|kits)/[^/]+/.+"
 _USABLE_MEMORY = 0.85
-_ONE_TIME = 1_000_000_000
+InputFunction = Callable[[Any], list[str]]
 
 
-@contextmanager
-def _stopping() -> Iterator[None]:
-    """Leave with the message alone; Snakemake would wrap any `Exception` in a traceback."""
-    try:
-        yield
-    except (BuildError, OSError) as error:
-        raise SystemExit(f"error: {explain(error)}") from None
-
-
-def _make_timeless(result: Path) -> None:
-    """A key says all about a result, so all get one time, and none looks newer than another.
-
-    Snakemake's `ancient` is not safe for this: when a job behind such an input reruns, the jobs
-    after it are not even looked at, and the build ends in success with an old bundle.
-    """
-    for path in (result, result / files.ENGINE_TIMESTAMP):
-        with suppress(OSError):
-            if path.stat().st_mtime != _ONE_TIME:
-                os.utime(path, (_ONE_TIME, _ONE_TIME))
-
-
-class Wiring:
-    def __init__(self, workflow: Any, checkpoints: Any, config: Mapping[str, Any]) -> None:
-        self._workflow = workflow
-        self._checkpoints = checkpoints
-        self._considered: set[str] = set()
-        self._run: Run | None = None
-        given = workflow.config_settings
-        self._is_module = not workflow.modifier.is_main_snakefile()
+class Flow:
+    def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
+        self._workflow, self._run = workflow, Run()
+        self._recipes: dict[str, Recipe] = {}
+        is_module = not workflow.modifier.is_main_snakefile()
+        launched = Path(str(workflow.main_snakefile)).resolve()
+        self._is_alone = not is_module and launched.parent in (ROOT, ROOT / "workflow")
+        self.near_misses = _NEAR_MISSES if self._is_alone else "(?!)"
+        """What `hint` explains. Beside another workflow's rules, any path could be theirs."""
+        self.everything: Any = None
+        self.released: Any = None
+        """All that an entry leads to, and all that a release does. rules/targets.smk sets both."""
         os.environ["PYTHONUTF8"] = "1"  # for the jobs: native libraries take paths as UTF-8
-        with _stopping():
-            if self._is_module:
+        given = workflow.config_settings
+        with self._stopping():
+            if is_module:
                 self.config = load_config(overrides=config)
             else:  # read the files again: Snakemake's reader lets a duplicate key win
                 self.config = load_config([*diverted_files(), *given.configfiles], given.config)
 
+    @contextmanager
+    def _stopping(self) -> Iterator[None]:
+        """Leave with the message alone; Snakemake would wrap any `Exception` in a traceback."""
+        try:
+            yield
+        except (BuildError, OSError) as error:
+            self._run.refused = True
+            raise SystemExit(f"error: {explain(error)}") from None
+
     @cached_property
-    def _targets(self) -> Targets:
+    def _pins(self) -> Pinboard:
         """Set up when the first job is asked about; only then is it known what will run."""
         workflow = self._workflow
-        executing = bool(workflow.executor_plugin) and not workflow.dryrun
-        executing = executing and workflow.is_main_process
-        workflow.dag_settings.force_incomplete = True
-        if not self._is_module:  # keys cover the other triggers, and more exactly
-            workflow.dag_settings.rerun_triggers = frozenset([RerunTrigger.MTIME])
-        if executing:
-            self._run = Run()
-            # No other run of ours is alive, but in a module's host another workflow may be.
-            if self._run.follows_a_crash or not self._is_module:
-                for stale in Path(workflow.persistence.path, "locks").glob("*.lock"):
-                    stale.unlink()
+        acting = workflow.executor_plugin and workflow.is_main_process and not workflow.dryrun
+        if acting and not workflow.touch:
+            self._run.start()
             if workflow.local_exec and "mem_mb" not in workflow.global_resources:
                 usable = _USABLE_MEMORY * host.memory_bytes() / 1e6
                 workflow.register_resource("mem_mb", int(usable))
-        return Targets(Planner(self.config, executing=executing))
+        elif acting:
+            self._run.only_touch()
+        return Pinboard(self.config, recording=self._run.is_building)
 
-    def _step(self, key: str) -> Step:
-        steps = self._targets.planner.steps
-        if key not in steps:  # a cluster job starts from its own output, not from a target
-            self._targets.plan_all()
-        if key not in steps:
-            raise BuildError(f"No entry needs the step {key} any more. Run the build again.")
-        return steps[key]
+    @cached_property
+    def _keys(self) -> Keys:
+        return Keys(Fingerprints(self._pins.stats), self._prepare if self._pins.recording else None)
 
-    def _paths(self, product: Product, part: str | None = None) -> list[str]:
-        step = product.step if isinstance(product, Member) else product
-        if step.redo_if and step.key not in self._considered:
-            self._considered.add(step.key)
-            if not Path(step.path).exists() or step.redo_if(Path(step.path)):
-                self._force(step.path)
-        names = self._parts(product.parts, part) if product.parts else [PART]
-        paths = [product.path.replace(PART, name) for name in names]
-        if self._workflow.is_main_process and not step.can_change:
-            for path in {step.path, *paths} - self._considered:
-                self._considered.add(path)
-                _make_timeless(Path(path))
-        return paths
+    def _prepare(self, result: Result) -> None:
+        self._run.terminal.results[result.key] = result
+        take_up(result)
+        if result.call.before:
+            result.call.before(result)
 
-    def _force(self, path: str) -> None:
-        if self._workflow.is_main_process:
-            self._workflow.dag.forcefiles.add(path)
+    def _recipe(self, variant: Variant[Entry]) -> Recipe:
+        if variant.name not in self._recipes:
+            self._recipes[variant.name] = recipe_of(variant, self._pins)
+        return self._recipes[variant.name]
 
-    def _parts(self, listing: Step, part: str | None) -> list[str]:
-        getattr(self._checkpoints, listing.rule).get(key=listing.key)
-        if part is not None:
-            return [part]
-        path = Path(listing.path)
-        return list(files.read_json(path / "parts.json" if path.is_dir() else path)["parts"])
+    @cached_property
+    def _inventory(self) -> tuple[Keys, dict[str, str]]:
+        """All that the config leads to, and the fault of each variant that leads nowhere."""
+        pins = Pinboard(self.config.model_copy(update={"locked": False}), recording=False)
+        keys, faults, recipes = Keys(Fingerprints(pins.stats), None), {}, {}
+        for name, variant in self.config.variants.items():
+            try:
+                recipes[name] = recipe_of(variant, pins)
+                keys.find(self.everything, recipes[name])
+            except BuildError as error:
+                faults[name] = str(error)
+        with suppress(BuildError, KeyError):
+            keys.find(self.released, self._together(lambda variant: recipes[variant.name]))
+        return keys, faults
 
-    def needs(self, argument: str) -> Callable[[Any], list[str]]:
-        """An input function: the files that other steps make for the step's `argument`."""
+    def _result(self, wildcards: Any) -> Result:
+        """A cluster's job starts from its own output, with no target that would name it."""
+        key = wildcards.key
+        if found := self._keys.results.get(key) or self._inventory[0].results.get(key):
+            return found
+        raise BuildError(f"No entry needs a result with the key {key} any more.")
 
-        def paths(wildcards: Any) -> list[str]:
-            with _stopping():
-                step, part = self._step(wildcards.key), wildcards.get("part")
-                items = products(step.arguments.get(argument))
-                found = [path for item in items for path in self._paths(item, part)]
-                if argument in step.unkeyed and self._is_settled(step):
-                    return [path for path in found if Path(path).exists()]
-                return found
+    def need(
+        self, source: Any, *, of: str | None = None, parts: Callable[[Any], Any] | None = None
+    ) -> InputFunction:
+        """An input: what `source` makes for this job's entry, or for its attribute `of`.
 
-        return paths
+        `source` is a rule, or a function from the entry to rules. `parts` names their parts.
+        """
 
-    def _is_settled(self, step: Step) -> bool:
-        """Whether a step is done for good, so that making a mere tool of it must not repeat it."""
-        asked = self._workflow.dag_settings
-        forcing = asked.forceall or asked.forcerun or self._is_module
-        path, earlier = Path(step.path), (other for other in step.upstream() if other is not step)
-        if forcing or any(other.redo_if for other in earlier) or not path.exists():
-            return False
-        return not (step.redo_if and step.redo_if(path))
-
-    def target(self, pattern: str) -> Callable[[Any], list[str]]:
-        """An input function: the last steps of the target `pattern`, such as "assets/{name}"."""
+        def find(recipe: Recipe, keys: Keys) -> list[Result]:
+            return keys.find((source, getattr(recipe, of)) if of else source, recipe)
 
         def paths(wildcards: Any) -> list[str]:
-            with _stopping():
-                found = self._last_steps(pattern, **dict(wildcards.items()))
-                return [path for step in found for path in self._paths(step)]
+            if isinstance(wildcards, Asking):
+                wildcards.needs += find(wildcards.recipe, wildcards.keys)
+                return []
+            with self._stopping():
+                found = find(recipe := self._result(wildcards).recipe, self._keys)
+                names = parts(recipe) if parts else [""]
+                return [result.path.format(part=name) for result in found for name in names]
 
         return paths
 
-    def _last_steps(self, pattern: str, name: str, **wildcards: str) -> list[Step]:
-        found = []
-        for variant in self.config.select(name):
-            target = pattern.format(name=variant.name, **wildcards)
-            targets = self._targets  # its first use starts the run
-            if self._run:
-                self._run.plan(targets, variant, target)
-            found.append(targets.find(variant, target))
-            if self._run:
-                self._run.watch(variant.name, targets.of(variant), found[-1])
-        return found
+    def tool(self, source: Any) -> InputFunction:
+        """An input that is no part of the key, and that a finished result does not wait for."""
+
+        def paths(wildcards: Any) -> list[str]:
+            if isinstance(wildcards, Asking):
+                return []
+            with self._stopping():
+                result = self._result(wildcards)
+                found = [tool.path for tool in self._keys.find(source, result.recipe)]
+                if not result_of(receipt := Path(result.path)).exists():
+                    return found
+                made = receipt.stat().st_mtime if receipt.exists() else 0
+                return [p for p in found if Path(p).exists() and Path(p).stat().st_mtime < made]
+
+        return paths
+
+    def wildcards(self, rule: Any, recipe: Recipe) -> dict[str, str]:
+        return self._keys.find(rule, recipe)[0].wildcards
+
+    def call(
+        self,
+        function: str,
+        /,
+        *settings: str,
+        unkeyed: Mapping[str, str] | None = None,
+        also: Sequence[str] = (),
+        code: bool = True,
+        before: Callable[[Result], None] | None = None,
+        **renamed: str,
+    ) -> Callable[..., list[str]]:
+        """A param: the command that runs "module:function" with the entry's `settings`.
+
+        An argument is named like the last word of its setting, or as `renamed` says, which can
+        also give a path with {settings} in it. `unkeyed` arguments
+        cannot change the result; settings under `also` can, and are no arguments.
+        With `code` off, a new release of the function does not repeat it.
+        """
+        arguments = {name.rpartition(".")[2]: name for name in settings} | renamed
+        call = Call(function, arguments, unkeyed or {}, also, code, before)
+
+        # Snakemake ignores changes in a param that takes `output`, so the key alone decides.
+        def command(wildcards: Any, output: Any, threads: int) -> list[str]:
+            given = {**call.settings(self._result(wildcards).recipe), "threads": threads}
+            return [sys.executable, "-P", "-m", "npu_assets", "step", function, json.dumps(given)]
+
+        vars(command)["call"] = call
+        return command
+
+    def memory(self, base: int | str, *, largest: str = "", **factors: float) -> Callable[..., int]:
+        """A resource: `base` MB, plus a factor times the size of each named input or setting.
+
+        With `largest`, only the largest file that matches that pattern counts.
+        """
+
+        def mem_mb(wildcards: Any, input: Any) -> int:
+            recipe = self._result(wildcards).recipe
+            needed = float(attrgetter(base)(recipe) if isinstance(base, str) else base)
+            for name, factor in factors.items():
+                if made := getattr(input, name):
+                    found = Path(made[0]).glob(largest) if largest else files.members(Path(made[0]))
+                    sizes = [0, *(member.stat().st_size for member in found)]
+                else:
+                    sizes = [getattr(recipe, name).size]
+                needed += factor * (max(sizes) if largest else sum(sizes)) / 1e6
+            limit = self._workflow.global_resources.get("mem_mb")
+            return int(min(needed, limit.value) if limit is not None and limit.value else needed)
+
+        return mem_mb
+
+    def target(
+        self, pattern: str, source: Any, names: Sequence[str] | None = None
+    ) -> InputFunction:
+        """The input of the target `pattern`: what `source` makes for the entry that it names.
+
+        `source` is a function of the entry and of the pattern's other wildcards.
+        """
+
+        def paths(wildcards: Any) -> list[str]:
+            others = dict(wildcards.items())
+            with self._stopping():
+                found, keys = [], self._keys
+                asked = [others.pop("name")] if names is None else names
+                for variant in (v for name in asked for v in self.config.select(name)):
+                    with self._run.planning(variant.name, pattern):
+                        recipe = self._recipe(variant)
+                        found += (results := keys.find(source(recipe, **others), recipe))
+                        recipe.settle()
+                    self._run.watch(results)
+                if self._run.is_building:
+                    self._pins.stats.save()
+                target = "" if names is not None else pattern.format(**wildcards)
+                self._run.targets.add(target)
+                wanted = [result.path for result in found]
+                return [*wanted, *self._overdue(target, wanted)]
+
+        return paths
+
+    def _overdue(self, target: str, wanted: Sequence[str]) -> list[str]:
+        """Snakemake takes a file that another rule reads for done, unless an input is newer.
+
+        So where work is missing behind such a target, an outdated marker joins its inputs.
+        """
+        if self._is_alone or not os.path.lexists(target) or all(map(os.path.exists, wanted)):
+            return []
+        if not self._run.is_overdue:
+            BUILD.mkdir(exist_ok=True)
+            Path(OVERDUE).touch()
+            os.utime(OVERDUE, (1, 1))
+            self._run.is_overdue = True
+        return [OVERDUE]
+
+    def _together(self, recipe: Callable[[Variant[Entry]], Recipe]) -> Recipe:
+        variants = {v.name: v for name in self.config.release for v in self.config.select(name)}
+        if not variants:
+            raise BuildError("Nothing to release. List entries under `release:` in the config.")
+        members = list(map(recipe, variants.values()))
+        return members[0].but(name="release", members=members, names=list(variants))
 
     def release(self, wildcards: Any) -> list[str]:
-        with _stopping():
-            for name in self.config.release:
-                self._last_steps("dist/{name}.tar", name)
-            return self._paths(self._targets.release())
+        """An input: what is made of the entries under `release:` together."""
+        with self._stopping():
+            return [r.path for r in self._keys.find(self.released, self._together(self._recipe))]
 
-    def _arguments(self, wildcards: Any, inputs: Any) -> dict[str, Any]:
-        part = wildcards.get("part")
-        arguments = {} if part is None else {"part": part}
-        for name, value in self._step(wildcards.key).arguments.items():
-            if not products(value):
-                arguments[name] = plain(value)
-                continue
-            given = getattr(inputs, name)  # the rule must name it as an input
-            paths = [str(given)] if isinstance(given, str) else [str(path) for path in given]
-            many = isinstance(value, list) or (value.parts is not None and part is None)
-            arguments[name] = paths if many else next(iter(paths), None)
-        return arguments
+    def hint(self, wildcards: Any) -> NoReturn:
+        """Stop at a path that is nearly a target, with the one that was meant."""
+        path = Path(wildcards.path)
+        parts = Path(os.path.relpath(path)).parts
+        if path.is_absolute() and parts[:1] != ("..",):
+            advice = f"Name it from the working directory, as {'/'.join(parts) or '.'}."
+        elif path.is_absolute():
+            advice = "Targets lie in the working directory, as assets/<name>; -d sets that."
+        elif len(parts) > 1:
+            advice = f"Name the whole folder, {'/'.join(parts[:2])}."
+        else:
+            names = [f"assets/{name}" for name in (*self.config.models, *self.config.variants)]
+            advice = did_you_mean(f"assets/{path}", names).strip() or "Name one as assets/<name>."
+        self._run.refused = True
+        raise SystemExit(f"error: {path} is not a target. {advice}")
 
-    def job(self, wildcards: Any, input: Any, output: Any, threads: int) -> list[str]:
-        """A params function: the command that runs the step.
-
-        Snakemake does not rerun on a change in a param that takes `output`. That is wanted: the
-        key alone decides, so moving an input file or the environment repeats nothing.
-        """
-        arguments = {**self._arguments(wildcards, input), "threads": threads}
-        function = self._step(wildcards.key).function
-        return [sys.executable, "-P", "-m", "npu_assets", "step", function, json.dumps(arguments)]
-
-    def memory(self, wildcards: Any, input: Any) -> int:
-        """A resources function: the job's peak memory in MB."""
-        estimate = self._step(wildcards.key).mem_mb
-        try:
-            needed = estimate(self._arguments(wildcards, input)) if callable(estimate) else estimate
-        except (BuildError, OSError):
-            needed = 1000  # its inputs are not made yet; it is asked again when they are
-        limit = self._workflow.global_resources.get("mem_mb")
-        return min(needed, int(limit.value)) if limit is not None and limit.value else needed
+    def print_inventory(self) -> None:
+        """For `npu-assets prune`: the key of every result that the config leads to."""
+        keys, faults = self._inventory
+        earlier = [path.name for result in keys.results.values() for path in earlier_places(result)]
+        print(json.dumps({"live": [*keys.results, *earlier], "faults": faults}))

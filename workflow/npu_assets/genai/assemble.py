@@ -3,25 +3,40 @@
 from pathlib import Path
 from typing import Any
 
-from npu_assets import files
-from npu_assets.bundle.manifest import Manifest, Target, tool_versions, write_manifest
-from npu_assets.checkpoint_files import LICENCES, matching
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.bundle.card import declared_licence, render
+from npu_assets.bundle.manifest import RUNTIMES, Manifest, Target, tool_versions, write_manifest
 from npu_assets.config.chips import Chip
-from npu_assets.errors import BuildError
+from npu_assets.config.model_files import LICENCES, matching
+from npu_assets.config.runtime import Runtime
 from npu_assets.genai import tokenizer_files
-from npu_assets.genai.card import write_card
-from npu_assets.genai.config import CONFIG
-from npu_assets.genai.layout import read_layout
+from npu_assets.genai.genai_config import CONFIG
+from npu_assets.llm.layout import read_layout
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.readback import chip_faults, runtime_needs
 
-_TOOLS = ("onnx", "onnxruntime", "onnxruntime-qnn", "onnxruntime-genai")
+
+def write_card(folder: Path, manifest: Manifest, checkpoint: Path) -> None:
+    runtime = Runtime.model_validate(manifest.settings.get("runtime", {}))
+    mode = runtime.htp_performance_mode
+    render(
+        Path(__file__).with_suffix(".README.md.j2"),
+        folder,
+        manifest,
+        licence=declared_licence(checkpoint),
+        chats=bool(files.read_json(folder / "tokenizer_config.json").get("chat_template")),
+        shared=bool(manifest.model.get("weight_sharing")),
+        low_memory=runtime.low_memory,
+        mode=mode,
+        cool="extreme_power_saver" if "power_saver" in mode else "power_saver",
+    )
 
 
 def assemble(
     *,
-    binaries: list[Path],
-    metadata: list[Path],
+    binaries: Path,
+    metadata: Path,
     layout: Path,
     wrappers: Path,
     stages: Path,
@@ -36,12 +51,16 @@ def assemble(
 ) -> None:
     plan, target = read_layout(layout), Target.of(chip)
     used = {Path(stage.binary).stem for stage in plan.stages}
-    described = {f"{path.stem}.bin": read_metadata(path) for path in metadata if path.stem in used}
+    described = {f"{stem}.bin": read_metadata(metadata / f"{stem}.json") for stem in sorted(used)}
     if faults := chip_faults(described, target):
         raise BuildError(f"{faults[0]} Correct `chip`, or get binaries for that chip.")
     output.mkdir()
     for path in (
-        *(path for path in (*binaries, *metadata) if path.stem in used),
+        *(
+            path
+            for path in (*files.members(binaries), *files.members(metadata))
+            if path.stem in used
+        ),
         *files.members(wrappers),
         *files.members(stages),
         *(tokenizer / member for member in tokenizer_files.FILES),
@@ -49,7 +68,7 @@ def assemble(
     ):
         files.link(path, output / path.name)
     files.link(genai_config, output / CONFIG)
-    tools = tool_versions(_TOOLS)
+    tools = tool_versions(RUNTIMES)
     manifest = Manifest(
         kind="llm",
         name=name,

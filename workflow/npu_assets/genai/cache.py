@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npu_assets.genai.layout import CACHE, Layout, Stage
-from npu_assets.onnx_graph import Builder, Shape, element_type
+from npu_assets.base.onnx_graph import Builder, Shape, element_type
+from npu_assets.llm.layout import CACHE, Layout, Stage
 
 PAST = {"key": "cache_key_%d", "value": "cache_value_%d"}
 PRESENT = {"key": "updated_key_%d", "value": "updated_value_%d"}

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from npu_assets.errors import BuildError
-from npu_assets.genai.model import Model
+from npu_assets.base.errors import BuildError
+from npu_assets.genai.generation import Model
 from npu_assets.genai.tokenizer import Message, Tokenizer
 
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.onnx_graph import Builder, Shape, element_type
 from npu_assets.genai import cache
-from npu_assets.genai.fit import mask_floor
-from npu_assets.genai.layout import COS, LOGITS, MASK, POSITIONAL, SIN, TOKENS, Layout, read_layout
 from npu_assets.genai.tokenizer_files import TokenIds, read_token_ids
-from npu_assets.llm.rope import rope_tables
-from npu_assets.onnx_graph import Builder, Shape, element_type
+from npu_assets.llm.fit import mask_floor
+from npu_assets.llm.layout import COS, LOGITS, MASK, POSITIONAL, SIN, TOKENS, Layout, read_layout
+from npu_assets.llm.model.rope import rope_tables
 from npu_assets.qnn.wrap import encoding_of
 
 GENAI_TOKENS, GENAI_LOGITS = "token_ids", "logits_dequantized"

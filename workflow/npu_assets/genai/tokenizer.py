@@ -8,8 +8,8 @@ from pathlib import Path
 
 import onnxruntime_genai as og
 
-from npu_assets import files
-from npu_assets.errors import BuildError
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 
 Message = Mapping[str, str]
 

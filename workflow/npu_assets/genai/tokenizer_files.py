@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from npu_assets import files
-from npu_assets.errors import BuildError
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 _IDS = "genai_config.json"  # the least with which GenAI opens the folder as a tokenizer

@@ -6,13 +6,13 @@ from pathlib import Path
 import onnx
 from onnx import helper, numpy_helper
 
-from npu_assets import files
+from npu_assets.base import files
+from npu_assets.base.onnx_graph import Builder
 from npu_assets.genai import tokenizer_files
 from npu_assets.genai.cache import with_cache
-from npu_assets.genai.config import CONFIG, genai_config
-from npu_assets.genai.fit import plan_layout
+from npu_assets.genai.genai_config import CONFIG, genai_config
 from npu_assets.genai.stages import save_stages
-from npu_assets.onnx_graph import Builder
+from npu_assets.llm.fit import plan_layout
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
 
 # Optimisation would fuse QDQ groups into CPU kernels that round otherwise, and unpack every weight.

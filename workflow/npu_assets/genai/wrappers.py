@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from npu_assets.genai.cache import with_cache
-from npu_assets.genai.layout import read_layout
+from npu_assets.llm.layout import read_layout
 from npu_assets.qnn.wrap import add_context_node
 
 

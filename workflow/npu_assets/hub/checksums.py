@@ -4,9 +4,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from npu_assets import files
-from npu_assets.errors import BuildError
-from npu_assets.formats import read_versioned
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.formats import read_versioned
 
 CHECKSUMS = Path("npu-assets.downloads.json")
 _GUARD = Path("build/.downloads.lock")

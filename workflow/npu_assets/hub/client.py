@@ -17,8 +17,8 @@ from qai_hub import api_utils
 from qai_hub.client import RateLimitedError
 from qai_hub.public_rest_api import APIException
 
-from npu_assets import files, progress
-from npu_assets.errors import BuildError
+from npu_assets.base import files, progress
+from npu_assets.base.errors import BuildError
 from npu_assets.hub.journal import Journal
 
 T = TypeVar("T")

@@ -3,13 +3,13 @@
 import shutil
 from pathlib import Path
 
-from npu_assets import files
-from npu_assets.errors import BuildError
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.hub.delivery import ESSENTIAL, GENIE_CONFIG, opened
 
 
 def collect(*, source: Path, member: str, borrowed: bool, output: Path) -> None:
-    """Write each context binary as `<stem>.bin`, and list the stems in parts.json.
+    """Write each context binary as `<stem>.bin`.
 
     Files that are `borrowed` from the user are copied, so that editing them changes no result.
     """
@@ -28,7 +28,6 @@ def collect(*, source: Path, member: str, borrowed: bool, output: Path) -> None:
                 files.link(item.place, output / f"{stem}.bin")
             else:
                 delivery.extract(item, output / f"{stem}.bin")
-    files.write_json(output / "parts.json", {"parts": list(binaries)})
 
 
 def _keep_genie_eos(folder: Path) -> None:

@@ -19,11 +19,11 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from npu_assets import files
-from npu_assets.checkpoint_files import DESCRIPTIVE
-from npu_assets.errors import BuildError
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.files import MAX_BYTES
+from npu_assets.config.model_files import DESCRIPTIVE
 
-MAX_BYTES = 100 << 30
 MAX_MEMBERS = 100_000
 GENIE_CONFIG = "genie_config.json"
 ESSENTIAL = ("config.json", "tokenizer.json", "tokenizer_config.json")

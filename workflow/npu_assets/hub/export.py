@@ -6,14 +6,14 @@ from pathlib import Path
 
 from qai_hub import CompileJob, LinkJob, SourceModelType
 
-from npu_assets import files, progress
-from npu_assets.environments import python_of, variables_for
-from npu_assets.errors import BuildError
+from npu_assets.base import files, progress
+from npu_assets.base.errors import BuildError
+from npu_assets.config.hub_models import hub_models
+from npu_assets.fetch.environments import python_of, variables_for
 from npu_assets.hub import preflight
 from npu_assets.hub.client import Hub
 from npu_assets.hub.exporter import run_exporter
 from npu_assets.hub.journal import JOURNALS, Journal
-from npu_assets.hub.models import hub_models
 from npu_assets.hub.request import Request
 from npu_assets.hub.resume import Submitted
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from npu_assets import files
-from npu_assets.formats import read_versioned
+from npu_assets.base import files
+from npu_assets.base.formats import read_versioned
 
 JOURNALS = Path("journals")
 """Outside build/, so that neither a failed job nor a prune takes a journal away."""

@@ -1,17 +1,16 @@
 """The download step: an archive of binaries that Qualcomm publishes."""
 
-import subprocess
-import sys
+import re
 from pathlib import Path
 
-from npu_assets import files
-from npu_assets.environments import python_of, variables_for
-from npu_assets.errors import BuildError
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.tools import run_tool
+from npu_assets.fetch.environments import python_of, variables_for
+from npu_assets.fetch.transfer import download
 from npu_assets.hub.checksums import hold
 from npu_assets.hub.delivery import check_archive
 from npu_assets.hub.request import Asset
-from npu_assets.hub.transfer import download
-from npu_assets.isolation import die_with_parent
 
 _TIMEOUT_SECONDS = 300
 
@@ -22,30 +21,20 @@ def find_url(asset: Asset, environment: Path) -> str:
     refusals = []
     for runtime in asset.runtimes:
         choice = ["-r", runtime, "-p", "w4a16", "-c", asset.chipset, "-v", asset.release]
-        try:
-            result = subprocess.run(
-                [str(tool), "fetch", asset.hub_model, *choice, "--url-only"],
-                env=variables_for(environment) | {"PYTHONUTF8": "1"},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=_TIMEOUT_SECONDS,
-                preexec_fn=die_with_parent,
-            )
-        except subprocess.TimeoutExpired:
-            result = None
-        if result:
-            print(result.stdout, result.stderr, file=sys.stderr)
-        if result is None or "Traceback" in result.stderr:
+        done = run_tool(
+            [tool, "fetch", asset.hub_model, *choice, "--url-only"],
+            f"Delete {environment}, and run again.",
+            env=variables_for(environment) | {"PYTHONUTF8": "1"},
+            timeout=_TIMEOUT_SECONDS,
+        )
+        if done.status is None or "Traceback" in done.output:
             raise BuildError(
                 "Cannot read Qualcomm's list of published models. Check the network, or get the"
                 " archive by hand and use `source: binaries`."
             )
-        lines = result.stdout.split()
-        if not result.returncode and lines and lines[-1].startswith(("https://", "http://")):
-            return lines[-1]
-        refusals.append((result.stdout + result.stderr).strip().partition("\n")[0])
+        if not done.status and (urls := re.findall(r"^https?://\S+$", done.output, re.M)):
+            return str(urls[-1])
+        refusals.append(done.output.strip().partition("\n")[0])
     raise BuildError(
         f"Qualcomm publishes no w4a16 binaries of {asset.hub_model} for {asset.chipset} in release"
         f" {asset.release}. qai-hub-models said: {refusals[0]}\nCorrect `hub_model`, `chip` or"

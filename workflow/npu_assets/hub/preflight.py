@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from npu_assets import host
+from npu_assets.base import host
+from npu_assets.base.errors import BuildError, explain
 from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry
+from npu_assets.config.hub_models import EXPORTER_QAIRT, HubModel
 from npu_assets.config.settings import Variant
-from npu_assets.errors import BuildError, explain
-from npu_assets.hub.models import EXPORTER_QAIRT, HubModel
 
 WITHOUT_AI_HUB = (
     "Where AI Hub cannot be used, `source: local` builds on this host from the Hugging Face"
@@ -74,7 +74,7 @@ def _account_probe(device: str | None, qairt: str | None) -> Probe:
 
 
 def _checkpoint_probe(checkpoint: str, revision: str | None) -> Probe:
-    from npu_assets.huggingface import check_access  # slow to import
+    from npu_assets.fetch.huggingface import check_access  # slow to import
 
     def check() -> None:
         if is_hub_id(checkpoint):

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
-from npu_assets import files
+from npu_assets.base import files
 from npu_assets.hub.journal import JOURNALS
 
 

@@ -1,1 +1,1 @@
-"""Language-model checkpoints: architectures, the float reference, quantisation, graphs."""
+"""Language models: AI Hub's tensor layout, and the way from a checkpoint to graphs that have it."""

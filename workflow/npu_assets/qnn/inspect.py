@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from npu_assets import files
-from npu_assets.errors import BuildError
-from npu_assets.isolation import isolated
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.isolation import isolated
 from npu_assets.qnn import sdk, system
 
 _TIMEOUT_SECONDS = 300
@@ -30,3 +30,9 @@ def inspect(*, binary: Path, utility: Path | None = None, output: Path) -> None:
     if not binary.is_file():
         raise BuildError(f"{binary} is not a file. Name a context binary.")
     files.write_json(output, sdk.describe(binary, utility) if utility else describe(binary))
+
+
+def inspect_all(*, binaries: Path, utility: Path | None, output: Path) -> None:
+    output.mkdir()
+    for binary in sorted(binaries.glob("*.bin")):
+        inspect(binary=binary, utility=utility, output=output / f"{binary.stem}.json")

@@ -16,8 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from npu_assets import files
-from npu_assets.errors import BuildError
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.qnn.datatypes import DTYPE_OF_NAME, NAME_OF_CODE
 
 CONVERTER_GRAPH = "QnnContext"

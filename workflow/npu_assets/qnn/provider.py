@@ -7,7 +7,7 @@ from typing import Any
 import onnxruntime
 import onnxruntime_qnn
 
-from npu_assets.errors import BuildError
+from npu_assets.base.errors import BuildError
 
 PROVIDER = "QNNExecutionProvider"
 

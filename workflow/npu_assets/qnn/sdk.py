@@ -1,32 +1,66 @@
-"""Using the qnn-context-binary-utility of a QAIRT SDK in place of the built-in reader."""
+"""Where a QAIRT SDK keeps its files, and its reader in place of the built-in one."""
 
 import os
 import platform
 import re
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from npu_assets import files
-from npu_assets.errors import BuildError
-from npu_assets.isolation import describe_exit, die_with_parent
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.tools import run_tool
 
 UTILITY = "qnn-context-binary-utility"
+HOST = "x86_64-linux-clang"
+BACKEND, EXTENSIONS = "libQnnHtp.so", "libQnnHtpNetRunExtensions.so"
+DLC_LOADER = "libQnnModelDlc.so"
+_CONVERTERS = {
+    "dlc": ("qairt-converter", "qairt-quantizer"),
+    "library": ("qnn-onnx-converter", "qnn-model-lib-generator"),
+}
 _OR_BUILT_IN = "or remove qnn_sdk_root to use the built-in reader."
 _JUNK = ("startOpIndex", "endOpIndex")  # uninitialised in some SDKs, so no two runs would agree
 
 
-def find_utility(root: Path) -> Path:
-    """The SDK's utility for this host."""
-    pattern = f"bin/{platform.machine()}-*/{UTILITY}"
-    found = [p for p in sorted(root.glob(pattern)) if re.search("linux|ubuntu", p.parent.name)]
-    if not found:
+def _whole(sdk: Path, names: list[str]) -> list[Path]:
+    if missing := [name for name in names if not (sdk / name).is_file()]:
         raise BuildError(
-            f"qnn_sdk_root is {root}, which has no {pattern} for Linux. Name the folder of one SDK"
-            f" release, which holds bin/ and lib/, {_OR_BUILT_IN}"
+            f"qnn_sdk_root names {sdk}, which has no {missing[0]}. Name the folder of one whole"
+            " SDK release, which holds bin/ and lib/, such as /opt/qairt/2.50.0.260101."
         )
-    return found[0]
+    return [sdk / name for name in names]
+
+
+def find_utility(sdk: Path) -> Path:
+    """The SDK's reader for this host."""
+    found = sorted(sdk.glob(f"bin/{platform.machine()}-*/{UTILITY}"))
+    hosts = [path.parent.name for path in found if re.search("linux|ubuntu", path.parent.name)]
+    return _whole(sdk, [f"bin/{hosts[0] if hosts else HOST}/{UTILITY}"])[0]
+
+
+def library(sdk: Path, name: str) -> Path:
+    return sdk.absolute() / "lib" / HOST / name
+
+
+def compiler_files(sdk: Path, route: str) -> list[Path]:
+    """What compiling by `route` uses. Their content stands for the SDK's version."""
+    programs = (*_CONVERTERS[route], "qnn-context-binary-generator")
+    libraries = (BACKEND, EXTENSIONS, *([DLC_LOADER] if route == "dlc" else []))
+    names = [*(f"bin/{HOST}/{n}" for n in programs), *(f"lib/{HOST}/{n}" for n in libraries)]
+    return _whole(sdk, names)
+
+
+def android_files(sdk: Path, hexagon: int) -> list[Path]:
+    libraries = (BACKEND, "libQnnSystem.so", f"libQnnHtpV{hexagon}Stub.so")
+    names = ["bin/aarch64-android/qnn-net-run", *(f"lib/aarch64-android/{n}" for n in libraries)]
+    return _whole(sdk, [*names, f"lib/hexagon-v{hexagon}/unsigned/libQnnHtpV{hexagon}Skel.so"])
+
+
+def release_of(sdk: Path) -> str | None:
+    described = (sdk / "sdk.yaml").read_text() if (sdk / "sdk.yaml").is_file() else ""
+    found = re.search(r"^version:\W*([\d.]+)", described, re.MULTILINE)
+    return found[1] if found else None
 
 
 def _without_junk(value: Any) -> Any:
@@ -35,33 +69,20 @@ def _without_junk(value: Any) -> Any:
     return [_without_junk(item) for item in value] if isinstance(value, list) else value
 
 
-def _run(utility: Path, binary: Path, json_file: Path) -> subprocess.CompletedProcess[str]:
-    libraries = [utility.parents[2] / "lib" / utility.parent.name, os.getenv("LD_LIBRARY_PATH")]
-    try:
-        return subprocess.run(
-            [utility, "--context_binary", binary.absolute(), "--json_file", json_file],
-            env={**os.environ, "LD_LIBRARY_PATH": ":".join(map(str, filter(None, libraries)))},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            preexec_fn=die_with_parent,
-        )
-    except OSError as error:
-        raise BuildError(
-            f"Cannot run {utility}: {error.strerror}. Unpack the SDK again so that its programs"
-            f" are executable, {_OR_BUILT_IN}"
-        ) from error
-
-
 def describe(binary: Path, utility: Path) -> dict[str, Any]:
+    utility = utility.absolute()
+    libraries = [utility.parents[2] / "lib" / utility.parent.name, os.getenv("LD_LIBRARY_PATH")]
     with tempfile.TemporaryDirectory() as scratch:
         json_file = Path(scratch, f"{binary.stem}.json")
-        result = _run(utility.absolute(), binary, json_file)
-        if not result.returncode and json_file.exists():
+        done = run_tool(
+            [utility, "--context_binary", binary.absolute(), "--json_file", json_file],
+            f"Unpack the SDK again so that its programs are executable, {_OR_BUILT_IN}",
+            env={**os.environ, "LD_LIBRARY_PATH": ":".join(map(str, filter(None, libraries)))},
+            on_line=str,
+        )
+        if not done.status and json_file.exists():
             return dict(_without_junk(files.read_json(json_file)))
-    if missing := re.search(r"loading shared libraries: (\S+): cannot open", result.stdout):
+    if missing := re.search(r"loading shared libraries: (\S+): cannot open", done.output):
         llvm = missing[1].startswith(("libc++", "libunwind"))
         fix = (
             "Install LLVM's C++ library (`sudo apt-get install libc++1`)" if llvm else "Install it"
@@ -69,9 +90,7 @@ def describe(binary: Path, utility: Path) -> dict[str, Any]:
         raise BuildError(
             f"The SDK's {UTILITY} needs {missing[1]}, which this host lacks. {fix}, {_OR_BUILT_IN}"
         )
-    ending = describe_exit(result.returncode) if result.returncode else "wrote nothing"
-    said = " ".join(result.stdout.strip().splitlines()[-2:]).rstrip(".")
     raise BuildError(
-        f"The SDK's {UTILITY} cannot read {binary.name}: it {ending}{said and f': {said}'}. Copy"
-        f" the binary again, use an SDK at least as new as its compiler, {_OR_BUILT_IN}"
+        f"The SDK's {UTILITY} cannot read {binary.name}: it {done.ending}. Copy the binary again,"
+        f" use an SDK at least as new as its compiler, {_OR_BUILT_IN}{done.last_words}"
     )

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnxruntime_qnn
 
-from npu_assets.errors import BuildError
+from npu_assets.base.errors import BuildError
 from npu_assets.qnn.datatypes import NAME_OF_CODE
 
 _GRAPH_STRIDE, _TENSOR_STRIDE = 88, 144

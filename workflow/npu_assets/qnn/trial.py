@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from npu_assets.base.onnx_graph import Builder
 from npu_assets.config.chips import find_chip
-from npu_assets.onnx_graph import Builder
-from npu_assets.qnn.compile import compile_graphs
+from npu_assets.qnn.compiler import compile_graphs
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import parse_metadata
 

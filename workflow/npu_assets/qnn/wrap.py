@@ -6,9 +6,9 @@ from pathlib import Path
 
 from onnx import helper
 
-from npu_assets import files, progress
-from npu_assets.errors import BuildError
-from npu_assets.onnx_graph import CONTRIB, Builder
+from npu_assets.base import files, progress
+from npu_assets.base.errors import BuildError
+from npu_assets.base.onnx_graph import CONTRIB, Builder
 from npu_assets.qnn.metadata import Graph, Tensor, read_metadata
 
 _MAX_EMBEDDED_BYTES = (2 << 30) - (1 << 20)  # protobuf's limit, less room for the rest

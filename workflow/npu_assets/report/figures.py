@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from npu_assets.bundle.manifest import Manifest
-from npu_assets.validate.results import Check
+from npu_assets.bundle.results import Check
 
 _LARGEST_FILES = 8
 SPEED_COLUMNS = {

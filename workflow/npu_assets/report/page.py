@@ -7,10 +7,10 @@ from typing import Any
 
 import jinja2
 
-from npu_assets import files
+from npu_assets.base import files
 from npu_assets.bundle.manifest import Manifest, read_manifest
+from npu_assets.bundle.results import MEANING, Check, Report, read_report
 from npu_assets.report import figures
-from npu_assets.validate.results import MEANING, Check, Report, read_report
 
 _LEVELS = {
     "structure": "Do the files fit together and suit the chip?",

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_assets import files
-from npu_assets.genai.model import Model
+from npu_assets.base import files
+from npu_assets.genai.generation import Model
 from npu_assets.genai.tokenizer import Tokenizer
 
 _PROMPT = "What is the capital of France?"

@@ -16,24 +16,24 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
+from npu_assets.base.errors import BuildError
+from npu_assets.base.isolation import isolated
+from npu_assets.base.progress import say, track
+from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.config.chips import Chip
-from npu_assets.errors import BuildError
-from npu_assets.genai.layout import CACHE, COS, MASK, SIN
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.genai.twin import describe
-from npu_assets.isolation import isolated
-from npu_assets.llm.architecture import read_decoder
-from npu_assets.llm.compile import PROVIDER_OPTIONS
-from npu_assets.llm.forward import relative_error
-from npu_assets.llm.reference import float_trace
-from npu_assets.llm.rope import rope_tables
-from npu_assets.llm.rotation import rotate
-from npu_assets.llm.weights import Floats
-from npu_assets.progress import say, track
-from npu_assets.qnn.compile import compile_options
+from npu_assets.llm.graphs.compile import PROVIDER_OPTIONS
+from npu_assets.llm.layout import CACHE, COS, MASK, SIN
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.llm.model.reference import float_trace
+from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.model.weights import Floats
+from npu_assets.llm.quantize.forward import relative_error
+from npu_assets.llm.quantize.rotation import rotate
+from npu_assets.qnn.compiler import compile_options
 from npu_assets.qnn.metadata import Tensor
 from npu_assets.qnn.provider import session_options
-from npu_assets.validate.results import Check, judged, not_run, write_checks
 
 _GRAPHS = ("prompt", "token")
 _SAMPLE_PROMPT = "What is the capital of France, and which river runs through it?"

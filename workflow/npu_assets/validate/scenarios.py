@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_assets.genai.model import Logits, Model, Session
+from npu_assets.genai.generation import Logits, Model, Session
 from npu_assets.genai.stages import CONTEXT_IS_FULL
 
 SCORED = 8

@@ -1,0 +1,46 @@
+import pytest
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+
+WESTERN = "Le café “déjà vu” coûte 5 €.\nÜber größere Bäume.\n"
+RUSSIAN, JAPANESE = "Сегодня хорошая погода.\n", "きょうはいい天気です。\n"
+
+
+def read(tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    return files.read_text(tmp_path / "text", 1 << 20)
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    assert read(tmp_path, WESTERN.replace("\n", newline).encode(encoding)) == WESTERN
+
+
+@pytest.mark.parametrize("text", [RUSSIAN, JAPANESE])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_other_scripts_are_read_from_unicode(tmp_path, text, encoding):
+    assert read(tmp_path, text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        RUSSIAN.encode("cp1251"),
+        JAPANESE.encode("shift_jis"),
+        "今天天气很好。".encode("gbk"),
+        f"{WESTERN}\0".encode(),
+        f"{WESTERN} \0".encode(),
+    ],
+)
+def test_an_encoding_that_would_be_a_guess_is_refused(tmp_path, data):
+    with pytest.raises(BuildError, match="Save it as UTF-8"):
+        read(tmp_path, data)
+
+
+def test_json_keeps_a_name_that_is_not_utf_8(tmp_path):
+    files.write_json(tmp_path / "a.json", {"path": "f\udcf6lder/é"})
+    assert files.read_json(tmp_path / "a.json") == {"path": "f\udcf6lder/é"}

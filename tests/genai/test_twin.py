@@ -1,0 +1,212 @@
+"""Each twin check passes on a sound twin, and fails when its fault is planted."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from npu_assets.base.errors import BuildError
+from npu_assets.base.resources import PACKAGE
+from npu_assets.bundle.results import read_checks, verdict_of
+from npu_assets.config.chips import find_chip
+from npu_assets.config.validation import Answer
+from npu_assets.genai import stages, tokenizer_files
+from npu_assets.genai.calibration_tokens import write_tokens
+from npu_assets.genai.twin import write_twin
+from npu_assets.validate import parts, twin_level
+from support.llm_rig import build_graphs
+from support.toys import write_toy
+
+TEXT = PACKAGE / "validate/evaluation.txt"
+CHATS = PACKAGE / "llm/texts/calibration_chats.json"
+
+
+class Case:
+    def __init__(self, folder):
+        self.folder = folder
+        self.toy, self.graphs, self.twin, self.tokenizer = (
+            folder / name for name in ("toy", "graphs", "twin", "tokenizer")
+        )
+
+    def write_twin(self):
+        shutil.rmtree(self.twin, ignore_errors=True)
+        write_twin(
+            graphs=self.graphs, checkpoint=self.toy, tokenizer=self.tokenizer, output=self.twin
+        )
+
+    def calibrate_on(self, text, total=4096):
+        output = self.folder / "tokens.json"
+        write_tokens(
+            tokenizer=self.tokenizer, text=text, chats=CHATS, length=64, total=total, output=output
+        )
+        return json.loads(output.read_text())["sequences"]
+
+    def checks(self, **changes):
+        arguments = {
+            "twin": self.twin,
+            "graphs": self.graphs,
+            "checkpoint": self.toy,
+            "calibration": self.folder / "tokens.json",
+            "text": TEXT,
+            "max_kl": 0.02,
+            "max_generation_kl": 0.05,
+            "min_part_sqnr_db": 15,
+            "answers": [],
+            "brief": False,
+            "output": self.folder / "checks.json",
+        }
+        twin_level.check(**arguments | changes)
+        return {check.name: check for check in read_checks(arguments["output"])}
+
+    def failures(self, **changes):
+        return {n: c.detail for n, c in self.checks(**changes).items() if c.status == "failed"}
+
+    def sample(self):
+        output = self.folder / "sample.json"
+        paths = {"graphs": self.graphs, "checkpoint": self.toy, "tokenizer": self.tokenizer}
+        parts.emulate_sample(**paths, chip=find_chip("x-elite"), min_sqnr_db=15, output=output)
+        return read_checks(output)
+
+
+@pytest.fixture
+def case(once, tmp_path):
+    def make(folder):
+        made = Case(folder)
+        write_toy(made.toy)
+        tokenizer_files.write(checkpoint=made.toy, output=made.tokenizer)
+        build_graphs(
+            made.toy, folder, sequences=made.calibrate_on(PACKAGE / "llm/texts/calibration.txt")
+        )
+        made.write_twin()
+
+    return Case(shutil.copytree(once("twin", make), tmp_path / "case"))
+
+
+def edit(path, change):
+    model = onnx.load(path, load_external_data=False)
+    change(model.graph)
+    path.write_bytes(model.SerializeToString())
+
+
+def change_tensor(graph, name, change):
+    [tensor] = (tensor for tensor in graph.initializer if tensor.name == name)
+    tensor.CopyFrom(numpy_helper.from_array(change(numpy_helper.to_array(tensor)), name))
+
+
+def scale_weights(case, graph, matrix, factor):
+    def change(model):
+        change_tensor(model, f"{matrix}_0_scale", lambda scales: scales * np.float32(factor))
+
+    edit(case.graphs / f"{graph}.onnx", change)
+    case.write_twin()
+
+
+def test_a_sound_twin_passes_every_check(case):
+    checks = case.checks()
+    assert {name: check.status for name, check in checks.items()} == dict.fromkeys(
+        ("held_out_text", "quality", "generation", "context_limit", "answers", "parts"), "passed"
+    )
+    assert checks["quality"].metrics["positions"] >= 512
+    assert len(checks["generation"].metrics["kl"]) == 9
+    assert len(checks["parts"].metrics["sqnr_db"]) == 6
+
+
+def test_a_brief_run_says_what_it_left_out(case):
+    checks = case.checks(brief=True)
+    assert {n for n, c in checks.items() if c.status == "not_run"} == {
+        "context_limit",
+        "full_depth",
+    }
+    assert checks["quality"].metrics["positions"] == 512
+    assert list(checks["generation"].metrics["kl"]) == ["second turn"]
+
+
+def test_wrong_weights_in_a_prompt_graph(case):
+    scale_weights(case, "prompt_2_of_3", "layer_1_down", 2)
+    failures = case.failures()
+    assert {"quality", "parts"} <= set(failures)
+    assert failures["parts"].startswith("prompt_2_of_3 is")
+
+
+def test_wrong_weights_in_a_token_graph(case):
+    scale_weights(case, "token_2_of_3", "layer_0_o", -1)
+    failures = case.failures()
+    assert set(failures) == {"generation", "parts"}
+    assert failures["parts"].startswith("token_2_of_3 is")
+
+
+def test_a_late_window_whose_logits_are_not_moved_back(case):
+    def keep_rows(graph):
+        [branches] = (node.attribute for node in graph.node if node.op_type == "If")
+        gather = next(a.g for a in branches if a.name == "then_branch").node[0]
+        gather.CopyFrom(onnx.helper.make_node("Identity", gather.input[:1], gather.output))
+
+    edit(case.twin / stages.DEQUANTIZER_FILE, keep_rows)
+    failures = case.failures(max_kl=100)
+    assert set(failures) == {"generation"}
+    assert failures["generation"].startswith("context nearly full")
+
+
+def test_a_reply_that_does_not_stop_at_the_context(case, monkeypatch):
+    monkeypatch.setattr(stages, "_CERTAIN", -1e6)
+    case.write_twin()
+    with_fault = case.failures()
+    assert set(with_fault) == {"context_limit"}
+    assert "goes on past the context" in with_fault["context_limit"]
+
+
+def test_input_accepted_past_the_context(case):
+    def lift_limit(graph):
+        [lookup] = (node for node in graph.node if node.name == stages.CONTEXT_IS_FULL)
+        change_tensor(graph, lookup.input[0], lambda lengths: np.pad(lengths, (0, 64), "edge"))
+
+    edit(case.twin / stages.POSITIONS_FILE, lift_limit)
+    assert case.failures() == {
+        "context_limit": "An input past the context of 63 tokens is accepted."
+    }
+
+
+def test_evaluation_text_that_was_calibrated_on(case):
+    case.calibrate_on(TEXT)
+    assert set(case.failures(brief=True)) == {"held_out_text"}
+
+
+def test_a_reply_that_lacks_its_text(case):
+    failures = case.failures(brief=True, answers=[Answer(prompt="Hello", contains="Paris")])
+    assert set(failures) == {"answers"}
+    assert "lacks 'Paris'" in failures["answers"]
+
+
+def test_too_little_text_is_refused(case):
+    (short := case.folder / "short.txt").write_text("Only a few words.")
+    with pytest.raises(BuildError, match="Give at least 512"):
+        case.checks(text=short)
+    with pytest.raises(BuildError, match="Give at least 64"):
+        case.calibrate_on(short)
+
+
+def test_calibration_tokens_bounds_the_text_that_is_used(case):
+    for total in (256, 1024):
+        assert 0.75 * total < sum(map(len, case.calibrate_on(TEXT, total))) <= total
+
+
+def test_the_emulator_on_the_first_layers_earns_no_verdict(case):
+    checks = case.sample()
+    assert [check.status for check in checks] == ["passed", "not_run"]
+    assert verdict_of(checks) == "structure-only"
+
+
+def test_four_bit_weights_that_only_the_npu_misreads(case, tmp_path):
+    def drop_zero_points(graph):
+        for node in graph.node:
+            if node.input[-1].endswith("_zero_point"):
+                del node.input[-1]
+
+    case.graphs = build_graphs(case.toy, tmp_path, "w4a16", block_scales=False)
+    edit(case.graphs / "token_2_of_3.onnx", drop_zero_points)
+    check, _ = case.sample()
+    assert check.status == "failed"
+    assert check.detail.startswith("token graph 2 is")

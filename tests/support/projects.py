@@ -1,0 +1,103 @@
+"""A working folder in which tests run the workflow as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from npu_assets.base.files import sha256
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+UV = Path(sys.executable).with_name("uv")
+TOY = {
+    "source": "local",
+    "checkpoint": "toy",
+    "chip": "x-elite",
+    "context_length": 64,
+    "prompt_window": 8,
+}
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def __truediv__(self, path):
+        return self.folder / path
+
+    def configure(self, models, **top_level):
+        """Write this folder's config/config.yaml, which adds to the shipped entries."""
+        (self / "config").mkdir(exist_ok=True)
+        text = yaml.safe_dump({"models": models, **top_level}, sort_keys=False)
+        (self / "config/config.yaml").write_text(text)
+
+    def command(self, *arguments, cores=2):
+        snakefile = REPOSITORY / "Snakefile"
+        return [sys.executable, "-m", "snakemake", "-s", snakefile, f"--cores={cores}", *arguments]
+
+    def run(self, command, env=None, **options):
+        """Run a command here. `.stdout` of the result holds both streams."""
+        return subprocess.run(
+            command,
+            cwd=self.folder,
+            env={**os.environ, **(env or {})},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            **{"timeout": 900, **options},
+        )
+
+    def _outcome(self, command, succeeds, options):
+        result = self.run(command, **options)
+        assert (result.returncode == 0) == succeeds, result.stdout
+        assert "Traceback" not in result.stdout, result.stdout
+        return result.stdout
+
+    def build(self, *arguments, cores=2, **options):
+        """Run Snakemake, expect success, and return its output."""
+        return self._outcome(self.command(*arguments, cores=cores), True, options)
+
+    def fail(self, *arguments, cores=2, **options):
+        """Run Snakemake, expect a failure with no traceback, and return its output."""
+        return self._outcome(self.command(*arguments, cores=cores), False, options)
+
+    def cli(self, *arguments, succeeds=True, **options):
+        command = [sys.executable, "-m", "npu_assets", *map(str, arguments)]
+        return self._outcome(command, succeeds, options)
+
+    def report(self, name):
+        return json.loads((self / f"reports/{name}/validation.json").read_text())
+
+    def copy(self, folder):
+        """The same project elsewhere, with all its cached work."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        subprocess.run(["cp", "-a", f"{self.folder}/.", folder], check=True)
+        return Project(folder)
+
+
+def rules_in(output):
+    """The names of the rules whose jobs Snakemake's output lists as run or as due."""
+    heads = (line.split() for line in output.splitlines() if line.endswith(":"))
+    kinds = ("rule", "localrule", "checkpoint", "localcheckpoint")
+    return {head[1][:-1] for head in heads if len(head) == 2 and head[0] in kinds}
+
+
+def hashes(folder):
+    """The SHA-256 of every file in `folder`, hidden ones included, by name."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): sha256(path) for path in paths}
+
+
+def install(folder, requirement):
+    """A clean environment with `requirement` and its dependencies, at their locked versions."""
+    subprocess.run([UV, "venv", "-q", "--python", sys.executable, folder], check=True)
+    lock = (REPOSITORY / "envs/build.txt").read_text().splitlines()
+    pins = folder / "pins.txt"
+    pins.write_text("".join(line.rstrip("\\") + "\n" for line in lock if "--hash" not in line))
+    command = [UV, "pip", "install", "-q", "--python", folder, "--constraints", pins, requirement]
+    subprocess.run(command, check=True)
+    return folder / "bin/npu-assets"

@@ -1,0 +1,176 @@
+"""Tiny seeded checkpoints of every supported architecture, with a real tokenizer."""
+
+import itertools
+import json
+import sys
+import zlib
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+from npu_assets.llm.model.architecture import FAMILIES, read_decoder
+from npu_assets.llm.model.weights import EMBEDDING, FINAL_NORM, tensor_shapes
+
+SPECIAL_TOKENS = ["<|bos|>", "<|eos|>", "<|start|>", *(f"<|reserved_{i}|>" for i in range(5))]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "<|start|>{{ message['role'] }}\n{{ message['content'] }}<|eos|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+COMMON = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 384,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+# Each toy has the features that set its family apart.
+ARCHITECTURES = {
+    "llama": {"model_type": "llama"},
+    "llama3": {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "phi3": {
+        "model_type": "phi3",
+        "hidden_size": 192,
+        "num_attention_heads": 2,
+        "original_max_position_embeddings": 256,
+        "sliding_window": 262144,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1 + i / 32 for i in range(48)],
+            "long_factor": [1 + i / 2 for i in range(48)],
+        },
+    },
+    "qwen2": {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "rms_norm_eps": 1e-6},
+}
+
+
+def _write_json(path, value):
+    path.write_text(json.dumps(value, indent=1), encoding="utf-8")
+
+
+def _byte_symbols():
+    """The printable stand-in for each byte in a byte-level vocabulary."""
+    spare = itertools.count(256)
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
+
+
+def write_tokenizer(folder, vocab_size):
+    """A byte-level BPE tokenizer whose merges are runs of common letters, shortest first."""
+    symbols, letters = _byte_symbols(), "etaoinshrdlucmfwypvbg"
+    runs = (
+        ("".join(run[:-1]), run[-1])
+        for length in itertools.count(1)
+        for run in itertools.product(symbols[ord(" ")] + letters, *[letters] * length)
+    )
+    merges = list(itertools.islice(runs, vocab_size - len(SPECIAL_TOKENS) - len(symbols)))
+    vocabulary = [*SPECIAL_TOKENS, *symbols, *map("".join, merges)]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [{"content": token, **flags, "special": True} for token in SPECIAL_TOKENS]
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": i, **token} for i, token in enumerate(added)],
+        "normalizer": None,
+        "pre_tokenizer": {**level, "use_regex": True},
+        "post_processor": None,
+        "decoder": {**level, "use_regex": True},
+        "model": {
+            "type": "BPE",
+            "vocab": {token: i for i, token in enumerate(vocabulary)},
+            "merges": [" ".join(pair) for pair in merges],
+        },
+    }
+    settings = {
+        "tokenizer_class": "GPT2Tokenizer",
+        "added_tokens_decoder": dict(enumerate(added)),
+        "add_bos_token": False,
+        "bos_token": "<|bos|>",
+        "eos_token": "<|eos|>",
+        "unk_token": "<|bos|>",
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": 8192,
+        "chat_template": CHAT_TEMPLATE,
+    }
+    _write_json(folder / "tokenizer.json", tokenizer)
+    _write_json(folder / "tokenizer_config.json", settings)
+
+
+def _draw(name, shape, seed, hidden_size):
+    """Values at a scale that makes attention selective and logits peaked."""
+    noise = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(
+        shape, np.float32
+    )
+    if name == FINAL_NORM:
+        return 2.5 + 0.25 * noise
+    if name.endswith("norm.weight"):
+        return 1.1 + 0.2 * noise
+    if name.endswith(".bias"):
+        return 0.5 * noise
+    if name == EMBEDDING:
+        return noise * hidden_size**-0.5
+    return noise * (0.15 if "o_proj" in name or "down_proj" in name else 1.1) * shape[1] ** -0.5
+
+
+def write_weights(folder, *, seed=0, dtype=ml_dtypes.bfloat16, shards=1):
+    """Seeded weights for the config.json in `folder`, made a shard at a time."""
+    decoder = read_decoder(folder)
+    shapes = dict(tensor_shapes(decoder))
+    weight_map = {}
+    for number, names in enumerate(np.array_split(list(shapes), shards), 1):
+        file = f"model-{number:05}-of-{shards:05}" if shards > 1 else "model"
+        tensors = {
+            name: _draw(name, shapes[name], seed, decoder.hidden_size).astype(dtype)
+            for name in names.tolist()
+        }
+        save_file(tensors, folder / f"{file}.safetensors", metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, f"{file}.safetensors")
+    if shards > 1:
+        index = {"metadata": {}, "weight_map": weight_map}
+        _write_json(folder / "model.safetensors.index.json", index)
+
+
+def write_toy(
+    folder, architecture="llama", *, seed=0, dtype=ml_dtypes.bfloat16, shards=1, **config_overrides
+) -> Path:
+    """Write a whole checkpoint into `folder` and return it."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    own = ARCHITECTURES[architecture]
+    classes = {"architectures": [FAMILIES[own["model_type"]].model_class]}
+    config = classes | COMMON | own | config_overrides
+    _write_json(folder / "config.json", config)
+    ends = {key: config[key] for key in ("bos_token_id", "eos_token_id")}
+    _write_json(folder / "generation_config.json", ends)
+    write_tokenizer(folder, config["vocab_size"])
+    write_weights(folder, seed=seed, dtype=dtype, shards=shards)
+    return folder
+
+
+if __name__ == "__main__":
+    # For benchmarks: complete the folder of a full-size config.json with seeded weights.
+    target = Path(sys.argv[1])
+    write_tokenizer(target, read_decoder(target).vocab_size)
+    write_weights(target, shards=16)

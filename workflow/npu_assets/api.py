@@ -1,0 +1,99 @@
+"""Building and verifying from Python. `npu_assets` offers these names itself."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError, explain
+from npu_assets.base.tools import run_tool
+from npu_assets.bundle.archive import opened
+from npu_assets.bundle.results import Check, read_report
+from npu_assets.config.load import load_config
+from npu_assets.flow.launch import snakemake_command
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Built:
+    """One published bundle."""
+
+    name: str
+    path: Path
+    """The bundle's folder, as an absolute path."""
+    verdict: str
+    checks: list[Check]
+
+
+def _shown(line: str) -> str:
+    print(line, file=sys.stderr)
+    return line
+
+
+def build(
+    *names: str,
+    config: Mapping[str, Any] | PathLike | None = None,
+    workdir: PathLike = ".",
+    cores: int | None = None,
+) -> list[Built]:
+    """Build, validate and publish the entries `names`. An entry gives a result for each chip.
+
+    `config`, a mapping or a YAML file, adds to the config of `workdir`. Relative paths in it start
+    at `workdir`. `cores` is all by default. Progress goes to stderr, and any fault is a
+    `BuildError` that names the cause and the fix.
+    """
+    if not names:
+        raise BuildError("Name at least one entry to build.")
+    if cores is not None and cores < 1:
+        raise BuildError(f"cores is {cores}. Give 1 or more, or None for all.")
+    folder = Path(workdir).absolute()
+    try:
+        overrides = to_jsonable_python(config, fallback=str) if isinstance(config, Mapping) else {}
+        given = [] if config is None or isinstance(config, Mapping) else [Path(config)]
+        settings = load_config(given, overrides, folder)
+        wanted = {v.name: None for name in names for v in settings.select(name)}
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            files.write_json(added := Path(scratch, "config.json"), overrides)
+            words = [*(f"assets/{name}" for name in wanted), f"--cores={cores or 'all'}"]
+            command, variables = snakemake_command(words, [*given, added])
+            env, remedy = os.environ | variables, "Install npu-assets again."
+            done = run_tool(command, remedy, env=env, cwd=folder, on_line=_shown)
+    except OSError as error:
+        raise BuildError(explain(error)) from error
+    if done.status:
+        cause = f"\n{done.output}".partition("\nerror: ")[2]
+        raise BuildError(cause or f"The workflow {done.ending}.{done.last_words}")
+    reports = {name: read_report(folder / f"reports/{name}/validation.json") for name in wanted}
+    return [Built(n, folder / "assets" / n, r.verdict, r.checks) for n, r in reports.items()]
+
+
+def check_bundle(path: PathLike, qnn_sdk_root: PathLike | None = None) -> list[Check]:
+    from npu_assets.validate.structure_level import structure_checks  # it loads the runtimes
+
+    try:
+        with opened(Path(path)) as folder:
+            return structure_checks(folder, sdk=Path(qnn_sdk_root) if qnn_sdk_root else None)
+    except OSError as error:
+        raise BuildError(explain(error)) from error
+
+
+def require_sound(path: PathLike, checks: list[Check]) -> list[Check]:
+    if failed := [check.detail for check in checks if check.status == "failed"]:
+        raise BuildError(f"{path} is not sound. {' '.join(failed)}")
+    return checks
+
+
+def verify(path: PathLike, *, qnn_sdk_root: PathLike | None = None) -> list[Check]:
+    """Check the hashes and the structure of a bundle's folder or archive, and return the checks.
+
+    If one fails, a `BuildError` names the file and the fault.
+    """
+    return require_sound(path, check_bundle(path, qnn_sdk_root))

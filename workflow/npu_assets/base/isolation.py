@@ -1,0 +1,91 @@
+"""Calling a function in a fresh process, so that a fault in native code becomes a message."""
+
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import IO, TypeVar, cast
+
+from npu_assets.base.errors import BuildError
+
+T = TypeVar("T")
+
+_PR_SET_PDEATHSIG = 1
+
+
+class CrashError(BuildError):
+    """The child process ended, or was ended, without a result."""
+
+
+def die_with_parent() -> None:
+    """Have the kernel end this process when its parent goes, so that no orphan keeps writing."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def describe_exit(status: int) -> str:
+    """Finish the sentence "The process ..." for a `subprocess` return code."""
+    if status == -signal.SIGKILL:
+        return "was killed, most likely for lack of memory"
+    if status < 0:
+        return f"crashed ({signal.strsignal(-status)})"
+    return f"stopped with exit status {status}"
+
+
+def isolated(
+    call: Callable[[], T],
+    activity: str,
+    *,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    quiet: bool = False,
+    log: IO[bytes] | None = None,
+) -> T:
+    """Return `call()` from a child process. `call` is a `functools.partial` or a plain function.
+
+    `activity` opens the message of a `CrashError`, as in "Compiling part 2". A `BuildError` in
+    the child is raised again here. What the child prints goes to `log`, or nowhere if `quiet`.
+    """
+    with tempfile.TemporaryFile() as exchange:
+        pickle.dump(call, exchange)
+        exchange.seek(0)
+        try:
+            status = subprocess.run(
+                [sys.executable, "-P", "-m", __name__, str(exchange.fileno())],
+                env={**os.environ, **(env or {})},
+                pass_fds=[exchange.fileno()],
+                timeout=timeout,
+                stdout=subprocess.DEVNULL if quiet else log,
+                stderr=subprocess.DEVNULL if quiet else log,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise CrashError(f"{activity} did not finish within {timeout:.0f} s.") from None
+        if status != 0:
+            raise CrashError(f"{activity} {describe_exit(status)}.")
+        exchange.seek(0)
+        result, error = pickle.load(exchange)
+    if error is not None:
+        raise error
+    return cast(T, result)
+
+
+def _serve(fd: int) -> None:
+    die_with_parent()
+    with os.fdopen(fd, "r+b") as exchange:
+        outcome: tuple[object, BaseException | None]
+        try:
+            outcome = (pickle.load(exchange)(), None)
+        except (BuildError, OSError, MemoryError, KeyboardInterrupt) as error:
+            outcome = (None, error)
+        exchange.seek(0)
+        pickle.dump(outcome, exchange)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # the result is safe; native libraries can crash while they unload
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""LiteRT models: preparing, compiling and assembling."""

@@ -1,0 +1,45 @@
+"""The assemble step for LiteRT: the plain model, the compiled one, and its context binaries."""
+
+from pathlib import Path
+
+from npu_assets.base import files
+from npu_assets.boards import packing
+from npu_assets.boards.images import layouts_of
+from npu_assets.boards.interface import Contents, Offload, read_prepared
+from npu_assets.boards.litert import packages, tflite
+from npu_assets.boards.litert.compile import COMPILED, OFFLOAD
+from npu_assets.bundle.manifest import tool_versions
+from npu_assets.qnn.readback import runtime_needs
+
+
+def assemble(
+    *,
+    environment: Path,
+    prepared: Path,
+    compiled: Path,
+    checkpoint: Path | None = None,
+    label: packing.Label,
+    output: Path,
+) -> None:
+    about, model = read_prepared(prepared), tflite.read_tflite(compiled / COMPILED)
+    packing.start(output, prepared, checkpoint)
+    files.link(compiled / COMPILED, output / COMPILED)
+    for binary, name in model.binary_names.items():
+        (extracted := output.with_name(name)).write_bytes(binary)
+        build_id = packing.add_binary(output, extracted, label.chip).build_id
+    offload = Offload.model_validate(files.read_json(compiled / OFFLOAD))
+    inputs = about.model.inputs
+    packing.finish(
+        output,
+        label,
+        Contents(portable=about.model, compiled=model.interface, offload=offload),
+        kind="litert",
+        settings={"precision": about.precision},
+        build_id=build_id,
+        tools=tool_versions(["onnxruntime-qnn"]) | packages.versions(environment),
+        runtime=runtime_needs(build_id),
+        templates=[
+            Path(__file__).with_suffix(f".{name}.j2") for name in ("example.py", "gstreamer.sh")
+        ],
+        values={"takes_images": len(inputs) == 1 and bool(layouts_of(inputs[0].shape))},
+    )

@@ -1,0 +1,117 @@
+"""The prepare step for LiteRT: the plain model, quantised with ai-edge-quantizer if asked."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npu_assets.base import files, progress
+from npu_assets.base.errors import BuildError
+from npu_assets.boards.interface import AS_IS, PREPARED, Array, Prepared
+from npu_assets.boards.litert import tflite
+from npu_assets.boards.litert.interpreter import Runner
+from npu_assets.boards.litert.rewrite import rewrite
+from npu_assets.boards.ranges import (
+    Calibration,
+    Range,
+    measure,
+    no_calibration,
+    read_ranges,
+    write_ranges,
+)
+from npu_assets.boards.samples import Sample, Samples, for_calibration
+from npu_assets.config.boards import Preprocessing
+
+PLAIN = "model.tflite"
+
+
+def _activations(model: Any) -> dict[str, int]:
+    """The float tensors that need a range, with their indices, in the order of computation."""
+    from ai_edge_litert.schema_py_generated import TensorType
+
+    graph = model.subgraphs[0]
+    computed = (*graph.inputs, *(n for operator in graph.operators for n in operator.outputs))
+    floats = (n for n in computed if graph.tensors[n].type == TensorType.FLOAT32)
+    return {graph.tensors[n].name.decode(): int(n) for n in floats}
+
+
+def _quantize(source: Path, ranges: Mapping[str, Range], precision: str, target: Path) -> None:
+    from ai_edge_litert.tools import flatbuffer_utils
+    from ai_edge_quantizer import quantizer, recipe
+
+    tensors = flatbuffer_utils.read_model(str(source)).subgraphs[0].tensors
+    ranks = {t.name.decode(): 0 if t.shape is None else len(t.shape) for t in tensors}
+    limits = {
+        name: {
+            key: np.full((1,) * ranks[name], value, np.float32)
+            for key, value in zip(("min", "max"), bounds, strict=True)
+        }
+        for name, bounds in ranges.items()
+    }
+    steps = recipe.static_wi8_ai8() if precision == "w8a8" else recipe.static_wi8_ai16()
+    try:
+        result = quantizer.Quantizer(str(source), steps).quantize(
+            limits, enable_progress_bar=False, enable_progress_report=False
+        )
+    except (ValueError, RuntimeError, KeyError) as error:
+        raise BuildError(
+            f"ai-edge-quantizer cannot quantise the model to {precision}:"
+            f" {str(error).strip().rstrip('.')}. Try another precision."
+        ) from error
+    target.write_bytes(result.quantized_model)
+
+
+def prepare(
+    *,
+    environment: Path,
+    folder: Path,
+    file: str,
+    precision: str,
+    calibration: Path | None = None,
+    preprocessing: Preprocessing | None = None,
+    hold_out: bool = True,
+    ranges: Path | None = None,
+    output: Path,
+) -> None:
+    """Write model.tflite, prepared.json and, if it was quantised here, ranges.json."""
+    source = tflite.read_source(folder / file)
+    Runner(environment, folder / file)  # refuses what LiteRT cannot run
+    output.mkdir()
+    if source.is_quantized:
+        progress.say(f"  {file} is already quantised, and is taken as it is")
+        precision = AS_IS
+    if precision in (AS_IS, "fp16") and tflite.DENSIFY in source.operators:
+        rewrite(environment, folder / file, output / PLAIN)
+    elif precision in (AS_IS, "fp16"):
+        files.copy(folder / file, output / PLAIN)
+    else:
+        wide = output.with_name("float.tflite")
+        model = rewrite(environment, folder / file, wide)
+        indices = _activations(model)
+        if ranges:
+            found = read_ranges(ranges, indices, precision)
+        elif calibration:
+            samples = Samples(calibration, source.signature_inputs, preprocessing)
+            runner = Runner(environment, wide, keep_all=True)
+
+            def tensors(sample: Sample) -> Iterator[tuple[str, Array]]:
+                runner(sample)
+                return ((name, runner.tensor(index)) for name, index in indices.items())
+
+            measured = measure(map(tensors, for_calibration(samples, hold_out)), precision)
+            found = Calibration(precision=precision, ranges=measured)
+        else:
+            raise no_calibration(precision)
+        write_ranges(output, found)
+        _quantize(wide, found.ranges, precision, output / PLAIN)
+        try:
+            Runner(environment, output / PLAIN)
+        except BuildError as error:
+            print(error)
+            raise BuildError(
+                f"LiteRT cannot load what ai-edge-quantizer makes of {file} at {precision}; the"
+                " reason is in the log. Try another precision."
+            ) from error
+    prepared = Prepared(precision=precision, model=tflite.read_tflite(output / PLAIN).interface)
+    files.write_json(output / PREPARED, prepared.model_dump(mode="json"))

@@ -1,0 +1,84 @@
+"""Bringing a .tflite model into the form that the tools assume. Results do not change."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npu_assets.boards.litert import packages
+from npu_assets.boards.litert.interpreter import Runner
+from npu_assets.boards.litert.tflite import DENSIFY, read_tflite
+from npu_assets.boards.samples import random_samples
+
+
+def _name_tensors(model: Any) -> None:
+    """The quantiser tells tensors apart by name."""
+    taken: set[bytes] = set()
+    for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
+        name = tensor.name or b"tensor"
+        while name in taken:
+            name += b"_%d" % len(taken)
+        taken.add(name)
+        tensor.name = name
+
+
+def _densify(model: Any, source: Path, environment: Path) -> None:
+    """Store sparse weights whole. The NPU has no DENSIFY, and would get a partition for each."""
+    from ai_edge_litert.schema_py_generated import BufferT
+
+    graph, runner = model.subgraphs[0], None
+    for operator in list(graph.operators):
+        if model.operatorCodes[operator.opcodeIndex].builtinCode == DENSIFY:
+            if runner is None:
+                runner = Runner(environment, source, keep_all=True, xnnpack=False)
+                runner(next(random_samples(read_tflite(source).interface.inputs, 1)))
+            sparse, dense = graph.tensors[operator.inputs[0]], int(operator.outputs[0])
+            sparse.sparsity, sparse.buffer, graph.tensors[dense].buffer = (
+                None,
+                0,
+                len(model.buffers),
+            )
+            model.buffers.append(BufferT(data=runner.tensor(dense).ravel().view(np.uint8)))
+            graph.operators.remove(operator)
+
+
+def _widen_weights(model: Any) -> None:
+    """Store float16 weights as float32. Behind a DEQUANTIZE, they would pass for activations."""
+    from ai_edge_litert import schema_py_generated as schema
+
+    for graph in model.subgraphs:
+        for operator in list(graph.operators):
+            kind = model.operatorCodes[operator.opcodeIndex].builtinCode
+            if kind != schema.BuiltinOperator.DEQUANTIZE:
+                continue
+            half = graph.tensors[operator.inputs[0]]
+            data = model.buffers[half.buffer].data
+            if half.type == schema.TensorType.FLOAT16 and data is not None:
+                wide = np.frombuffer(data, np.float16).astype(np.float32)
+                graph.tensors[operator.outputs[0]].buffer = len(model.buffers)
+                model.buffers.append(schema.BufferT(data=wide.view(np.uint8)))
+                graph.operators.remove(operator)
+        used = {int(n) for operator in graph.operators for n in operator.inputs}
+        for number, tensor in enumerate(graph.tensors):
+            if tensor.type == schema.TensorType.FLOAT16 and number not in used:
+                tensor.buffer = 0
+    kept = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
+    kept |= {entry.buffer for entry in model.metadata or ()}
+    for number, buffer in enumerate(model.buffers):
+        if number not in kept:
+            buffer.data = None
+
+
+def rewrite(environment: Path, source: Path, target: Path) -> Any:
+    """Return the new model too. Tensors keep their indices."""
+    packages.attach(environment)
+    from ai_edge_litert.tools import flatbuffer_utils
+
+    model = flatbuffer_utils.read_model(str(source))
+    for code in model.operatorCodes:  # in an old file, the quantiser would take all for ADD
+        code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
+    _name_tensors(model)
+    _densify(model, source, environment)
+    _widen_weights(model)
+    flatbuffer_utils.write_model(model, str(target))
+    return model

@@ -1,0 +1,131 @@
+"""The assemble step for ONNX models: the portable model, the binary, and model_ctx.onnx."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from npu_assets.base.errors import BuildError
+from npu_assets.base.onnx_graph import IR_VERSION
+from npu_assets.boards import packing
+from npu_assets.boards.interface import (
+    BINARY,
+    Contents,
+    Interface,
+    Offload,
+    counterpart,
+    described,
+    read_prepared,
+)
+from npu_assets.boards.onnx.compile import PARTIAL, offload_of
+from npu_assets.bundle.manifest import tool_versions
+from npu_assets.qnn.metadata import Metadata, Tensor
+from npu_assets.qnn.readback import runtime_needs
+from npu_assets.qnn.wrap import plain_wrapper
+
+CONTEXT_MODEL = "model_ctx.onnx"
+_TOOLS = ("onnx", "onnxruntime", "onnxruntime-qnn")
+_MAX_EMBEDDED_BYTES = 2000 << 20
+
+
+def _sort(values: Any, names: Sequence[str]) -> None:
+    values.sort(key=lambda value: names.index(value.name))
+
+
+def _wrap_whole(
+    metadata: Metadata, context: str | bytes, model: Interface, float_io: bool, path: Path
+) -> Interface:
+    graph = metadata.graphs[0]
+    wrapper = plain_wrapper(graph, context, metadata.build_id, quantized_io=not float_io)
+
+    def exposed(tensor: Tensor, side: Sequence[Tensor]) -> Tensor:
+        if (found := counterpart(tensor, side)) is None:
+            if side is graph.outputs:
+                raise BuildError(
+                    f"The binary has no output '{tensor.name}', only {described(side)}. Export"
+                    " the model without outputs that are constants or copies of other tensors."
+                )
+            wrapper.input(tensor.name, tensor.dtype, tensor.shape)  # nothing reads it
+            return tensor
+        if float_io and found.scale is not None:
+            return Tensor(name=f"{found.name}_dq", dtype="float32", shape=found.shape)
+        return found
+
+    inputs = tuple(exposed(tensor, graph.inputs) for tensor in model.inputs)
+    outputs = tuple(exposed(tensor, graph.outputs) for tensor in model.outputs)
+    for values, tensors in ((wrapper.graph.input, inputs), (wrapper.graph.output, outputs)):
+        names = [tensor.name for tensor in tensors]
+        if unknown := [value.name for value in values if value.name not in names]:
+            raise BuildError(f"The binary has a tensor '{unknown[0]}' that the model has not.")
+        _sort(values, names)
+    wrapper.save(path)
+    return Interface(file=path.name, inputs=inputs, outputs=outputs)
+
+
+def _wrap_partial(model: onnx.ModelProto, metadata: Metadata, context: str | bytes) -> None:
+    """Point the provider's own model at the bundle's binary, in a version that all can read."""
+    graphs = {graph.name: graph for graph in metadata.graphs}
+    for node in model.graph.node:
+        if node.op_type == "EPContext":
+            values = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+            values["embed_mode"] = int(isinstance(context, bytes))
+            is_first = values["main_context"]  # the others find their graphs in its context
+            values["ep_cache_context"] = context if is_first or isinstance(context, str) else b""
+            node.ClearField("attribute")
+            node.attribute.extend(helper.make_attribute(*item) for item in sorted(values.items()))
+            node.input[:] = [tensor.name for tensor in graphs[node.name].inputs]
+            node.output[:] = [tensor.name for tensor in graphs[node.name].outputs]
+    domains = {"", *(node.domain for node in model.graph.node)}
+    opsets = sorted((o.domain, o.version) for o in model.opset_import if o.domain in domains)
+    model.ClearField("opset_import")
+    model.opset_import.extend(helper.make_opsetid(*opset) for opset in opsets)
+    model.graph.initializer.sort(key=lambda tensor: tensor.name)
+    model.graph.value_info.sort(key=lambda value: value.name)
+    model.ClearField("metadata_props")
+    model.ir_version = IR_VERSION
+
+
+def assemble(
+    *,
+    prepared: Path,
+    compiled: Path,
+    checkpoint: Path | None = None,
+    label: packing.Label,
+    io: str | None,
+    embed: bool,
+    provider_options: dict[str, str],
+    sdk: Path | None = None,
+    output: Path,
+) -> None:
+    about, binary = read_prepared(prepared), compiled / BINARY
+    if embed and binary.stat().st_size > _MAX_EMBEDDED_BYTES:
+        raise BuildError("The binary is too large for an ONNX file. Remove `embed`.")
+    packing.start(output, prepared, checkpoint)
+    metadata = packing.add_binary(output, binary, label.chip, sdk)
+    context, path = binary.read_bytes() if embed else BINARY, output / CONTEXT_MODEL
+    has_quantized_io = any(t.scale for t in (*about.model.inputs, *about.model.outputs))
+    float_io = io == "float" if io else not has_quantized_io
+    if (compiled / PARTIAL).exists():
+        if float_io and has_quantized_io:
+            raise BuildError("With CPU fallback, a model keeps its quantised tensors. Remove `io`.")
+        model = onnx.load(compiled / PARTIAL)
+        _wrap_partial(model, metadata, context)
+        path.write_bytes(model.SerializeToString())
+        interface, offload = about.model.model_copy(update={"file": path.name}), offload_of(model)
+    else:
+        interface, offload = _wrap_whole(metadata, context, about.model, float_io, path), Offload()
+    examples = ("example.py", "example.cpp")
+    packing.finish(
+        output,
+        label,
+        Contents(portable=about.model, compiled=interface, offload=offload),
+        kind="onnx",
+        settings={"precision": about.precision},
+        build_id=metadata.build_id,
+        tools=tool_versions(_TOOLS),
+        runtime=runtime_needs(metadata.build_id),
+        templates=[Path(__file__).with_suffix(f".{name}.j2") for name in examples],
+        values={"provider_options": provider_options},
+    )

@@ -1,0 +1,76 @@
+"""What ONNX and LiteRT bundles share: metadata, examples, the model card and the manifest."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.boards.interface import PREPARED, Contents
+from npu_assets.bundle.card import render
+from npu_assets.bundle.manifest import Manifest, Target, write_manifest
+from npu_assets.config.chips import Chip
+from npu_assets.config.model_files import LICENCES, matching
+from npu_assets.qnn.inspect import describe
+from npu_assets.qnn.metadata import Metadata, parse_metadata
+from npu_assets.qnn.readback import chip_faults
+
+
+class Label(BaseModel):
+    """What the entry says of a bundle."""
+
+    name: str
+    chip: Chip
+    source: dict[str, Any]
+    settings: dict[str, Any]
+
+
+def start(folder: Path, prepared: Path, checkpoint: Path | None) -> None:
+    """Copies, not links: ONNX refuses external data that has a second name."""
+    folder.mkdir()
+    for path in (*files.members(prepared), *(matching(checkpoint, LICENCES) if checkpoint else ())):
+        if path.name != PREPARED:
+            files.copy(path, folder / path.name)
+
+
+def add_binary(folder: Path, binary: Path, chip: Chip, sdk: Path | None = None) -> Metadata:
+    """Put a context binary and its JSON in the bundle."""
+    document = describe(binary, sdk)
+    metadata = parse_metadata(document, binary.name)
+    if faults := chip_faults({binary.name: metadata}, Target.of(chip)):
+        raise BuildError(f"{faults[0]} Check that this compiler knows the chip.")
+    files.link(binary, folder / binary.name)
+    files.write_json(folder / f"{binary.stem}.json", document)
+    return metadata
+
+
+def finish(
+    folder: Path,
+    label: Label,
+    contents: Contents,
+    *,
+    kind: str,
+    settings: Mapping[str, Any],
+    build_id: str,
+    tools: dict[str, str],
+    runtime: dict[str, str],
+    templates: Iterable[Path],
+    values: Mapping[str, Any] | None = None,
+) -> None:
+    """Write the model card, a file from each of `templates`, and the manifest."""
+    manifest = Manifest(
+        kind=kind,
+        name=label.name,
+        source={"kind": kind, **label.source},
+        settings={**label.settings, **settings},
+        chip=Target.of(label.chip),
+        qairt_build=build_id,
+        tools=tools,
+        runtime=runtime,
+        model=contents.model_dump(mode="json"),
+    )
+    for template in (*templates, Path(__file__).with_suffix(".README.md.j2")):
+        render(template, folder, manifest, contents=contents, **(values or {}))
+    write_manifest(folder, manifest)

@@ -1,0 +1,1 @@
+"""Compiling an ONNX model with the programs of the QAIRT SDK."""

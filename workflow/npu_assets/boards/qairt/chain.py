@@ -1,0 +1,151 @@
+"""`compiler: qairt`: a step for each program of the SDK's chain."""
+
+from pathlib import Path
+
+import numpy as np
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.boards.interface import AS_IS, BINARY, check_fp16, read_prepared
+from npu_assets.boards.qairt import programs
+from npu_assets.boards.ranges import no_calibration
+from npu_assets.boards.samples import Samples, for_calibration
+from npu_assets.config.boards import Preprocessing
+from npu_assets.config.chips import Chip
+from npu_assets.qnn.sdk import BACKEND, DLC_LOADER, EXTENSIONS, HOST, library
+
+INPUT_LIST = "input_list.txt"
+_GRAPH = "model"  # the converters name a graph after the file that they write
+_DLC, _SOURCE, _WEIGHTS = f"{_GRAPH}.dlc", f"{_GRAPH}.cpp", f"{_GRAPH}.bin"
+_LIBRARY = f"{HOST}/lib{_GRAPH}.so"
+
+
+def write_inputs(
+    *,
+    prepared: Path,
+    precision: str,
+    calibration: Path | None = None,
+    preprocessing: Preprocessing | None = None,
+    hold_out: bool = True,
+    output: Path,
+) -> None:
+    """Raw samples and their list, or nothing if the model is not to be quantised.
+
+    The SDK reads every input as float32. The list's paths are relative, since it splits at spaces.
+    """
+    about = read_prepared(prepared)
+    output.mkdir()
+    if about.precision == AS_IS or precision == "fp16":
+        return
+    if not calibration:
+        raise no_calibration(precision)
+    inputs = about.model.inputs
+    if spaced := [tensor.name for tensor in inputs if len(tensor.name.split()) != 1]:
+        raise BuildError(f"The SDK cannot read the input name '{spaced[0]}'. Remove its spaces.")
+    samples = for_calibration(Samples(calibration, inputs, preprocessing), hold_out)
+    with (output / INPUT_LIST).open("w", encoding="utf-8") as listing:
+        for number, sample in enumerate(samples):
+            words = []
+            for place, (tensor, values) in enumerate(zip(inputs, sample, strict=True)):
+                values.astype(np.float32).tofile(output / (name := f"{number}_{place}.raw"))
+                words.append(f"{tensor.name}:=inputs/{name}")
+            print(*words, file=listing)
+
+
+def _calibration_flags(inputs: Path, precision: str, per_channel: bool, folder: Path) -> list[str]:
+    if not (inputs / INPUT_LIST).exists():
+        return []
+    (folder / "inputs").symlink_to(inputs.absolute())
+    return [
+        *("--input_list", f"inputs/{INPUT_LIST}"),
+        *("--act_bitwidth", precision.rpartition("a")[2]),
+        *("--weights_bitwidth", "8", "--bias_bitwidth", "32"),
+        *(["--use_per_channel_quantization"] if per_channel else []),
+    ]
+
+
+def convert(
+    *,
+    sdk: Path,
+    python: Path | None,
+    route: str,
+    prepared: Path,
+    inputs: Path,
+    chip: Chip,
+    precision: str,
+    per_channel: bool,
+    output: Path,
+) -> None:
+    """The converter for the model library quantises as well."""
+    about, scratch = read_prepared(prepared), output.parent
+    precision = AS_IS if about.precision == AS_IS else precision
+    check_fp16(precision, chip)
+    output.mkdir()
+    result = output.absolute() / (_DLC if route == "dlc" else _SOURCE)
+    flags: list[str | Path] = ["--input_network", prepared.absolute() / about.model.file]
+    flags += ["--output_path", result, *(["--float_bitwidth", "16"] if precision == "fp16" else [])]
+    if route == "dlc":
+        command = ["qairt-converter", *flags]
+    else:
+        flags += _calibration_flags(inputs, precision, per_channel, scratch)
+        if precision == AS_IS:
+            flags.append("--float_fallback")  # take the model's own encodings, with no samples
+        command = ["qnn-onnx-converter", *flags, "--preserve_io", "layout"]
+    programs.run(sdk, python, command, scratch, result)
+
+
+def quantize(
+    *,
+    sdk: Path,
+    python: Path | None,
+    converted: Path,
+    inputs: Path,
+    precision: str,
+    per_channel: bool,
+    output: Path,
+) -> None:
+    output.mkdir()
+    source, result = converted.absolute() / _DLC, output.absolute() / _DLC
+    if flags := _calibration_flags(inputs, precision, per_channel, output.parent):
+        command: list[str | Path] = ["qairt-quantizer", "--input_dlc", source]
+        programs.run(sdk, python, [*command, "--output_dlc", result, *flags], output.parent, result)
+    else:
+        files.link(source, result)
+
+
+def model_library(*, sdk: Path, python: Path | None, converted: Path, output: Path) -> None:
+    output.mkdir()
+    source, target = converted.absolute(), output.absolute()
+    command: list[str | Path] = ["qnn-model-lib-generator", "-c", source / _SOURCE]
+    if (source / _WEIGHTS).exists():  # a model without weights has none
+        command += ["-b", source / _WEIGHTS]
+    command += ["-t", HOST, "-o", target]
+    programs.run(sdk, python, command, output.parent, target / _LIBRARY)
+
+
+def htp_settings(chip: Chip) -> dict[str, object]:
+    memory = {"vtcm_mb": chip.vtcm_mb} if chip.vtcm_mb else {}
+    return {
+        "graphs": [{"graph_names": [_GRAPH], "O": 3, **memory}],
+        "devices": [{"soc_model": chip.soc_model, "dsp_arch": f"v{chip.hexagon}"}],
+    }
+
+
+def context(*, sdk: Path, python: Path | None, model: Path, chip: Chip, output: Path) -> None:
+    """The backend-extension file and the HTP settings that it names stay beside the binary."""
+    output.mkdir()
+    model, target = model.absolute(), output.absolute()
+    files.write_json(target / "htp.json", htp_settings(chip))
+    extension = {
+        "shared_library_path": str(library(sdk, EXTENSIONS)),
+        "config_file_path": "htp.json",
+    }
+    files.write_json(target / "extensions.json", {"backend_extensions": extension})
+    command: list[str | Path] = ["qnn-context-binary-generator", "--backend", library(sdk, BACKEND)]
+    if (model / _DLC).exists():
+        command += ["--model", library(sdk, DLC_LOADER), "--dlc_path", model / _DLC]
+    else:
+        command += ["--model", model / _LIBRARY]
+    command += ["--config_file", "extensions.json", "--output_dir", target]
+    command += ["--binary_file", Path(BINARY).stem]
+    programs.run(sdk, python, command, target, target / BINARY)

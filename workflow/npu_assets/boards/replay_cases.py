@@ -1,0 +1,55 @@
+"""One recorded sample for each compiled graph, in the form that any kind of device can replay."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from npu_assets.boards.interface import BINARY, Array, contents_of, counterpart, to_stored
+from npu_assets.boards.recording import WHOLE, Partition, Recording, read_recording
+from npu_assets.bundle.manifest import read_manifest
+from npu_assets.devices.cases import Case, write_recording
+from npu_assets.qnn.metadata import Tensor, read_metadata
+
+
+def _strongest(paths: Sequence[Path], keys: Sequence[str]) -> Path:
+    """A sample with an output of nearly zero, or mostly padding, would fail on noise alone."""
+    energy = np.zeros((len(paths), len(keys)))
+    for row, path in zip(energy, paths, strict=True):
+        with np.load(path) as arrays:
+            row[:] = [np.square(arrays[key], dtype=float).sum() for key in keys]
+    shares = (energy + 1e-30) / (energy + 1e-30).sum(axis=0)
+    return paths[int(shares.min(axis=1).argmax())]
+
+
+def _stored(
+    path: Path, side: str, listed: Sequence[Tensor], compiled: Sequence[Tensor]
+) -> dict[str, Array]:
+    with np.load(path) as arrays:
+        return {
+            found.name: to_stored(arrays[f"{side}_{number}"], found)
+            for number, tensor in enumerate(listed)
+            if (found := counterpart(tensor, compiled))
+        }
+
+
+def _cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]:
+    model = contents_of(read_manifest(bundle)).portable
+    whole = Partition(binary=BINARY, graph="", wrapper=model, data=WHOLE)
+    for part in recording.partitions or [whole]:
+        graphs = read_metadata((bundle / part.binary).with_suffix(".json")).graphs
+        graph = next(graph for graph in graphs if part.graph in ("", graph.name))
+        paths = [recorded / f"{part.data}_{number}.npz" for number in range(recording.samples)]
+        keys = [f"out_{number}" for number in range(len(part.wrapper.outputs))]
+        if part.data == WHOLE and recording.mask_input is not None:
+            keys = [f"in_{recording.mask_input}"]
+        path = _strongest(paths, keys)
+        inputs = _stored(path, "in", part.wrapper.inputs, graph.inputs)
+        outputs = _stored(path, "out", part.wrapper.outputs, graph.outputs)
+        yield Case(part.data, part.binary, graph, inputs, outputs)
+
+
+def write(*, bundle: Path, recorded: Path, output: Path) -> None:
+    recording = read_recording(recorded)
+    assert recording.gates.min_sqnr_db
+    write_recording(output, _cases(bundle, recorded, recording), recording.gates.min_sqnr_db)

@@ -1,0 +1,41 @@
+"""Rendering a bundle's model card and example programs."""
+
+import re
+import shlex
+from pathlib import Path
+
+import jinja2
+
+from npu_assets.bundle.manifest import Manifest
+from npu_assets.config.model_files import LICENCES, matching
+
+
+def declared_licence(checkpoint: Path) -> str | None:
+    """The licence that the front matter of the checkpoint's own card names."""
+    card = checkpoint / "README.md"
+    text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
+    front = re.match(r"---\s*\n(.*?)\n---", text, re.DOTALL)
+    found = front and re.search(r"^license:\s*['\"]?([\w.+-]+)", front[1], re.MULTILINE)
+    return found[1] if found else None
+
+
+def _cell(value: object) -> str:
+    """Any text as a code span in a table, where Markdown and HTML mean nothing."""
+    text = " ".join(str(value).split()).replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def render(template: Path, folder: Path, manifest: Manifest, **values: object) -> None:
+    """Write `<module>.<name>.j2` as `folder/<name>`. The rest of the bundle is there already."""
+    jinja = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    jinja.filters |= {"cell": _cell, "quote": shlex.quote}
+    text = jinja.from_string(template.read_text("utf-8")).render(
+        manifest=manifest,
+        present=sorted(path.name for path in folder.iterdir()),
+        licences=[path.name for path in matching(folder, LICENCES)],
+        **values,
+    )
+    (folder / template.stem.partition(".")[2]).write_text(text, encoding="utf-8")

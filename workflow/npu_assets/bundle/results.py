@@ -1,0 +1,121 @@
+"""Check results, and the verdict that they add up to."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, Field
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.formats import read_versioned
+from npu_assets.bundle.manifest import MANIFEST
+from npu_assets.config.validation import Evidence
+
+_STRENGTH: tuple[Evidence, ...] = get_args(Evidence)
+_LEVELS = ("structure", "twin", "emulator", "device")
+_MAX_FAULTS_SHOWN = 5
+MEANING = {
+    "structure-only": "Nothing has run: only a device can confirm the result.",
+    "twin": "The quantised graphs match the float model on the CPU; no NPU kernel has run.",
+    "emulated-recompile": (
+        "Its graphs, compiled without weight sharing, passed on the emulator, not on a device."
+    ),
+    "emulated": "The shipped bytes passed on the emulator, not on a device.",
+    "device": "The shipped bytes passed on a device.",
+    "failed": "Nothing was published.",
+}
+
+
+class Check(BaseModel):
+    name: str
+    level: str
+    """"build", "structure", "twin", "emulator", "device" or "policy"."""
+    status: Literal["passed", "failed", "not_run"]
+    detail: str
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    evidence: Evidence | None = None
+    """The verdict that this check earns by passing."""
+
+
+class Results(BaseModel):
+    """What one check step writes."""
+
+    format_version: int = 1
+    checks: list[Check]
+
+
+class Report(BaseModel):
+    """validation.json."""
+
+    format_version: int = 1
+    verdict: Evidence | Literal["failed"]
+    manifest_sha256: str | None = None
+    """Identifies the bundle that was checked."""
+    checks: list[Check]
+
+
+def judged(name: str, level: str, faults: Sequence[str], success: str, **fields: Any) -> Check:
+    """A check that fails with `faults`, or passes with the words `success`."""
+    if not faults:
+        return Check(name=name, level=level, status="passed", detail=success, **fields)
+    more = len(faults) - _MAX_FAULTS_SHOWN
+    detail = " ".join(faults[:_MAX_FAULTS_SHOWN]) + (f" And {more} more." if more > 0 else "")
+    return Check(name=name, level=level, status="failed", detail=detail, **fields)
+
+
+def not_run(name: str, level: str, reason: str) -> Check:
+    return Check(name=name, level=level, status="not_run", detail=reason)
+
+
+def write_checks(path: Path, checks: Iterable[Check]) -> None:
+    files.write_json(path, Results(checks=list(checks)).model_dump(mode="json"))
+
+
+def read_checks(path: Path) -> list[Check]:
+    """The checks in any file that lists some, a report included."""
+    return read_versioned(path, Results, "Delete it, and run the build again.").checks
+
+
+def read_report(path: Path) -> Report:
+    return read_versioned(path, Report, "Delete it, and run the build again.")
+
+
+def has_failure(path: Path) -> bool:
+    try:
+        return any(check.status == "failed" for check in read_checks(path))
+    except BuildError:
+        return True
+
+
+def verdict_of(checks: Sequence[Check]) -> Evidence | Literal["failed"]:
+    if any(check.status == "failed" for check in checks):
+        return "failed"
+    earned = [check.evidence for check in checks if check.status == "passed" and check.evidence]
+    return max(earned, key=_STRENGTH.index, default="structure-only")
+
+
+def summarize(
+    *, bundle: Path, results: list[Path], skipped: dict[str, str], require: Evidence, output: Path
+) -> None:
+    """`skipped` says why each level that has no result was left out."""
+    checks = [check for path in results for check in read_checks(path)]
+    checks += (not_run(level, level, reason) for level, reason in skipped.items())
+    checks.sort(key=lambda check: _LEVELS.index(check.level))
+    earned = verdict_of(checks)
+    if earned != "failed" and _STRENGTH.index(earned) < _STRENGTH.index(require):
+        fault = (
+            f"validation.require asks for '{require}', but the strongest evidence is '{earned}'."
+            " Lower it, or enable the level that earns it."
+        )
+        checks.append(judged("required_evidence", "policy", [fault], ""))
+    report = Report(
+        verdict=verdict_of(checks), manifest_sha256=files.sha256(bundle / MANIFEST), checks=checks
+    )
+    files.write_json(output, report.model_dump(mode="json"))
+
+
+def write_unbuilt(report: Path, cause: str) -> None:
+    """Replace `report` after a build that failed before its checks, so that none is stale."""
+    failed = Report(verdict="failed", checks=[judged("build", "build", [cause], "")])
+    files.write_json(report, failed.model_dump(mode="json"))

@@ -1,0 +1,59 @@
+"""Which files an entry reads, found without any library that is slow to import."""
+
+import mmap
+from collections.abc import Iterable
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+
+from npu_assets.base import files
+
+LICENCES = ("LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*", "COPYING*")
+NOTICES = ("README.md", *LICENCES)
+SETTINGS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+DESCRIPTIVE = (*SETTINGS, *NOTICES)
+WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+# A StringStringEntryProto whose key is "location", up to the tag of its value.
+_LOCATION = b"\x0a\x08location\x12"
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    found = (
+        path for pattern in patterns for path in folder.iterdir() if fnmatch(path.name, pattern)
+    )
+    return sorted({path for path in found if path.is_file()})
+
+
+def external_names(model: Path) -> list[str]:
+    """The external data that an ONNX model seems to name, relative to its folder and within it."""
+    if not model.stat().st_size:
+        return []
+    names = set()
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        at = 0
+        while (at := data.find(_LOCATION, at)) >= 0:
+            at += len(_LOCATION)
+            first, second = data[at : at + 2].ljust(2, b"\0")
+            start, size = (at + 1, first) if first < 128 else (at + 2, first - 128 + (second << 7))
+            names.add(data[start : start + size].decode(errors="replace"))
+    return sorted(filter(is_within, names))
+
+
+def is_within(name: str) -> bool:
+    path = PurePosixPath(name)
+    return name.isprintable() and bool(path.parts) and not {"..", path.anchor} & {*path.parts}
+
+
+def sample_files(folder: Path) -> list[Path]:
+    """What a folder holds, without the hidden files that file managers leave."""
+    return [
+        path
+        for path in files.members(folder)
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]

@@ -1,0 +1,1 @@
+"""What comes from elsewhere: Hugging Face files, HTTP downloads and Python environments."""

@@ -1,0 +1,50 @@
+"""Python environments of their own, for tools whose pins clash with the workflow's."""
+
+import os
+import sys
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from npu_assets.base.errors import BuildError
+from npu_assets.base.tools import run_tool
+
+_LINES_SHOWN = 8
+_REINSTALL = "Install npu-assets again."
+
+
+def python_of(environment: Path) -> Path:
+    return environment.absolute() / "bin" / "python"
+
+
+def variables_for(environment: Path) -> dict[str, str]:
+    """This process's variables, as they would be with `environment` activated."""
+    kept = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
+    path = f"{python_of(environment).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    return {**kept, "PATH": path, "VIRTUAL_ENV": str(environment.absolute())}
+
+
+def _index() -> dict[str, str]:
+    """The index that pip is configured with, if any; uv does not read pip's settings."""
+    ask = [sys.executable, "-m", "pip", "config", "get", "global.index-url"]
+    if not (url := os.environ.get("PIP_INDEX_URL")):
+        configured = run_tool(ask, _REINSTALL, on_line=str)  # it may hold a password
+        url = "" if configured.status else configured.output.rpartition("\n")[2]
+    return {"UV_DEFAULT_INDEX": url} if url else {}
+
+
+def create(*, lock: Path, output: Path) -> None:
+    """Install exactly the packages of a hashed lock. The environment can be moved afterwards."""
+    variables = _index() | variables_for(output)
+    commands: list[list[str | Path]] = [
+        ["venv", "--no-project", "--relocatable", "--python", sys.executable, output.absolute()],
+        ["pip", "sync", "--require-hashes", "--python", python_of(output), lock.absolute()],
+    ]
+    for command in commands:
+        done = run_tool([find_uv_bin(), "--quiet", *command], _REINSTALL, env=variables)
+        if done.status:
+            said = "\n".join(done.output.strip().splitlines()[:_LINES_SHOWN])
+            raise BuildError(
+                f"The packages of {lock.name} could not be installed. Check the network and the"
+                f" free disk space, then run again. uv said:\n{said}"
+            )

@@ -1,0 +1,107 @@
+"""Getting checkpoints from Hugging Face, or from its cache when offline."""
+
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
+from glob import escape
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.config.model_files import DESCRIPTIVE, LICENCES, WEIGHTS, external_names, matching
+
+_TIMEOUT_SECONDS = 10
+
+
+@contextmanager
+def explained(repository: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        causes = (error, error.__cause__)
+        responses = (getattr(cause, "response", None) for cause in causes)
+        statuses = {response.status_code for response in responses if response is not None}
+        if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+            message = (
+                f"{repository} is gated. Accept its licence at https://huggingface.co/{repository},"
+                " then run `hf auth login` or set HF_TOKEN."
+            )
+        elif isinstance(error, errors.RevisionNotFoundError):
+            message = f"{repository} has no revision '{revision}'. Correct or remove `revision`."
+        elif isinstance(error, errors.RemoteEntryNotFoundError):
+            message = f"{repository} lacks a file that the entry needs. Check its name and `path`."
+        elif statuses & {401, 403, 404} or isinstance(error, errors.HFValidationError):
+            message = (
+                f"The checkpoint '{repository}' is neither a folder here nor a Hugging Face model"
+                " that you can read. Check the name; for a private or gated model, get access at"
+                f" https://huggingface.co/{repository}, then run `hf auth login` or set HF_TOKEN."
+            )
+        elif isinstance(error, OSError) and error.filename:
+            raise
+        else:
+            message = (
+                f"Cannot get {repository} from Hugging Face ({type(error).__name__}), and the cache"
+                " does not hold it. Check the network, or set `checkpoint` to a folder."
+            )
+        raise BuildError(message) from error
+
+
+def download(repository: str, revision: str | None, file: str) -> Path:
+    with explained(repository, revision):
+        return Path(
+            hub.hf_hub_download(repository, file, revision=revision, etag_timeout=_TIMEOUT_SECONDS)
+        )
+
+
+def resolve_commit(repository: str, revision: str | None, file: str = "config.json") -> str:
+    """The commit that `revision` names. It fails if the files themselves cannot be read."""
+    return download(repository, revision, file).parents[file.count("/")].name
+
+
+def check_access(repository: str, revision: str | None) -> None:
+    """Ask the server itself: a cached config.json says nothing of access to the weights."""
+    if constants.HF_HUB_OFFLINE:
+        resolve_commit(repository, revision)
+        return
+    with explained(repository, revision):
+        url = hub.hf_hub_url(repository, "config.json", revision=revision)
+        hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
+
+
+def fetch(
+    *, repository: str, commit: str, weights: bool = False, file: str | None = None, output: Path
+) -> None:
+    """A checkpoint's files; or the model `file`, with its external data and the licences.
+
+    They are hard links into the cache where that is possible.
+    """
+
+    def snapshot(*patterns: str) -> Path:
+        skipped = None if file else "*/*"
+        with explained(repository, commit):
+            return Path(
+                hub.snapshot_download(
+                    repository, revision=commit, allow_patterns=[*patterns], ignore_patterns=skipped
+                )
+            )
+
+    patterns = LICENCES if file else (*DESCRIPTIVE, *(WEIGHTS if weights else ()))
+    cached = snapshot(*patterns, *([escape(file)] if file else []))
+    wanted = {path.name: path for path in matching(cached, patterns)}
+    if not (model := cached / (file or "config.json")).is_file():
+        raise BuildError(
+            f"{repository} has no file {file or model.name}. Correct `checkpoint` or `path`; the"
+            f" files are listed at https://huggingface.co/{repository}/tree/{commit}."
+        )
+    if file:
+        if data := external_names(model):
+            inside = posixpath.dirname(file)
+            snapshot(*(escape(posixpath.normpath(posixpath.join(inside, n))) for n in data))
+        wanted |= {name: model.parent / name for name in (model.name, *data)}
+    for name, path in wanted.items():
+        if path.is_file():
+            (output / name).parent.mkdir(parents=True, exist_ok=True)
+            files.link(path, output / name)

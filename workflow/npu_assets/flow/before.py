@@ -1,0 +1,70 @@
+"""What is done or found out for a rule before any job starts. Dry runs skip all of it."""
+
+from pathlib import Path
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.bundle.results import has_failure
+from npu_assets.flow.keys import Result
+from npu_assets.flow.runner import result_of
+from npu_assets.hub import preflight
+from npu_assets.hub.checksums import hold, read_checksums
+from npu_assets.hub.journal import Journal
+from npu_assets.hub.request import Asset
+
+
+def check_architecture(repository: str, revision: str | None) -> None:
+    """Refuse what `source: local` cannot build, from config.json alone."""
+    from npu_assets.fetch.huggingface import download  # both are slow to import
+    from npu_assets.llm.model.architecture import read_decoder
+
+    config = download(repository, revision, "config.json")
+    try:
+        read_decoder(config.parent)
+    except BuildError as error:
+        raise BuildError(str(error).replace(str(config), repository)) from error
+
+
+def refuse_unsupported(fetch: Result) -> None:
+    if fetch.recipe.weights and not Path(fetch.path).exists():
+        check_architecture(fetch.recipe.repository, fetch.recipe.commit)
+
+
+def require_ai_hub(export: Result) -> None:
+    recipe, receipt = export.recipe, Path(export.path)
+    if not result_of(receipt).exists():
+        receipt.unlink(missing_ok=True)
+        resuming = not recipe.hub_jobs and bool(Journal(recipe.request.journal).record.jobs)
+        preflight.refuse(recipe.name, preflight.problems(recipe.variant, resuming=resuming))
+
+
+def hold_to_checksum(download: Result) -> None:
+    """The record can change without the download, as when a colleague's arrives by git."""
+    name, receipt = download.recipe.asset.name, Path(download.path)
+    folder, recorded = result_of(receipt), read_checksums().get(name)
+    present = folder.exists() and files.read_json(folder / Asset.RECEIPT)["sha256"]
+    if present and not recorded:
+        hold(name, present)
+    elif present != recorded:
+        receipt.unlink(missing_ok=True)
+        files.discard(folder)
+
+
+def forget_failure(check: Result) -> None:
+    """A failed check may have been the host's fault, so it runs again."""
+    if has_failure(Path(check.path)):
+        Path(check.path).unlink(missing_ok=True)
+
+
+def require_device(check: Result) -> None:
+    """A device that has already passed this very bundle need not be there."""
+    forget_failure(check)
+    if Path(check.path).exists():
+        return
+    from npu_assets.devices.check import reach  # most builds have no device
+
+    on = check.recipe
+    result = reach(on.device, on.connection, on.chip, on.adb_sdk, on.packages, shared=on.shared)
+    if faults := [found.detail for found in result.checks if found.status == "failed"]:
+        result.write(Path(f"reports/{on.name}/devices/{on.device}.json"))
+        raise BuildError(f"The device {on.device} is not ready. {' '.join(faults)}")

@@ -1,0 +1,74 @@
+"""The settings that language models of every source have."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from npu_assets.config.entry import is_hub_id
+from npu_assets.config.model_files import NOTICES, SETTINGS, WEIGHTS, matching
+from npu_assets.config.runtime import Runtime
+from npu_assets.flow.pins import Pinned
+from npu_assets.flow.recipes.common import Recipe
+from npu_assets.qnn.sdk import find_utility
+
+
+class LlmRecipe(Recipe):
+    check_scripts = ("check_llm.py",)
+    packages = (*Recipe.packages, "onnxruntime-genai")
+    checkpoint: Pinned | None = None
+    """The user's folder, without its README and licences."""
+    chosen_context: int | None = None
+    """Which context to take where the binaries hold several; by default the longest."""
+
+    def read_entry(self) -> None:
+        self.title = self.name
+        self.asked: dict[str, Any] = {}
+        self.utility = self.sdk and self.pins.hashed(find_utility(self.sdk))
+        self._with_notices: dict[str, Pinned] = {}
+        self.device_settings = {
+            "max_kl": self.validation.max_emulator_kl,
+            "answers": self.validation.answers,
+        }
+
+    def use_checkpoint(self, checkpoint: str, *, weights: bool = False) -> None:
+        if is_hub_id(checkpoint):
+            self.repository, self.weights = checkpoint, weights
+            self.model = checkpoint.partition("/")[2]
+            return
+        folder = Path(checkpoint)
+        if not (folder / "config.json").is_file():
+            raise self.refusal(
+                f"the checkpoint '{checkpoint}' is neither a folder that holds config.json nor a"
+                " Hugging Face id such as owner/model. Correct `checkpoint`."
+            )
+        read = matching(folder, (*SETTINGS, *(WEIGHTS if weights else ())))
+        whole = self.pin("checkpoint", folder, {*read, *matching(folder, NOTICES)})
+        self.checkpoint, self._with_notices = self.pins.hashed(folder, read), {"checkpoint": whole}
+        self.model = folder.absolute().name
+        self.origin |= {"checkpoint": self.model, "sha256": whole.sha256}
+
+    @cached_property
+    def with_notices(self) -> Self:
+        """The checkpoint's README and licences count only where they are read."""
+        return self.but(**self._with_notices)
+
+    @cached_property
+    def trial(self) -> Self:
+        """The bundle for the emulator: the same graphs, without all that cannot change a number."""
+        runtime = Runtime(low_memory=self.runtime.low_memory)
+        name = f"{self.name}-trial"
+        return self.but(name=name, title="trial", runtime=runtime, _with_notices={}, shared=False)
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """For the manifest: where the model came from."""
+        if self.title != self.name:
+            return {"kind": self.source}
+        fetched = {"checkpoint": self.repository, "revision": self.commit}
+        return {"kind": self.source, **self.origin, **(fetched if self.repository else {})}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For the manifest: what was asked for. The structure level holds the binaries to it."""
+        sharing = {"weight_sharing": self.shared} if "weight_sharing" in self.asked else {}
+        return {**self.asked, **sharing, "runtime": self.runtime}

@@ -1,0 +1,51 @@
+"""The settings of `source: local`."""
+
+from npu_assets.base.resources import PACKAGE
+from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED
+from npu_assets.flow.recipes.llm import LlmRecipe
+
+# The defaults of `validation`; docs/local-source.md gives the measurements behind them.
+_GATES = {
+    "w8a16": {"max_kl": 0.02, "max_generation_kl": 0.05, "min_part_sqnr_db": 15},
+    "w4a16": {"max_kl": 0.25, "max_generation_kl": 0.6, "min_part_sqnr_db": 5},
+}
+_OPTIMIZATION_LEVEL = 3
+_OLDEST_BLOCK_SCALES_HEXAGON = 69
+_TEXTS = PACKAGE / "llm/quantize/texts"
+
+
+class LocalRecipe(LlmRecipe):
+    emulator_answers = ()  # the twin gives them
+
+    def read_entry(self) -> None:
+        super().read_entry()
+        entry, checks, hashed = self.entry, self.entry.validation, self.pins.hashed
+        self.use_checkpoint(entry.checkpoint, weights=True)
+        self.shared = entry.shares_weights(self.chip)
+        self.ships_unshared = not self.shared
+        if entry.runtime.low_memory and self.shared:
+            raise self.refusal(LOW_MEMORY_NEEDS_UNSHARED)
+        has_blocks = self.chip.hexagon >= _OLDEST_BLOCK_SCALES_HEXAGON
+        self.block_scales = entry.precision == "w4a16" and has_blocks
+        own = entry.calibration and self.pin("calibration", entry.calibration)
+        self.calibration = own or hashed(_TEXTS / "calibration.txt")
+        self.chats = hashed(_TEXTS / "calibration_chats.json")
+        self.calibration_length = min(entry.context_length, 256)
+        own_text = checks.text and self.pin("validation.text", checks.text)
+        self.evaluation = own_text or hashed(PACKAGE / "validate" / "evaluation.txt")
+        self.brief = checks.depth == "brief"
+        unset = {k: v for k, v in _GATES[entry.precision].items() if getattr(checks, k) is None}
+        self.validation = checks.model_copy(update=unset)
+        if not checks.twin:
+            self.skipped["twin"] = "validation.twin is false"
+        self.asked = {
+            "context_length": entry.context_length,
+            "prompt_window": entry.prompt_window,
+            "precision": entry.precision,
+            "weight_sharing": self.shared,
+            "calibration": own.sha256 if own else "built-in",
+            "calibration_tokens": entry.calibration_tokens,
+            "block_scales": self.block_scales,
+            "vtcm_mb": self.chip.vtcm_mb,
+            "optimization_level": _OPTIMIZATION_LEVEL,
+        }

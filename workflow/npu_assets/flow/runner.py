@@ -1,0 +1,122 @@
+"""Running one step: into a scratch place, with a log, in a process of its own."""
+
+import importlib
+import inspect
+import os
+import shutil
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, get_origin, get_type_hints
+
+from npu_assets.base import files, progress
+from npu_assets.base.errors import DISK_FULL, BuildError, explain
+from npu_assets.base.isolation import CrashError, die_with_parent, isolated
+
+RECEIPT = "receipt.json"
+INTERRUPTED = "The build was interrupted. Run the same command to resume it."
+_NO_ROOM_BYTES = 1 << 20
+
+
+def result_of(output: Path) -> Path:
+    """An output called receipt.json stands for the folder beside it, out of Snakemake's reach."""
+    return output.with_name("kept") if output.name == RECEIPT else output
+
+
+def work_folder(result: Path) -> Path:
+    """Where a step keeps what lets it resume. It outlives a failure, and goes on success."""
+    return result.with_name(f"{result.name}.work")
+
+
+def is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < _NO_ROOM_BYTES
+
+
+def call_step(
+    function: str,
+    settings: Mapping[str, Any],
+    output: Path,
+    inputs: Mapping[str, Sequence[str]] | None = None,
+) -> None:
+    """Call "module:function" with its arguments converted to the types that it declares.
+
+    An input with no file leaves its argument to `settings`. `threads` and `work` go to functions
+    that take them.
+    """
+    from pydantic import TypeAdapter  # the job's outer process has no use for it
+
+    module, _, name = function.partition(":")
+    step = getattr(importlib.import_module(f"npu_assets.{module}"), name)
+    wanted, types = inspect.signature(step).parameters, get_type_hints(step)
+    result = result_of(output)
+    given: dict[str, Any] = {key: None for key, p in wanted.items() if p.default is p.empty}
+    given |= settings
+    for key, words in (inputs or {}).items():
+        paths = [str(result_of(Path(word))) for word in words]
+        if paths or get_origin(types[key]) is list:
+            given[key] = paths if get_origin(types[key]) is list else paths[0]
+    threads = min(given.pop("threads", 1), len(os.sched_getaffinity(0)))  # --cores may overstate
+    own = {"threads": threads, "work": work_folder(result), "output": result}
+    given |= {key: value for key, value in own.items() if key in wanted}
+    typed = {key: TypeAdapter(types[key]).validate_python(value) for key, value in given.items()}
+    with files.locked(result.with_name(f".{result.name}.lock")):
+        if result == output or not result.exists():
+            if "work" in wanted:
+                work_folder(result).mkdir(exist_ok=True)
+            with files.staged(result) as draft:
+                try:
+                    step(**typed | {"output": draft})
+                except Exception as error:  # libraries word a full disk in many ways, or not at all
+                    if is_full(draft.parent):
+                        raise BuildError(DISK_FULL) from error
+                    raise
+        if result != output:
+            files.write_json(output, {"format_version": 1, "result": result.name})
+        files.remove(work_folder(result))
+
+
+def _attempt(function: str, log: Path, *arguments: Any) -> None:
+    try:
+        call_step(function, *arguments)
+    except (BuildError, OSError, MemoryError) as error:
+        raise BuildError(explain(error)) from None
+    except Exception as error:
+        with suppress(OSError):
+            traceback.print_exc()
+        cause = f"{function} failed: {type(error).__name__}: {error}\nThe details are in {log}."
+        raise BuildError(cause) from None
+
+
+def run_job(
+    function: str,
+    settings: Mapping[str, Any],
+    inputs: Mapping[str, Sequence[str]],
+    output: Path,
+    log: Path,
+) -> int:
+    """Return the exit status. Even a crash or the out-of-memory killer ends with a named cause."""
+    die_with_parent()
+    os.environ[progress.JOB] = str(output)
+    progress.send(started=True)
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("wb") as file:
+            step = partial(_attempt, function, log, settings, output, inputs)
+            isolated(step, f"The step {function}", log=file)
+    except CrashError as error:
+        cause = f"{error} Its last output is in {log}."
+    except (BuildError, OSError) as error:
+        cause = explain(error)
+    except KeyboardInterrupt:
+        progress.send(ended=True, interrupted=True)
+        raise
+    else:
+        progress.send(ended=True)
+        return 0
+    with suppress(OSError), log.open("a", errors="replace") as text:
+        print(f"error: {cause}", file=text)
+    if not progress.send(ended=True, failed=cause):
+        raise BuildError(cause)
+    return 1

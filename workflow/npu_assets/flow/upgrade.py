@@ -1,0 +1,58 @@
+"""Finding costly results in the first layout, build/<rule>/<16 hex digits>, to take them up."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from npu_assets.base import files
+from npu_assets.config.chips import find_chip
+from npu_assets.flow.keys import Result
+from npu_assets.flow.pins import BUILD, INTERPRETER
+from npu_assets.flow.runner import result_of, work_folder
+from npu_assets.hub.journal import JOURNALS
+
+FIRST_LAYOUT = re.compile(r"\.?(?P<key>[0-9a-f]{16})(?:[.-].*)?")
+# That layout's keys for these rules held a fixed word in place of the code.
+_WORDS = {
+    "adopt": ["1"],
+    "download": ["1"],
+    "download_wheels": ["wheels 1"],
+    "environment": [INTERPRETER],
+    "export": ["1"],
+    "fetch": ["1", "file 1"],
+}
+
+
+def _place(rule: str, word: str, arguments: dict[str, Any]) -> Path:
+    return BUILD / rule / files.digest([rule, word, arguments, None])
+
+
+def earlier_compiles(chip_name: str, options: str) -> list[tuple[Path, Path, Path]]:
+    """Models that went to AI Hub with this device and these options: each with its journal and
+    its result. Their keys held the code of that time, so only their bytes can tell which fits."""
+    chip, found = find_chip(chip_name), []
+    for model in sorted((BUILD / "prepare_onnx").glob("[0-9a-f]" * 16)):
+        journal = JOURNALS / f"compile-{files.digest([model.name, chip.hub_device, options])}.json"
+        given = {"prepared": str(model), "chip": chip.model_dump(mode="json"), "options": options}
+        if journal.exists():
+            found.append((model, journal, _place("compile_on_hub", "1", given)))
+    return found
+
+
+def earlier_places(result: Result) -> Iterator[Path]:
+    for word in _WORDS.get(result.step, ()):
+        yield _place(result.step, word, result.call.identity(result.recipe)[0])
+    if result.step == "compile_on_hub" and not Path(result.path).exists():
+        for model, _, compiled in result.recipe.earlier_compiles:
+            yield from (model, compiled)
+
+
+def take_up(result: Result) -> None:
+    """Move a finished result, or the work towards it, to where the rule has it now."""
+    new = result_of(Path(result.path))
+    for old in earlier_places(result) if result.step in _WORDS else ():
+        for source, target in ((old, new), (work_folder(old), work_folder(new))):
+            if source.exists() and not (target.exists() or new.exists()):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                source.rename(target)

@@ -1,0 +1,41 @@
+"""The calibration_tokens step: text and chats as the token sequences to calibrate on."""
+
+import json
+from pathlib import Path
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.genai.tokenizer import Tokenizer
+
+MAX_TEXT_BYTES = 64 << 20
+_FEWEST_TOKENS = 64
+_CHARACTERS_A_TOKEN = 12  # more than any tokenizer averages
+
+
+def _windows(tokenizer: Tokenizer, text: str, length: int, count: int) -> list[list[int]]:
+    """Up to `count` runs of `length` tokens, spread over the whole text."""
+    span = length * _CHARACTERS_A_TOKEN
+    if len(text) >= count * span:
+        starts = (len(text) * i // count for i in range(count))
+        return [tokenizer.encode(text[start : start + span])[:length] for start in starts]
+    tokens = tokenizer.encode(text)
+    step = max(length, len(tokens) // count)
+    return [tokens[start : start + length] for start in range(0, len(tokens), step)][:count]
+
+
+def write_tokens(
+    *, tokenizer: Path, text: Path, chats: Path, length: int, total: int, output: Path
+) -> None:
+    """Chats go in whatever the text, because a template's own tokens cause the widest ranges."""
+    encoder = Tokenizer(tokenizer)
+    count = -(-total // length)
+    conversations = json.loads(chats.read_bytes())[: count // 4] if encoder.template else []
+    sequences = [encoder.encode(encoder.render(chat, ask=False))[:length] for chat in conversations]
+    content = files.read_text(text, MAX_TEXT_BYTES)
+    windows = _windows(encoder, content, length, count - len(sequences))
+    if (found := sum(map(len, windows))) < _FEWEST_TOKENS:
+        raise BuildError(
+            f"The calibration text {text} has only {found} tokens. Give at least {_FEWEST_TOKENS},"
+            " and better a few thousand."
+        )
+    files.write_json(output, {"sequences": [*sequences, *(w for w in windows if len(w) > 1)]})

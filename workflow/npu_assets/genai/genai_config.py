@@ -1,0 +1,121 @@
+"""genai_config.json: how ONNX Runtime GenAI runs the stages."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED, Runtime
+from npu_assets.genai import cache, stages
+from npu_assets.genai.tokenizer_files import TokenIds, read_token_ids
+from npu_assets.llm.layout import Layout, read_layout
+
+CONFIG = "genai_config.json"
+_DEFAULT_TOP_K = 50
+
+
+def _cpu_stage(path: Path) -> dict[str, Any]:
+    graph = onnx.load(path).graph
+    return {
+        "filename": path.name,
+        "inputs": [value.name for value in graph.input],
+        "outputs": [value.name for value in graph.output],
+        "session_options": {"provider_options": [], "intra_op_num_threads": 1},
+    }
+
+
+def _pipeline(layout: Layout, cpu_stages: Path) -> dict[str, Any]:
+    """The stages, in the order in which they run."""
+    pipeline = {
+        "position_processor": _cpu_stage(cpu_stages / stages.POSITIONS_FILE),
+        "quantizer": _cpu_stage(cpu_stages / stages.QUANTIZER_FILE),
+    }
+    for stage in layout.stages:
+        inputs, outputs = cache.stage_interface(layout, stage)
+        pipeline[stage.name] = {
+            "filename": stage.wrapper,
+            "inputs": inputs,
+            "outputs": outputs,
+            "run_on_prompt": stage in layout.prompt,
+            "run_on_token_gen": stage in layout.token,
+        }
+    return pipeline | {"dequantizer": _cpu_stage(cpu_stages / stages.DEQUANTIZER_FILE)}
+
+
+def genai_config(
+    layout: Layout, ids: TokenIds, cpu_stages: Path, session: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`session` is for the graphs' stages. They take it from the decoder, the one place that an
+    application can change through GenAI's `Config`.
+    """
+    # GenAI counts padding towards its limit and corrupts its heap when an append crosses it. So
+    # that limit is put out of reach, and the position processor enforces the true one.
+    out_of_reach = layout.window * (layout.context + 1)
+    decoder = {
+        "session_options": {"log_id": "npu-assets", "provider_options": [], **session},
+        "head_size": layout.head_size,
+        "hidden_size": layout.hidden_size or layout.kv_heads * layout.head_size,
+        "num_attention_heads": layout.kv_heads,
+        "num_key_value_heads": layout.kv_heads,
+        "num_hidden_layers": layout.layers + 1,  # the last holds the position processor's state
+        "inputs": {
+            "input_ids": stages.GENAI_TOKENS,
+            "attention_mask": "unused",  # by default GenAI would feed the graphs' own mask
+            **{f"past_{kind}_names": pattern for kind, pattern in cache.PAST.items()},
+        },
+        "outputs": {
+            "logits": stages.GENAI_LOGITS,
+            **{f"present_{kind}_names": pattern for kind, pattern in cache.PRESENT.items()},
+        },
+        "sliding_window": {
+            "window_size": layout.window,
+            "alignment": "left",
+            "slide_key_value_cache": False,
+            "cache_slack": layout.capacity - layout.window,
+        },
+        "pipeline": [_pipeline(layout, cpu_stages)],
+    }
+    model = {
+        "type": "decoder-pipeline",
+        "context_length": out_of_reach,
+        "vocab_size": layout.vocab_size,
+        **ids.for_genai(),
+        "decoder": decoder,
+    }
+    search = {"max_length": out_of_reach, "past_present_share_buffer": True, "do_sample": False}
+    return {"model": model, "search": search}
+
+
+def _session(runtime: Runtime) -> dict[str, Any]:
+    options: dict[str, Any] = runtime.provider_options()
+    if wanted := runtime.device_filtering_options:
+        options["device_filtering_options"] = wanted.model_dump(exclude_none=True)
+    session = {"provider_options": [{"QNN": options}], "intra_op_num_threads": 1}
+    if runtime.log_level:
+        session["log_severity_level"] = runtime.log_severity_level
+    return session
+
+
+def _release_prompt_graphs(layout: Layout, pipeline: dict[str, Any]) -> None:
+    """Each token graph frees its part's prompt graph, which GenAI loads again for the next turn."""
+    if any(stage.graph.shared_weights_bytes for stage in layout.stages):
+        raise BuildError(LOW_MEMORY_NEEDS_UNSHARED)
+    for prompt, token in zip(layout.prompt, layout.token, strict=True):
+        pipeline[token.name]["reset_session_idx"] = list(pipeline).index(prompt.name)
+
+
+def write_config(
+    *, layout: Path, tokenizer: Path, stages: Path, runtime: Runtime, output: Path
+) -> None:
+    plan = read_layout(layout)
+    config = genai_config(plan, read_token_ids(tokenizer), stages, _session(runtime))
+    search = runtime.sampling.model_dump(exclude_none=True)
+    if search.keys() & {"temperature", "top_k", "top_p"}:
+        search = {"do_sample": True, "top_k": min(_DEFAULT_TOP_K, plan.vocab_size), **search}
+    config["search"] |= search
+    if runtime.low_memory:
+        _release_prompt_graphs(plan, config["model"]["decoder"]["pipeline"][0])
+    files.write_json(output, config)

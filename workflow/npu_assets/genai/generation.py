@@ -1,0 +1,123 @@
+"""Running a twin or a bundle in ONNX Runtime GenAI, a step at a time."""
+
+import platform
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnxruntime_genai as og
+import onnxruntime_qnn
+from numpy.typing import NDArray
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.genai.genai_config import CONFIG
+from npu_assets.genai.stages import GENAI_LOGITS
+from npu_assets.qnn.metadata import read_metadata
+from npu_assets.qnn.provider import PROVIDER
+
+Logits = NDArray[np.float32]
+
+
+@cache
+def _register_provider() -> None:
+    og.register_execution_provider_library(PROVIDER, onnxruntime_qnn.get_library_path())
+
+
+def _prepare_provider(folder: Path, binaries: Sequence[Path]) -> None:
+    described = (read_metadata(binary.with_suffix(".json")) for binary in binaries)
+    if platform.machine() == "x86_64" and any(metadata.shares_weights for metadata in described):
+        raise BuildError(
+            f"{folder} shares weights between graphs, which the x86 emulator cannot load. Use its"
+            " twin (twins/<name>), or build it with `weight_sharing: false`."
+        )
+    _register_provider()
+
+
+class Model:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / CONFIG).is_file():
+            raise BuildError(f"{folder} has no {CONFIG}. Name a twin or a language model's bundle.")
+        self.folder = folder
+        try:
+            config = files.read_json(folder / CONFIG)["model"]
+            sliding = config["decoder"]["sliding_window"]
+            self.window: int = sliding["window_size"]
+            self.capacity: int = sliding["cache_slack"] + self.window
+            self.eos: list[int] = config["eos_token_id"]
+            self.vocab_size: int = config["vocab_size"]
+            stages = config["decoder"]["pipeline"][0].values()
+            self._releases = any("reset_session_idx" in stage for stage in stages)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise BuildError(f"{folder / CONFIG} was not written by npu-assets.") from error
+        binaries = sorted(folder.glob("*.bin"))
+        if binaries:
+            _prepare_provider(folder, binaries)
+        self._emulated = bool(binaries) and platform.machine() == "x86_64"
+        self._model, self._used = self._load(), False
+
+    def _load(self) -> og.Model:
+        try:
+            config = og.Config(str(self.folder))
+            if self._emulated:  # these settings need a real NPU
+                config.set_provider_option("QNN", "enable_htp_shared_memory_allocator", "0")
+                config.clear_decoder_provider_options_hardware_device_type("QNN")
+                config.clear_decoder_provider_options_hardware_device_id("QNN")
+                config.clear_decoder_provider_options_hardware_vendor_id("QNN")
+            return og.Model(config)
+        except RuntimeError as error:
+            raise BuildError(f"ONNX Runtime GenAI cannot load {self.folder}: {error}") from error
+
+    def start(self) -> "Session":
+        if self._releases and self._used:  # a new generator crashes on a released stage
+            self._model = self._load()
+        self._used = True
+        return Session(self, og.Generator(self._model, og.GeneratorParams(self._model)))
+
+
+class Session:
+    """One conversation. `tokens` is what the model has been given or has chosen, but for EOS."""
+
+    def __init__(self, model: Model, generator: og.Generator) -> None:
+        self._model, self._generator = model, generator
+        self.tokens: list[int] = []
+
+    def append(self, tokens: Sequence[int]) -> None:
+        """Feed `tokens` through the prompt graphs."""
+        self._generator.append_tokens(np.array(tokens, np.int32))
+        self.tokens += tokens
+
+    def logits(self) -> Logits:
+        """The logits of the next token."""
+        return np.array(self._generator.get_logits(), np.float32).reshape(-1)
+
+    def score(self, tokens: Sequence[int]) -> Logits:
+        """Append `tokens`, and return the logits that follow each of them."""
+        rows = []
+        for start in range(0, len(tokens), self._model.window):
+            window = tokens[start : start + self._model.window]
+            self.append(window)
+            rows.append(np.array(self._generator.get_output(GENAI_LOGITS)[0, : len(window)]))
+        return np.concatenate(rows)
+
+    def _choose(self) -> int | None:
+        self._generator.generate_next_token()
+        if self._generator.is_done():
+            return None  # an EOS never enters the cache
+        self.tokens.append(int(self._generator.get_next_tokens()[0]))
+        return self.tokens[-1]
+
+    def force(self, token: int) -> None:
+        """Have the model choose `token`, which then goes through the token graphs."""
+        certain = np.zeros((1, 1, self._model.vocab_size), np.float32)
+        certain[..., token] = 1e6
+        self._generator.set_logits(certain)
+        self._choose()
+
+    def generate(self, max_tokens: int) -> Iterator[int]:
+        """Yield tokens up to an EOS. The count is kept here: a small max_length crashes GenAI."""
+        for _ in range(max_tokens):
+            if (token := self._choose()) is None:
+                return
+            yield token

@@ -1,0 +1,108 @@
+"""Structure checks on a language model's bundle."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.bundle.manifest import Manifest
+from npu_assets.bundle.results import Check, judged, not_run
+from npu_assets.genai.cache import buffer_shape
+from npu_assets.genai.genai_config import CONFIG
+from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.fit import link_faults
+from npu_assets.llm.layout import Layout, arrange
+from npu_assets.qnn.binary_checks import (
+    LEVEL,
+    binary_checks,
+    memory_check,
+    read_back,
+    wrapper_faults,
+)
+from npu_assets.qnn.readback import Binaries
+
+_QUESTION, _REPLY = "Which way is north?", "Follow the compass."
+
+
+def _pipeline_faults(
+    bundle: Path, pipeline: dict[str, Any], layout: Layout, binaries: Binaries
+) -> Iterator[str]:
+    for stage in pipeline.values():
+        name = stage["filename"]
+        if Path(name).name != name or not (bundle / name).is_file():
+            yield f"{CONFIG} refers to '{name}', which is not the bare name of a file here."
+        elif faults := list(wrapper_faults(bundle / name, binaries)):
+            yield from faults
+        else:
+            graph = onnx.load(bundle / name).graph
+            for side, values in (("inputs", graph.input), ("outputs", graph.output)):
+                if set(stage[side]) != {value.name for value in values}:
+                    yield f"{CONFIG} does not list the {side} of {name}."
+    wanted = [stage.wrapper for stage in layout.stages]
+    if [stage["filename"] for stage in pipeline.values() if stage["filename"] in wanted] != wanted:
+        yield f"{CONFIG} does not run every graph in the order of their tensors."
+    yield from _early_stages(pipeline)
+
+
+def _early_stages(pipeline: dict[str, Any]) -> Iterator[str]:
+    links = {name for stage in pipeline.values() for name in stage["outputs"]}
+    for phase in ("run_on_prompt", "run_on_token_gen"):
+        made: set[str] = set()
+        for name, stage in pipeline.items():
+            if not stage.get(phase, True):
+                continue
+            if unmade := sorted(links.intersection(stage["inputs"]) - made):
+                yield f"{CONFIG} is out of order: {name} runs before {unmade[0]} is made."
+                return
+            made.update(stage["outputs"])
+
+
+def _chat_check(bundle: Path, eos: list[int], pad: int) -> Check:
+    try:
+        tokenizer = Tokenizer(bundle, dated=True)
+        if not tokenizer.template:
+            return not_run("chat_template", LEVEL, "The checkpoint has no chat template.")
+        turn = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}]
+        text = tokenizer.render([*turn, turn[0]])
+    except BuildError as error:
+        return judged("chat_template", LEVEL, [str(error)], "")
+    faults = []
+    if _QUESTION not in text or _REPLY not in text:
+        faults.append("The chat template drops messages.")
+    elif not set(eos) & set(tokenizer.encode(text.partition(_REPLY)[2].partition(_QUESTION)[0])):
+        faults.append(
+            f"A reply ends in none of the EOS ids {eos}, so it would not stop. Add the token that"
+            " ends a turn to eos_token_id in the checkpoint's generation_config.json."
+        )
+    if pad in tokenizer.encode(text):
+        faults.append(f"A chat prompt holds the pad id {pad}, at which GenAI would cut it off.")
+    return judged("chat_template", LEVEL, faults, "GenAI renders it, and a turn ends in an EOS.")
+
+
+def llm_checks(
+    bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
+) -> Iterator[Check]:
+    binaries = read_back(bundle, (name for name in manifest.files if name.endswith(".bin")), sdk)
+    yield from binary_checks(bundle, manifest, binaries)
+    layout = arrange(binaries, manifest.model.get("context_length"))
+    success = "Type, shape, scale and offset agree across every link and cache pair."
+    yield judged("links", LEVEL, link_faults(layout), success)
+    try:
+        model = files.read_json(bundle / CONFIG)["model"]
+        pipeline, eos, pad = (
+            model["decoder"]["pipeline"][0],
+            model["eos_token_id"],
+            model["pad_token_id"],
+        )
+        faults = list(_pipeline_faults(bundle, pipeline, layout, binaries))
+    except (LookupError, TypeError, AttributeError) as error:
+        raise BuildError(f"{CONFIG} is damaged ({error!r}).") from error
+    success = f"All {len(pipeline)} stages load, and refer to their files by bare names."
+    yield judged("wrappers", LEVEL, faults, success, metrics={"pipeline": list(pipeline)})
+    yield _chat_check(bundle, eos, pad)
+    cache_bytes = 2 * (layout.layers + 1) * math.prod(buffer_shape(layout))
+    yield memory_check(bundle, manifest, binaries, cache_bytes, max_memory_mb)

@@ -1,0 +1,58 @@
+"""The split step: dividing a model into parts that compile one by one."""
+
+from itertools import pairwise
+from pathlib import Path
+
+from npu_assets.base.errors import BuildError
+from npu_assets.base.files import write_json
+from npu_assets.llm.model.architecture import Decoder
+from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.model.weights import Weights
+
+# The compiler takes about six bytes of memory for each weight. The limit is fixed, and not read
+# from the host, so that every host builds the same bundle.
+_PART_WEIGHTS = 420_000_000
+_PART_LAYERS = 8
+GRAPH_BYTES = 1 << 31
+
+
+def group_layers(decoder: Decoder, most: int | None = None) -> list[tuple[int, int]]:
+    """The fewest even groups of at most `most` layers, as [start, stop)."""
+    most = most or max(1, min(_PART_LAYERS, _PART_WEIGHTS // decoder.layer_weights))
+    count = -(-decoder.layers // most)
+    return list(pairwise(decoder.layers * i // count for i in range(count + 1)))
+
+
+def check_sizes(decoder: Decoder, groups: list[tuple[int, int]], precision: str) -> None:
+    """Refuse a part whose weights alone pass the compiler's limit for a graph."""
+    layer = decoder.layer_weights * (5 if precision == "w4a16" else 8) // 8
+    most = max(stop - start for start, stop in groups)
+    too_large = "more than the 2 GiB that the compiler takes in one graph"
+    if max(layer, decoder.vocab_size * decoder.hidden_size) >= GRAPH_BYTES:
+        what = "One layer" if layer >= GRAPH_BYTES else "The embedding"
+        raise BuildError(f"{what} of this model holds {too_large}. Use a smaller model.")
+    if most * layer >= GRAPH_BYTES:
+        raise BuildError(
+            f"{most} layers hold {too_large}. Remove layers_per_part, or set it to"
+            f" {(GRAPH_BYTES - 1) // layer} or less."
+        )
+
+
+def split(
+    *,
+    checkpoint: Path,
+    precision: str,
+    context_length: int,
+    prompt_window: int,
+    output: Path,
+    layers_per_part: int | None = None,
+) -> None:
+    """Check the checkpoint and plan its parts: the embedding, groups of layers, then the head."""
+    decoder = Weights(checkpoint).decoder
+    decoder.check_context(context_length)
+    rope_tables(decoder.config, decoder.head_size, context_length)
+    if not 1 < prompt_window < context_length:
+        raise BuildError("prompt_window must be at least 2 and less than context_length.")
+    groups = group_layers(decoder, layers_per_part)
+    check_sizes(decoder, groups, precision)
+    write_json(output, {"layers": groups})

@@ -1,0 +1,93 @@
+"""The write_graphs step: a prompt graph and a token graph for each part."""
+
+from pathlib import Path
+
+import numpy as np
+
+from npu_assets.base.files import read_json
+from npu_assets.base.progress import track
+from npu_assets.llm.graphs.npu_decoder import MASK_GAP, Block, Positions
+from npu_assets.llm.graphs.qdq import Encoding, Graph, Store, Tensor, wide
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.quantize.quantized import Piece, read_limits
+
+
+class _Writer:
+    def __init__(self, quantized: Path, context_length: int) -> None:
+        self._folder, self._context_length = quantized, context_length
+        self._decoder = decoder = read_decoder(quantized)
+        limits = [read_limits(self._path(f"layer_{i}")) for i in range(decoder.layers)]
+        # Entry i is the encoding of the hidden state that enters layer i.
+        self._hidden = [wide(read_limits(self._path("embedding"))["embedded"])]
+        self._hidden += [wide(layer["after_down"]) for layer in limits]
+        # The floor takes the highest score of any layer to the bottom of that layer's range.
+        floor = 2 * max(layer["scores"] for layer in limits) + MASK_GAP
+        self._mask = Encoding(floor / 65535, 65535)
+        cos, _ = rope_tables(decoder.config, decoder.head_size, context_length)
+        self._rope = wide(float(np.abs(cos).max()))
+
+    def _path(self, piece: str) -> Path:
+        return self._folder / f"{piece}.safetensors"
+
+    def _boundary(self, layer: int, window: int) -> tuple[str, list[int]]:
+        name = f"hidden_{layer - 1}" if layer else "embedding"
+        return name, [1, window, self._decoder.hidden_size]
+
+    def _enter(self, graph: Graph, layer: int, window: int) -> Tensor:
+        return graph.input(*self._boundary(layer, window), self._hidden[layer])
+
+    def _blocks(self, name: str, graphs: dict[int, Graph]) -> list[Block]:
+        piece = Piece.load(self._path(name))
+        return [Block(graph, self._decoder, size, name, piece) for size, graph in graphs.items()]
+
+    def embedding(self, graphs: dict[int, Graph]) -> None:
+        for block in self._blocks("embedding", graphs):
+            ids = block.graph.integer_input("input_ids", [1, block.window])
+            block.graph.output(block.embedding(ids), *self._boundary(0, block.window))
+
+    def _positions(self, graph: Graph, window: int) -> Positions:
+        rope = [1, 1, window, self._decoder.head_size // 2]
+        return Positions(
+            graph.input("position_ids_cos", rope, self._rope),
+            graph.input("position_ids_sin", rope, self._rope),
+            graph.input("attention_mask", [1, 1, window, self._context_length], self._mask),
+            self._context_length,
+        )
+
+    def layers(self, graphs: dict[int, Graph], start: int, stop: int) -> None:
+        hidden = {window: self._enter(graph, start, window) for window, graph in graphs.items()}
+        positions = {window: self._positions(graph, window) for window, graph in graphs.items()}
+        for index in range(start, stop):
+            for block in self._blocks(f"layer_{index}", graphs):
+                window = block.window
+                hidden[window] = block.layer(hidden[window], index, positions[window])
+        for window, graph in graphs.items():
+            graph.output(hidden[window], *self._boundary(stop, window))
+
+    def head(self, graphs: dict[int, Graph]) -> None:
+        for block in self._blocks("head", graphs):
+            logits = block.head(self._enter(block.graph, self._decoder.layers, block.window))
+            block.graph.output(logits, "logits", [1, block.window, self._decoder.vocab_size])
+
+
+def write_graphs(
+    *, quantized: Path, split: Path, context_length: int, prompt_window: int, output: Path
+) -> None:
+    """Write `prompt_<i>_of_<n>.onnx`, `token_<i>_of_<n>.onnx` and the weights that they share."""
+    writer, groups = _Writer(quantized, context_length), read_json(split)["layers"]
+    count = len(groups) + 2
+    output.mkdir()
+    for number in track(range(1, count + 1), "Writing graphs"):
+        names = {prompt_window: f"prompt_{number}_of_{count}", 1: f"token_{number}_of_{count}"}
+        with (output / f"weights_{number}_of_{count}.data").open("wb") as file:
+            store = Store(file)
+            graphs = {window: Graph(name, store) for window, name in names.items()}
+            if number == 1:
+                writer.embedding(graphs)
+            elif number == count:
+                writer.head(graphs)
+            else:
+                writer.layers(graphs, *groups[number - 2])
+        for window, name in names.items():
+            graphs[window].save(output / f"{name}.onnx")

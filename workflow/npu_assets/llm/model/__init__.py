@@ -1,0 +1,1 @@
+"""A checkpoint: its family, its weights, and the float model that they define."""

@@ -1,0 +1,1 @@
+"""Choosing a checkpoint's integer weights and activation ranges."""

@@ -1,0 +1,73 @@
+"""Float arithmetic that gives the same bits with any thread count, on any x86-64 CPU with AVX2.
+
+BLAS and NumPy choose kernels by CPU and divide work by thread count, and both change the order
+of sums. So calibration runs in a process held to the AVX2 kernels and one BLAS thread, and is
+spread over our own threads in pieces whose size never varies.
+"""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from npu_assets.base.progress import say
+from npu_assets.llm.model.weights import Floats
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_TILE = 512
+_AVX2_KERNELS = {
+    "OPENBLAS_CORETYPE": "Haswell",
+    "NPY_ENABLE_CPU_FEATURES": "X86_V3",
+    "NPY_DISABLE_CPU_FEATURES": "",
+}
+
+
+def pinned_environment() -> dict[str, str]:
+    """Variables for a child process; the libraries read them as they load."""
+    # Reusing freed arrays saves the kernel from clearing new pages for every temporary.
+    common = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+    common["MALLOC_TRIM_THRESHOLD_"] = str(128 << 20)
+    if {"avx2", "fma", "bmi2"} <= set(Path("/proc/cpuinfo").read_text().split()):
+        return common | _AVX2_KERNELS
+    say("This CPU has no AVX2, so the quantised weights can differ from another host's.")
+    return common
+
+
+def tiles(length: int, size: int = _TILE) -> list[slice]:
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+class Workers:
+    """Threads whose number changes no result."""
+
+    def __init__(self, threads: int) -> None:
+        self._pool = ThreadPoolExecutor(threads)
+
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+        return list(self._pool.map(function, items))
+
+    def add_product(self, total: Floats, left: Floats, right: Floats) -> None:
+        """total += left @ right."""
+
+        def add(rows: slice) -> None:
+            total[rows] += left[rows] @ right
+
+        self.map(add, tiles(len(total)))
+
+    def product(self, left: Floats, right: Floats) -> Floats:
+        total = np.zeros((len(left), right.shape[1]), np.float32)
+        self.add_product(total, left, right)
+        return total
+
+    def add_gram(self, total: Floats, x: Floats) -> None:
+        """total += x.T @ x, for a symmetric total, at half the cost."""
+
+        def add(rows: slice) -> None:
+            total[rows, : rows.stop] += x[:, rows].T @ x[:, : rows.stop]
+            total[: rows.start, rows] = total[rows, : rows.start].T
+
+        self.map(add, reversed(tiles(len(total))))

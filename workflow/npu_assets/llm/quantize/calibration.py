@@ -1,0 +1,174 @@
+"""Quantising one layer from the activations that reach it.
+
+Two streams pass through the model: `exact`, from the float weights, and `noisy`, from the layers
+quantised so far. Both stay on disk, a file for each sequence, so memory does not grow with the
+amount of text.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from npu_assets.llm.model.reference import rms_norm
+from npu_assets.llm.model.weights import Floats, Layer
+from npu_assets.llm.quantize.arithmetic import Workers, tiles
+from npu_assets.llm.quantize.forward import Forward, relative_error
+from npu_assets.llm.quantize.limits import (
+    Peaks,
+    balance,
+    layer_limits,
+    rounding_probe,
+    separate_spikes,
+)
+from npu_assets.llm.quantize.quantized import SPIKE, Matrix, Piece
+from npu_assets.llm.quantize.rounding import Gptq, round_to_bytes
+
+_BATCH_SEQUENCES = 4
+
+Sample = Callable[[int], Sequence[Floats]]
+
+
+@dataclass(frozen=True)
+class Spool:
+    """Named activations of each sequence, in a folder."""
+
+    folder: Path
+
+    def read(self, name: str, sequence: int) -> Floats:
+        values: Floats = np.load(self.folder / f"{name}_{sequence}.npy")
+        return values
+
+    def write(self, name: str, sequence: int, values: Floats) -> None:
+        np.save(self.folder / f"{name}_{sequence}.npy", values)
+
+
+def fit(sample: Sample, sequences: int, workers: Workers) -> Gptq:
+    """`sample` gives a sequence's inputs to a matrix and, optionally, a shortfall to make up."""
+
+    def batches() -> Iterator[list[Floats]]:
+        for span in tiles(sequences, _BATCH_SEQUENCES):
+            samples = workers.map(sample, range(span.start, span.stop))
+            yield [np.concatenate(arrays) for arrays in zip(*samples, strict=True)]
+
+    return Gptq(batches(), workers)
+
+
+@dataclass
+class LayerCalibration:
+    """Reads the streams from `before` and leaves them, a layer on, in `after`.
+
+    The first `followed` sequences have a noisy stream. With `bits`, each matrix gets that width
+    and makes up for the errors before it. Without, all get 8 bits, whose errors are too small to
+    repay that, and the noisy stream only serves the report.
+    """
+
+    exact: Forward
+    before: Spool
+    after: Spool
+    scratch: Spool
+    sequences: int
+    followed: int
+    bits: Mapping[str, int] | None
+    block_scales: bool
+    workers: Workers
+
+    def run(self) -> tuple[Piece, float]:
+        """The quantised layer, and the signal-to-noise ratio of its output in dB."""
+        layer = self.exact.layer
+        seen = Peaks.merge(self.workers.map(self._observe, range(self.sequences)))
+        if separate_spikes(layer, seen):
+            seen = Peaks.merge([seen, *self.workers.map(self._spikes, range(self.sequences))])
+        balance(layer, seen, self.exact.decoder)
+        self._piece = Piece({}, layer.biases, layer.gains, layer_limits(seen))
+        self._noisy = replace(
+            self.exact,
+            layer=Layer({}, layer.biases, layer.gains),
+            probe=rounding_probe(self._piece.limits),
+        )
+        for name, weights in layer.matrices.items():
+            if name.startswith(SPIKE):
+                self._keep(name, round_to_bytes(weights))
+        self._block(("q", "k", "v"), "o", self._noisy.attend, self.before, self.scratch)
+        self._block(("gate", "up"), "down", self._noisy.expand, self.scratch, self.after)
+        errors = [
+            relative_error(self.after.read("exact", i), self.after.read("noisy", i))
+            for i in range(self.followed)
+        ]
+        return self._piece, -10 * math.log10(max(sum(errors) / len(errors), 1e-12))
+
+    def _observe(self, i: int) -> Peaks:
+        seen = Peaks()
+        forward, hidden = replace(self.exact, probe=seen), self.before.read("exact", i)
+        middle = forward.add("o", hidden, forward.attend(hidden))
+        self.scratch.write("exact", i, middle)
+        self.after.write("exact", i, forward.add("down", middle, forward.expand(middle)))
+        return seen
+
+    def _spikes(self, i: int) -> Peaks:
+        """The ranges that a spike branch adds or changes, without running the whole MLP again."""
+        seen, middle = Peaks(), self.scratch.read("exact", i)
+        rest = self.after.read("exact", i) - replace(self.exact, probe=seen).spikes(middle)
+        down = seen("down", seen("before_spikes", rest) - middle)
+        seen("down_unbiased", down - self.exact.layer.biases.get("down", 0))
+        return seen
+
+    def _block(
+        self,
+        readers: tuple[str, ...],
+        writer: str,
+        inner: Callable[[Floats], Floats],
+        source: Spool,
+        target: Spool,
+    ) -> None:
+        """Quantise the attention or the MLP, and take the noisy stream through it."""
+
+        def enter(i: int) -> None:
+            self.scratch.write("inner", i, inner(source.read("noisy", i)))
+
+        def leave(i: int) -> None:
+            x = self.scratch.read("inner", i)
+            target.write("noisy", i, self._noisy.add(writer, source.read("noisy", i), x))
+
+        def reader_sample(i: int) -> list[Floats]:
+            hidden = source.read("noisy" if self.bits else "exact", i)
+            return [rms_norm(hidden, self.exact.decoder.epsilon)]
+
+        def writer_sample(i: int) -> list[Floats]:
+            x, wanted = self.scratch.read("inner", i), target.read("exact", i)
+            # Whatever reads the stream normalises it, so an error counts against a token's size.
+            weight = 1 / np.sqrt(np.square(wanted).mean(axis=1, keepdims=True) + 1e-12)
+            missing = wanted - self.exact.add(writer, source.read("noisy", i), x)
+            return [x * weight, missing * weight]
+
+        floats = self.exact.layer.matrices
+        gptq = fit(reader_sample, self.sequences, self.workers)
+        if self.bits is None:
+            self._round_together(gptq, {name: floats.pop(name) for name in readers})
+        else:
+            for name in readers:
+                self._round(name, gptq, floats.pop(name), self.bits[name])
+        self.workers.map(enter, range(self.followed))
+        if self.bits is None:
+            self._keep(writer, round_to_bytes(floats.pop(writer)))
+        else:
+            gptq = fit(writer_sample, self.sequences, self.workers)
+            self._round(writer, gptq, gptq.corrected(floats.pop(writer)), self.bits[writer])
+        del gptq
+        self.workers.map(leave, range(self.followed))
+
+    def _round(self, name: str, gptq: Gptq, weights: Floats, bits: int) -> None:
+        self._keep(name, gptq.round(weights, bits, self.block_scales))
+
+    def _round_together(self, gptq: Gptq, floats: Mapping[str, Floats]) -> None:
+        """To 8 bits. Rows are rounded independently, so one pass over the inputs serves all."""
+        whole, start = gptq.round(np.concatenate(list(floats.values())), 8, False), 0
+        for name, weights in floats.items():
+            self._keep(name, whole.rows(slice(start, start + len(weights))))
+            start += len(weights)
+
+    def _keep(self, name: str, matrix: Matrix) -> None:
+        self._piece.matrices[name] = matrix
+        self._noisy.layer.matrices[name] = matrix.values()

@@ -1,0 +1,154 @@
+"""Activation ranges: observing them, evening them out between channels, and setting limits."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from npu_assets.llm.model.architecture import Decoder
+from npu_assets.llm.model.weights import Floats, Layer
+from npu_assets.llm.quantize.forward import Probe
+from npu_assets.llm.quantize.quantized import BLOCK, SPIKE
+from npu_assets.llm.quantize.rotation import scale_outputs
+
+# Room for text unlike the calibration's. It costs 16-bit activations little, and the cache more.
+HEADROOM = 2.0
+_CACHE_HEADROOM = 1.1
+_SCORE_HEADROOM = 1.25
+_SMALLEST_LIMIT = 1e-4
+_WIDEST_RATIO = 64
+_COARSE = ("gated", "down", "after_o", "after_down", "before_spikes")
+_SPIKE_RATIO = 4
+
+
+class Peaks:
+    """A probe that records the largest magnitude in each channel of one sequence's activations.
+
+    RoPE turns a pair of channels and keeps its length. Queries, keys and their products are
+    measured by that length, so their limits hold at positions that calibration never reaches.
+    """
+
+    def __init__(self) -> None:
+        self.peaks: dict[str, Floats] = {}
+        self.energy: dict[str, Floats] = {}
+        self._queries: Floats
+
+    def __call__(self, name: str, x: Floats) -> Floats:
+        if name.endswith("_turned"):
+            first, second = np.split(np.square(x), 2, axis=-1)
+            lengths = np.sqrt(first + second)
+            self.peaks[name] = np.tile(lengths.max(axis=2), 2).ravel()
+            if name == "q_turned":
+                self._queries = lengths
+            else:
+                self.peaks["scores"] = (self._queries @ lengths.swapaxes(2, 3)).max()[None]
+                del self._queries
+        else:
+            self.peaks[name] = np.maximum(x.max(axis=0), -x.min(axis=0))
+        if name == "gated":
+            # The first token, the attention sink, can be thousands of times the others.
+            self.energy[name] = np.einsum("tc,tc->c", x[1:], x[1:])
+        return x
+
+    @classmethod
+    def merge(cls, parts: Iterable["Peaks"]) -> "Peaks":
+        whole = cls()
+        for part in parts:
+            for name, peaks in part.peaks.items():
+                whole.peaks[name] = np.maximum(whole.peaks.get(name, peaks), peaks)
+            for name, energy in part.energy.items():
+                whole.energy[name] = whole.energy.get(name, 0) + energy
+        return whole
+
+
+def _relative(sizes: Floats) -> Floats:
+    """Sizes over their median, kept within bounds so that a dead channel does no harm."""
+    typical = max(float(np.median(sizes)), 1e-12)
+    relative: Floats = np.clip(sizes / typical, 1 / _WIDEST_RATIO, _WIDEST_RATIO)
+    return relative
+
+
+def separate_spikes(layer: Layer, seen: Peaks) -> bool:
+    """Give the MLP's loudest channels matrices of their own, if they drown the rest.
+
+    Trained models mark their attention sink through a few channels that reach thousands of times
+    the usual size. In one 16-bit range with those, the others would keep only a few bits.
+    """
+    peaks = seen.peaks["gated"]
+    order = np.argsort(peaks, kind="stable")
+    if len(peaks) <= BLOCK or peaks.max() <= _SPIKE_RATIO * peaks[order[-BLOCK - 1]]:
+        return False
+    usual, spikes = np.sort(order[:-BLOCK]), np.sort(order[-BLOCK:])
+    for name, axis in (("gate", 0), ("up", 0), ("down", 1)):
+        matrix = layer.matrices[name]
+        layer.matrices[SPIKE + name] = matrix.take(spikes, axis)
+        layer.matrices[name] = matrix.take(usual, axis)
+        if axis == 0 and name in layer.biases:
+            bias = layer.biases[name]
+            layer.biases[SPIKE + name], layer.biases[name] = bias[spikes], bias[usual]
+    for name in {"gate", "up", "gate_unbiased", "up_unbiased", "gated"} & set(seen.peaks):
+        seen.peaks[name] = seen.peaks[name][usual]
+    seen.energy["gated"] = seen.energy["gated"][usual]
+    del seen.peaks["down"]
+    seen.peaks.pop("down_unbiased", None)
+    return True
+
+
+def balance(layer: Layer, seen: Peaks, decoder: Decoder) -> None:
+    """Move scale between neighbouring matrices, leaving the layer's function as it is.
+
+    Every channel of a key then fills the cache's one 8-bit range. `seen` is updated to match.
+    """
+
+    def rescale(name: str, factors: Floats) -> None:
+        scale_outputs(layer, name, factors)
+        before_norm = () if name in layer.gains else (name, f"{name}_unbiased")
+        for activation in (*before_norm, f"{name}_turned"):
+            if activation in seen.peaks:
+                seen.peaks[activation] = seen.peaks[activation] * factors
+
+    def for_queries(factors: Floats) -> Floats:
+        return np.repeat(factors.reshape(decoder.kv_heads, -1), decoder.group, axis=0).ravel()
+
+    keys = _relative(seen.peaks["k_turned"])
+    rescale("k", np.reciprocal(keys))
+    rescale("q", for_queries(keys))
+
+    values = np.sqrt(_relative(seen.peaks["v"]))
+    rescale("v", np.reciprocal(values))
+    layer.matrices["o"] *= for_queries(values)
+
+    columns = np.einsum("oc,oc->c", layer.matrices["down"], layer.matrices["down"])
+    gated = _relative(seen.energy["gated"] / (columns + 1e-20)) ** 0.25
+    rescale("up", np.reciprocal(gated))
+    layer.matrices["down"] *= gated
+    seen.peaks["gated"] = seen.peaks["gated"] / gated
+
+
+def limit(peak: float, headroom: float = HEADROOM) -> float:
+    return float(np.float32(max(peak * headroom, _SMALLEST_LIMIT)))
+
+
+def layer_limits(seen: Peaks) -> dict[str, float]:
+    """The limit of every activation. `key` and `value` are the cache's."""
+    largest = {name: float(peaks.max()) for name, peaks in seen.peaks.items()}
+    limits = {name: limit(peak) for name, peak in largest.items()}
+    limits["scores"] = limit(largest["scores"], _SCORE_HEADROOM)
+    limits["key"] = limit(largest["k_turned"], _CACHE_HEADROOM)
+    # Attention takes a weighted mean of values, which cannot leave their range.
+    limits["value"] = limits["attended"] = limit(largest["v"], _CACHE_HEADROOM)
+    return limits
+
+
+def rounding_probe(limits: Mapping[str, float]) -> Probe:
+    """A probe that rounds the activations whose rounding matters, as the graph does."""
+    grids = {name: (limits[name], 32767) for name in _COARSE if name in limits}
+    grids |= {"k_turned": (limits["key"], 127), "v": (limits["value"], 127)}
+
+    def probe(name: str, x: Floats) -> Floats:
+        if name not in grids:
+            return x
+        largest, steps = grids[name]
+        rounded: Floats = np.clip(np.rint(x * (steps / largest)), -steps - 1, steps)
+        return rounded * (largest / steps)
+
+    return probe

@@ -1,0 +1,198 @@
+"""The quantize step: a checkpoint and calibration tokens in, integer weights and ranges out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.isolation import isolated
+from npu_assets.base.progress import say, track
+from npu_assets.llm.model.architecture import Decoder
+from npu_assets.llm.model.reference import rms_norm
+from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.model.weights import EMBEDDING, FINAL_NORM, Floats, Weights
+from npu_assets.llm.quantize.arithmetic import Workers, pinned_environment
+from npu_assets.llm.quantize.calibration import LayerCalibration, Spool, fit
+from npu_assets.llm.quantize.forward import Forward
+from npu_assets.llm.quantize.limits import limit
+from npu_assets.llm.quantize.quantized import Matrix, Piece, stored_bits
+from npu_assets.llm.quantize.rotation import rotate, rotate_layer
+from npu_assets.llm.quantize.rounding import round_to_bytes
+from npu_assets.llm.quantize.sensitivity import choose_bits
+
+# Nearest rounding needs the noisy stream only to report its error.
+_REPORTED_SEQUENCES = 1
+_LOGIT_ROWS = 512
+
+
+@dataclass(frozen=True)
+class _Job:
+    checkpoint: Path
+    sequences: list[list[int]]
+    precision: str
+    context_length: int
+    block_scales: bool
+    folder: Path
+    threads: int
+
+
+def _vocabulary_matrix(weights: Weights, part: Callable[[slice], Matrix]) -> Matrix:
+    """An 8-bit matrix with a row for each token, made a few rows at a time."""
+    shape = weights.decoder.vocab_size, weights.decoder.hidden_size
+    matrix = Matrix(np.empty(shape, np.int8), np.empty(shape[0], np.float32), 8)
+    for rows in weights.vocabulary_chunks():
+        made = part(rows)
+        matrix.codes[rows], matrix.scales[rows] = made.codes, made.scales
+    return matrix
+
+
+def _summary(index: int, piece: Piece, sqnr: float, decoder: Decoder) -> dict[str, object]:
+    size = sum(
+        stored_bits(matrix.codes.shape, matrix.bits, matrix.steps is not None)
+        for matrix in piece.matrices.values()
+    )
+    return {
+        "layer": index,
+        "sqnr_db": round(sqnr, 2),
+        "bits_per_weight": round(size / decoder.layer_weights, 4),
+        "bits": {name: matrix.bits for name, matrix in piece.matrices.items()},
+    }
+
+
+class _Run:
+    """Each stage ends by renaming its folder into place, which is all that resuming needs."""
+
+    def __init__(self, job: _Job) -> None:
+        self.job, self.workers = job, Workers(job.threads)
+        self.weights = Weights(job.checkpoint)
+        self.decoder = decoder = self.weights.decoder
+        self.cos, self.sin = rope_tables(decoder.config, decoder.head_size, job.context_length)
+        self.count = len(job.sequences)
+        self.followed = self.count if job.precision == "w4a16" else _REPORTED_SEQUENCES
+        self.followed = min(self.followed, self.count)
+
+    def forward(self, index: int) -> Forward:
+        layer = rotate_layer(self.weights.layer(index), self.decoder)
+        return Forward(self.decoder, layer, self.cos, self.sin)
+
+    def embedding(self, folder: Path) -> None:
+        table = _vocabulary_matrix(
+            self.weights, lambda rows: round_to_bytes(rotate(self.weights.read(EMBEDDING, rows)))
+        )
+        limits = {"embedded": limit(127 * float(table.scales.max()), 1)}
+        Piece({"embedding": table}, limits=limits).save(folder / "embedding.safetensors")
+        for i, ids in enumerate(self.job.sequences):
+            Spool(folder).write("exact", i, rotate(self.weights.embed(ids)))
+            Spool(folder).write("noisy", i, table.codes[ids] * table.scales[ids, None])
+
+    def widths(self) -> list[dict[str, int]] | None:
+        if self.job.precision != "w4a16":
+            return None
+        path = self.job.folder / "bits.json"
+        if not path.exists():
+            states = [rotate(self.weights.embed(ids)) for ids in self.job.sequences[:2]]
+            bits = choose_bits(
+                self.decoder, self.forward, states, self.job.block_scales, self.workers
+            )
+            files.write_json(path, {"bits": bits})
+        return list(files.read_json(path)["bits"])
+
+    def layer(self, index: int, bits: dict[str, int] | None, before: Path, folder: Path) -> None:
+        scratch = folder.with_name("scratch")
+        scratch.mkdir()
+        piece, sqnr = LayerCalibration(
+            exact=self.forward(index),
+            before=Spool(before),
+            after=Spool(folder),
+            scratch=Spool(scratch),
+            sequences=self.count,
+            followed=self.followed,
+            bits=bits,
+            block_scales=self.job.block_scales,
+            workers=self.workers,
+        ).run()
+        if not np.isfinite([sqnr, *piece.limits.values()]).all():
+            raise BuildError(f"Layer {index} overflows in float32. Check the checkpoint's weights.")
+        piece.save(folder / f"layer_{index}.safetensors")
+        files.write_json(folder / "summary.json", _summary(index, piece, sqnr, self.decoder))
+
+    def head(self, before: Path, folder: Path) -> None:
+        def sample(i: int) -> list[Floats]:
+            return [rms_norm(Spool(before).read("exact", i), self.decoder.epsilon)]
+
+        def part(rows: slice) -> Matrix:
+            floats = rotate(self.weights.read(self.weights.head, rows) * gain)
+            return gptq.round(floats, 8, block_scales=False)
+
+        gain, gptq = self.weights.read(FINAL_NORM), fit(sample, self.count, self.workers)
+        head = _vocabulary_matrix(self.weights, part)
+        each = -(-_LOGIT_ROWS // self.count)
+        states = (Spool(before).read("exact", i) for i in range(self.count))
+        rows = np.concatenate([x[:: -(-len(x) // each)].copy() for x in states])
+        x = rms_norm(rows, self.decoder.epsilon)
+        peaks = self.workers.map(
+            lambda chunk: float(np.abs(x @ head.rows(chunk).values().T).max()),
+            self.weights.vocabulary_chunks(),
+        )
+        limits = {"norm": self.decoder.hidden_size**0.5, "head": limit(max(peaks), 3)}
+        Piece({"head": head}, limits=limits).save(folder / "head.safetensors")
+
+
+def _stages(folder: Path, layers: int) -> list[Path]:
+    return [folder / name for name in ("embedding", *map(str, range(layers)), "head")]
+
+
+def _calibrate(job: _Job) -> None:
+    run = _Run(job)
+    stages, widths = _stages(job.folder, run.decoder.layers), run.widths()
+    left = [number for number, stage in enumerate(stages) if not stage.exists()]
+    if 1 < len(stages) - len(left) <= run.decoder.layers:
+        say(f"  Quantising: resuming at layer {left[0] - 1}")
+    for number in track(left, "Quantising"):
+        index, before = number - 1, stages[number - 1]
+        with files.staged(stages[number]) as draft:
+            draft.mkdir()
+            if number == 0:
+                run.embedding(draft)
+            elif index < run.decoder.layers:
+                run.layer(index, widths[index] if widths else None, before, draft)
+            else:
+                run.head(before, draft)
+        for activations in before.glob("*.npy"):
+            activations.unlink()
+
+
+def quantize(
+    *,
+    checkpoint: Path,
+    tokens: Path,
+    precision: str,
+    context_length: int,
+    output: Path,
+    work: Path,
+    block_scales: bool = True,
+    threads: int = 1,
+) -> None:
+    """Write the folder that `quantized.py` describes. `work` lets a killed run resume by layer."""
+    decoder = Weights(checkpoint).decoder
+    sequences = [ids[:context_length] for ids in files.read_json(tokens)["sequences"] if ids]
+    if max(map(len, sequences), default=0) < 2:
+        raise BuildError("The calibration text is empty. Give it a few thousand words.")
+    stamps = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files.members(checkpoint)]
+    folder = work / files.digest([stamps, sequences, precision, context_length, block_scales])
+    job = _Job(checkpoint, sequences, precision, context_length, block_scales, folder, threads)
+    isolated(partial(_calibrate, job), "Quantising", env=pinned_environment())
+
+    output.mkdir()
+    files.write_json(output / "config.json", decoder.config)
+    stages = _stages(folder, decoder.layers)
+    for stage in stages:
+        for path in stage.glob("*.safetensors"):
+            files.link(path, output / path.name)
+    summaries = [files.read_json(stage / "summary.json") for stage in stages[1:-1]]
+    files.write_json(output / "layers.json", {"layers": summaries})
+    files.remove(folder)

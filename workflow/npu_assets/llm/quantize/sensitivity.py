@@ -1,0 +1,82 @@
+"""Measuring which matrices of a 4-bit model need 8 bits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from npu_assets.base.progress import track
+from npu_assets.llm.model.architecture import PROJECTIONS, Decoder
+from npu_assets.llm.model.weights import Floats
+from npu_assets.llm.quantize.arithmetic import Workers
+from npu_assets.llm.quantize.forward import Forward, relative_error
+from npu_assets.llm.quantize.quantized import BLOCK, stored_bits
+from npu_assets.llm.quantize.rounding import has_blocks
+
+BITS_PER_WEIGHT = 4.9
+
+
+def _coarse(weights: Floats, block_scales: bool) -> Floats:
+    """A quick likeness of the 4-bit matrix."""
+    size = BLOCK if has_blocks(weights.shape, 4, block_scales) else weights.shape[1]
+    blocks = weights.reshape(-1, size)
+    scales = np.abs(blocks).max(axis=1, keepdims=True) / 7.5 + 1e-12
+    rounded: Floats = np.rint(blocks / scales) * scales
+    return rounded.reshape(weights.shape)
+
+
+def _harm(
+    forward: Forward, states: Sequence[Floats], block_scales: bool, workers: Workers
+) -> tuple[dict[str, float], list[Floats]]:
+    """The error in the residual stream when each matrix alone has 4 bits; and the exact output."""
+
+    def block(model: Forward, name: str, hidden: Floats) -> Floats:
+        if name in ("q", "k", "v", "o"):
+            return model.add("o", hidden, model.attend(hidden))
+        return model.add("down", hidden, model.expand(hidden))
+
+    middles = workers.map(lambda x: block(forward, "o", x), states)
+    outputs = workers.map(lambda x: block(forward, "down", x), middles)
+
+    def measure(name: str) -> float:
+        layer = forward.layer
+        matrices = layer.matrices | {name: _coarse(layer.matrices[name], block_scales)}
+        model = replace(forward, layer=replace(layer, matrices=matrices))
+        ends = (states, middles) if name in ("q", "k", "v", "o") else (middles, outputs)
+        return sum(relative_error(y, block(model, name, x)) for x, y in zip(*ends, strict=True))
+
+    return dict(zip(PROJECTIONS, workers.map(measure, PROJECTIONS), strict=True)), outputs
+
+
+def allocate(
+    harm: Sequence[Mapping[str, float]], decoder: Decoder, block_scales: bool
+) -> list[dict[str, int]]:
+    """Widen the matrices that save the most error for each added bit, while the budget lasts."""
+    narrow = {
+        name: stored_bits(shape, 4, has_blocks(shape, 4, block_scales))
+        for name, shape in decoder.shapes.items()
+    }
+    added = {name: stored_bits(decoder.shapes[name], 8, False) - narrow[name] for name in narrow}
+    spare = len(harm) * (BITS_PER_WEIGHT * decoder.layer_weights - sum(narrow.values()))
+    bits = [dict.fromkeys(PROJECTIONS, 4) for _ in harm]
+    matrices = [(index, name) for index in range(len(harm)) for name in PROJECTIONS]
+    for index, name in sorted(matrices, key=lambda m: -harm[m[0]][m[1]] / added[m[1]]):
+        if added[name] <= spare:
+            bits[index][name] = 8
+            spare -= added[name]
+    return bits
+
+
+def choose_bits(
+    decoder: Decoder,
+    forward: Callable[[int], Forward],
+    states: Sequence[Floats],
+    block_scales: bool,
+    workers: Workers,
+) -> list[dict[str, int]]:
+    """The width of each matrix of each layer. `states` are a few embedded sequences."""
+    harm = []
+    for index in track(range(decoder.layers), "Measuring sensitivity"):
+        errors, states = _harm(forward(index), states, block_scales, workers)
+        harm.append(errors)
+    return allocate(harm, decoder, block_scales)

@@ -1,0 +1,92 @@
+"""Compiling ONNX models into one context binary, with the same bytes in any folder."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import onnxruntime
+
+from npu_assets.base.errors import BuildError
+from npu_assets.base.isolation import isolated
+from npu_assets.config.chips import Chip
+from npu_assets.qnn.provider import session_options
+
+# The compiler copies uninitialised heap bytes into its output. These make glibc clear every
+# allocation; its per-thread cache would hand memory back uncleared.
+CLEAN_HEAP = {"MALLOC_PERTURB_": "255", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+
+
+def compile_options(chip: Chip) -> dict[str, str]:
+    """Provider options for a chip. The compiler's own defaults are 4 MB and level 0."""
+    options = {
+        "soc_model": str(chip.soc_model),
+        "htp_graph_finalization_optimization_mode": "3",
+        "offload_graph_io_quantization": "0",
+        "enable_htp_fp16_precision": str(int(chip.fp16)),
+    }
+    return options | ({"vtcm_mb": str(chip.vtcm_mb)} if chip.vtcm_mb else {})
+
+
+def _compile(
+    models: Sequence[Path], chip: Chip, options: Mapping[str, str], folder: Path, whole: bool
+) -> None:
+    sessions = []
+    for number, model in enumerate(models, 1):
+        entries = {
+            "ep.context_enable": "1",
+            "ep.context_embed_mode": "0",
+            "ep.context_file_path": str(folder / f"graph_{number}.onnx"),
+            "session.disable_cpu_ep_fallback": str(int(whole)),
+        }
+        if len(models) > 1:
+            entries["ep.share_ep_contexts"] = "1"
+            entries["ep.stop_share_ep_contexts"] = str(int(number == len(models)))
+        settings = session_options(options, entries)
+        settings.intra_op_num_threads = 1
+        # A graph is named after a hash of its model's path. This one is the same in every folder.
+        os.chdir(model.parent)
+        path = f"/proc/self/cwd/{model.name}"
+        try:
+            sessions.append(onnxruntime.InferenceSession(path, settings, enable_fallback=False))
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+            reason = str(error).strip()
+            if "fallback to CPU EP has been explicitly disabled" in reason:
+                reason = "its NPU cannot run every operator at this precision"
+            raise BuildError(
+                f"Cannot compile {model.name} for {chip.name}: {reason}. "
+                "The compiler's own messages are in the log."
+            ) from None
+
+
+def compile_graphs(
+    models: Sequence[Path],
+    chip: Chip,
+    output: Path,
+    options: Mapping[str, str] | None = None,
+    provider_model: Path | None = None,
+) -> None:
+    """Write one context binary with a graph for each model, all on the NPU, sharing weights.
+
+    A graph is named after a hash of its model's file name, so those must differ.
+    `options` adds to the provider options. With `provider_model`, operators may stay on the CPU:
+    the provider's own model, which shows them, goes there. If all stay, nothing is written.
+    """
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".compile-") as scratch:
+        folder = Path(scratch).resolve()
+        models = [model.absolute() for model in models]
+        options = {**compile_options(chip), **(options or {})}
+        job = partial(_compile, models, chip, options, folder, whole=not provider_model)
+        isolated(job, f"Compiling {output.name} for {chip.name}", env=CLEAN_HEAP)
+        binaries = list(folder.glob("*.bin"))
+        if provider_model:
+            if not binaries:
+                return
+            (folder / "graph_1.onnx").replace(provider_model)
+        if len(binaries) != 1:
+            raise BuildError(
+                f"The compiler wrote {len(binaries)} context binaries for {models[0].name}, not "
+                "one. Check that the model has operators to run and is not already compiled."
+            )
+        binaries[0].replace(output)

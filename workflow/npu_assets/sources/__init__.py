@@ -1,1 +1,0 @@
-"""One module for each `source:`, whose `plan(planner, variant)` returns a `Candidate`."""

@@ -1,0 +1,78 @@
+"""The emulator level: Qualcomm's kernels on every graph of a bundle, run by the device's script."""
+
+import math
+import platform
+from pathlib import Path
+
+from npu_assets.base import progress
+from npu_assets.bundle.manifest import Manifest, read_manifest
+from npu_assets.bundle.results import Check, not_run, write_checks
+from npu_assets.config.validation import Answer, Evidence
+from npu_assets.devices.running import run_here
+
+LEVEL = "emulator"
+MAX_SECONDS = 900
+
+_BYTES_A_SECOND = 30e6  # of unshared binaries, for one pass through the prompt or token graphs
+_TEMPLATE_TOKENS, _CHARACTERS_A_TOKEN = 40, 3
+_ONLY_A_DEVICE = "Only a device can confirm the result."
+
+
+def estimated_seconds(manifest: Manifest, answers: list[Answer]) -> float:
+    passes = 3 + sum(
+        answer.max_tokens
+        + math.ceil(
+            (_TEMPLATE_TOKENS + len(answer.prompt) / _CHARACTERS_A_TOKEN)
+            / manifest.model["prompt_window"]
+        )
+        for answer in answers
+    )
+    size = sum(record.bytes for name, record in manifest.files.items() if name.endswith(".bin"))
+    return float(passes * size / _BYTES_A_SECOND)
+
+
+def _obstacle(manifest: Manifest, has_twin: bool, answers: list[Answer]) -> str | None:
+    if platform.machine() != "x86_64":
+        return "The emulator needs an x86-64 host."
+    if has_twin:
+        return None
+    if manifest.model.get("weight_sharing"):
+        return "The binaries share weights, which the emulator cannot load."
+    if (seconds := estimated_seconds(manifest, answers)) > MAX_SECONDS:
+        return f"Emulating a model of this size would take about {seconds / 60:.0f} minutes."
+    return None
+
+
+def _as_loaded(checks: list[Check]) -> list[Check]:
+    """Another compiler's binaries may be sound, though this emulator cannot load them."""
+    if any(check.name == "load" and check.status == "passed" for check in checks):
+        return checks
+    reason = f"The emulator cannot load the binaries. {_ONLY_A_DEVICE} ({checks[-1].detail})"
+    return [not_run(LEVEL, LEVEL, reason)]
+
+
+def check(
+    *,
+    bundle: Path,
+    expected: Path | None,
+    max_kl: float,
+    shipped: bool,
+    answers: list[Answer],
+    scripts: list[Path],
+    output: Path,
+) -> None:
+    """`expected` holds the twin's results. Without it, sane logits and `answers` must do."""
+    if reason := _obstacle(read_manifest(bundle), expected is not None, answers):
+        write_checks(output, [not_run(LEVEL, LEVEL, f"{reason} {_ONLY_A_DEVICE}")])
+        return
+    progress.send(doing="emulating", left=estimated_seconds(read_manifest(bundle), answers))
+    settings = {"max_kl": max_kl, "answers": [a.model_dump() for a in answers], "sample": False}
+    evidence: Evidence = "emulated" if shipped else "emulated-recompile"
+    checks = run_here(scripts[0], bundle, expected, settings, output.parent, evidence)
+    for found in checks:
+        if found.evidence:
+            subject = (
+                "The shipped binaries" if shipped else "An unshared compile of the same graphs"
+            )
+            found.detail = f"{subject} ran. {found.detail}"
+    write_checks(output, checks if expected else _as_loaded(checks))

@@ -1,0 +1,40 @@
+"""The structure level: all that can be checked of a bundle without running it."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from npu_assets.base.errors import BuildError
+from npu_assets.boards.structure import litert_checks, onnx_checks
+from npu_assets.bundle.manifest import Manifest, file_faults, read_manifest
+from npu_assets.bundle.results import Check, judged, not_run, write_checks
+from npu_assets.genai.structure import llm_checks
+
+_BY_KIND: dict[str, Callable[[Path, Manifest, int | None, Path | None], Iterable[Check]]] = {
+    "llm": llm_checks,
+    "onnx": onnx_checks,
+    "litert": litert_checks,
+}
+
+
+def structure_checks(
+    bundle: Path, max_memory_mb: int | None = None, sdk: Path | None = None
+) -> list[Check]:
+    manifest = read_manifest(bundle)
+    if manifest.kind not in _BY_KIND:
+        raise BuildError(f"{bundle} is of the unknown kind '{manifest.kind}'. Upgrade npu-assets.")
+    faults = file_faults(bundle, manifest)
+    checks = [judged("files", "structure", faults, f"{len(manifest.files)} hashes match.")]
+    if faults:
+        return [*checks, not_run("contents", "structure", "The files are not the manifest's.")]
+    try:
+        for check in _BY_KIND[manifest.kind](bundle, manifest, max_memory_mb, sdk):
+            checks.append(check)
+    except BuildError as error:
+        checks.append(judged("contents", "structure", [str(error)], ""))
+    return checks
+
+
+def check_structure(
+    *, bundle: Path, max_memory_mb: int | None, sdk: Path | None, output: Path
+) -> None:
+    write_checks(output, structure_checks(bundle, max_memory_mb, sdk))

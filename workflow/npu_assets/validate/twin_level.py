@@ -1,0 +1,174 @@
+"""The twin level: the quantised pipeline, run by GenAI on the CPU, against the float model."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.progress import track
+from npu_assets.bundle.results import Check, judged, not_run, write_checks
+from npu_assets.config.validation import Answer
+from npu_assets.genai.calibration_tokens import MAX_TEXT_BYTES
+from npu_assets.genai.generation import Logits, Model
+from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.divergence import kl_divergence, surprise
+from npu_assets.llm.model.reference import float_logits, greedy
+from npu_assets.validate import parts
+from npu_assets.validate.scenarios import SECOND_TURN, Scenario, overflow_faults, play, scenarios
+
+LEVEL = "twin"
+MIN_POSITIONS = 512
+_MAX_POSITIONS = 768
+_TEXT_WINDOW = 256
+_READ_CHARACTERS = 1 << 16
+_OVERLAP_TOKENS = 32
+_SAMPLE_PROMPT, _SAMPLE_TOKENS = "What is the capital of France?", 12
+
+Tokens = list[int]
+
+
+def _evaluation_tokens(model: Model, tokenizer: Tokenizer, text: Path) -> Tokens:
+    content = files.read_text(text, MAX_TEXT_BYTES)[:_READ_CHARACTERS]
+    tokens = [token for token in tokenizer.encode(content) if token not in model.eos]
+    if len(tokens) < MIN_POSITIONS:
+        raise BuildError(
+            f"The evaluation text {text} has {len(tokens)} tokens. Give at least {MIN_POSITIONS}."
+        )
+    return tokens
+
+
+def _held_out(tokens: Tokens, calibration: Path) -> Check:
+    def runs(sequence: Tokens) -> set[tuple[int, ...]]:
+        return set(zip(*(sequence[i:] for i in range(_OVERLAP_TOKENS)), strict=False))
+
+    seen = set().union(*map(runs, files.read_json(calibration)["sequences"]))
+    fault = "The evaluation text was used for calibration. Set validation.text to other text."
+    success = f"No run of {_OVERLAP_TOKENS} tokens is also in the calibration data."
+    return judged("held_out_text", LEVEL, [fault] if runs(tokens) & seen else [], success)
+
+
+def _quality(model: Model, texts: list[Tokens], floats: Sequence[Logits], max_kl: float) -> Check:
+    kl, same, own, ideal = [], [], [], []
+    for tokens, wanted in track(list(zip(texts, floats, strict=True)), "Scoring the twin"):
+        got = model.start().score(tokens)
+        kl.append(kl_divergence(wanted, got))
+        same.append(got.argmax(axis=1) == wanted.argmax(axis=1))
+        own.append(surprise(got[:-1], tokens[1:]))
+        ideal.append(surprise(wanted[:-1], tokens[1:]))
+    metrics = {
+        "positions": sum(map(len, texts)),
+        "kl": float(np.concatenate(kl).mean()),
+        "max_kl": max_kl,
+        "top1": float(np.concatenate(same).mean()),
+        "perplexity": float(np.exp(np.concatenate(own).mean())),
+        "float_perplexity": float(np.exp(np.concatenate(ideal).mean())),
+    }
+    found = (
+        "Mean KL {kl:.4f} (limit {max_kl}) over {positions} positions; top-1 agreement {top1:.1%};"
+        " perplexity {perplexity:.2f} against {float_perplexity:.2f} in float."
+    ).format(**metrics)
+    advice = "Calibrate on text more like this, or use more bits."
+    faults = [] if metrics["kl"] <= max_kl else [found, advice]
+    return judged("quality", LEVEL, faults, found, metrics=metrics, evidence="twin")
+
+
+def _generation(
+    model: Model, cases: list[Scenario], tokens: Tokens, floats: dict[int, Logits], max_kl: float
+) -> Iterator[Check]:
+    kl = {}
+    for case in track(cases, "Generating with the twin"):
+        got, session = play(model, case, tokens)
+        kl[case.name] = float(kl_divergence([floats[row] for row in case.rows], got).mean())
+    faults = [f"{k}: mean KL {v:.4f} is over {max_kl}." for k, v in kl.items() if not v <= max_kl]
+    played = f"{len(kl)} scenarios" if len(kl) > 1 else f"the scenario '{cases[0].name}'"
+    success = f"Mean KL is at most {max(kl.values()):.4f} (limit {max_kl}) in {played}."
+    yield judged("generation", LEVEL, faults, success, metrics={"kl": kl, "max_kl": max_kl})
+    if cases[-1].rows.stop == model.capacity - 1:
+        success = f"At {model.capacity} tokens a reply ends, and more input is refused."
+        yield judged("context_limit", LEVEL, overflow_faults(model, session, tokens[0]), success)
+    else:
+        yield not_run("context_limit", LEVEL, "No scenario that ran fills the context.")
+
+
+def _answers(model: Model, tokenizer: Tokenizer, checkpoint: Path, asked: list[Answer]) -> Check:
+    """Record replies beside the float model's; the configured ones must hold their text."""
+    prompts = [answer.prompt for answer in asked] or [_SAMPLE_PROMPT]
+    longest = max((answer.max_tokens for answer in asked), default=_SAMPLE_TOKENS)
+    inputs = [tokenizer.ask(prompt)[-(model.capacity - 1) :] for prompt in prompts]
+    ideals = greedy(checkpoint, inputs, longest, model.eos, model.capacity + 1)
+    samples = []
+    for prompt, tokens, ideal in zip(prompts, inputs, ideals, strict=True):
+        session = model.start()
+        session.append(tokens)
+        reply = tokenizer.decode(list(session.generate(longest)))
+        samples.append({"prompt": prompt, "twin": reply, "float": tokenizer.decode(ideal)})
+    faults = [
+        f"The reply to {answer.prompt!r} lacks {answer.contains!r}: {sample['twin']!r}."
+        for answer, sample in zip(asked, samples, strict=False)
+        if answer.contains.casefold() not in sample["twin"].casefold()
+    ]
+    faults += [
+        f"The reply to {s['prompt']!r} is empty." for s in samples if s["float"] and not s["twin"]
+    ]
+    success = "Each reply holds its expected text." if asked else "The sample reply is not empty."
+    return judged("answers", LEVEL, faults, success, metrics={"samples": samples})
+
+
+def check(
+    *,
+    twin: Path,
+    graphs: Path,
+    checkpoint: Path,
+    calibration: Path,
+    text: Path,
+    max_kl: float,
+    max_generation_kl: float,
+    min_part_sqnr_db: float,
+    answers: list[Answer],
+    brief: bool,
+    output: Path,
+    threads: int = 1,
+) -> None:
+    """`brief` scores the fewest positions, plays one scenario and asks only configured prompts."""
+    model, tokenizer = Model(twin), Tokenizer(twin)
+    tokens, context = _evaluation_tokens(model, tokenizer, text), model.capacity + 1
+    scored = tokens[: MIN_POSITIONS if brief else _MAX_POSITIONS]
+    size = min(_TEXT_WINDOW, model.capacity - 1)
+    texts = [scored[start : start + size] for start in range(0, len(scored), size)]
+    cases = scenarios(model.window, model.capacity)
+    if brief:
+        cases = [case for case in cases if case.name == SECOND_TURN] or cases[:1]
+    if not cases:
+        raise BuildError(
+            f"A context of {context} is too short to test generation in. Raise context_length, or"
+            " set validation.twin to false."
+        )
+    # Every scenario is a prefix of one conversation, so one float pass serves them all.
+    rows = sorted({row for case in cases for row in case.rows})
+    conversation = np.resize(tokens, rows[-1] + 1).tolist()
+    forced, *floats = float_logits(
+        checkpoint,
+        [conversation, *texts],
+        [rows, *(range(len(window)) for window in texts)],
+        context,
+        threads,
+    )
+    by_row = dict(zip(rows, forced, strict=True))
+    checks = [
+        _held_out(scored, calibration),
+        _quality(model, texts, floats, max_kl),
+        *_generation(model, cases, conversation, by_row, max_generation_kl),
+    ]
+    if answers or not brief:
+        checks.append(_answers(model, tokenizer, checkpoint, answers))
+    if brief:
+        skipped = "the other scenarios" + ("" if answers else " and the sample reply")
+        checks.append(
+            not_run("full_depth", LEVEL, f"validation.depth is brief: it skips {skipped}.")
+        )
+    window = np.resize(tokens, model.window + 1).tolist()
+    del model, floats
+    checks.append(parts.agreement(graphs, checkpoint, window, context, min_part_sqnr_db))
+    write_checks(output, checks)
