@@ -16,7 +16,10 @@ from measure import REPOSITORY, measure, print_table, snakemake
 TOTAL_BYTES = 2_500_000_000
 RATIO, ALLOWANCE_SECONDS, MAX_PRIVATE_MB = 1.5, 15, 500
 # Llama 3.2 3B's layers, vocabulary, context and window. Only the weights are narrow.
-_WRITE_TOY = "from support.toys import *; write_toy('toy', 'llama3', num_hidden_layers=28, vocab_size=128256)"
+_WRITE_TOY = (
+    "from support import toys;"
+    " toys.write_toy('toy', 'llama3', num_hidden_layers=28, vocab_size=128256)"
+)
 _TOY = {
     "source": "local",
     "checkpoint": "toy",

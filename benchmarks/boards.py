@@ -102,7 +102,7 @@ class Bench:
             str(emulated),
             *sizes,
         ]
-        site = site_of(next(self._packages.glob("[0-9a-f]*")))
+        site = site_of(next(self._packages.glob("litert-*")))
         return measure(command, self._emptied(), {"PYTHONPATH": str(site)})
 
 

@@ -1,7 +1,5 @@
 # Context binaries of any source -> a staged ONNX Runtime GenAI bundle.
-#
-# Needs   a folder of context binaries, the checkpoint's config and its tokenizer files
-# Leaves  build/assemble/
+# It needs a folder of context binaries, the checkpoint's config and its tokenizer files.
 
 
 def binaries(entry):
@@ -18,9 +16,9 @@ rule inspect:
     log:
         f"logs/inspect/{FOR_CHIP}.log",
     params:
-        call=call("qnn.inspect:inspect_all", "utility"),
+        settings("utility"),
     shell:
-        STEP + "--binaries {input.binaries:q}"
+        STEP + "qnn.inspect:inspect_all {params:q} --binaries {input.binaries:q}"
 
 
 rule layout:
@@ -33,9 +31,10 @@ rule layout:
     log:
         f"logs/layout/{FOR_CHIP}.log",
     params:
-        call=call("llm.fit:write_layout", "checkpoint", context_length="chosen_context"),
+        settings("checkpoint context_length=chosen_context"),
     shell:
-        STEP + "--metadata {input.metadata:q} --checkpoint {input.checkpoint:q}"
+        STEP + "llm.fit:write_layout {params:q} --metadata {input.metadata:q} "
+        "--checkpoint {input.checkpoint:q}"
 
 
 rule wrap:
@@ -46,10 +45,8 @@ rule wrap:
         directory(f"build/wrap/{FOR_CHIP}"),
     log:
         f"logs/wrap/{FOR_CHIP}.log",
-    params:
-        call=call("genai.wrappers:write_wrappers"),
     shell:
-        STEP + "--layout {input.layout:q}"
+        STEP + "genai.wrappers:write_wrappers --layout {input.layout:q}"
 
 
 rule cpu_stages:
@@ -63,10 +60,10 @@ rule cpu_stages:
     log:
         f"logs/cpu_stages/{FOR_CHIP}.log",
     params:
-        call=call("genai.stages:write_stages", "checkpoint"),
+        settings("checkpoint"),
     shell:
-        STEP + "--layout {input.layout:q} --checkpoint {input.checkpoint:q} "
-        "--tokenizer {input.tokenizer:q}"
+        STEP + "genai.stages:write_stages {params:q} --layout {input.layout:q} "
+        "--checkpoint {input.checkpoint:q} --tokenizer {input.tokenizer:q}"
 
 
 rule genai_config:
@@ -80,10 +77,10 @@ rule genai_config:
     log:
         f"logs/genai_config/{FOR_CHIP}.log",
     params:
-        call=call("genai.genai_config:write_config", "runtime"),
+        settings("runtime"),
     shell:
-        STEP + "--layout {input.layout:q} --tokenizer {input.tokenizer:q} "
-        "--stages {input.stages:q}"
+        STEP + "genai.genai_config:write_config {params:q} --layout {input.layout:q} "
+        "--tokenizer {input.tokenizer:q} --stages {input.stages:q}"
 
 
 rule assemble:
@@ -102,17 +99,11 @@ rule assemble:
     log:
         f"logs/assemble/{NAMED}.log",
     params:
-        call=call(
-            "genai.assemble:assemble",
-            "with_notices.checkpoint",
-            "chip",
-            "settings",
-            name="title",
-            source="provenance",
-            also=["tools"],
+        settings(
+            "checkpoint=with_notices.checkpoint chip settings name=title source=provenance +tools"
         ),
     shell:
-        STEP + "--binaries {input.binaries:q} --metadata {input.metadata:q} "
-        "--layout {input.layout:q} --wrappers {input.wrappers:q} "
+        STEP + "genai.assemble:assemble {params:q} --binaries {input.binaries:q} "
+        "--metadata {input.metadata:q} --layout {input.layout:q} --wrappers {input.wrappers:q} "
         "--stages {input.stages:q} --genai-config {input.genai_config:q} "
         "--tokenizer {input.tokenizer:q} --checkpoint {input.checkpoint:q}"

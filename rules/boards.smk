@@ -1,7 +1,5 @@
 # ONNX or LiteRT model -> a staged bundle, and the results that it is to match.
-#
-# Needs   a model file and, to quantise it, calibration samples
-# Leaves  build/assemble_{onnx,litert}/, build/record_{onnx,litert}/
+# It needs a model file and, to quantise it, calibration samples.
 
 PREPARED = "{model}-{precision}-{key}"
 BOARD = "{model}-{precision}-{chip}-{key}"
@@ -27,21 +25,10 @@ rule prepare_onnx:
     resources:
         mem_mb=memory(800, folder=6),
     params:
-        call=call(
-            "boards.onnx.prepare:prepare",
-            "folder",
-            "file",
-            "shapes",
-            "precision",
-            "per_channel",
-            "quantized_io",
-            "calibrating.calibration",
-            "calibrating.preprocessing",
-            "calibrating.hold_out",
-            "calibrating.ranges",
-        ),
+        settings("folder file shapes precision per_channel quantized_io calibrating"),
     shell:
-        STEP + "--folder {input.folder:q} --masks-like {input.masks_like:q}"
+        STEP + "boards.onnx.prepare:prepare {params:q} --folder {input.folder:q} "
+        "--masks-like {input.masks_like:q}"
 
 
 rule compile_onnx:
@@ -57,9 +44,9 @@ rule compile_onnx:
     resources:
         mem_mb=memory(800, prepared=12),
     params:
-        call=call("boards.onnx.compile:compile_model", "chip", "allow_cpu_fallback"),
+        settings("chip allow_cpu_fallback"),
     shell:
-        STEP + "--prepared {input.prepared:q}"
+        STEP + "boards.onnx.compile:compile_model {params:q} --prepared {input.prepared:q}"
 
 
 rule compile_on_hub:
@@ -74,15 +61,9 @@ rule compile_on_hub:
         f"logs/compile_on_hub/{BOARD}.tsv"
     localrule: True
     params:
-        call=call(
-            "boards.onnx.hub_compile:compile_model",
-            "chip",
-            options="hub_options",
-            unkeyed={"name": "name", "earlier": "earlier_compiles"},
-            code=False,
-        ),
+        settings("chip options=hub_options", unkeyed="name earlier=earlier_compiles", code=False),
     shell:
-        STEP + "--prepared {input.prepared:q}"
+        STEP + "boards.onnx.hub_compile:compile_model {params:q} --prepared {input.prepared:q}"
 
 
 rule assemble_onnx:
@@ -98,18 +79,10 @@ rule assemble_onnx:
     resources:
         mem_mb=memory(500, compiled=4),
     params:
-        call=call(
-            "boards.onnx.assemble:assemble",
-            "label",
-            "io",
-            "embed",
-            "provider_options",
-            unkeyed={"sdk": "sdk"},
-            also=["tools"],
-        ),
+        settings("label io embed provider_options +tools", unkeyed="sdk"),
     shell:
-        STEP + "--prepared {input.prepared:q} --compiled {input.compiled:q} "
-        "--checkpoint {input.checkpoint:q}"
+        STEP + "boards.onnx.assemble:assemble {params:q} --prepared {input.prepared:q} "
+        "--compiled {input.compiled:q} --checkpoint {input.checkpoint:q}"
 
 
 rule record_onnx:
@@ -123,20 +96,9 @@ rule record_onnx:
     resources:
         mem_mb=memory(800, folder=6),
     params:
-        call=call(
-            "boards.onnx.record:record",
-            "shapes",
-            "folder",
-            "file",
-            "precision",
-            "data",
-            "preprocessing",
-            "validation.samples",
-            "gates",
-            calibration="held_out",
-        ),
+        settings("shapes folder file precision evaluating gates"),
     shell:
-        STEP + "--folder {input.folder:q}"
+        STEP + "boards.onnx.record:record {params:q} --folder {input.folder:q}"
 
 
 rule prepare_litert:
@@ -153,18 +115,10 @@ rule prepare_litert:
     resources:
         mem_mb=memory(800, folder=8),
     params:
-        call=call(
-            "boards.litert.prepare:prepare",
-            "folder",
-            "file",
-            "precision",
-            "calibrating.calibration",
-            "calibrating.preprocessing",
-            "calibrating.hold_out",
-            "calibrating.ranges",
-        ),
+        settings("folder file precision calibrating"),
     shell:
-        STEP + "--environment {input.environment:q} --folder {input.folder:q}"
+        STEP + "boards.litert.prepare:prepare {params:q} --environment {input.environment:q} "
+        "--folder {input.folder:q}"
 
 
 rule compile_litert:
@@ -181,9 +135,11 @@ rule compile_litert:
     resources:
         mem_mb=memory(800, prepared=12),
     params:
-        call=call("boards.litert.compile:compile_model", "chip", "allow_cpu_fallback"),
+        settings("chip allow_cpu_fallback"),
     shell:
-        STEP + "--environment {input.environment:q} --prepared {input.prepared:q}"
+        STEP
+        + "boards.litert.compile:compile_model {params:q} --environment {input.environment:q} "
+        "--prepared {input.prepared:q}"
 
 
 rule assemble_litert:
@@ -200,10 +156,11 @@ rule assemble_litert:
     resources:
         mem_mb=memory(500, compiled=4),
     params:
-        call=call("boards.litert.assemble:assemble", "label", also=["tools"]),
+        settings("label +tools"),
     shell:
-        STEP + "--environment {input.environment:q} --prepared {input.prepared:q} "
-        "--compiled {input.compiled:q} --checkpoint {input.checkpoint:q}"
+        STEP + "boards.litert.assemble:assemble {params:q} --environment {input.environment:q} "
+        "--prepared {input.prepared:q} --compiled {input.compiled:q} "
+        "--checkpoint {input.checkpoint:q}"
 
 
 rule record_litert:
@@ -219,17 +176,7 @@ rule record_litert:
     resources:
         mem_mb=memory(800, folder=8),
     params:
-        call=call(
-            "boards.litert.record:record",
-            "folder",
-            "file",
-            "precision",
-            "data",
-            "preprocessing",
-            "validation.samples",
-            "gates",
-            calibration="held_out",
-        ),
+        settings("folder file precision evaluating gates"),
     shell:
-        STEP + "--environment {input.environment:q} --folder {input.folder:q} "
-        "--bundle {input.bundle:q}"
+        STEP + "boards.litert.record:record {params:q} --environment {input.environment:q} "
+        "--folder {input.folder:q} --bundle {input.bundle:q}"

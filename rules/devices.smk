@@ -1,7 +1,5 @@
 # Staged bundle -> results from devices, and kits for devices out of reach.
-#
-# Needs   a staged bundle, and recorded results to compare it with
-# Leaves  build/check_device/, build/kit/
+# It needs a staged bundle, and recorded results to compare it with.
 
 ON_DEVICE = "{name}-{device}-{key}"
 KIT = "{name}-{platform}-{key}"
@@ -27,9 +25,9 @@ rule record_replay:
     resources:
         mem_mb=memory(800, twin=1.5),
     params:
-        call=call("devices.walk:record", min_sqnr_db="validation.min_replay_sqnr_db"),
+        settings("min_sqnr_db=min_replay_sqnr_db"),
     shell:
-        STEP + "--bundle {input.bundle:q} --twin {input.twin:q}"
+        STEP + "devices.walk:record {params:q} --bundle {input.bundle:q} --twin {input.twin:q}"
 
 
 rule board_replay:
@@ -41,10 +39,8 @@ rule board_replay:
         directory(f"build/board_replay/{NAMED}"),
     log:
         f"logs/board_replay/{NAMED}.log",
-    params:
-        call=call("boards.replay_cases:write"),
     shell:
-        STEP + "--bundle {input.bundle:q} --recorded {input.recorded:q}"
+        STEP + "boards.replay_cases:write --bundle {input.bundle:q} --recorded {input.recorded:q}"
 
 
 rule check_device:
@@ -63,22 +59,13 @@ rule check_device:
     resources:
         mem_mb=memory(1000),
     params:
-        call=call(
-            "devices.check:check",
-            "chip",
-            "brought_back",
-            "packages",
-            "performance_modes",
-            scripts="device_scripts",
-            settings="device_settings",
-            name="device",
-            device="connection",
-            sdk="adb_sdk",
-            before=before.require_device,
+        settings(
+            "chip brought_back packages performance_modes scripts=device_scripts settings=device_settings name=device device=connection sdk=adb_sdk",
+            first=require_device,
         ),
     shell:
-        STEP + "--bundle {input.bundle:q} --recorded {input.recorded:q} "
-        "--replay {input.replay:q}"
+        STEP + "devices.check:check {params:q} --bundle {input.bundle:q} "
+        "--recorded {input.recorded:q} --replay {input.replay:q}"
 
 
 rule download_wheels:
@@ -89,11 +76,9 @@ rule download_wheels:
         f"logs/download_wheels/{WHEELS}.log",
     localrule: True
     params:
-        call=call(
-            "devices.kit:download_wheels", "platform", "python", lock="wheel_lock", code=False
-        ),
+        settings("platform python lock=wheel_lock", code=False),
     shell:
-        STEP
+        STEP + "devices.kit:download_wheels {params:q}"
 
 
 rule kit:
@@ -108,16 +93,9 @@ rule kit:
     log:
         f"logs/kit/{KIT}.log",
     params:
-        call=call(
-            "devices.kit:write_kit",
-            "runner",
-            "platform",
-            "pythons",
-            "packages",
-            "performance_modes",
-            scripts="device_scripts",
-            settings="device_settings",
+        settings(
+            "runner platform pythons packages performance_modes scripts=device_scripts settings=device_settings"
         ),
     shell:
-        STEP + "--bundle {input.bundle:q} --recorded {input.recorded:q} "
-        "--replay {input.replay:q} --wheels {input.wheels:q}"
+        STEP + "devices.kit:write_kit {params:q} --bundle {input.bundle:q} "
+        "--recorded {input.recorded:q} --replay {input.replay:q} --wheels {input.wheels:q}"

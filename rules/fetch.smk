@@ -1,7 +1,5 @@
 # What comes from elsewhere: Python environments, checkpoints and their tokenizer files.
-#
-# Needs   the package index and Hugging Face, or their caches
-# Leaves  build/environment/, build/fetch/, build/tokenizer/
+# It needs the package index and Hugging Face, or their caches.
 
 ENVIRONMENT = "{environment}-{key}"
 
@@ -27,9 +25,9 @@ rule environment:
         f"logs/environment/{ENVIRONMENT}.log",
     localrule: True
     params:
-        call=call("fetch.environments:create", "lock", also=["interpreter"], code=False),
+        settings("lock +interpreter", code=False),
     shell:
-        STEP
+        STEP + "fetch.environments:create {params:q}"
 
 
 rule fetch:
@@ -42,17 +40,9 @@ rule fetch:
         f"logs/fetch/{MODEL}.tsv"
     localrule: True
     params:
-        call=call(
-            "fetch.huggingface:fetch",
-            "repository",
-            "commit",
-            "weights",
-            file="remote_file",
-            code=False,
-            before=before.refuse_unsupported,
-        ),
+        settings("repository commit weights file=remote_file", code=False, first=refuse_unsupported),
     shell:
-        STEP
+        STEP + "fetch.huggingface:fetch {params:q}"
 
 
 rule tokenizer:
@@ -64,6 +54,6 @@ rule tokenizer:
     log:
         f"logs/tokenizer/{MODEL}.log",
     params:
-        call=call("genai.tokenizer_files:write", "checkpoint"),
+        settings("checkpoint"),
     shell:
-        STEP + "--checkpoint {input.checkpoint:q}"
+        STEP + "genai.tokenizer_files:write {params:q} --checkpoint {input.checkpoint:q}"

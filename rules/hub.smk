@@ -1,7 +1,5 @@
 # An AI Hub export, a published archive or the user's own files -> context binaries.
-#
-# Needs   an AI Hub token (export, adopt), the network (download), or a folder or zip
-# Leaves  build/collect/, a folder of context binaries, and journals/*.json
+# It needs an AI Hub token (export, adopt), the network (download), or a folder or zip.
 #
 # Snakemake deletes a rule's output before it runs. So where a result costs hours, the output is
 # only receipt.json. The result lies beside it in kept/, and if that is there the step returns at
@@ -30,15 +28,9 @@ rule export:
     resources:
         mem_mb=memory("export_mb"),
     params:
-        call=call(
-            "hub.export:export",
-            "request",
-            unkeyed={"waived": "waive"},
-            code=False,
-            before=before.require_ai_hub,
-        ),
+        settings("request", unkeyed="waived=waive", code=False, first=require_ai_hub),
     shell:
-        STEP + "--environment {input.environment:q}"
+        STEP + "hub.export:export {params:q} --environment {input.environment:q}"
 
 
 rule adopt:
@@ -47,13 +39,11 @@ rule adopt:
         f"build/adopt/{MODEL}/receipt.json",
     log:
         f"logs/adopt/{MODEL}.log",
-    benchmark:
-        f"logs/adopt/{MODEL}.tsv"
     localrule: True
     params:
-        call=call("hub.export:adopt", "job_ids", code=False, before=before.require_ai_hub),
+        settings("job_ids", code=False, first=require_ai_hub),
     shell:
-        STEP
+        STEP + "hub.export:adopt {params:q}"
 
 
 rule download:
@@ -68,9 +58,9 @@ rule download:
         f"logs/download/{FOR_CHIP}.tsv"
     localrule: True
     params:
-        call=call("hub.prebuilt:fetch", "asset", code=False, before=before.hold_to_checksum),
+        settings("asset", code=False, first=hold_to_checksum),
     shell:
-        STEP + "--environment {input.environment:q}"
+        STEP + "hub.prebuilt:fetch {params:q} --environment {input.environment:q}"
 
 
 rule collect:
@@ -82,9 +72,9 @@ rule collect:
     log:
         f"logs/collect/{FOR_CHIP}.log",
     params:
-        call=call("hub.collect:collect", "member", "borrowed", source="delivery"),
+        settings("member borrowed source=delivery"),
     shell:
-        STEP + "--source {input.source:q}"
+        STEP + "hub.collect:collect {params:q} --source {input.source:q}"
 
 
 rule model_files:
@@ -96,6 +86,6 @@ rule model_files:
     log:
         f"logs/model_files/{MODEL}.log",
     params:
-        call=call("hub.collect:model_files", "member", source="beside"),
+        settings("member source=beside"),
     shell:
-        STEP + "--source {input.source:q}"
+        STEP + "hub.collect:model_files {params:q} --source {input.source:q}"

@@ -1,7 +1,5 @@
 # `source: local`: checkpoint -> quantised graphs -> context binaries, and the twin.
-#
-# Needs   a checkpoint and its tokenizer files
-# Leaves  build/gather/, a folder of context binaries, and build/twin/
+# It needs a checkpoint and its tokenizer files.
 
 QUANTIZED = "{model}-{precision}-ctx{context_length}-{key}"
 SHAPED = "{model}-{precision}-ctx{context_length}-window{prompt_window}-{key}"
@@ -23,16 +21,9 @@ checkpoint split:
         f"logs/split/{SHAPED}.log",
     priority: 2  # it finds a bad checkpoint before any slow step starts
     params:
-        call=call(
-            "llm.graphs.split:split",
-            "checkpoint",
-            "precision",
-            "context_length",
-            "prompt_window",
-            "layers_per_part",
-        ),
+        settings("checkpoint precision context_length prompt_window layers_per_part"),
     shell:
-        STEP + "--checkpoint {input.checkpoint:q}"
+        STEP + "llm.graphs.split:split {params:q} --checkpoint {input.checkpoint:q}"
 
 
 rule calibration_tokens:
@@ -44,15 +35,9 @@ rule calibration_tokens:
     log:
         f"logs/calibration_tokens/{MODEL}.log",
     params:
-        call=call(
-            "genai.calibration_tokens:write_tokens",
-            "chats",
-            text="calibration",
-            length="calibration_length",
-            total="calibration_tokens",
-        ),
+        settings("chats text=calibration length=calibration_length total=calibration_tokens"),
     shell:
-        STEP + "--tokenizer {input.tokenizer:q}"
+        STEP + "genai.calibration_tokens:write_tokens {params:q} --tokenizer {input.tokenizer:q}"
 
 
 rule quantize:
@@ -70,15 +55,10 @@ rule quantize:
     resources:
         mem_mb=memory(1000, checkpoint=0.6),
     params:
-        call=call(
-            "llm.quantize.quantizer:quantize",
-            "checkpoint",
-            "precision",
-            "context_length",
-            "block_scales",
-        ),
+        settings("checkpoint precision context_length block_scales"),
     shell:
-        STEP + "--checkpoint {input.checkpoint:q} --tokens {input.tokens:q}"
+        STEP + "llm.quantize.quantizer:quantize {params:q} --checkpoint {input.checkpoint:q} "
+        "--tokens {input.tokens:q}"
 
 
 rule write_graphs:
@@ -90,12 +70,11 @@ rule write_graphs:
         directory(f"build/write_graphs/{SHAPED}"),
     log:
         f"logs/write_graphs/{SHAPED}.log",
-    benchmark:
-        f"logs/write_graphs/{SHAPED}.tsv"
     params:
-        call=call("llm.graphs.writer:write_graphs", "context_length", "prompt_window"),
+        settings("context_length prompt_window"),
     shell:
-        STEP + "--quantized {input.quantized:q} --split {input.split:q}"
+        STEP + "llm.graphs.writer:write_graphs {params:q} --quantized {input.quantized:q} "
+        "--split {input.split:q}"
 
 
 rule compile:
@@ -112,9 +91,10 @@ rule compile:
     resources:
         mem_mb=memory(700, graphs=8, largest="*.data"),
     params:
-        call=call("llm.graphs.compile:compile_part", "chip"),
+        settings("chip"),
     shell:
-        STEP + "--graphs {input.graphs:q} --part {wildcards.part:q}"
+        STEP + "llm.graphs.compile:compile_part {params:q} --graphs {input.graphs:q} "
+        "--part {wildcards.part:q}"
 
 
 rule gather:
@@ -127,9 +107,9 @@ rule gather:
         f"logs/gather/{COMPILED}.log",
     localrule: True
     params:
-        call=call("llm.graphs.binaries:gather", also=["shared"]),
+        settings("+shared"),
     shell:
-        STEP + "--parts {input.parts:q}"
+        STEP + "llm.graphs.binaries:gather {params:q} --parts {input.parts:q}"
 
 
 rule twin:
@@ -143,10 +123,10 @@ rule twin:
     log:
         f"logs/twin/{SHAPED}.log",
     params:
-        call=call("genai.twin:write_twin", "checkpoint"),
+        settings("checkpoint"),
     shell:
-        STEP + "--graphs {input.graphs:q} --checkpoint {input.checkpoint:q} "
-        "--tokenizer {input.tokenizer:q}"
+        STEP + "genai.twin:write_twin {params:q} --graphs {input.graphs:q} "
+        "--checkpoint {input.checkpoint:q} --tokenizer {input.tokenizer:q}"
 
 
 rule record:
@@ -159,7 +139,5 @@ rule record:
         f"logs/record/{SHAPED}.log",
     resources:
         mem_mb=memory(800, twin=1.2),
-    params:
-        call=call("validate.expected:record"),
     shell:
-        STEP + "--twin {input.twin:q}"
+        STEP + "validate.expected:record --twin {input.twin:q}"

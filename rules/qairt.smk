@@ -1,7 +1,5 @@
 # Static ONNX model -> context binary, with the programs of the QAIRT SDK.
-#
-# Needs   the SDK at qnn_sdk_root, and the float model: the SDK quantises for itself
-# Leaves  build/qairt_context/
+# It needs the SDK at qnn_sdk_root, and the float model: the SDK quantises for itself.
 
 
 def qairt_model(entry):
@@ -17,15 +15,9 @@ rule qairt_inputs:
     log:
         f"logs/qairt_inputs/{PREPARED}.log",
     params:
-        call=call(
-            "boards.qairt.chain:write_inputs",
-            "precision",
-            "calibrating.calibration",
-            "calibrating.preprocessing",
-            "calibrating.hold_out",
-        ),
+        settings("precision calibrating"),
     shell:
-        STEP + "--prepared {input.prepared:q}"
+        STEP + "boards.qairt.chain:write_inputs {params:q} --prepared {input.prepared:q}"
 
 
 rule qairt_convert:
@@ -42,17 +34,13 @@ rule qairt_convert:
     resources:
         mem_mb=memory(2000),
     params:
-        call=call(
-            "boards.qairt.chain:convert",
-            "chip",
-            "precision",
-            "per_channel",
-            route="qairt_route",
-            sdk="toolchain",
-            unkeyed={"python": "qairt_python"},
+        settings(
+            "chip precision per_channel route=qairt_route sdk=toolchain",
+            unkeyed="python=qairt_python",
         ),
     shell:
-        STEP + "--prepared {input.prepared:q} --inputs {input.inputs:q}"
+        STEP + "boards.qairt.chain:convert {params:q} --prepared {input.prepared:q} "
+        "--inputs {input.inputs:q}"
 
 
 rule qairt_quantize:
@@ -64,20 +52,13 @@ rule qairt_quantize:
         directory(f"build/qairt_quantize/{BOARD}"),
     log:
         f"logs/qairt_quantize/{BOARD}.log",
-    benchmark:
-        f"logs/qairt_quantize/{BOARD}.tsv"
     resources:
         mem_mb=memory(2000),
     params:
-        call=call(
-            "boards.qairt.chain:quantize",
-            "precision",
-            "per_channel",
-            sdk="toolchain",
-            unkeyed={"python": "qairt_python"},
-        ),
+        settings("precision per_channel sdk=toolchain", unkeyed="python=qairt_python"),
     shell:
-        STEP + "--converted {input.converted:q} --inputs {input.inputs:q}"
+        STEP + "boards.qairt.chain:quantize {params:q} --converted {input.converted:q} "
+        "--inputs {input.inputs:q}"
 
 
 rule qairt_model_library:
@@ -91,11 +72,9 @@ rule qairt_model_library:
     resources:
         mem_mb=memory(2000),
     params:
-        call=call(
-            "boards.qairt.chain:model_library", sdk="toolchain", unkeyed={"python": "qairt_python"}
-        ),
+        settings("sdk=toolchain", unkeyed="python=qairt_python"),
     shell:
-        STEP + "--converted {input.converted:q}"
+        STEP + "boards.qairt.chain:model_library {params:q} --converted {input.converted:q}"
 
 
 rule qairt_context:
@@ -111,11 +90,6 @@ rule qairt_context:
     resources:
         mem_mb=memory(2000),
     params:
-        call=call(
-            "boards.qairt.chain:context",
-            "chip",
-            sdk="toolchain",
-            unkeyed={"python": "qairt_python"},
-        ),
+        settings("chip sdk=toolchain", unkeyed="python=qairt_python"),
     shell:
-        STEP + "--model {input.model:q}"
+        STEP + "boards.qairt.chain:context {params:q} --model {input.model:q}"

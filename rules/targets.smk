@@ -1,7 +1,4 @@
-# The targets that users name.
-#
-# Needs   the receipts of rules/publish.smk, which does the work
-# Leaves  nothing of its own
+# The targets that users name. rules/publish.smk does the work.
 #
 # Snakemake deletes a rule's `output` before the job runs and again when it fails, which would take
 # the last good bundle away. So these rules have no command and claim their path as `log`: it can
@@ -9,43 +6,35 @@
 # target's own inputs for missing files, so each lists all whose loss must be made good.
 
 
-def checked(entry):
-    return [delivery(entry), rules.gate]
-
-
 def published(entry):
-    return [checked(entry), rules.publish]
+    return [delivery(entry), rules.gate, (rules.publish, entry.to("assets/{name}"))]
 
 
 def archived(entry):
-    return [published(entry), rules.publish_archive]
+    return ([published, (rules.publish, entry.to("dist/{name}.tar"))], entry)
 
 
 def twin_of(entry):
     if entry.source != "local":
         raise entry.refusal("it has no twin; only `source: local` makes one.")
-    return rules.publish_twin
+    return (rules.publish, entry.to("twins/{name}"))
 
 
 def report_of(entry, report):
-    device = entry.device_of(report)
-    return [delivery(entry), (rules.gate_device, device)] if device else checked(entry)
+    return [delivery(entry), (rules.gate, entry.behind(report))]
 
 
 def kit_of(entry, platform):
-    return [delivery(entry), (rules.publish_kit, entry.kit(platform))]
+    return [delivery(entry), (rules.publish, entry.kit(platform).to("kits/{name}-{platform}"))]
 
 
 def everything(entry):
-    return [
-        archived(entry),
-        entry.source == "local" and rules.publish_twin,
-        [(rules.gate_device, entry.on(device)) for device in flow.config.devices],
-        [kit_of(entry, platform) for platform in entry.kit_locks],
-    ]
+    devices = [report_of(entry, f"devices/{name}.json") for name in flow.config.devices]
+    kits = [kit_of(entry, platform) for platform in entry.kit_locks]
+    return [archived, entry.source == "local" and twin_of, devices, kits]
 
 
-flow.everything, flow.released = everything, rules.publish_checksums
+flow.everything, flow.released = everything, rules.publish
 
 
 rule help:
@@ -64,8 +53,6 @@ rule assets:
         flow.target("assets/{name}", published),
     log:
         "assets/{name}",
-    wildcard_constraints:
-        name=NAME_PATTERN,
 
 
 rule twins:
@@ -74,8 +61,6 @@ rule twins:
         flow.target("twins/{name}", twin_of),
     log:
         "twins/{name}",
-    wildcard_constraints:
-        name=NAME_PATTERN,
 
 
 rule reports:
@@ -84,8 +69,6 @@ rule reports:
         flow.target("reports/{name}/{report}", report_of),
     log:
         "reports/{name}/{report}",
-    wildcard_constraints:
-        name=NAME_PATTERN,
 
 
 rule kits:
@@ -95,7 +78,6 @@ rule kits:
     log:
         "kits/{name}-{platform}",
     wildcard_constraints:
-        name=NAME_PATTERN,
         platform=r"\w+",
 
 

@@ -1,7 +1,6 @@
 # Staged bundle -> check results -> one verdict, and the page that shows it.
-#
-# Needs   a staged bundle, and recorded results to compare it with
-# Leaves  build/summarize/, build/page/. A failed check is a result, not a failed job
+# It needs a staged bundle, and recorded results to compare it with. A failed check is a
+# result, not a failed job, and it runs again in the next build.
 #
 # The emulator gets an entry's `trial`: the same bundle without the settings that cannot change a
 # number, and without weight sharing, which it cannot load.
@@ -42,14 +41,9 @@ rule check_structure:
     log:
         f"logs/check_structure/{NAMED}.log",
     params:
-        call=call(
-            "validate.structure_level:check_structure",
-            "validation.max_memory_mb",
-            "sdk",
-            before=before.forget_failure,
-        ),
+        settings("max_memory_mb sdk"),
     shell:
-        STEP + "--bundle {input.bundle:q}"
+        STEP + "validate.structure_level:check_structure {params:q} --bundle {input.bundle:q}"
 
 
 rule check_twin:
@@ -69,20 +63,13 @@ rule check_twin:
     resources:
         mem_mb=memory(1500, twin=1.2),
     params:
-        call=call(
-            "validate.twin_level:check",
-            "checkpoint",
-            "brief",
-            "validation.max_kl",
-            "validation.max_generation_kl",
-            "validation.min_part_sqnr_db",
-            "validation.answers",
-            text="evaluation",
-            before=before.forget_failure,
+        settings(
+            "checkpoint brief max_kl max_generation_kl min_part_sqnr_db answers text=evaluation"
         ),
     shell:
-        STEP + "--twin {input.twin:q} --graphs {input.graphs:q} "
-        "--checkpoint {input.checkpoint:q} --calibration {input.calibration:q}"
+        STEP + "validate.twin_level:check {params:q} --twin {input.twin:q} "
+        "--graphs {input.graphs:q} --checkpoint {input.checkpoint:q} "
+        "--calibration {input.calibration:q}"
 
 
 rule check_emulator:
@@ -99,16 +86,10 @@ rule check_emulator:
     resources:
         mem_mb=memory(800, bundle=2),
     params:
-        call=call(
-            "validate.emulator_level:check",
-            "scripts",
-            max_kl="validation.max_emulator_kl",
-            shipped="ships_unshared",
-            answers="emulator_answers",
-            before=before.forget_failure,
-        ),
+        settings("scripts max_kl=max_emulator_kl shipped=ships_unshared answers=emulator_answers"),
     shell:
-        STEP + "--bundle {input.bundle:q} --expected {input.expected:q}"
+        STEP + "validate.emulator_level:check {params:q} --bundle {input.bundle:q} "
+        "--expected {input.expected:q}"
 
 
 rule check_first_layers:
@@ -126,16 +107,10 @@ rule check_first_layers:
     resources:
         mem_mb=memory(700, graphs=8, largest="*.data"),
     params:
-        call=call(
-            "validate.parts:emulate_sample",
-            "checkpoint",
-            "chip",
-            min_sqnr_db="validation.min_emulator_sqnr_db",
-            before=before.forget_failure,
-        ),
+        settings("checkpoint chip min_sqnr_db=min_emulator_sqnr_db"),
     shell:
-        STEP + "--graphs {input.graphs:q} --checkpoint {input.checkpoint:q} "
-        "--tokenizer {input.tokenizer:q}"
+        STEP + "validate.parts:emulate_sample {params:q} --graphs {input.graphs:q} "
+        "--checkpoint {input.checkpoint:q} --tokenizer {input.tokenizer:q}"
 
 
 rule check_board:
@@ -153,15 +128,10 @@ rule check_board:
     resources:
         mem_mb=memory(800, bundle=4),
     params:
-        call=call(
-            "boards.emulate:check",
-            "scripts",
-            settings="emulator_settings",
-            before=before.forget_failure,
-        ),
+        settings("scripts settings=emulator_settings"),
     shell:
-        STEP + "--bundle {input.bundle:q} --recorded {input.recorded:q} "
-        "--environment {input.environment:q}"
+        STEP + "boards.emulate:check {params:q} --bundle {input.bundle:q} "
+        "--recorded {input.recorded:q} --environment {input.environment:q}"
 
 
 rule summarize:
@@ -175,14 +145,10 @@ rule summarize:
         f"logs/summarize/{NAMED}.log",
     localrule: True
     params:
-        call=call(
-            "bundle.results:summarize",
-            "skipped",
-            "validation.require",
-            before=before.forget_failure,
-        ),
+        settings("skipped require"),
     shell:
-        STEP + "--bundle {input.bundle:q} --results {input.results:q}"
+        STEP + "bundle.results:summarize {params:q} --bundle {input.bundle:q} "
+        "--results {input.results:q}"
 
 
 rule page:
@@ -197,6 +163,7 @@ rule page:
         f"logs/page/{NAMED}.log",
     localrule: True
     params:
-        call=call("report.page:write_page", "transports", "emulators"),
+        settings("transports emulators"),
     shell:
-        STEP + "--summary {input.summary:q} --bundle {input.bundle:q} " "--layers {input.layers:q}"
+        STEP + "report.page:write_page {params:q} --summary {input.summary:q} "
+        "--bundle {input.bundle:q} --layers {input.layers:q}"

@@ -8,6 +8,8 @@ from npu_assets.base import files
 from support.projects import TOY, Project
 from support.toys import write_toy
 
+pytest_plugins = ["support.device_fixtures", "support.hub_fixtures"]
+
 # Tests start hundreds of short processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["QAIHUB_CLIENT_INI"] = "/nonexistent/client.ini"  # never a developer's real account

@@ -1,10 +1,5 @@
-import contextlib
-
 import pytest
 
-from npu_assets.config.load import load_config
-from npu_assets.flow.environment import plan_environment
-from npu_assets.flow.planner import Planner
 from support import board_rig as rig
 from support.projects import Project
 
@@ -14,10 +9,11 @@ def litert(once):
     """LiteRT's packages, installed as the workflow does it."""
 
     def install(folder):
-        with contextlib.chdir(folder):
-            rig.run_step(plan_environment(Planner(load_config(), executing=False), "litert"))
+        (folder / "net.tflite").touch()
+        Project(folder).configure({"lite": {**rig.LITE, "calibration": None}})
+        Project(folder).build("assets/lite", "--until", "environment")
 
-    return next(once("litert", install).glob("build/environment/[0-9a-f]*"))
+    return next(once("litert", install).glob("build/environment/litert-*"))
 
 
 @pytest.fixture(scope="session")
@@ -33,8 +29,7 @@ def boards(once, litert):
 
 
 @pytest.fixture
-def bench(tmp_path, litert, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "locks"))
+def bench(tmp_path, litert):
     (folder := tmp_path / "a bench").mkdir()
     rig.write_inputs(folder, litert)
     return rig.Bench(folder)

@@ -88,7 +88,7 @@ def test_a_device_without_python_replays_the_binary(bench):
 
 
 def recorded(project, kind):
-    return next((project / f"build/record_{kind}").glob("[0-9a-f]*"))
+    return next((project / f"build/record_{kind}").glob("[!.]*"))
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")

@@ -5,8 +5,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from support import photographs
-from support.projects import REPOSITORY
 from support.board_rig import download_wheel, manifest_of
+from support.projects import REPOSITORY
 
 
 def agreement(project, name):

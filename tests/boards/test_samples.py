@@ -8,7 +8,7 @@ from PIL import Image
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.ranges import widened
-from npu_assets.boards.samples import Samples, for_calibration, held_out
+from npu_assets.boards.samples import Calibrating, Samples, held_out
 from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor
 from support.board_rig import normal
@@ -99,9 +99,9 @@ def test_a_damaged_archive_is_read_or_refused(tmp_path_factory, place, value, cu
 
 def test_an_archive_is_read_one_sample_at_a_time(tmp_path):
     np.savez_compressed(tmp_path / "many.npz", x=np.ones((400, 25_000), np.float32))
-    samples = Samples(tmp_path / "many.npz", [tensor(1, 25_000)], None)
+    samples = Calibrating(tmp_path / "many.npz").samples([tensor(1, 25_000)], "w8a8")
     tracemalloc.start()
-    count = sum(1 for _ in for_calibration(samples, hold_out=True))
+    count = sum(1 for _ in samples)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 392

@@ -1,7 +1,8 @@
 import pytest
 
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.results import gate, judged, not_run, read_report, summarize, write_checks
+from npu_assets.bundle.publish import gate
+from npu_assets.bundle.results import judged, not_run, read_report, summarize, write_checks
 
 TWIN = judged("quality", "twin", [], "fine", evidence="twin")
 EMULATED = judged("agreement", "emulator", [], "fine", evidence="emulated")
@@ -20,15 +21,18 @@ BROKEN = judged("links", "structure", ["A scale differs."], "")
         ([EMULATED, BROKEN], "structure-only", "failed"),
     ],
 )
-def test_the_verdict_is_the_strongest_evidence_and_gates(tmp_path, checks, require, verdict):
+def test_the_verdict_is_the_strongest_evidence_and_gates(
+    tmp_path, monkeypatch, checks, require, verdict
+):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "manifest.json").touch()
     results, report, passed = (tmp_path / name for name in ("results", "report", "passed"))
     write_checks(results, checks)
-    summarize(bundle=tmp_path, results=[results], require=require, output=report)
+    summarize(bundle=tmp_path, results=[results], skipped={}, require=require, output=report)
     assert read_report(report).verdict == verdict
     if verdict == "failed":
         with pytest.raises(BuildError, match=r"A scale differs|validation\.require"):
-            gate(result=report, member="", report="r.json", output=passed)
+            gate(results=[report], name="m", reports=["r.json"], output=passed)
     else:
-        gate(result=report, member="", report="r.json", output=passed)
+        gate(results=[report], name="m", reports=["r.json"], output=passed)
     assert passed.exists() == (verdict != "failed")

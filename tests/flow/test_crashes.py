@@ -23,9 +23,8 @@ POINTS = [
     (RECALIBRATED, "build/quantize/.*.partial"),
     (RECALIBRATED, "build/write_graphs/.*.partial"),
     (RECALIBRATED, "build/compile/*/.*.partial"),
-    (RECALIBRATED, "build/inspect/*/.*.partial"),
+    (RECALIBRATED, "build/inspect/.*.partial"),
     (RECONFIGURED, "build/.running"),
-    (RECONFIGURED, ".snakemake/locks/*"),
     (RECONFIGURED, "logs/genai_config/*"),
     (RECONFIGURED, "build/genai_config/*.json"),
     (RECONFIGURED, "build/assemble/.*.partial"),
@@ -98,10 +97,15 @@ def test_kill(rebuilt, undisturbed, entry, pattern):
     assert rebuilt.report("toy")["verdict"] == "structure-only"
 
 
-def test_ctrl_c_says_how_to_go_on(rebuilt):
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM), (os.kill, signal.SIGTERM)],
+    ids=["ctrl-c", "sigterm to all", "sigterm"],
+)
+def test_an_interrupted_build_says_how_to_go_on(rebuilt, send, number):
     configure(rebuilt, RECALIBRATED)
     build = subprocess.Popen(
-        rebuilt.command("assets/toy"),
+        rebuilt.command("assets/toy", brief=True),
         cwd=rebuilt.folder,
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
@@ -110,30 +114,33 @@ def test_ctrl_c_says_how_to_go_on(rebuilt):
     )
     while build.poll() is None and not list(rebuilt.folder.glob("build/quantize/.*.partial")):
         time.sleep(0.005)
-    os.killpg(build.pid, signal.SIGINT)
+    send(build.pid, number)
     assert "Run the same command to resume" in build.communicate(timeout=120)[1].splitlines()[-1]
+    assert build.returncode and not (rebuilt / "build/.running").exists()
     assert is_whole(rebuilt / "assets/toy")
 
 
-def test_full_disk(rebuilt, undisturbed, tmp_path):
-    """On a real, small file system, with room for the work but not for a second bundle."""
+@pytest.mark.parametrize("room", ["bundle / 2", "0"])
+def test_full_disk(rebuilt, undisturbed, tmp_path, room):
+    """On a real, small file system, with room for the work but not its copy, or with none."""
     private = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
     probe = [*private, "mount -t tmpfs none /mnt"]
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("this host allows no private mount")
     configure(rebuilt, RECONFIGURED)
     before = hashes(rebuilt / "assets/toy")
-    build = shlex.join(map(str, rebuilt.command("dist/toy.tar")))
+    build = shlex.join(map(str, rebuilt.command("dist/toy.tar", brief=True)))
     script = f"""
         mkdir ../disk; mount -t tmpfs -o size=64m none ../disk; cp -a . ../disk; cd ../disk
         free=$(df --output=avail -k . | tail -1); bundle=$(du -sk assets/toy | cut -f1)
-        head -c $((free - bundle / 2))k /dev/zero > filler
+        head -c $((free - {room}))k /dev/zero > filler
         if {build}; then exit 1; fi > ../first.log 2>&1
         cp -a assets/toy ../after_failure
         rm filler; {build}; cp -a assets/toy ../after_rerun
     """
     result = rebuilt.run([*private, script])
     assert result.returncode == 0, result.stdout
-    assert "The disk is full" in (tmp_path / "first.log").read_text()
+    said = (tmp_path / "first.log").read_text()
+    assert "The disk is full" in said.splitlines()[-1] and "Traceback" not in said, said
     assert hashes(tmp_path / "after_failure") == before and is_whole(tmp_path / "after_failure")
     assert hashes(tmp_path / "after_rerun") == hashes(undisturbed(RECONFIGURED) / "assets/toy")

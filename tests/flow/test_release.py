@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -11,7 +10,16 @@ import pytest
 import yaml
 
 from npu_assets.base.files import sha256
-from support.projects import REPOSITORY, TOY, UV, Project, hashes, install, rules_in
+from support.projects import (
+    REPOSITORY,
+    TOY,
+    UV,
+    Project,
+    copy_of_the_workflow,
+    hashes,
+    install,
+    rules_in,
+)
 from support.toys import CHAT_TEMPLATE, write_toy
 
 ENTRY = {**TOY, "validation": {"twin": False, "emulator": False}}
@@ -57,11 +65,7 @@ def test_no_file_of_a_bundle_holds_its_folder_or_host(released):
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """A git repository with the checkout's files as they are now."""
-    folder = tmp_path_factory.mktemp("repository")
-    names = ["LICENSE", "README.md", "Snakefile", "pyproject.toml"]
-    for name in (*names, "config", "envs", "profiles", "rules", "scripts", "workflow"):
-        subprocess.run(["cp", "-a", REPOSITORY / name, folder], check=True)
-    shutil.copy(REPOSITORY / ".gitignore", folder)
+    folder = copy_of_the_workflow(tmp_path_factory.mktemp("repository"))
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"], ["tag", "tested"]):
         subprocess.run([*git, *words], check=True)
@@ -113,6 +117,11 @@ rule copy:
     assert result.returncode == 0, result.stdout
     assert "balanced" in (rebuilt / "copied.json").read_text()
     assert "npu_compile" not in rules_in(result.stdout)
+    again = [sys.executable, "-m", "snakemake", "--cores=2", "copied.json"]
+    assert "Nothing to be done" in rebuilt.run(again).stdout
+    (rebuilt / "own.yaml").write_text(yaml.safe_dump({"npu": {"models": {"toy": TOY}}}))
+    assert rebuilt.run(again).returncode == 0
+    assert "balanced" not in (rebuilt / "copied.json").read_text()
 
 
 def test_an_offline_build_takes_the_checkpoint_from_the_cache(project):
@@ -135,5 +144,5 @@ def test_an_unsupported_checkpoint_is_refused_from_its_config_alone(project):
     offline = {"HF_HUB_CACHE": str(project / "cache"), "HF_HUB_OFFLINE": "1"}
     refusal = "owner/other: the architecture unnamed (model_type 'gpt2') is not supported"
     assert refusal in project.fail("assets/other", env=offline).splitlines()[-1]
-    assert not list((project / "build/fetch").glob("[!.]*"))
+    assert not list(project.folder.glob("build/fetch/[!.]*"))
     assert refusal in project.cli("doctor", "other", succeeds=False, env=offline)

@@ -12,16 +12,28 @@ NOTHING = "Nothing to be done"
 BALANCED = {**TOY, "runtime": {"htp_performance_mode": "balanced"}}
 
 
-def test_a_repeat_does_nothing_even_after_a_copy_scrambled_file_times(rebuilt):
+def test_a_repeat_does_nothing_even_without_snakemakes_records_and_the_logs(rebuilt):
+    shutil.rmtree(rebuilt / ".snakemake")
+    shutil.rmtree(rebuilt / "logs")
+    assert rules_in(rebuilt.build("assets/toy")) == {"gate", "publish", "assets"}  # it is a copy
+    output = rebuilt.build("assets/toy/")
+    assert NOTHING in output and "toy: verdict emulated-recompile" in output
+    assert "reports/toy/report.html" in output and "The bundle is assets/toy." in output
+
+
+def test_touch_makes_good_scrambled_file_times_and_gives_no_verdict(rebuilt):
     shuffle = random.Random(0)
     for path in (rebuilt / "build").rglob("*"):
         moment = 1.7e9 + shuffle.random() * 1e6
         os.utime(path, (moment, moment))
-    cheap = {"summarize", "gate", "publish", "assets", "render_report", "report"}
-    assert rules_in(rebuilt.build("assets/toy")) <= cheap
-    output = rebuilt.build("assets/toy/")
-    assert NOTHING in output and "toy: verdict emulated-recompile" in output
-    assert "reports/toy/report.html" in output and "The bundle is assets/toy." in output
+    (rebuilt / "assets/toy/tokenizer.json").write_text("damaged")
+    shutil.rmtree(rebuilt / "assets/plain")
+    output = rebuilt.build("assets/toy", "assets/plain", "--touch", brief=True)
+    assert "verdict" not in output.replace("under one verdict", "")
+    assert "nothing was built or checked" in output.splitlines()[-1]
+    assert not (rebuilt / "assets/plain").exists()
+    assert rules_in(rebuilt.build("assets/toy")) == {"gate", "publish", "assets"}
+    assert (rebuilt / "assets/toy/tokenizer.json").read_text() != "damaged"
 
 
 def test_a_forced_rerun_of_an_early_step_does_not_hide_a_later_change(rebuilt):
@@ -57,7 +69,7 @@ def test_runtime_settings_recompile_nothing_and_prune_drops_the_old_work(rebuilt
     first = hashes(rebuilt / "assets/toy")
     rebuilt.configure({"toy": BALANCED})
     output = rebuilt.build("assets/toy")
-    assert not rules_in(output) & {"quantize", "compile", "inspect", "check_twin"}
+    assert not rules_in(output) & {"quantize", "compile", "inspect", "check_twin", "check_emulator"}
     assert "Provided resources: mem_mb=" in output
     assert "balanced" in (rebuilt / "assets/toy/genai_config.json").read_text()
 
@@ -65,7 +77,7 @@ def test_runtime_settings_recompile_nothing_and_prune_drops_the_old_work(rebuilt
     assert "assemble" not in rules_in(rebuilt.build("assets/toy"))
     assert hashes(rebuilt / "assets/toy") == first
 
-    export = rebuilt / "build/export/0123456789abcdef"
+    export = rebuilt / "build/export/llama-x-elite-0123456789"
     export.mkdir(parents=True)
     staged = set((rebuilt / "build/assemble").glob("[!.]*"))
     assert "plain was built here but is not in the config" in rebuilt.cli("prune", succeeds=False)

@@ -14,11 +14,9 @@ from hypothesis import strategies as st
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.config.load import load_config
-from npu_assets.flow.planner import Planner
-from npu_assets.flow.targets import Targets
 from npu_assets.hub import delivery
 from npu_assets.hub.collect import collect, model_files
+from support.projects import Project
 
 pytestmark = pytest.mark.usefixtures("here")
 HEADER = bytes.fromhex("0000000200000003")
@@ -149,21 +147,16 @@ def test_the_model_files_nearest_to_the_binaries_are_taken():
     assert files.read_json(Path("out/generation_config.json")) == {"eos_token_id": [4, 5]}
 
 
-def planned(**settings):
-    entry = {"source": "binaries", "path": "given", "chip": "x-elite", **settings}
-    planner = Planner(load_config(overrides={"models": {"m": entry}}), executing=False)
-    Targets(planner).of(planner.config.variants["m"])
-    return {step.rule: step.key for step in planner.steps.values()}
+def planned(ask=Project.plan, **settings):
+    project = Project(Path.cwd())
+    project.configure({"m": {"source": "binaries", "path": "given", "chip": "x-elite", **settings}})
+    return ask(project, "assets/m")
 
 
 def test_a_checkpoint_is_fetched_only_if_the_export_lacks_its_files():
-    with pytest.raises(BuildError, match="path names given, which does not exist"):
-        planned()
+    assert "path names given, which does not exist" in planned(Project.fail)
     as_folder({"a.bin": ONE, "tokenizer.json": b"{}"})
-    with pytest.raises(
-        BuildError, match=r"no config.json, tokenizer_config.json. Set `checkpoint`"
-    ):
-        planned()
+    assert "no config.json, tokenizer_config.json. Set `checkpoint`" in planned(Project.fail)
     assert "fetch" in planned(checkpoint="owner/gated")
     as_folder(OWN)
     assert "fetch" not in planned(checkpoint="owner/gated")

@@ -9,12 +9,8 @@ import pytest
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.resources import ROOT
-from npu_assets.config.load import load_config
 from npu_assets.fetch import environments
-from npu_assets.flow.environment import plan_environment
-from npu_assets.flow.planner import Planner
 from npu_assets.flow.runner import call_step
-from npu_assets.flow.targets import Targets
 from npu_assets.hub.checksums import CHECKSUMS, read_checksums
 from npu_assets.hub.request import Asset
 from support.hub_service import Fault, LoopbackServer
@@ -70,10 +66,10 @@ def test_the_shipped_entry_builds_from_a_cut_download(store, tool, built, here):
     own = [*(built / "assets/toy").glob("*.bin"), *(built / "toy").glob("*.json")]
     checksum = publish(store, {f"qwen/{path.name}": path.read_bytes() for path in own})
     store.faults.append(Fault("GET", "cut"))
-    environment = Path(plan_environment(Planner(load_config(), executing=False), "export-cli").path)
+    project = Project(here)
+    environment = Path(project.plan("assets/qwen3_4b")["environment"][0])
     environment.parent.mkdir(parents=True)
     subprocess.run(["cp", "-a", tool, environment], check=True)
-    project = Project(here)
     output = project.build("assets/qwen3_4b")
     assert {"download", "model_files"} <= rules_in(output)
     assert "the emulator cannot load. Only a device can confirm the result" in output
@@ -133,16 +129,14 @@ def test_manifests_out_of_reach_are_explained(store, tool, tmp_path):
         fetch(tool)
 
 
-def test_a_locked_build_needs_a_recorded_checksum(here):
-    config = load_config(overrides={"locked": True})
-    with pytest.raises(BuildError, match="has no checksum"):
-        Targets(Planner(config, executing=False)).of(config.variants["qwen3_4b"])
+def test_a_locked_build_needs_a_recorded_checksum(project):
+    assert "has no checksum" in project.fail("-n", "assets/qwen3_4b", "--config", "locked=true")
 
 
-def test_phi_takes_its_config_from_hugging_face_unasked(here):
+def test_phi_takes_its_config_from_hugging_face_unasked(project):
     entry = {"source": "hub_prebuilt", "hub_model": "phi_3_5_mini_instruct", "chip": "x-elite"}
-    planner = Planner(load_config(overrides={"models": {"m": entry}}), executing=False)
-    Targets(planner).of(planner.config.variants["m"])
-    (step,) = (step for step in planner.steps.values() if step.rule == "fetch")
-    assert step.arguments["repository"] == "microsoft/Phi-3.5-mini-instruct"
-    assert not step.arguments["weights"]
+    project.configure({"m": entry})
+    (fetch,) = (
+        line for line in project.build("-n", "assets/m").splitlines() if ":fetch '{\"repo" in line
+    )
+    assert '"microsoft/Phi-3.5-mini-instruct"' in fetch and '"weights": false' in fetch

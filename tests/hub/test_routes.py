@@ -1,6 +1,5 @@
 """`source: hub_export` and `source: binaries` through Snakemake, on really compiled binaries."""
 
-import base64
 import os
 import platform
 import shutil
@@ -8,16 +7,12 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from npu_assets.base import files
 from npu_assets.commands.doctor import _entries
-from npu_assets.config.load import load_config
-from npu_assets.flow.planner import Planner
-from npu_assets.flow.targets import Targets
 from npu_assets.hub.journal import Journal
 from npu_assets.llm.divergence import kl_divergence
 from support.hub_service import TOKEN, Fault, id_of
@@ -66,13 +61,10 @@ def test_a_dry_run_of_the_shipped_entries_asks_nobody(service, hugging_face, pro
     assert service.requests == hugging_face.requests == []
 
 
-def test_only_what_decides_an_export_is_in_its_key(here):
+def test_only_what_decides_an_export_is_in_its_key(project):
     def key(**settings):
-        config = load_config(overrides={"models": {"llama32_3b": settings}})
-        planner = Planner(config, executing=False)
-        planner._code.of = lambda module: str(settings)  # as if all our code had changed
-        Targets(planner).of(config.variants["llama32_3b"])
-        return next(step.key for step in planner.steps.values() if step.rule == "export")
+        project.configure({"llama32_3b": settings})
+        return project.plan("assets/llama32_3b")["export"][0]
 
     idle = [
         {"runtime": {"htp_performance_mode": "balanced"}},
@@ -134,29 +126,33 @@ def test_a_killed_export_is_resumed_and_generates(service, built, project):
     assert "genai_config" in due
     assert not due & {"export", "collect", "inspect"}
 
+    asked = len(service.requests)
+    assert "export" in rules_in(
+        project.build("assets/m", "--forcerun", "export", "--until", "export")
+    )
+    assert len(service.requests) == asked and len(
+        list(project.folder.glob("build/export/*/kept/*.bin"))
+    )
+
     files.remove(project / "build/export")
     assert {"export", "collect", "assemble"} <= rules_in(project.build("-n", "assets/m"))
 
     project.configure({"m": {**entry, "hub_jobs": list(map(id_of, service.jobs_of("link")))}})
     assert rules_in(project.build("assets/m", "--until", "adopt")) == {"adopt"}
-    adopted = project.folder.glob("build/adopt/*/*.bin")
+    adopted = project.folder.glob("build/adopt/*/kept/*.bin")
     assert sorted(path.read_bytes() for path in adopted) == sorted(service.binaries)
     assert service.counts == (2 * parts, parts)
 
 
-def test_a_new_environment_does_not_repeat_a_finished_export(here):
-    project, config = Project(here), load_config()
-    planner = Planner(config, executing=False)
-    Targets(planner).of(config.variants["llama32_3b"])
-    export = next(step for step in planner.steps.values() if step.rule == "export")
-    Path(export.path).mkdir(parents=True)
-    record = {"input": ["build/environment/old"], "record_format_version": 6, "incomplete": False}
-    name = base64.urlsafe_b64encode(export.path.encode()).decode()
-    files.write_json(here / ".snakemake/metadata" / name, record)
-    output = project.build("-n", "assets/llama32_3b", "assets/llama32_1b")
-    assert "environment" in rules_in(output)
-    assert output.count("rule export:") == 1
-    assert f"output: {export.path}" not in output
+def test_a_new_environment_does_not_repeat_a_finished_export(project):
+    receipt = project / project.plan("assets/llama32_3b")["export"][0]
+    receipt.with_name("kept").mkdir(parents=True)
+    receipt.touch()
+    plan = project.plan("assets/llama32_3b", "assets/llama32_1b")
+    assert "environment" in plan
+    assert [path.split("/")[2].partition("-")[0] for path in plan["export"]] == [
+        "llama_v3_2_1b_instruct"
+    ]
 
 
 def hand_back(project, bundle, checkpoint, **settings):

@@ -8,12 +8,9 @@ import pytest
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
 from npu_assets.cli import main
-from npu_assets.config.load import load_config
-from npu_assets.flow.planner import Planner
-from npu_assets.flow.step import plain
-from npu_assets.flow.targets import Targets
 from npu_assets.qnn.binary_checks import read_back
 from npu_assets.qnn.metadata import read_metadata
+from support.projects import outputs_in
 
 TARGET = f"{platform.machine()}-linux-clang"
 
@@ -152,16 +149,13 @@ def test_the_structure_level_turns_to_the_sdk_for_a_binary_it_cannot_read(compil
     assert found["newer.bin"].graphs == read_back(compiled, ["sub.bin"])["sub.bin"].graphs
 
 
-def test_qnn_sdk_root_reaches_the_workflow(sdk, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
+def test_qnn_sdk_root_reaches_the_workflow(sdk, project):
     def inspection(root):
-        planner = Planner(load_config(overrides={"qnn_sdk_root": root}), executing=False)
-        Targets(planner).of(planner.config.variants["qwen3_4b"])
-        return next(step for step in planner.steps.values() if step.rule == "inspect")
+        project.configure({}, qnn_sdk_root=root and str(root))
+        return project.build("-n", "assets/qwen3_4b")
 
-    first = inspection(str(sdk("true")))
-    assert plain(first.arguments["utility"]).endswith(f"{TARGET}/qnn-context-binary-utility")
-    assert len({first.key, inspection(str(sdk("false"))).key, inspection(None).key}) == 3
-    with pytest.raises(BuildError, match=r"qnn_sdk_root is .* which has no bin/"):
-        inspection(str(tmp_path))
+    outputs = [inspection(sdk("true")), inspection(sdk("false")), inspection(None)]
+    assert f"{TARGET}/qnn-context-binary-utility" in outputs[0]
+    assert len({outputs_in(output)["inspect"][0] for output in outputs}) == 3
+    project.configure({}, qnn_sdk_root=str(project.folder))
+    assert "which has no bin/" in project.fail("-n", "assets/qwen3_4b")

@@ -1,23 +1,18 @@
-"""Small models, and a way to run an entry's steps without starting Snakemake."""
+"""Small models, and a project that builds one entry at a time."""
 
-import contextlib
 import json
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
-import pytest
 
-from npu_assets.base.errors import BuildError
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.litert import packages
-from npu_assets.config.load import load_config
-from npu_assets.flow.planner import Planner
-from npu_assets.flow.runner import call_step
-from npu_assets.flow.step import plain, products
-from npu_assets.flow.targets import Targets
+from support.projects import Project, outputs_in
 
 IMAGE = (3, 8, 8)
 CNN = {
@@ -126,50 +121,34 @@ def write_inputs(folder, environment):
         (folder / "build/environment").symlink_to(environment.parent)
 
 
-def run_step(step):
-    def given(value):
-        if isinstance(value, list):
-            return [given(item) for item in value]
-        return run_step(value) if products(value) else plain(value)
-
-    if not (output := Path(step.path)).exists() or (step.redo_if and step.redo_if(output)):
-        call_step(step.function, {k: given(v) for k, v in step.arguments.items()}, output)
-    return step.path
-
-
-class Bench:
-    """A working folder, in which the steps of one entry, called `net`, run in this process."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __truediv__(self, path):
-        return self.folder / path
+class Bench(Project):
+    """Each call builds `entry` under the name `net`."""
 
     def step(self, entry, rule, target="assets/net", **top_level):
-        """Run the entry as far as the last step of `rule`, and return that step's result."""
-        with contextlib.chdir(self.folder):
-            config = load_config(overrides={"models": {"net": entry}, **top_level})
-            last = Targets(Planner(config, executing=True)).find(config.variants["net"], target)
-            return self / run_step(next(step for step in last.upstream() if step.rule == rule))
+        """Build as far as `rule`, and return its result."""
+        self.configure({"net": entry}, **top_level)
+        return self / outputs_in(self.build(target, "--until", rule, "--forcerun", rule))[rule][0]
 
     def bundle(self, entry, **top_level):
         return self.step(entry, f"assemble_{entry['source']}", **top_level)
 
     def checks(self, entry, **top_level):
         """The report's checks by name, and its verdict."""
-        report = json.loads(self.step(entry, "summarize", **top_level).read_text())
+        self.configure({"net": entry}, **top_level)
+        result = self.run(self.command("assets/net"))
+        assert not result.returncode or "Validation failed" in result.stdout, result.stdout
+        report = self.report("net")
         return {check["name"]: check for check in report["checks"]} | {"verdict": report["verdict"]}
 
     def passes(self, entry, **top_level):
         checks = self.checks(entry, **top_level)
         assert checks["verdict"] == "emulated", checks
-        return self.bundle(entry, **top_level), checks
+        kept = Path(tempfile.mkdtemp(dir=self.folder.parent), "net")
+        return shutil.copytree(self / "assets/net", kept), checks
 
     def fault(self, entry, **top_level):
-        with pytest.raises(BuildError) as caught:
-            self.step(entry, "summarize", **top_level)
-        return str(caught.value)
+        self.configure({"net": entry}, **top_level)
+        return self.fail("assets/net", brief=True).partition("\nerror: ")[2]
 
 
 def manifest_of(bundle):

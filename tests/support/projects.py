@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,9 +36,10 @@ class Project:
         text = yaml.safe_dump({"models": models, **top_level}, sort_keys=False)
         (self / "config/config.yaml").write_text(text)
 
-    def command(self, *arguments, cores=2):
-        snakefile = REPOSITORY / "Snakefile"
-        return [sys.executable, "-m", "snakemake", "-s", snakefile, f"--cores={cores}", *arguments]
+    def command(self, *arguments, cores=2, brief=False, repository=REPOSITORY):
+        """Unless it is `brief`, the output holds Snakemake's log, which names the rules."""
+        start = [sys.executable, "-m", "snakemake", "-s", repository / "Snakefile"]
+        return [*start, f"--cores={cores}", *([] if brief else ["-p"]), *arguments]
 
     def run(self, command, env=None, **options):
         """Run a command here. `.stdout` of the result holds both streams."""
@@ -57,13 +59,21 @@ class Project:
         assert "Traceback" not in result.stdout, result.stdout
         return result.stdout
 
-    def build(self, *arguments, cores=2, **options):
+    def build(self, *arguments, cores=2, brief=False, **options):
         """Run Snakemake, expect success, and return its output."""
-        return self._outcome(self.command(*arguments, cores=cores), True, options)
+        return self._outcome(self.command(*arguments, cores=cores, brief=brief), True, options)
 
-    def fail(self, *arguments, cores=2, **options):
+    def fail(self, *arguments, cores=2, brief=False, **options):
         """Run Snakemake, expect a failure with no traceback, and return its output."""
-        return self._outcome(self.command(*arguments, cores=cores), False, options)
+        return self._outcome(self.command(*arguments, cores=cores, brief=brief), False, options)
+
+    def due(self, *arguments, **options):
+        """The rules that a build would run."""
+        return rules_in(self.build(*arguments, "-n", **options))
+
+    def plan(self, *arguments, **options):
+        """The outputs of each rule that a build would run."""
+        return outputs_in(self.build(*arguments, "-n", **options))
 
     def cli(self, *arguments, succeeds=True, **options):
         command = [sys.executable, "-m", "npu_assets", *map(str, arguments)]
@@ -84,6 +94,23 @@ def rules_in(output):
     heads = (line.split() for line in output.splitlines() if line.endswith(":"))
     kinds = ("rule", "localrule", "checkpoint", "localcheckpoint")
     return {head[1][:-1] for head in heads if len(head) == 2 and head[0] in kinds}
+
+
+def outputs_in(output):
+    """The same, each with the outputs of its jobs."""
+    found = {}
+    for step, rest in re.findall(r"^ +output: build/(\w+)/(\S+)", output, re.MULTILINE):
+        found.setdefault(step, []).append(f"build/{step}/{rest}")
+    return found
+
+
+def copy_of_the_workflow(folder):
+    """The checkout's files as they are now."""
+    folder.mkdir(exist_ok=True)
+    names = ["LICENSE", "README.md", "Snakefile", "pyproject.toml", ".gitignore"]
+    for name in (*names, "config", "envs", "profiles", "rules", "scripts", "workflow"):
+        subprocess.run(["cp", "-a", REPOSITORY / name, folder], check=True)
+    return folder
 
 
 def hashes(folder):

@@ -13,7 +13,6 @@ from pydantic_core import to_jsonable_python
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError, explain
 from npu_assets.base.tools import run_tool
-from npu_assets.bundle.archive import opened
 from npu_assets.bundle.results import Check, read_report
 from npu_assets.config.load import load_config
 from npu_assets.flow.launch import snakemake_command
@@ -75,25 +74,8 @@ def build(
     return [Built(n, folder / "assets" / n, r.verdict, r.checks) for n, r in reports.items()]
 
 
-def check_bundle(path: PathLike, qnn_sdk_root: PathLike | None = None) -> list[Check]:
-    from npu_assets.validate.structure_level import structure_checks  # it loads the runtimes
-
-    try:
-        with opened(Path(path)) as folder:
-            return structure_checks(folder, sdk=Path(qnn_sdk_root) if qnn_sdk_root else None)
-    except OSError as error:
-        raise BuildError(explain(error)) from error
-
-
-def require_sound(path: PathLike, checks: list[Check]) -> list[Check]:
-    if failed := [check.detail for check in checks if check.status == "failed"]:
-        raise BuildError(f"{path} is not sound. {' '.join(failed)}")
-    return checks
-
-
 def verify(path: PathLike, *, qnn_sdk_root: PathLike | None = None) -> list[Check]:
-    """Check the hashes and the structure of a bundle's folder or archive, and return the checks.
+    """Check a bundle's folder or archive, and return the checks; a `BuildError` names a fault."""
+    from npu_assets.validate.structure_level import verify_bundle  # it loads the runtimes
 
-    If one fails, a `BuildError` names the file and the fault.
-    """
-    return require_sound(path, check_bundle(path, qnn_sdk_root))
+    return verify_bundle(Path(path), Path(qnn_sdk_root) if qnn_sdk_root else None)

@@ -69,10 +69,3 @@ def read_ranges(path: Path, names: Collection[str], precision: str) -> Calibrati
         if name not in stored.ranges or stored.ranges[name][0] > stored.ranges[name][1]:
             raise BuildError(f"{path} has no range for the tensor '{name}'. {remedy}")
     return stored.model_copy(update={"ranges": {n: stored.ranges[n] for n in sorted(names)}})
-
-
-def no_calibration(precision: str) -> BuildError:
-    return BuildError(
-        f"A float model needs samples to be quantised to {precision}. Set `calibration` to a .npz"
-        " file, a folder of .npy files or a folder of images."
-    )

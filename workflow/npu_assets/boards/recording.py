@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -96,23 +97,23 @@ def write_recording(folder: Path, recording: Recording) -> None:
     files.write_json(folder / RECORDING, recording.model_dump(mode="json"))
 
 
-def evaluation_samples(
-    inputs: Sequence[Tensor],
-    data: Path | None,
-    calibration: Path | None,
-    preprocessing: Preprocessing | None,
-    limit: int,
-) -> tuple[Iterator[Sample], str]:
-    """The samples to judge a model on, and what to call them."""
-    if data:
-        return islice(Samples(data, inputs, preprocessing), limit), "samples of validation.data"
-    if not calibration:
-        return random_samples(inputs, limit), "random samples"
-    samples = Samples(calibration, inputs, preprocessing)
-    if kept := held_out(len(samples)):
-        chosen = (sample for number, sample in enumerate(samples) if number in kept)
-        return islice(chosen, min(limit, len(kept))), "samples held out from calibration"
-    return islice(samples, limit), "calibration samples (too few to hold any out)"
+class Evaluating(NamedTuple):
+    limit: int
+    data: Path | None = None
+    calibration: Path | None = None
+    preprocessing: Preprocessing | None = None
+
+    def samples(self, inputs: Sequence[Tensor]) -> tuple[Iterator[Sample], str]:
+        """The samples to judge a model on, and what to call them."""
+        if not (path := self.data or self.calibration):
+            return random_samples(inputs, self.limit), "random samples"
+        samples = Samples(path, inputs, self.preprocessing)
+        if self.data:
+            return islice(samples, self.limit), "samples of validation.data"
+        if kept := held_out(len(samples)):
+            chosen = (sample for number, sample in enumerate(samples) if number in kept)
+            return islice(chosen, min(self.limit, len(kept))), "samples held out from calibration"
+        return islice(samples, self.limit), "calibration samples (too few to hold any out)"
 
 
 def save_sample(

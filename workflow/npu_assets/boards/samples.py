@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -192,10 +192,24 @@ def held_out(count: int) -> set[int]:
     return {(2 * number + 1) * count // (2 * kept) for number in range(kept)}
 
 
-def for_calibration(samples: Samples, hold_out: bool) -> Iterator[Sample]:
-    kept = held_out(len(samples)) if hold_out else set()
-    numbers = progress.track(range(len(samples)), "calibrating")
-    return (sample for n, sample in zip(numbers, samples, strict=True) if n not in kept)
+class Calibrating(NamedTuple):
+    """What an entry is quantised by: samples, or the ranges that they once gave."""
+
+    calibration: Path | None = None
+    preprocessing: Preprocessing | None = None
+    hold_out: bool = True
+    ranges: Path | None = None
+
+    def samples(self, inputs: Sequence[Tensor], precision: str) -> Iterator[Sample]:
+        if not self.calibration:
+            raise BuildError(
+                f"A float model needs samples to be quantised to {precision}. Set `calibration` to"
+                " a .npz file, a folder of .npy files or a folder of images."
+            )
+        samples = Samples(self.calibration, inputs, self.preprocessing)
+        kept = held_out(len(samples)) if self.hold_out else set()
+        numbers = progress.track(range(len(samples)), "calibrating")
+        return (sample for n, sample in zip(numbers, samples, strict=True) if n not in kept)
 
 
 def random_samples(inputs: Sequence[Tensor], count: int) -> Iterator[Sample]:

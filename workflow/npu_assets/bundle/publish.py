@@ -2,7 +2,7 @@
 
 import filecmp
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from npu_assets.base import files, progress
@@ -63,32 +63,18 @@ def publish(*, source: Path, target: Path, output: Path) -> None:
     _write_receipt([target], output)
 
 
-def _publish_then_judge(reports: Mapping[Path, Path], receipt: Path) -> None:
-    """The first of `reports` holds the checks. Two jobs may bring one device's result."""
-    with files.locked(Path("build/.reports.lock")):
-        for target, source in reports.items():
+def gate(*, results: list[Path], name: str, reports: list[str], output: Path) -> None:
+    """Publish `results` as `reports`, then fail if the first holds a failed check."""
+    targets = [Path("reports", name, report) for report in reports]
+    with files.locked(Path("build/.reports.lock")):  # two jobs may bring one device's result
+        for source, target in zip(results, targets, strict=True):
             if not (target.is_file() and filecmp.cmp(source, target, shallow=False)):
                 with files.staged(target) as draft:
                     _copy(source, draft)
-    report = next(iter(reports))
-    if failed := [check for check in read_checks(reports[report]) if check.status == "failed"]:
+    if failed := [check for check in read_checks(results[0]) if check.status == "failed"]:
         causes = "".join(f"\n  {check.level}/{check.name}: {check.detail}" for check in failed)
-        raise BuildError(f"Validation failed, so nothing is published. See {report}.{causes}")
-    _write_receipt(reports, receipt)
-
-
-def gate(
-    *, summary: Path, page: Path, results: list[Path], devices: list[str], to: Path, output: Path
-) -> None:
-    """`results` has a file for each of `devices`."""
-    each = zip(dict.fromkeys(devices), results, strict=True)
-    reports = {to / "validation.json": summary, to / "report.html": page}
-    reports |= {to / f"devices/{name}.json": path for name, path in each}
-    _publish_then_judge(reports, output)
-
-
-def gate_device(*, result: Path, target: Path, output: Path) -> None:
-    _publish_then_judge({target: result}, output)
+        raise BuildError(f"Validation failed, so nothing is published. See {targets[0]}.{causes}")
+    _write_receipt(targets, output)
 
 
 def is_stale(receipt: Path) -> bool:

@@ -5,8 +5,7 @@ import argparse
 from npu_assets.base.errors import BuildError
 from npu_assets.config.load import load_config
 from npu_assets.flow.launch import add_configfile_option
-from npu_assets.flow.lockfile import LOCK, read_lock
-from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.pins import LOCK, Pinboard, read_lock
 from npu_assets.flow.recipes import recipe_of
 from npu_assets.flow.run import lock_folder
 

@@ -16,7 +16,7 @@ PASSES_ON = True
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     parser.add_argument("function", help="module:function within npu_assets")
-    parser.add_argument("arguments", type=json.loads, help="the settings, as a JSON object")
+    parser.add_argument("settings", type=json.loads, nargs="?", default={}, help="a JSON object")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--log", type=Path, required=True)
 
@@ -30,4 +30,4 @@ def run(args: argparse.Namespace) -> int:
             inputs[next(reversed(inputs))].append(word)
         else:
             raise BuildError(f"{word} follows no option. Give an input as --NAME PATH.")
-    return run_job(args.function, args.arguments, inputs, args.output, args.log)
+    return run_job(args.function, args.settings, inputs, args.output, args.log)

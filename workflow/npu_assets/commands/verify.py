@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from npu_assets.api import check_bundle, require_sound
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path)
@@ -14,8 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checks = check_bundle(args.bundle, args.qnn_sdk_root)
-    for check in checks:
-        print(f"{check.status:8}{check.name}: {check.detail}")
-    require_sound(args.bundle, checks)
+    from npu_assets.validate.structure_level import verify_bundle  # it loads the runtimes
+
+    verify_bundle(args.bundle, args.qnn_sdk_root, print)
     return 0

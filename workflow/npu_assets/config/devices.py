@@ -1,10 +1,11 @@
 """`devices:` settings: where bundles are validated."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
+from npu_assets.config import fields
 from npu_assets.config.fields import AnyCase, OneOrMore, Settings, Text, UserPath, fault_at
 from npu_assets.config.runtime import PerformanceMode
 
@@ -120,14 +121,8 @@ class KitDevice(PythonDevice):
     """Pack wheels for this Python only."""
 
 
-def _lower_transport(device: Any) -> Any:
-    if isinstance(device, dict) and isinstance(device.get("transport"), str):
-        return {**device, "transport": device["transport"].strip().lower()}
-    return device
-
-
 AnyDevice = Annotated[
     LocalDevice | SshDevice | AdbDevice | HubDevice | KitDevice,
     Field(discriminator="transport"),
-    BeforeValidator(_lower_transport),
+    BeforeValidator(fields.lower_tag),
 ]

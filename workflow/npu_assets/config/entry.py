@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from npu_assets.config.chips import Chip, find_chip
-from npu_assets.config.fields import ChipName, Name, OneOrMore, Settings, Text, host_path
+from npu_assets.config.fields import ChipName, Name, OneOrMore, Settings, Text, fault_at, host_path
 from npu_assets.config.runtime import Runtime
 from npu_assets.config.validation import LlmValidation, Validation
 
@@ -20,6 +20,12 @@ ContextLength = Annotated[int, Field(ge=8, le=MAX_CONTEXT)]
 def is_hub_id(checkpoint: str) -> bool:
     """A folder of that name wins over a Hugging Face id."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", checkpoint)) and not Path(checkpoint).exists()
+
+
+def require_two_windows(context_length: int, prompt_window: int) -> None:
+    if context_length < 2 * prompt_window:
+        fault = f"context_length must be at least twice prompt_window ({prompt_window})."
+        raise fault_at("context_length", f"{fault} Raise the one or lower the other.")
 
 
 class Entry(Settings):

@@ -60,6 +60,12 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def lower_tag(block: Any) -> Any:
+    """The key that says which kind of entry or device a block is, in any letter case."""
+    tags = {"source", "transport"} & set(block) if isinstance(block, dict) else ()
+    return {**block, **{tag: _lower(block[tag]) for tag in tags}} if tags else block
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from npu_assets.base.errors import did_you_mean
-from npu_assets.config.entry import ContextLength, LlmEntry
+from npu_assets.config.entry import ContextLength, LlmEntry, require_two_windows
 from npu_assets.config.fields import AnyCase, OneOrMore, Text, UserPath, fault_at, host_path
 from npu_assets.config.hub_models import HubModel, hub_models
 
@@ -106,12 +106,8 @@ class HubExportEntry(_HubEntry):
             )
         if not self.tokenizer_source:
             raise fault_at("hub_model", f"Set `checkpoint` for {self.hub_model}'s tokenizer.")
-        if self.context_length < 2 * self.prompt_window and not self.hub_jobs:
-            raise fault_at(
-                "context_length",
-                f"context_length must be at least twice prompt_window ({self.prompt_window})."
-                " Raise the one or lower the other.",
-            )
+        if not self.hub_jobs:
+            require_two_windows(self.context_length, self.prompt_window)
         if self.hub_jobs and len(self.chips) > 1:
             raise fault_at("hub_jobs", "Jobs are for one chip. Give each chip its own entry.")
         for chip in () if self.hub_jobs else self.chips:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from npu_assets.config.chips import OLDEST_SHARING_HEXAGON, Chip
-from npu_assets.config.entry import Checkpoint, ContextLength, LlmEntry
+from npu_assets.config.entry import Checkpoint, ContextLength, LlmEntry, require_two_windows
 from npu_assets.config.fields import AnyCase, UserPath, fault_at
 from npu_assets.config.validation import LlmValidation
 
@@ -44,12 +44,7 @@ class LocalEntry(LlmEntry):
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
-        if self.context_length < 2 * self.prompt_window:
-            raise fault_at(
-                "context_length",
-                f"context_length must be at least twice prompt_window ({self.prompt_window})."
-                " Raise the one or lower the other.",
-            )
+        require_two_windows(self.context_length, self.prompt_window)
         for chip in self.chips:
             if self.weight_sharing and not chip.can_share_weights:
                 raise fault_at(

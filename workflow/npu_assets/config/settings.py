@@ -11,23 +11,16 @@ from npu_assets.config.boards import LitertEntry, OnnxEntry
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AnyDevice
 from npu_assets.config.entry import Entry
-from npu_assets.config.fields import Name, OneOrMore, Settings, UserPath, fault_at
+from npu_assets.config.fields import Name, OneOrMore, Settings, UserPath, fault_at, lower_tag
 from npu_assets.config.hub import BinariesEntry, HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry
 
 E = TypeVar("E", bound=Entry, covariant=True)
 
-
-def _lower_source(entry: Any) -> Any:
-    if isinstance(entry, dict) and isinstance(entry.get("source"), str):
-        return {**entry, "source": entry["source"].strip().lower()}
-    return entry
-
-
 AnyEntry = Annotated[
     LocalEntry | HubExportEntry | HubPrebuiltEntry | BinariesEntry | OnnxEntry | LitertEntry,
     Field(discriminator="source"),
-    BeforeValidator(_lower_source),
+    BeforeValidator(lower_tag),
 ]
 
 

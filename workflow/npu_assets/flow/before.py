@@ -4,7 +4,6 @@ from pathlib import Path
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.results import has_failure
 from npu_assets.flow.keys import Result
 from npu_assets.flow.runner import result_of
 from npu_assets.hub import preflight
@@ -50,15 +49,8 @@ def hold_to_checksum(download: Result) -> None:
         files.discard(folder)
 
 
-def forget_failure(check: Result) -> None:
-    """A failed check may have been the host's fault, so it runs again."""
-    if has_failure(Path(check.path)):
-        Path(check.path).unlink(missing_ok=True)
-
-
 def require_device(check: Result) -> None:
     """A device that has already passed this very bundle need not be there."""
-    forget_failure(check)
     if Path(check.path).exists():
         return
     from npu_assets.devices.check import reach  # most builds have no device

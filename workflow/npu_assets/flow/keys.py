@@ -1,11 +1,13 @@
 """Naming each result by a key: a digest of all that can change it, read from its own rule."""
 
-from itertools import count, pairwise
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count, pairwise
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -17,46 +19,43 @@ from npu_assets.bundle.publish import is_stale
 from npu_assets.flow.fingerprint import Fingerprints
 from npu_assets.flow.pins import BUILD, Pinned
 
+_PYTHON = shlex.quote(sys.executable).replace("{", "{{").replace("}", "}}")
+STEP = _PYTHON + " -P -m npu_assets step --output {output:q} --log {log:q} "
 KEY = "[0-9a-f]{10}"
 KEYED = re.compile(rf"\.?(?P<stem>.+-(?P<key>{KEY}))(?:[.@].*)?")
 _WILDCARD = re.compile(r"\{(\w+)\}")
 
 
-def _setting(recipe: Any, name: str) -> Any:
-    if "/" in name:
-        return _WILDCARD.sub(lambda found: getattr(recipe, found[1]), name)
-    return attrgetter(name)(recipe)
-
-
 def _convert(value: object, pinned: Callable[[Pinned], str]) -> Any:
     if isinstance(value, list):
         return [_convert(item, pinned) for item in value]
+    if isinstance(value, dict):
+        return {name: _convert(item, pinned) for name, item in value.items()}
     return pinned(value) if isinstance(value, Pinned) else to_jsonable_python(value)
 
 
+def _values(recipe: Any, names: str, pinned: Callable[[Pinned], str]) -> dict[str, Any]:
+    pairs = (word.partition("=")[::2] for word in names.split())
+    values = {name: attrgetter(setting or name.lstrip("+"))(recipe) for name, setting in pairs}
+    return {name: _convert(value, pinned) for name, value in values.items() if value is not None}
+
+
 @dataclass(frozen=True)
-class Call:
-    """A rule's function, and the setting that each of its arguments comes from."""
+class Settings:
+    names: str = ""
+    unkeyed: str = ""
+    """Further arguments, which cannot change the result."""
+    code: bool = True
+    """Off where a new release of the function must not repeat it."""
+    first: Callable[["Result"], None] | None = None
+    """Called before any job starts."""
 
-    function: str
-    arguments: Mapping[str, str]
-    unkeyed: Mapping[str, str]
-    also: Sequence[str]
-    code: bool
-    before: Callable[["Result"], None] | None
+    def given(self, recipe: Any) -> dict[str, Any]:
+        values = _values(recipe, f"{self.names} {self.unkeyed}", lambda pinned: str(pinned.path))
+        return {name: value for name, value in values.items() if name[0] != "+"}
 
-    @staticmethod
-    def _values(recipe: Any, names: Mapping[str, str], pinned: Callable[[Pinned], str]) -> Any:
-        values = {argument: _setting(recipe, setting) for argument, setting in names.items()}
-        return {name: _convert(v, pinned) for name, v in values.items() if v is not None}
-
-    def settings(self, recipe: Any) -> dict[str, Any]:
-        names = {**self.arguments, **self.unkeyed}
-        return dict(self._values(recipe, names, lambda pinned: str(pinned.path)))
-
-    def identity(self, recipe: Any) -> list[Any]:
-        groups = self.arguments, dict(zip(self.also, self.also, strict=True))
-        return [self._values(recipe, names, attrgetter("sha256")) for names in groups]
+    def identity(self, recipe: Any) -> dict[str, Any]:
+        return _values(recipe, self.names, attrgetter("sha256"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +69,7 @@ class Result:
     path: str
     """It still holds `{part}` if the rule makes parts."""
     recipe: Any = field(repr=False)
-    call: Call = field(repr=False)
+    settings: Settings = field(repr=False)
     needs: Sequence["Result"] = field(repr=False)
     words: str = ""
 
@@ -103,6 +102,11 @@ class Asking:
     keys: "Keys"
     recipe: Any
     needs: list[Result] = field(default_factory=list)
+
+    def note(self, source: Any) -> list[str]:
+        found = self.keys.find(source, self.recipe)
+        self.needs += found
+        return [result.key for result in found]
 
 
 def _word(value: Any) -> str:
@@ -143,19 +147,15 @@ class Keys:
     def _of(self, rule: Any, recipe: Any) -> Result:
         pattern = "".join(rule.output[0])
         if (pattern, recipe) not in self._known:
-            asking, call = Asking(self, recipe), rule.params.call.call
-            named = {}
-            for name, function in rule.input.items():
-                first = len(asking.needs)
-                function(asking)
-                named[name] = [needed.key for needed in asking.needs[first:]]
-            step = pattern.split("/")[1]
-            code = call.code and [call.function, self._code.of(call.function)]
-            inputs = {name: keys for name, keys in named.items() if keys}
-            key = files.digest([step, code, call.identity(recipe), inputs])[:10]
+            asking, step = Asking(self, recipe), pattern.split("/")[1]
+            taken = rule.params[0].settings if rule.params else Settings()
+            inputs = {name: keys for name, need in rule.input.items() if (keys := need(asking))}
+            command = rule.rule.shellcmd.removeprefix(STEP).split()
+            code = taken.code and [command, self._code.of(command[0])]
+            key = files.digest([step, code, taken.identity(recipe), inputs])[:10]
             if key not in self.results:
                 path, words = self._path(step, pattern, key, recipe), rule.rule.docstring or ""
-                result = Result(step, key, pattern, path, recipe, call, asking.needs, words)
+                result = Result(step, key, pattern, path, recipe, taken, asking.needs, words)
                 self.results[key] = result
                 if self._on_new:
                     self._on_new(result)

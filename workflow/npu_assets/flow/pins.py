@@ -9,13 +9,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import BaseModel, Field
+
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
+from npu_assets.base.formats import read_versioned
 from npu_assets.config.settings import Config
-from npu_assets.flow.lockfile import LOCK, Pins, read_lock, write_lock
 from npu_assets.flow.statcache import StatCache
 
-BUILD = Path("build")
+BUILD, LOCK = Path("build"), Path("npu-assets.lock")
 INTERPRETER = f"{platform.machine()} {platform.python_version()} {sys.base_prefix}"
 
 
@@ -26,6 +28,26 @@ class Pinned:
     path: Path
     sha256: str
     size: int
+
+
+class Pins(BaseModel):
+    revisions: dict[str, str] = Field(default_factory=dict)
+    """From `<Hugging Face id>@<revision asked for>` to its commit."""
+    inputs: dict[str, str] = Field(default_factory=dict)
+    """From a setting's name to the SHA-256 of the file or folder that it points to."""
+
+
+class Lock(BaseModel):
+    """The revision and the input hashes that each entry was last built from."""
+
+    format_version: int = 1
+    models: dict[str, Pins] = Field(default_factory=dict)
+
+
+def read_lock() -> Lock:
+    if not LOCK.exists():
+        return Lock()
+    return read_versioned(LOCK, Lock, "Restore it from version control, or delete it.")
 
 
 class Pinboard:
@@ -95,4 +117,5 @@ class Pinboard:
             if before:
                 progress.say(f"{entry}: {changed} changed; updating {LOCK}")
             self._lock.models[entry] = pins
-            write_lock(self._lock)
+            ordered = dict(sorted(self._lock.models.items()))
+            files.write_json(LOCK, Lock(models=ordered).model_dump())

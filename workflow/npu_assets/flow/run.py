@@ -49,10 +49,10 @@ class Run:
     """Until `start`, it does nothing: a dry run has one too."""
 
     def __init__(self) -> None:
-        self.is_building = self.is_overdue = self.refused = False
+        self.is_building = self.refused = False
         self.terminal, self.targets = Terminal(), set[str]()
         self._gates: dict[str, Result] = {}
-        self._bundles: dict[str, Result] = {}
+        self._copies: dict[str, Result] = {}
 
     def start(self) -> None:
         lock_folder()
@@ -94,9 +94,9 @@ class Run:
             raise
 
     def watch(self, results: Sequence[Result]) -> None:
-        for result in results:
-            if watched := {"gate": "_gates", "publish": "_bundles"}.get(result.step):
-                getattr(self, watched)[result.recipe.name] = result
+        gates = (r for r in results if r.step == "gate" and not r.recipe.device)
+        self._gates |= {gate.recipe.name: gate for gate in gates}
+        self._copies |= {r.recipe.target: r for r in results if r.step == "publish"}
 
     def _close(self) -> None:
         self.terminal.close()
@@ -112,7 +112,7 @@ class Run:
         if len(self._gates) <= _MOST_DETAILED:
             skipped = (check for check in report.checks if check.status == "not_run")
             yield from (f"{name}: not run: {check.name}: {check.detail}" for check in skipped)
-        page, bundle = report_of(name).with_name("report.html"), self._bundles.get(name)
+        page, bundle = report_of(name).with_name("report.html"), self._copies.get(f"assets/{name}")
         is_out = report.verdict != "failed" and bundle and not is_stale(Path(bundle.path))
         where = f" The bundle is {seen_from / 'assets' / name}." if is_out else ""
         meaning = MEANING[report.verdict]

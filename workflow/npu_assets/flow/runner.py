@@ -60,9 +60,9 @@ def call_step(
     threads = min(given.pop("threads", 1), len(os.sched_getaffinity(0)))  # --cores may overstate
     own = {"threads": threads, "work": work_folder(result), "output": result}
     given |= {key: value for key, value in own.items() if key in wanted}
-    typed = {key: TypeAdapter(types[key]).validate_python(value) for key, value in given.items()}
     with files.locked(result.with_name(f".{result.name}.lock")):
         if result == output or not result.exists():
+            typed = {key: TypeAdapter(types[key]).validate_python(given[key]) for key in given}
             if "work" in wanted:
                 work_folder(result).mkdir(exist_ok=True)
             with files.staged(result) as draft:

@@ -42,7 +42,8 @@ def earlier_compiles(chip_name: str, options: str) -> list[tuple[Path, Path, Pat
 
 def earlier_places(result: Result) -> Iterator[Path]:
     for word in _WORDS.get(result.step, ()):
-        yield _place(result.step, word, result.call.identity(result.recipe)[0])
+        given = result.settings.identity(result.recipe)
+        yield _place(result.step, word, {k: v for k, v in given.items() if k[0] != "+"})
     if result.step == "compile_on_hub" and not Path(result.path).exists():
         for model, _, compiled in result.recipe.earlier_compiles:
             yield from (model, compiled)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -13,11 +12,12 @@ from typing import Any, NoReturn
 from npu_assets.base import files, host
 from npu_assets.base.errors import BuildError, did_you_mean, explain
 from npu_assets.base.resources import ROOT
+from npu_assets.bundle.results import has_failure
 from npu_assets.config.entry import Entry
 from npu_assets.config.load import load_config
 from npu_assets.config.settings import Variant
 from npu_assets.flow.fingerprint import Fingerprints
-from npu_assets.flow.keys import Asking, Call, Keys, Result
+from npu_assets.flow.keys import Asking, Keys, Result, Settings
 from npu_assets.flow.launch import diverted_files
 from npu_assets.flow.pins import BUILD, Pinboard
 from npu_assets.flow.recipes import recipe_of
@@ -26,11 +26,10 @@ from npu_assets.flow.run import Run
 from npu_assets.flow.runner import result_of
 from npu_assets.flow.upgrade import earlier_places, take_up
 
-STEP = "{params.call:q} --output {output:q} --log {log:q} "
-OVERDUE, NEWER = f"{BUILD}/.overdue", __file__
+OVERDUE, NEWER = f"{BUILD}/.overdue", str(ROOT)  # a file would go by its checksum
 
 _NEAR_MISSES = r"/.*|[^/]+|(?:assets|twins|kits)/[^/]+/.+"
-_USABLE_MEMORY = 0.85
+_CHECKSUMS, _USABLE_MEMORY = "dist/SHA256SUMS", 0.85
 InputFunction = Callable[[Any], list[str]]
 
 
@@ -84,8 +83,10 @@ class Flow:
     def _prepare(self, result: Result) -> None:
         self._run.terminal.results[result.key] = result
         take_up(result)
-        if result.call.before:
-            result.call.before(result)
+        if result.step.startswith(("check_", "summarize")) and has_failure(Path(result.path)):
+            Path(result.path).unlink(missing_ok=True)  # the host may have been at fault
+        if result.settings.first:
+            result.settings.first(result)
 
     def _recipe(self, variant: Variant[Entry]) -> Recipe:
         if variant.name not in self._recipes:
@@ -122,15 +123,13 @@ class Flow:
         `source` is a rule, or a function from the entry to rules. `parts` names their parts.
         """
 
-        def find(recipe: Recipe, keys: Keys) -> list[Result]:
-            return keys.find((source, getattr(recipe, of)) if of else source, recipe)
+        chosen = (lambda recipe: (source, getattr(recipe, of))) if of else source
 
         def paths(wildcards: Any) -> list[str]:
             if isinstance(wildcards, Asking):
-                wildcards.needs += find(wildcards.recipe, wildcards.keys)
-                return []
+                return wildcards.note(chosen)
             with self._stopping():
-                found = find(recipe := self._result(wildcards).recipe, self._keys)
+                found = self._keys.find(chosen, recipe := self._result(wildcards).recipe)
                 names = parts(recipe) if parts else [""]
                 return [result.path.format(part=name) for result in found for name in names]
 
@@ -142,47 +141,27 @@ class Flow:
         def paths(wildcards: Any) -> list[str]:
             if isinstance(wildcards, Asking):
                 return []
-            with self._stopping():
-                result = self._result(wildcards)
-                found = [tool.path for tool in self._keys.find(source, result.recipe)]
-                if not result_of(receipt := Path(result.path)).exists():
-                    return found
-                made = receipt.stat().st_mtime if receipt.exists() else 0
-                return [p for p in found if Path(p).exists() and Path(p).stat().st_mtime < made]
+            found, receipt = self.need(source)(wildcards), Path(self._result(wildcards).path)
+            if not result_of(receipt).exists():
+                return found
+            made = receipt.stat().st_mtime if receipt.exists() else 0
+            return [p for p in found if Path(p).exists() and Path(p).stat().st_mtime < made]
 
         return paths
 
     def wildcards(self, rule: Any, recipe: Recipe) -> dict[str, str]:
         return self._keys.find(rule, recipe)[0].wildcards
 
-    def call(
-        self,
-        function: str,
-        /,
-        *settings: str,
-        unkeyed: Mapping[str, str] | None = None,
-        also: Sequence[str] = (),
-        code: bool = True,
-        before: Callable[[Result], None] | None = None,
-        **renamed: str,
-    ) -> Callable[..., list[str]]:
-        """A param: the command that runs "module:function" with the entry's `settings`.
-
-        An argument is named like the last word of its setting, or as `renamed` says, which can
-        also give a path with {settings} in it. `unkeyed` arguments
-        cannot change the result; settings under `also` can, and are no arguments.
-        With `code` off, a new release of the function does not repeat it.
-        """
-        arguments = {name.rpartition(".")[2]: name for name in settings} | renamed
-        call = Call(function, arguments, unkeyed or {}, also, code, before)
+    def settings(self, names: str, **options: Any) -> Callable[..., str]:
+        """A param: those settings of the job's entry, as JSON. `Settings` has the options."""
+        taken = Settings(names, **options)
 
         # Snakemake ignores changes in a param that takes `output`, so the key alone decides.
-        def command(wildcards: Any, output: Any, threads: int) -> list[str]:
-            given = {**call.settings(self._result(wildcards).recipe), "threads": threads}
-            return [sys.executable, "-P", "-m", "npu_assets", "step", function, json.dumps(given)]
+        def values(wildcards: Any, output: Any, threads: int) -> str:
+            return json.dumps({**taken.given(self._result(wildcards).recipe), "threads": threads})
 
-        vars(command)["call"] = call
-        return command
+        vars(values)["settings"] = taken
+        return values
 
     def memory(self, base: int | str, *, largest: str = "", **factors: float) -> Callable[..., int]:
         """A resource: `base` MB, plus a factor times the size of each named input or setting.
@@ -240,19 +219,21 @@ class Flow:
         """
         if self._is_alone or not os.path.lexists(target) or all(map(os.path.exists, wanted)):
             return []
-        if not self._run.is_overdue:
-            BUILD.mkdir(exist_ok=True)
-            Path(OVERDUE).touch()
-            os.utime(OVERDUE, (1, 1))
-            self._run.is_overdue = True
-        return [OVERDUE]
+        return [self._outdated_marker]
+
+    @cached_property
+    def _outdated_marker(self) -> str:
+        BUILD.mkdir(exist_ok=True)
+        Path(OVERDUE).touch()
+        os.utime(OVERDUE, (1, 1))
+        return OVERDUE
 
     def _together(self, recipe: Callable[[Variant[Entry]], Recipe]) -> Recipe:
         variants = {v.name: v for name in self.config.release for v in self.config.select(name)}
         if not variants:
             raise BuildError("Nothing to release. List entries under `release:` in the config.")
         members = list(map(recipe, variants.values()))
-        return members[0].but(name="release", members=members, names=list(variants))
+        return members[0].but(name="release", members=members, names=[*variants]).to(_CHECKSUMS)
 
     def release(self, wildcards: Any) -> list[str]:
         """An input: what is made of the entries under `release:` together."""

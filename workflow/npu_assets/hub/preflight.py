@@ -85,11 +85,6 @@ def _checkpoint_probe(checkpoint: str, revision: str | None) -> Probe:
     return "Hugging Face", check
 
 
-def account_problems(device: str | None = None) -> list[str]:
-    """Why AI Hub would not take a job for the device that it calls `device`."""
-    return _run([_account_probe(device, None)])
-
-
 def memory_gb() -> float:
     """RAM and swap, as far as a container allows them."""
     import psutil  # slow to import

@@ -26,7 +26,7 @@ _JUNK = ("startOpIndex", "endOpIndex")  # uninitialised in some SDKs, so no two 
 def _whole(sdk: Path, names: list[str]) -> list[Path]:
     if missing := [name for name in names if not (sdk / name).is_file()]:
         raise BuildError(
-            f"qnn_sdk_root names {sdk}, which has no {missing[0]}. Name the folder of one whole"
+            f"qnn_sdk_root is {sdk}, which has no {missing[0]}. Name the folder of one whole"
             " SDK release, which holds bin/ and lib/, such as /opt/qairt/2.50.0.260101."
         )
     return [sdk / name for name in names]
@@ -90,7 +90,8 @@ def describe(binary: Path, utility: Path) -> dict[str, Any]:
         raise BuildError(
             f"The SDK's {UTILITY} needs {missing[1]}, which this host lacks. {fix}, {_OR_BUILT_IN}"
         )
+    said = " ".join(done.output.strip().splitlines()[-2:]).rstrip(".")
     raise BuildError(
-        f"The SDK's {UTILITY} cannot read {binary.name}: it {done.ending}. Copy the binary again,"
-        f" use an SDK at least as new as its compiler, {_OR_BUILT_IN}{done.last_words}"
+        f"The SDK's {UTILITY} cannot read {binary.name}: it {done.ending}{said and f': {said}'}."
+        f" Copy the binary again, use an SDK at least as new as its compiler, {_OR_BUILT_IN}"
     )

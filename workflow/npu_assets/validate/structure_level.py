@@ -5,6 +5,7 @@ from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.structure import litert_checks, onnx_checks
+from npu_assets.bundle.archive import opened
 from npu_assets.bundle.manifest import Manifest, file_faults, read_manifest
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.genai.structure import llm_checks
@@ -31,6 +32,15 @@ def structure_checks(
             checks.append(check)
     except BuildError as error:
         checks.append(judged("contents", "structure", [str(error)], ""))
+    return checks
+
+
+def verify_bundle(path: Path, sdk: Path | None, show: Callable[[str], object] = str) -> list[Check]:
+    with opened(path) as folder:
+        checks = structure_checks(folder, sdk=sdk)
+    show("\n".join(f"{check.status:8}{check.name}: {check.detail}" for check in checks))
+    if failed := [check.detail for check in checks if check.status == "failed"]:
+        raise BuildError(f"{path} is not sound. {' '.join(failed)}")
     return checks
 
 

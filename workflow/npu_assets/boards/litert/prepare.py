@@ -12,16 +12,8 @@ from npu_assets.boards.interface import AS_IS, PREPARED, Array, Prepared
 from npu_assets.boards.litert import tflite
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.rewrite import rewrite
-from npu_assets.boards.ranges import (
-    Calibration,
-    Range,
-    measure,
-    no_calibration,
-    read_ranges,
-    write_ranges,
-)
-from npu_assets.boards.samples import Sample, Samples, for_calibration
-from npu_assets.config.boards import Preprocessing
+from npu_assets.boards.ranges import Calibration, Range, measure, read_ranges, write_ranges
+from npu_assets.boards.samples import Calibrating, Sample
 
 PLAIN = "model.tflite"
 
@@ -68,10 +60,7 @@ def prepare(
     folder: Path,
     file: str,
     precision: str,
-    calibration: Path | None = None,
-    preprocessing: Preprocessing | None = None,
-    hold_out: bool = True,
-    ranges: Path | None = None,
+    calibrating: Calibrating,
     output: Path,
 ) -> None:
     """Write model.tflite, prepared.json and, if it was quantised here, ranges.json."""
@@ -89,20 +78,18 @@ def prepare(
         wide = output.with_name("float.tflite")
         model = rewrite(environment, folder / file, wide)
         indices = _activations(model)
-        if ranges:
-            found = read_ranges(ranges, indices, precision)
-        elif calibration:
-            samples = Samples(calibration, source.signature_inputs, preprocessing)
+        if calibrating.ranges:
+            found = read_ranges(calibrating.ranges, indices, precision)
+        else:
+            samples = calibrating.samples(source.signature_inputs, precision)
             runner = Runner(environment, wide, keep_all=True)
 
             def tensors(sample: Sample) -> Iterator[tuple[str, Array]]:
                 runner(sample)
                 return ((name, runner.tensor(index)) for name, index in indices.items())
 
-            measured = measure(map(tensors, for_calibration(samples, hold_out)), precision)
+            measured = measure(map(tensors, samples), precision)
             found = Calibration(precision=precision, ranges=measured)
-        else:
-            raise no_calibration(precision)
         write_ranges(output, found)
         _quantize(wide, found.ranges, precision, output / PLAIN)
         try:

@@ -18,7 +18,6 @@ from npu_assets.boards.litert import tflite
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.rewrite import rewrite
 from npu_assets.bundle.manifest import read_manifest
-from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor, read_metadata
 from npu_assets.qnn.wrap import plain_wrapper
 
@@ -55,10 +54,7 @@ def record(
     file: str,
     bundle: Path,
     precision: str,
-    data: Path | None = None,
-    calibration: Path | None = None,
-    preprocessing: Preprocessing | None = None,
-    samples: int,
+    evaluating: recording.Evaluating,
     gates: recording.Gates,
     output: Path,
 ) -> None:
@@ -83,9 +79,7 @@ def record(
         _partition(bundle, compiled.binary_names[piece.binary], piece.graph, sides, name, output)
         for piece, (name, sides) in zip(compiled.dispatches, pieces.items(), strict=True)
     ]
-    chosen, origin = recording.evaluation_samples(
-        source.signature_inputs, data, calibration, preprocessing, samples
-    )
+    chosen, origin = evaluating.samples(source.signature_inputs)
     reference, count = Runner(environment, folder / file), 0
     for count, sample in enumerate(chosen, 1):
         arrays = (*sample, *reference(sample))

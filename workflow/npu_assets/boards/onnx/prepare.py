@@ -13,9 +13,9 @@ from npu_assets.boards.interface import AS_IS, PREPARED, Prepared
 from npu_assets.boards.onnx import model_file
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
 from npu_assets.boards.onnx.model_file import DEQUANTIZE, QUANTIZE, encoding_of, keep_only
-from npu_assets.boards.ranges import RANGES, Calibration, no_calibration, read_ranges, write_ranges
-from npu_assets.boards.samples import Samples, for_calibration, random_samples
-from npu_assets.config.boards import Preprocessing, Shapes
+from npu_assets.boards.ranges import RANGES, Calibration, read_ranges, write_ranges
+from npu_assets.boards.samples import Calibrating, random_samples
+from npu_assets.config.boards import Shapes
 
 _MAX_INLINE_BYTES = 1 << 30
 
@@ -64,10 +64,7 @@ def prepare(
     shapes: Shapes,
     precision: str,
     per_channel: bool = True,
-    calibration: Path | None = None,
-    preprocessing: Preprocessing | None = None,
-    hold_out: bool = True,
-    ranges: Path | None = None,
+    calibrating: Calibrating,
     quantized_io: bool = False,
     masks_like: Path | None = None,
     output: Path,
@@ -89,7 +86,6 @@ def prepare(
         from npu_assets.boards.onnx import quantizer, simplify
 
         inputs = model_file.input_tensors(model)
-        samples = calibration and Samples(calibration, inputs, preprocessing)
         model = simplify.simplified(model, scratch)
         model_file.load_weights(model, scratch)
         masks = Masks(model)
@@ -100,13 +96,11 @@ def prepare(
                     f"{file} has no float32 tensors to quantise. Export it in float32, or use"
                     " `precision: fp16`."
                 )
-            if ranges:
-                found = read_ranges(ranges, names, precision)
-            elif samples:
-                chosen = partial(for_calibration, samples, hold_out)
-                found = quantizer.calibrate(model, masks, chosen, precision, scratch)
+            if calibrating.ranges:
+                found = read_ranges(calibrating.ranges, names, precision)
             else:
-                raise no_calibration(precision)
+                chosen = partial(calibrating.samples, inputs, precision)
+                found = quantizer.calibrate(model, masks, chosen, precision, scratch)
             write_ranges(output, found)
             masks.set_floor(model, found.mask_floor or FLOAT_FLOOR)
             model = quantizer.quantized(model, found.ranges, precision, per_channel)

@@ -6,7 +6,7 @@ from npu_assets.boards import recording
 from npu_assets.boards.interface import AS_IS
 from npu_assets.boards.onnx import model_file
 from npu_assets.boards.onnx.prepare import static_model
-from npu_assets.config.boards import Preprocessing, Shapes
+from npu_assets.config.boards import Shapes
 
 
 def record(
@@ -15,19 +15,14 @@ def record(
     file: str,
     shapes: Shapes,
     precision: str,
-    data: Path | None = None,
-    calibration: Path | None = None,
-    preprocessing: Preprocessing | None = None,
-    samples: int,
+    evaluating: recording.Evaluating,
     gates: recording.Gates,
     output: Path,
 ) -> None:
     """The reference is the user's own graph, so no fault of a rewrite can hide in it."""
     model, session, _ = static_model(folder / file, shapes, output.parent)
     source = model_file.interface_of(model, file)
-    chosen, origin = recording.evaluation_samples(
-        source.inputs, data, calibration, preprocessing, samples
-    )
+    chosen, origin = evaluating.samples(source.inputs)
     output.mkdir()
     count = 0
     for count, sample in enumerate(chosen, 1):

@@ -8,9 +8,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import AS_IS, BINARY, check_fp16, read_prepared
 from npu_assets.boards.qairt import programs
-from npu_assets.boards.ranges import no_calibration
-from npu_assets.boards.samples import Samples, for_calibration
-from npu_assets.config.boards import Preprocessing
+from npu_assets.boards.samples import Calibrating
 from npu_assets.config.chips import Chip
 from npu_assets.qnn.sdk import BACKEND, DLC_LOADER, EXTENSIONS, HOST, library
 
@@ -20,15 +18,7 @@ _DLC, _SOURCE, _WEIGHTS = f"{_GRAPH}.dlc", f"{_GRAPH}.cpp", f"{_GRAPH}.bin"
 _LIBRARY = f"{HOST}/lib{_GRAPH}.so"
 
 
-def write_inputs(
-    *,
-    prepared: Path,
-    precision: str,
-    calibration: Path | None = None,
-    preprocessing: Preprocessing | None = None,
-    hold_out: bool = True,
-    output: Path,
-) -> None:
+def write_inputs(*, prepared: Path, precision: str, calibrating: Calibrating, output: Path) -> None:
     """Raw samples and their list, or nothing if the model is not to be quantised.
 
     The SDK reads every input as float32. The list's paths are relative, since it splits at spaces.
@@ -37,12 +27,10 @@ def write_inputs(
     output.mkdir()
     if about.precision == AS_IS or precision == "fp16":
         return
-    if not calibration:
-        raise no_calibration(precision)
     inputs = about.model.inputs
     if spaced := [tensor.name for tensor in inputs if len(tensor.name.split()) != 1]:
         raise BuildError(f"The SDK cannot read the input name '{spaced[0]}'. Remove its spaces.")
-    samples = for_calibration(Samples(calibration, inputs, preprocessing), hold_out)
+    samples = calibrating.samples(inputs, precision)
     with (output / INPUT_LIST).open("w", encoding="utf-8") as listing:
         for number, sample in enumerate(samples):
             words = []

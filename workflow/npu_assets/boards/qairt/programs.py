@@ -39,4 +39,5 @@ def run(
         remedy = "See its messages in the log, or remove `compiler` to use the built-in one."
         if "ModuleNotFoundError" in done.last_words or "ImportError" in done.last_words:
             remedy = "Set `qairt_python` to a Python that has the SDK's dependencies."
-        raise BuildError(f"The SDK's {program} {done.ending}. {remedy}{done.last_words}")
+        fault = done.ending if done.status else "wrote no result"
+        raise BuildError(f"The SDK's {program} {fault}. {remedy}{done.last_words}")

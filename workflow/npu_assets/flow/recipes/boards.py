@@ -2,9 +2,8 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from npu_assets.config.boards import Preprocessing
 from npu_assets.config.model_files import external_names, sample_files
 from npu_assets.config.runtime import Runtime
 from npu_assets.flow.pins import Pinned
@@ -14,15 +13,6 @@ from npu_assets.qnn.sdk import compiler_files
 
 _OPTIMIZATION_LEVEL = 3
 _GATES = {"min_sqnr_db", "min_cosine", "min_top1", "padding_mask"}
-
-
-class Calibrating(NamedTuple):
-    """What quantising reads: nothing for fp16, and ranges in place of samples if they are given."""
-
-    calibration: Pinned | None = None
-    preprocessing: Preprocessing | None = None
-    hold_out: bool | None = None
-    ranges: Pinned | None = None
 
 
 class BoardRecipe(Recipe):
@@ -41,12 +31,15 @@ class BoardRecipe(Recipe):
             self._own(entry.path)
         self.calibration = self._samples("calibration", entry.calibration)
         self.ranges = self._samples("ranges", entry.ranges)
-        self.data = self._samples("validation.data", entry.validation.data)
-        self.held_out = None if self.data else self.calibration
+        data = self._samples("validation.data", entry.validation.data)
+        read = {"calibration": self.calibration, "preprocessing": entry.preprocessing}
+        self.calibrating: dict[str, Any] = {}
+        if self.precision != "fp16":
+            by_samples = read | {"hold_out": not data}
+            self.calibrating = {"ranges": self.ranges} if self.ranges else by_samples
+        self.evaluating = read | {"limit": self.samples}
+        self.evaluating |= {"data": data, "calibration": None} if data else {}
         self.gates = entry.validation.model_dump(include=_GATES)
-        self.calibrating = Calibrating(self.calibration, entry.preprocessing, not self.data)
-        if self.precision == "fp16" or self.ranges:
-            self.calibrating = Calibrating(ranges=None if self.precision == "fp16" else self.ranges)
         self.asked = {"vtcm_mb": self.chip.vtcm_mb, "optimization_level": _OPTIMIZATION_LEVEL}
 
     def _samples(self, setting: str, path: Path | None) -> Pinned | None:
@@ -120,7 +113,7 @@ class OnnxRecipe(BoardRecipe):
     @cached_property
     def static(self) -> Self:
         """The float model with fixed shapes, since the SDK quantises for itself."""
-        plain = {"per_channel": True, "quantized_io": False, "calibrating": Calibrating()}
+        plain = {"per_channel": True, "quantized_io": False, "calibrating": {}}
         return self.but(precision="fp16", quantized=self, **plain)
 
     @property

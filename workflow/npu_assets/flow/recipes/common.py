@@ -3,32 +3,23 @@
 import copy
 import re
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from npu_assets.base.errors import BuildError, did_you_mean
 from npu_assets.base.resources import ROOT
 from npu_assets.bundle.manifest import RUNTIMES, tool_versions
-from npu_assets.config.devices import (
-    KIT_PLATFORMS,
-    KIT_PYTHONS,
-    AdbDevice,
-    AnyDevice,
-    KitDevice,
-    PythonDevice,
-)
+from npu_assets.config import devices
 from npu_assets.config.entry import Entry
 from npu_assets.config.settings import Variant
 from npu_assets.flow.pins import INTERPRETER, Pinboard, Pinned
 
-_tools = cache(lambda: tool_versions(RUNTIMES))
-
 
 class Recipe:
-    """One entry for one chip. What is not set here is taken from the entry itself."""
+    """One entry for one chip. What is not set here comes from the entry or its `validation`."""
 
-    interpreter = INTERPRETER
+    interpreter, device = INTERPRETER, ""
     environment: str | None = None
     """The lock in envs/ of the tools that this source runs."""
     repository: str | None = None
@@ -49,20 +40,24 @@ class Recipe:
         self.variant, self.pins, self.config = variant, pins, pins.config
         self.name = self.model = variant.name
         self.chip = variant.chip.model_copy(update={"aliases": ()})
-        self.sdk, self.tools = pins.config.qnn_sdk_root, _tools()
+        self.sdk, self.tools = pins.config.qnn_sdk_root, tool_versions(RUNTIMES)
+        listed = {name: self.config.devices[name] for name in self.devices}
+        self.transports = {name: device.transport for name, device in listed.items()}
+        self.emulators = [name for name, device in listed.items() if device.emulator]
+        self.reports = ["validation.json", "report.html", *(f"devices/{d}.json" for d in listed)]
+        names = (*self.check_scripts, "check_replay.py", "device_support.py", "device_agent.py")
+        self.device_scripts = [pins.hashed(ROOT / "scripts" / name) for name in names]
+        self.scripts = [s for s in self.device_scripts if s.path.name != "check_replay.py"]
         self.origin: dict[str, Any] = {}
         self.skipped: dict[str, str] = {}
         """Why each level that does not run is left out."""
         if not self.entry.validation.emulator:
             self.skipped["emulator"] = "validation.emulator is false"
 
-    def read_entry(self) -> None:
-        raise NotImplementedError
-
     def __getattr__(self, setting: str) -> Any:
         if setting.startswith("_") or setting == "entry":
             raise AttributeError(setting)
-        return getattr(self.entry, setting)
+        return getattr(self.entry if hasattr(self.entry, setting) else self.validation, setting)
 
     def but(self, **changes: Any) -> Self:
         other = copy.copy(self)
@@ -71,6 +66,9 @@ class Recipe:
                 delattr(other, name)
         vars(other).update(changes)
         return other
+
+    def to(self, target: str) -> Self:
+        return self.but(target=target.format_map(vars(self)))
 
     def refusal(self, cause: str) -> BuildError:
         return BuildError(f"{self.variant.entry_name}: {cause}")
@@ -93,20 +91,8 @@ class Recipe:
     def lock(self) -> Pinned:
         return self.pins.hashed(ROOT / "envs" / f"{self.environment}.txt")
 
-    def _scripts(self, *more: str) -> list[Pinned]:
-        names = (*self.check_scripts, *more, "device_support.py", "device_agent.py")
-        return [self.pins.hashed(ROOT / "scripts" / name) for name in names]
-
-    @property
-    def scripts(self) -> list[Pinned]:
-        return self._scripts()
-
-    @property
-    def device_scripts(self) -> list[Pinned]:
-        return self._scripts("check_replay.py")
-
-    def _modes(self, *devices: AnyDevice) -> list[str]:
-        asked = [m for d in devices if isinstance(d, PythonDevice) for m in d.performance_modes]
+    def _modes(self, *timed: devices.AnyDevice) -> list[str]:
+        asked = [mode for device in timed for mode in getattr(device, "performance_modes", ())]
         return list(dict.fromkeys(asked or [self.runtime.htp_performance_mode]))
 
     def on(self, name: str) -> Self:
@@ -115,55 +101,46 @@ class Recipe:
             hint = did_you_mean(name, self.config.devices) or " Describe it under `devices:`."
             raise BuildError(f"There is no device '{name}' in the config.{hint}")
         device, brought_back = self.config.devices[name], None
-        if isinstance(device, KitDevice):
+        if isinstance(device, devices.KitDevice):
             result = Path(str(device.result).replace("{name}", self.name))
             device = device.model_copy(update={"result": result})
             brought_back = self.pins.hashed(result) if result.is_file() else None
         return self.but(
             device=name,
+            reports=[f"devices/{name}.json"],
             connection=device,
             brought_back=brought_back,
-            adb_sdk=self.sdk if isinstance(device, AdbDevice) else None,
+            adb_sdk=self.sdk if isinstance(device, devices.AdbDevice) else None,
             performance_modes=self._modes(device),
         )
 
-    def device_of(self, report: str) -> Self | None:
-        """The check that a file under reports/<name>/ is the result of, if it is one device's."""
+    def behind(self, report: str) -> Self:
+        """The check that a file under reports/<name>/ tells of."""
         if found := re.fullmatch(r"devices/(.+)\.json", report):
             return self.on(found[1])
-        if report not in ("validation.json", "report.html"):
-            raise BuildError(
-                f"{self.name} has no report {report}. Name validation.json, report.html or"
-                " devices/<device>.json."
-            )
-        return None
+        if report not in self.reports:
+            known = "validation.json, report.html or devices/<device>.json"
+            raise BuildError(f"{self.name} has no report {report}. Name {known}.")
+        return self
 
     @cached_property
     def on_devices(self) -> list[Self]:
         return [self.on(name) for name in self.transports]
 
     @property
-    def transports(self) -> dict[str, str]:
-        return {name: self.config.devices[name].transport for name in self.devices}
-
-    @property
-    def emulators(self) -> list[str]:
-        return [name for name in self.transports if self.config.devices[name].emulator]
-
-    @property
     def kit_locks(self) -> dict[str, Path]:
-        locks = {name: ROOT / "envs" / f"{self.device_lock}-{name}.txt" for name in KIT_PLATFORMS}
+        locks = {p: ROOT / f"envs/{self.device_lock}-{p}.txt" for p in devices.KIT_PLATFORMS}
         return {name: lock for name, lock in locks.items() if lock.is_file()}
 
     def kit(self, platform: str) -> Self:
         if platform not in self.kit_locks:
             known = ", ".join(f"kits/{self.name}-{name}" for name in self.kit_locks)
             raise BuildError(f"{self.name} has no kit for {platform}. It has {known}.")
-        carried = [d for d in self.config.devices.values() if isinstance(d, KitDevice)]
+        carried = [d for d in self.config.devices.values() if isinstance(d, devices.KitDevice)]
         versions = {device.python_version for device in carried} or {None}
         return self.but(
             platform=platform,
-            pythons=[python for python in KIT_PYTHONS if versions & {python, None}],
+            pythons=[python for python in devices.KIT_PYTHONS if versions & {python, None}],
             wheel_lock=self.pins.hashed(self.kit_locks[platform]),
             runner=self.pins.hashed(ROOT / "scripts" / "run_kit.py"),
             performance_modes=self._modes(*carried),

@@ -34,8 +34,8 @@ class LocalRecipe(LlmRecipe):
         own_text = checks.text and self.pin("validation.text", checks.text)
         self.evaluation = own_text or hashed(PACKAGE / "validate" / "evaluation.txt")
         self.brief = checks.depth == "brief"
-        unset = {k: v for k, v in _GATES[entry.precision].items() if getattr(checks, k) is None}
-        self.validation = checks.model_copy(update=unset)
+        gates = _GATES[entry.precision]
+        vars(self).update(gates | checks.model_dump(include=set(gates), exclude_none=True))
         if not checks.twin:
             self.skipped["twin"] = "validation.twin is false"
         self.asked = {

@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
-
 from npu_assets.base.progress import say
 from npu_assets.llm.model.weights import Floats
 
@@ -57,11 +55,6 @@ class Workers:
             total[rows] += left[rows] @ right
 
         self.map(add, tiles(len(total)))
-
-    def product(self, left: Floats, right: Floats) -> Floats:
-        total = np.zeros((len(left), right.shape[1]), np.float32)
-        self.add_product(total, left, right)
-        return total
 
     def add_gram(self, total: Floats, x: Floats) -> None:
         """total += x.T @ x, for a symmetric total, at half the cost."""

@@ -1,3 +1,5 @@
+"""Fixtures for a loopback AI Hub and Hugging Face."""
+
 import hashlib
 import re
 import sys
@@ -29,7 +31,7 @@ class LinkingService(HubService):
 
     @property
     def exporter(self):
-        program = Path(__file__).parents[1] / "support/hub_exporter.py"
+        program = Path(__file__).with_name("hub_exporter.py")
         return [sys.executable, str(program), str(len(self.binaries))]
 
     @property

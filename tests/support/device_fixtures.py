@@ -1,4 +1,8 @@
+"""Fixtures for the check on a device."""
+
 import json
+import os
+from pathlib import Path
 
 import pytest
 from pydantic import TypeAdapter
@@ -13,7 +17,15 @@ from support import device_rig
 
 @pytest.fixture(autouse=True)
 def own_locks(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    """A device is locked through a file in the cache. The other caches stay where they are."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    for name, folder in (
+        ("UV_CACHE_DIR", "uv"),
+        ("HF_HOME", "huggingface"),
+        ("PIP_CACHE_DIR", "pip"),
+    ):
+        monkeypatch.setenv(name, os.environ.get(name) or str(cache / folder))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "locks"))
 
 
 @pytest.fixture(scope="session")
