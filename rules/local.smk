@@ -7,7 +7,8 @@ COMPILED = "{model}-{precision}-ctx{context_length}-window{prompt_window}-{chip}
 
 
 def part_names(entry):
-    split = checkpoints.split.get(**flow.wildcards(rules.split, entry))
+    at = glob_wildcards(rules.split.output[0], [flow.path(rules.split, entry)])._asdict()
+    split = checkpoints.split.get(**{name: value for name, (value,) in at.items()})
     return binary_names(split.output[0], entry.shared)
 
 
@@ -139,5 +140,7 @@ rule record:
         f"logs/record/{SHAPED}.log",
     resources:
         mem_mb=memory(800, twin=1.2),
+    params:
+        settings("+tools"),
     shell:
-        STEP + "validate.expected:record --twin {input.twin:q}"
+        STEP + "validate.expected:record {params:q} --twin {input.twin:q}"

@@ -119,4 +119,4 @@ rule inventory:
     """Tell `npu-assets prune` which results the config leads to."""
     localrule: True
     run:
-        flow.print_inventory()
+        flow.print_inventory(rule.name for rule in workflow.rules)

@@ -41,7 +41,7 @@ rule check_structure:
     log:
         f"logs/check_structure/{NAMED}.log",
     params:
-        settings("max_memory_mb sdk"),
+        settings("max_memory_mb sdk +utility"),
     shell:
         STEP + "validate.structure_level:check_structure {params:q} --bundle {input.bundle:q}"
 

@@ -83,7 +83,7 @@ def test_the_sdk_must_be_whole(validate, tmp_path):
     device, sdk = android(tmp_path / "phone")
     assert "Set `qnn_sdk_root`" in failures(validate(device))["reach"]
     next(sdk.rglob("*Skel.so")).unlink()
-    assert "libQnnHtpV73Skel.so is missing" in failures(validate(device, sdk))["reach"]
+    assert "unsigned/libQnnHtpV73Skel.so. Name" in failures(validate(device, sdk))["reach"]
 
 
 def test_jobs_on_one_phone_take_turns(validate, tmp_path):

@@ -64,6 +64,7 @@ def test_an_input_counts_by_content_not_by_name_or_time(rebuilt):
         ("llm/quantize/quantizer.py", '"Quantising"', '"Rounding"', set()),
         ("llm/quantize/rounding.py", "\nimport numpy", "\nprint()\nimport numpy", HEAVY),
         ("genai/assemble.README.md.j2", "Licence", "Terms", {"check_emulator"}),
+        ("../../scripts/device_agent.py", "\nimport json", "\n# A remark.\nimport json", set()),
         ("report/page.css", "{", "{ top: 0;", set()),
     ],
 )
@@ -77,6 +78,17 @@ def test_code_counts_where_it_can_change_a_result(rebuilt, tmp_path, file, old, 
     due = rules_in(rebuilt.run(command, {"PYTHONPATH": str(ours / "workflow")}).stdout)
     assert due & HEAVY == redone
     assert due - PUBLISHING == {"page"} if file.endswith(".css") else redone or due == PUBLISHING
+
+
+def test_a_shard_counts_whatever_its_name(project):
+    toy = write_toy(project / "toy", shards=2)
+    index = toy / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-00002", "other-00002"))
+    shard = next(toy.glob("model-00002*")).rename(toy / "other-00002-of-00002.safetensors")
+    project.configure({"toy": TOY})
+    before = project.plan("twins/toy")["quantize"]
+    shard.write_bytes(shard.read_bytes()[:-1] + b"!")
+    assert project.plan("twins/toy")["quantize"] != before
 
 
 def test_a_new_compiler_recompiles_but_does_not_quantise_again(rebuilt, tmp_path):

@@ -29,7 +29,7 @@ def test_touch_makes_good_scrambled_file_times_and_gives_no_verdict(rebuilt):
     (rebuilt / "assets/toy/tokenizer.json").write_text("damaged")
     shutil.rmtree(rebuilt / "assets/plain")
     output = rebuilt.build("assets/toy", "assets/plain", "--touch", brief=True)
-    assert "verdict" not in output.replace("under one verdict", "")
+    assert "verdict" not in output and len(output.splitlines()) < 10
     assert "nothing was built or checked" in output.splitlines()[-1]
     assert not (rebuilt / "assets/plain").exists()
     assert rules_in(rebuilt.build("assets/toy")) == {"gate", "publish", "assets"}
@@ -79,6 +79,8 @@ def test_runtime_settings_recompile_nothing_and_prune_drops_the_old_work(rebuilt
 
     export = rebuilt / "build/export/llama-x-elite-0123456789"
     export.mkdir(parents=True)
+    (mine := rebuilt / "logs/train/run-1703581234.log").parent.mkdir()
+    mine.touch()
     staged = set((rebuilt / "build/assemble").glob("[!.]*"))
     assert "plain was built here but is not in the config" in rebuilt.cli("prune", succeeds=False)
     assert "build/assemble/" in rebuilt.cli("prune", "--dry-run", "--force")
@@ -87,7 +89,7 @@ def test_runtime_settings_recompile_nothing_and_prune_drops_the_old_work(rebuilt
     rebuilt.cli("prune")
     assert set((rebuilt / "build/assemble").glob("[!.]*")) < staged and export.exists()
     rebuilt.cli("prune", "--exports")
-    assert not export.exists()
+    assert not export.exists() and mine.exists()
     assert NOTHING in rebuilt.build("assets/toy")
 
     shutil.rmtree(rebuilt / "toy")

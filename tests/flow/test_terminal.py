@@ -72,6 +72,7 @@ def test_however_much_jobs_say_a_pipe_gets_few_lines(tmp_path, monkeypatch, caps
         ("{here}/assets/toy", "Name it from the working directory, as assets/toy."),
         ("/elsewhere/assets/toy", "Targets lie in the working directory"),
         ("reports/toy/page.html", "Name validation.json, report.html or devices/<device>.json."),
+        ("dist/toy", "or dist/<name>.tar."),
         ("kits/toy-android", "It has kits/toy-win_arm64"),
     ],
 )

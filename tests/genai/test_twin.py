@@ -21,7 +21,7 @@ from support.llm_rig import build_graphs
 from support.toys import write_toy
 
 TEXT = PACKAGE / "validate/evaluation.txt"
-CHATS = PACKAGE / "llm/texts/calibration_chats.json"
+CHATS = PACKAGE / "llm/quantize/texts/calibration_chats.json"
 
 
 class Case:
@@ -78,7 +78,9 @@ def case(once, tmp_path):
         write_toy(made.toy)
         tokenizer_files.write(checkpoint=made.toy, output=made.tokenizer)
         build_graphs(
-            made.toy, folder, sequences=made.calibrate_on(PACKAGE / "llm/texts/calibration.txt")
+            made.toy,
+            folder,
+            sequences=made.calibrate_on(CHATS.with_name("calibration.txt")),
         )
         made.write_twin()
 

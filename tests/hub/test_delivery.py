@@ -53,8 +53,7 @@ def as_folder(content):
 def collected(source):
     files.remove(Path("out"))
     collect(source=source, member="", borrowed=True, output=Path("out"))
-    parts = files.read_json(Path("out/parts.json"))["parts"]
-    return {part: Path(f"out/{part}.bin").read_bytes() for part in parts}
+    return {path.stem: path.read_bytes() for path in sorted(Path("out").iterdir())}
 
 
 @pytest.mark.parametrize("pack", [as_folder, as_zip])
@@ -168,7 +167,7 @@ def test_only_what_is_used_makes_a_build_stale():
     as_folder(CLUTTER)
     assert planned() == first
     as_folder({"tokenizer.json": b"{ }"})
-    assert planned()["collect"] == first["collect"]
-    assert planned()["assemble"] != first["assemble"]
+    second = planned()
+    assert second["collect"] == first["collect"] and second["assemble"] != first["assemble"]
     as_folder({"a.bin": TWO})
     assert planned()["collect"] != first["collect"]

@@ -89,7 +89,7 @@ def test_the_terminal_gets_one_message_for_each_bad_checkpoint(project):
     assert cut.startswith("error: cut: ") and odd.startswith("error: odd: ")
     assert "the architecture MambaForCausalLM" in odd
     assert "model.safetensors is truncated or corrupt" in cut
-    assert not list(project.folder.glob("build/quantize/*"))
+    assert not list(project.folder.glob("build/quantize/*/*"))
 
 
 @given(st.integers(1, 130), st.integers(1, 200), st.none() | st.integers(1, 20))

@@ -48,8 +48,8 @@ def build(
     at `workdir`. `cores` is all by default. Progress goes to stderr, and any fault is a
     `BuildError` that names the cause and the fix.
     """
-    if not names:
-        raise BuildError("Name at least one entry to build.")
+    if not names or not all(isinstance(name, str) for name in names):
+        raise BuildError('Name at least one entry to build, as in build("a", "b").')
     if cores is not None and cores < 1:
         raise BuildError(f"cores is {cores}. Give 1 or more, or None for all.")
     folder = Path(workdir).absolute()

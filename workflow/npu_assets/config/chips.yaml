@@ -17,11 +17,7 @@ x-elite:
   aliases: [SC8380XP]
 
 x-plus:
-  soc_model: 60
-  hexagon: 73
-  vtcm_mb: 8
-  fp16: true
-  weight_sharing: true
+  npu_of: x-elite
   os: Windows 11
   hub_device: Snapdragon X Plus 8-Core CRD
   hub_chipset: qualcomm-snapdragon-x-plus-8-core

@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 
 LICENCES = ("LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*", "COPYING*")
 NOTICES = ("README.md", *LICENCES)
@@ -18,7 +19,8 @@ SETTINGS = (
     "chat_template.jinja",
 )
 DESCRIPTIVE = (*SETTINGS, *NOTICES)
-WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+INDEX = "model.safetensors.index.json"
+WEIGHTS = ("model*.safetensors", INDEX)
 # A StringStringEntryProto whose key is "location", up to the tag of its value.
 _LOCATION = b"\x0a\x08location\x12"
 
@@ -28,6 +30,15 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
         path for pattern in patterns for path in folder.iterdir() if fnmatch(path.name, pattern)
     )
     return sorted({path for path in found if path.is_file()})
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The one file of weights; or else the index, then the shards that it names."""
+    if (single := folder / "model.safetensors").exists() or not (folder / INDEX).exists():
+        return [single]
+    if not isinstance(shards := files.read_json(folder / INDEX).get("weight_map"), dict):
+        raise BuildError(f"{folder / INDEX} has no weight_map. Download the checkpoint again.")
+    return [folder / INDEX, *(folder / name for name in sorted(set(map(str, shards.values()))))]
 
 
 def external_names(model: Path) -> list[str]:

@@ -83,7 +83,7 @@ def _uses(node: ast.AST) -> Iterator[tuple[str, str]]:
                 yield from _uses(child)
 
 
-def _definitions(path: Path) -> dict[str, list[str]]:
+def definitions_in(path: Path) -> dict[str, list[str]]:
     """For each top-level name, a digest and then what it uses. A module's own names start with a
     dot. Statements that define nothing are listed under `_BODY`."""
     tree = _Unworded().visit(ast.parse(path.read_bytes()))
@@ -145,7 +145,7 @@ class Fingerprints:
     def _read(self, module: str) -> tuple[Path, dict[str, Any]] | None:
         stem = self._package.parent.joinpath(*module.split("."))
         source = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-        return (source, self._stats.get(source, _definitions)) if source.is_file() else None
+        return (source, self._stats.get(source, definitions_in)) if source.is_file() else None
 
     def _lookup(self, name: str) -> list[str]:
         top, _, below = name.partition(".")

@@ -65,7 +65,6 @@ class Result:
     step: str
     """Its folder under build/, which is named after the rule."""
     key: str
-    pattern: str
     path: str
     """It still holds `{part}` if the rule makes parts."""
     recipe: Any = field(repr=False)
@@ -76,14 +75,6 @@ class Result:
     @property
     def label(self) -> str:
         return self.path.split("/")[2].rpartition(f"-{self.key}")[0]
-
-    @property
-    def wildcards(self) -> dict[str, str]:
-        pieces = _WILDCARD.split(self.pattern)
-        regex = "".join(f"(?P<{p}>.+)" if i % 2 else re.escape(p) for i, p in enumerate(pieces))
-        found = re.fullmatch(regex, self.path)
-        assert found
-        return found.groupdict()
 
     def upstream(self, seen: set[str] | None = None) -> Iterator["Result"]:
         """All that it is made from, earliest first, and then itself."""
@@ -126,7 +117,7 @@ def _current_edition(path: str) -> str:
 
 
 class Keys:
-    def __init__(self, code: Fingerprints, on_new: Callable[[Result], None] | None) -> None:
+    def __init__(self, code: Fingerprints, on_new: Callable[[Result], object] = id) -> None:
         self.results: dict[str, Result] = {}
         self._code, self._on_new = code, on_new
         self._stems, self._known = cache(_stems), dict[tuple[str, Any], Result]()
@@ -155,10 +146,8 @@ class Keys:
             key = files.digest([step, code, taken.identity(recipe), inputs])[:10]
             if key not in self.results:
                 path, words = self._path(step, pattern, key, recipe), rule.rule.docstring or ""
-                result = Result(step, key, pattern, path, recipe, taken, asking.needs, words)
-                self.results[key] = result
-                if self._on_new:
-                    self._on_new(result)
+                self.results[key] = Result(step, key, path, recipe, taken, asking.needs, words)
+                self._on_new(self.results[key])
             self._known[pattern, recipe] = self.results[key]
         return self._known[pattern, recipe]
 

@@ -17,7 +17,7 @@ from npu_assets.base.formats import read_versioned
 from npu_assets.config.settings import Config
 from npu_assets.flow.statcache import StatCache
 
-BUILD, LOCK = Path("build"), Path("npu-assets.lock")
+BUILD, LOGS, LOCK = Path("build"), Path("logs"), Path("npu-assets.lock")
 INTERPRETER = f"{platform.machine()} {platform.python_version()} {sys.base_prefix}"
 
 

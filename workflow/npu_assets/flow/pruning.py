@@ -10,18 +10,17 @@ from npu_assets.base.tools import run_tool
 from npu_assets.config.settings import Config
 from npu_assets.flow.keys import KEYED
 from npu_assets.flow.launch import snakemake_command
-from npu_assets.flow.pins import BUILD
+from npu_assets.flow.pins import BUILD, LOGS
 from npu_assets.flow.run import report_of
-from npu_assets.flow.upgrade import FIRST_LAYOUT
+from npu_assets.flow.upgrade import FIRST_LAYOUT, FORMER_RULES
 
 COSTLY_RULES = ("export", "adopt", "download")
 """Their results took hours or gigabytes from a service, and may not be there to get again."""
 
-_LOGS = Path("logs")
 _PUBLISHED = ("assets", "dist", "kits", "reports", "twins")
 
 
-def _live_keys(configfiles: Sequence[Path]) -> set[str]:
+def _live_keys(configfiles: Sequence[Path]) -> tuple[set[str], set[str]]:
     """Only the rules know what an entry needs, so the workflow is asked."""
     words = ["inventory", "--cores=1", "--force-use-threads", "--quiet=all"]
     command, variables = snakemake_command(words, configfiles)
@@ -35,7 +34,7 @@ def _live_keys(configfiles: Sequence[Path]) -> set[str]:
             raise BuildError(
                 f"Nothing was pruned, because it is not known what {name} needs. {fault}"
             )
-    return set(inventory["live"])
+    return set(inventory["live"]), {*inventory["rules"], *FORMER_RULES}
 
 
 def require_known(config: Config) -> None:
@@ -50,16 +49,15 @@ def require_known(config: Config) -> None:
 
 def stale_paths(configfiles: Sequence[Path], *, exports: bool) -> Iterator[Path]:
     """Results and logs under keys that no entry has, and what interrupted jobs left behind."""
-    live = _live_keys(configfiles)
-    for path in sorted([*BUILD.glob("*/*"), *_LOGS.glob("*/*")]):
+    live, rules = _live_keys(configfiles)  # other folders are a user's, or another workflow's
+    for path in sorted(p for top in (BUILD, LOGS) for rule in rules for p in top.glob(f"{rule}/*")):
         keyed = KEYED.fullmatch(path.name) or FIRST_LAYOUT.fullmatch(path.name)
         if not keyed or (path.parent.name in COSTLY_RULES and not exports):
             continue
         if keyed["key"] not in live or path.name.endswith(".partial"):
             yield path
-        elif path.parent.name == "compile" and path.is_dir():
+        elif path.parent.name == "compile":
             yield from path.glob(".*.partial")
-    yield from BUILD.glob(".failures")
     for folder in _PUBLISHED:
         yield from Path(folder).glob(".*.partial")
 

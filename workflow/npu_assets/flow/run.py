@@ -14,7 +14,7 @@ from npu_assets.base.errors import DISK_FULL, BuildError
 from npu_assets.bundle.publish import is_stale
 from npu_assets.bundle.results import MEANING, read_report, write_unbuilt
 from npu_assets.flow.keys import Result
-from npu_assets.flow.pins import BUILD
+from npu_assets.flow.pins import BUILD, LOGS
 from npu_assets.flow.runner import INTERRUPTED, is_full
 from npu_assets.flow.terminal import Terminal
 
@@ -54,33 +54,17 @@ class Run:
         self._gates: dict[str, Result] = {}
         self._copies: dict[str, Result] = {}
 
-    def start(self) -> None:
+    def start(self, *, only_touch: bool) -> None:
         lock_folder()
+        LOGS.mkdir(exist_ok=True)
         self._home = Path.cwd()  # with -d, Snakemake leaves it again before the process ends
         _EVENTS.write_bytes(b"")
         os.environ[progress.EVENTS] = str(_EVENTS.absolute())
         os.environ.pop(progress.JOB, None)
         self.terminal.open(_EVENTS.absolute())
         atexit.register(self._close)
-        signal.signal(signal.SIGTERM, self._terminate)  # until Snakemake sets its own
-        self.is_building = True
-
-    def _terminate(self, number: int, frame: object) -> None:
-        self.terminal.interrupted = True
-        raise SystemExit(128 + number)
-
-    def only_touch(self) -> None:
-        lock_folder()
-        home = Path.cwd()
-
-        def close() -> None:
-            for path in (home / target for target in self.targets):
-                if path.is_file() and not path.stat().st_size:
-                    path.unlink()  # Snakemake's stand-in for a log that is not there
-            if not self.refused:
-                print("Only file times were set: nothing was built or checked.", file=sys.stderr)
-
-        atexit.register(close)
+        signal.signal(signal.SIGTERM, self.terminal.terminate)  # until Snakemake sets its own
+        self.is_building = not only_touch
 
     @contextmanager
     def planning(self, name: str, pattern: str) -> Iterator[None]:
@@ -103,18 +87,27 @@ class Run:
         seen_from = Path(os.path.relpath(self._home))
         with chdir(self._home):
             _EVENTS.unlink(missing_ok=True)
-            if not self.refused:
-                for line in self._last_words(seen_from):
-                    print(line, file=sys.stderr)
+            words = self._last_words(seen_from) if self.is_building else self._after_touch()
+            for line in () if self.refused else words:
+                print(line, file=sys.stderr)
+
+    def _after_touch(self) -> Iterator[str]:
+        for path in map(Path, self.targets):
+            if path.is_file() and not path.stat().st_size:
+                path.unlink()  # Snakemake's stand-in for a log that is not there
+        yield "Only file times were set: nothing was built or checked. Run again without --touch."
+
+    def _published(self) -> list[str]:
+        return [target for target, copy in self._copies.items() if not is_stale(Path(copy.path))]
 
     def _verdict(self, name: str, seen_from: Path) -> Iterator[str]:
         report = read_report(report_of(name))
         if len(self._gates) <= _MOST_DETAILED:
             skipped = (check for check in report.checks if check.status == "not_run")
             yield from (f"{name}: not run: {check.name}: {check.detail}" for check in skipped)
-        page, bundle = report_of(name).with_name("report.html"), self._copies.get(f"assets/{name}")
-        is_out = report.verdict != "failed" and bundle and not is_stale(Path(bundle.path))
-        where = f" The bundle is {seen_from / 'assets' / name}." if is_out else ""
+        page, made = report_of(name).with_name("report.html"), f"assets/{name}"
+        is_out = report.verdict != "failed" and made in self._published()
+        where = f" The bundle is {seen_from / made}." if is_out else ""
         meaning = MEANING[report.verdict]
         yield f"{name}: verdict {report.verdict}. {meaning} See {seen_from / page}.{where}"
 
@@ -122,6 +115,8 @@ class Run:
         failures = self.terminal.failures
         owners: dict[str, list[str]] = {}
         told: set[str] = set()
+        if others := [str(seen_from / t) for t in self._published() if not t.startswith("assets/")]:
+            yield f"Up to date: {', '.join(others)}."
         for name, gate in self._gates.items():
             failed = [result.key for result in gate.upstream() if result.key in failures]
             told.update(failed)
@@ -141,4 +136,4 @@ class Run:
             owners[DISK_FULL if is_full(BUILD) else first] = []
         for cause, names in owners.items():
             whose = f"{', '.join(names)}: " if names and len(self._gates) > 1 else ""
-            yield f"error: {whose}{cause}"
+            yield f"error: {whose}{cause}".replace("See reports/", f"See {seen_from / 'reports'}/")

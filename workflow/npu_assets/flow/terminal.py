@@ -75,6 +75,10 @@ class Terminal:
         if self._live:
             self._live.stop()
 
+    def terminate(self, number: int, frame: object) -> None:
+        self.interrupted = True
+        raise SystemExit(128 + number)
+
     def _hear(self, record: logging.LogRecord) -> None:
         message, given = record.getMessage(), vars(record)
         if "done" in given and "total" in given:

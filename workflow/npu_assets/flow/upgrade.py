@@ -13,6 +13,7 @@ from npu_assets.flow.runner import result_of, work_folder
 from npu_assets.hub.journal import JOURNALS
 
 FIRST_LAYOUT = re.compile(r"\.?(?P<key>[0-9a-f]{16})(?:[.-].*)?")
+FORMER_RULES = ("list_binaries", "skip_check")
 # That layout's keys for these rules held a fixed word in place of the code.
 _WORDS = {
     "adopt": ["1"],

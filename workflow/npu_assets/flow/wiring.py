@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from operator import attrgetter
@@ -28,7 +28,7 @@ from npu_assets.flow.upgrade import earlier_places, take_up
 
 OVERDUE, NEWER = f"{BUILD}/.overdue", str(ROOT)  # a file would go by its checksum
 
-_NEAR_MISSES = r"/.*|[^/]+|(?:assets|twins|kits)/[^/]+/.+"
+_NEAR_MISSES = r"/.*|(reports/)?[^/]+|(assets|twins|kits)/.+/.+|kits/[^/-]+|dist/.+(?<!\.tar)"
 _CHECKSUMS, _USABLE_MEMORY = "dist/SHA256SUMS", 0.85
 InputFunction = Callable[[Any], list[str]]
 
@@ -67,18 +67,16 @@ class Flow:
         """Set up when the first job is asked about; only then is it known what will run."""
         workflow = self._workflow
         acting = workflow.executor_plugin and workflow.is_main_process and not workflow.dryrun
-        if acting and not workflow.touch:
-            self._run.start()
+        if acting:
+            self._run.start(only_touch=workflow.touch)
             if workflow.local_exec and "mem_mb" not in workflow.global_resources:
                 usable = _USABLE_MEMORY * host.memory_bytes() / 1e6
                 workflow.register_resource("mem_mb", int(usable))
-        elif acting:
-            self._run.only_touch()
         return Pinboard(self.config, recording=self._run.is_building)
 
     @cached_property
     def _keys(self) -> Keys:
-        return Keys(Fingerprints(self._pins.stats), self._prepare if self._pins.recording else None)
+        return Keys(Fingerprints(self._pins.stats), self._prepare if self._pins.recording else id)
 
     def _prepare(self, result: Result) -> None:
         self._run.terminal.results[result.key] = result
@@ -97,7 +95,7 @@ class Flow:
     def _inventory(self) -> tuple[Keys, dict[str, str]]:
         """All that the config leads to, and the fault of each variant that leads nowhere."""
         pins = Pinboard(self.config.model_copy(update={"locked": False}), recording=False)
-        keys, faults, recipes = Keys(Fingerprints(pins.stats), None), {}, {}
+        keys, faults, recipes = Keys(Fingerprints(pins.stats)), {}, {}
         for name, variant in self.config.variants.items():
             try:
                 recipes[name] = recipe_of(variant, pins)
@@ -149,8 +147,8 @@ class Flow:
 
         return paths
 
-    def wildcards(self, rule: Any, recipe: Recipe) -> dict[str, str]:
-        return self._keys.find(rule, recipe)[0].wildcards
+    def path(self, rule: Any, recipe: Recipe) -> str:
+        return self._keys.find(rule, recipe)[0].path
 
     def settings(self, names: str, **options: Any) -> Callable[..., str]:
         """A param: those settings of the job's entry, as JSON. `Settings` has the options."""
@@ -238,7 +236,8 @@ class Flow:
     def release(self, wildcards: Any) -> list[str]:
         """An input: what is made of the entries under `release:` together."""
         with self._stopping():
-            return [r.path for r in self._keys.find(self.released, self._together(self._recipe))]
+            self._run.watch(found := self._keys.find(self.released, self._together(self._recipe)))
+            return [result.path for result in found]
 
     def hint(self, wildcards: Any) -> NoReturn:
         """Stop at a path that is nearly a target, with the one that was meant."""
@@ -248,16 +247,18 @@ class Flow:
             advice = f"Name it from the working directory, as {'/'.join(parts) or '.'}."
         elif path.is_absolute():
             advice = "Targets lie in the working directory, as assets/<name>; -d sets that."
-        elif len(parts) > 1:
+        elif len(parts) > 2:
             advice = f"Name the whole folder, {'/'.join(parts[:2])}."
+        elif len(parts) > 1:
+            advice = "Name reports/<name>/report.html, kits/<name>-<platform> or dist/<name>.tar."
         else:
             names = [f"assets/{name}" for name in (*self.config.models, *self.config.variants)]
             advice = did_you_mean(f"assets/{path}", names).strip() or "Name one as assets/<name>."
         self._run.refused = True
         raise SystemExit(f"error: {path} is not a target. {advice}")
 
-    def print_inventory(self) -> None:
+    def print_inventory(self, rules: Iterable[str]) -> None:
         """For `npu-assets prune`: the key of every result that the config leads to."""
         keys, faults = self._inventory
         earlier = [path.name for result in keys.results.values() for path in earlier_places(result)]
-        print(json.dumps({"live": [*keys.results, *earlier], "faults": faults}))
+        print(json.dumps({"live": [*keys.results, *earlier], "faults": faults, "rules": [*rules]}))

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from npu_assets.base.errors import BuildError, did_you_mean
+from npu_assets.base.files import digest
 from npu_assets.base.resources import ROOT
 from npu_assets.bundle.manifest import RUNTIMES, tool_versions
 from npu_assets.config import devices
 from npu_assets.config.entry import Entry
 from npu_assets.config.settings import Variant
+from npu_assets.flow.fingerprint import definitions_in
 from npu_assets.flow.pins import INTERPRETER, Pinboard, Pinned
+from npu_assets.qnn.sdk import find_utility
 
 
 class Recipe:
@@ -41,13 +44,15 @@ class Recipe:
         self.name = self.model = variant.name
         self.chip = variant.chip.model_copy(update={"aliases": ()})
         self.sdk, self.tools = pins.config.qnn_sdk_root, tool_versions(RUNTIMES)
+        self.utility = self.sdk and pins.hashed(find_utility(self.sdk))
         listed = {name: self.config.devices[name] for name in self.devices}
         self.transports = {name: device.transport for name, device in listed.items()}
         self.emulators = [name for name, device in listed.items() if device.emulator]
         self.reports = ["validation.json", "report.html", *(f"devices/{d}.json" for d in listed)]
         names = (*self.check_scripts, "check_replay.py", "device_support.py", "device_agent.py")
         self.device_scripts = [pins.hashed(ROOT / "scripts" / name) for name in names]
-        self.scripts = [s for s in self.device_scripts if s.path.name != "check_replay.py"]
+        own = (script.path for script in self.device_scripts if script.path.stem != "check_replay")
+        self.scripts = [Pinned(p, digest(pins.stats.get(p, definitions_in)), 0) for p in own]
         self.origin: dict[str, Any] = {}
         self.skipped: dict[str, str] = {}
         """Why each level that does not run is left out."""

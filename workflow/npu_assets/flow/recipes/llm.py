@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from npu_assets.config.entry import is_hub_id
-from npu_assets.config.model_files import NOTICES, SETTINGS, WEIGHTS, matching
+from npu_assets.config.model_files import NOTICES, SETTINGS, WEIGHTS, matching, weight_files
 from npu_assets.config.runtime import Runtime
 from npu_assets.flow.pins import Pinned
 from npu_assets.flow.recipes.common import Recipe
-from npu_assets.qnn.sdk import find_utility
 
 
 class LlmRecipe(Recipe):
@@ -23,7 +22,6 @@ class LlmRecipe(Recipe):
     def read_entry(self) -> None:
         self.title = self.name
         self.asked: dict[str, Any] = {}
-        self.utility = self.sdk and self.pins.hashed(find_utility(self.sdk))
         self._with_notices: dict[str, Pinned] = {}
         self.device_settings = {
             "max_kl": self.validation.max_emulator_kl,
@@ -41,8 +39,10 @@ class LlmRecipe(Recipe):
                 f"the checkpoint '{checkpoint}' is neither a folder that holds config.json nor a"
                 " Hugging Face id such as owner/model. Correct `checkpoint`."
             )
-        read = matching(folder, (*SETTINGS, *(WEIGHTS if weights else ())))
-        whole = self.pin("checkpoint", folder, {*read, *matching(folder, NOTICES)})
+        shards = filter(Path.is_file, weight_files(folder) if weights else ())
+        read = {*matching(folder, SETTINGS), *shards}
+        listed = matching(folder, (*NOTICES, *(WEIGHTS if weights else ())))
+        whole = self.pin("checkpoint", folder, read.union(listed))
         self.checkpoint, self._with_notices = self.pins.hashed(folder, read), {"checkpoint": whole}
         self.model = folder.absolute().name
         self.origin |= {"checkpoint": self.model, "sha256": whole.sha256}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.files import read_json
+from npu_assets.config.model_files import INDEX, weight_files
 from npu_assets.llm.model.architecture import Decoder, read_decoder
 
 Floats = NDArray[np.float32]
@@ -20,7 +20,7 @@ Floats = NDArray[np.float32]
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 _HEAD = "lm_head.weight"
-_INDEX = "model.safetensors.index.json"
+
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _CHUNK_VALUES = 1 << 22
 _NORMS = {"attention": "input_layernorm", "mlp": "post_attention_layernorm"}
@@ -70,17 +70,10 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not (folder / _INDEX).exists():
-        raise BuildError(
-            f"{folder} has neither model.safetensors nor {_INDEX}. "
-            "Use a checkpoint saved as safetensors."
-        )
-    shards = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(shards, dict):
-        raise BuildError(f"{folder / _INDEX} has no weight_map. Download the checkpoint again.")
-    return [folder / name for name in sorted(set(map(str, shards.values())))]
+    if not (found := weight_files(folder))[0].exists():
+        fault = f"{folder} has neither model.safetensors nor {INDEX}."
+        raise BuildError(f"{fault} Use a checkpoint saved as safetensors.")
+    return [path for path in found if path.name != INDEX]
 
 
 class Weights:
