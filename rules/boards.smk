@@ -79,7 +79,7 @@ rule assemble_onnx:
     resources:
         mem_mb=memory(500, compiled=4),
     params:
-        settings("label io embed provider_options +tools +utility", unkeyed="sdk"),
+        settings("label io embed provider_options +tools +readers", unkeyed="sdk"),
     shell:
         STEP + "boards.onnx.assemble:assemble {params:q} --prepared {input.prepared:q} "
         "--compiled {input.compiled:q} --checkpoint {input.checkpoint:q}"

@@ -41,7 +41,7 @@ rule check_structure:
     log:
         f"logs/check_structure/{NAMED}.log",
     params:
-        settings("max_memory_mb sdk +utility"),
+        settings("max_memory_mb sdk +readers"),
     shell:
         STEP + "validate.structure_level:check_structure {params:q} --bundle {input.bundle:q}"
 

@@ -16,7 +16,7 @@ from npu_assets.config.entry import Entry
 from npu_assets.config.settings import Variant
 from npu_assets.flow.fingerprint import definitions_in
 from npu_assets.flow.pins import INTERPRETER, Pinboard, Pinned
-from npu_assets.qnn.sdk import find_utility
+from npu_assets.qnn.sdk import UTILITY
 
 
 class Recipe:
@@ -44,7 +44,9 @@ class Recipe:
         self.name = self.model = variant.name
         self.chip = variant.chip.model_copy(update={"aliases": ()})
         self.sdk, self.tools = pins.config.qnn_sdk_root, tool_versions(RUNTIMES)
-        self.utility = self.sdk and pins.hashed(find_utility(self.sdk))
+        readers = self.sdk.glob(f"bin/*/{UTILITY}") if self.sdk and self.sdk.is_dir() else None
+        self.readers = self.sdk and readers and pins.hashed(self.sdk, readers)
+        """The SDK reads the binaries that are too new for the built-in reader."""
         listed = {name: self.config.devices[name] for name in self.devices}
         self.transports = {name: device.transport for name, device in listed.items()}
         self.emulators = [name for name, device in listed.items() if device.emulator]

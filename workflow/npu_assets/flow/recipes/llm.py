@@ -9,6 +9,7 @@ from npu_assets.config.model_files import NOTICES, SETTINGS, WEIGHTS, matching, 
 from npu_assets.config.runtime import Runtime
 from npu_assets.flow.pins import Pinned
 from npu_assets.flow.recipes.common import Recipe
+from npu_assets.qnn.sdk import find_utility
 
 
 class LlmRecipe(Recipe):
@@ -22,6 +23,7 @@ class LlmRecipe(Recipe):
     def read_entry(self) -> None:
         self.title = self.name
         self.asked: dict[str, Any] = {}
+        self.utility = self.sdk and self.pins.hashed(find_utility(self.sdk))
         self._with_notices: dict[str, Pinned] = {}
         self.device_settings = {
             "max_kl": self.validation.max_emulator_kl,
