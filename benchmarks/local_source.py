@@ -9,14 +9,13 @@ from pathlib import Path
 import npu_assets  # noqa: F401 (turns telemetry off before ONNX Runtime loads)
 
 # isort: split
-import local_cache
 import local_large
 import local_spill
 from local_small import Comparison
 from measure import print_table
 
 _SMALL = ("cost", "w8a16", "w4a16")
-_ALONE = {"cache": local_cache.rows, "spill": local_spill.rows, "large": local_large.rows}
+_ALONE = {"spill": local_spill.rows, "large": local_large.rows}
 
 
 def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[local_large.Row]:

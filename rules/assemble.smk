@@ -7,6 +7,11 @@ def binaries(entry):
     return rules.gather if entry.source == "local" else rules.collect
 
 
+def matched(entry):
+    is_from_elsewhere = entry.source != "local" and (entry.repository or entry.checkpoint)
+    return rules.match_checkpoint if is_from_elsewhere else None
+
+
 rule inspect:
     """Read the metadata of the context binaries."""
     input:
@@ -26,6 +31,7 @@ rule layout:
     input:
         metadata=need(rules.inspect),
         checkpoint=need(checkpoint_of),
+        matched=need(matched),
     output:
         f"build/layout/{FOR_CHIP}.json",
     log:
@@ -54,7 +60,6 @@ rule cpu_stages:
     input:
         layout=need(rules.layout),
         checkpoint=need(checkpoint_of),
-        tokenizer=need(rules.tokenizer),
     output:
         directory(f"build/cpu_stages/{FOR_CHIP}"),
     log:
@@ -63,7 +68,7 @@ rule cpu_stages:
         settings("checkpoint"),
     shell:
         STEP + "genai.stages:write_stages {params:q} --layout {input.layout:q} "
-        "--checkpoint {input.checkpoint:q} --tokenizer {input.tokenizer:q}"
+        "--checkpoint {input.checkpoint:q}"
 
 
 rule genai_config:

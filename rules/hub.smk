@@ -89,3 +89,19 @@ rule model_files:
         settings("member source=beside"),
     shell:
         STEP + "hub.collect:model_files {params:q} --source {input.source:q}"
+
+
+rule match_checkpoint:
+    """Compare the checkpoint with the settings that came with the binaries."""
+    input:
+        source=need(delivery),
+        checkpoint=need(checkpoint_of),
+    output:
+        f"build/match_checkpoint/{MODEL}.json",
+    log:
+        f"logs/match_checkpoint/{MODEL}.log",
+    params:
+        settings("member checkpoint source=beside"),
+    shell:
+        STEP + "llm.statement:match_checkpoint {params:q} --source {input.source:q} "
+        "--checkpoint {input.checkpoint:q}"

@@ -25,7 +25,8 @@ Logits = NDArray[np.float32]
 _CONFIG = "genai_config.json"
 _SAMPLE_PROMPT = "What is the capital of France?"
 _SAMPLE_TOKENS, _EMULATED_SAMPLE_TOKENS = 32, 2
-_FORCED_TOKENS = 2
+_FORCED_TOKENS, _TURN_TOKENS = 2, 7
+_ONE_ROW_ALLOWANCE = 5  # max_kl is for a mean over many rows
 _TIMED_PROMPT, _TIMED_TOKENS, _TIMED_RUNS = 128, 32, 3
 _NEAR_TIE = np.log(2)
 
@@ -45,10 +46,14 @@ class Pipeline:
         config = json.loads((job.bundle / _CONFIG).read_bytes())
         self._model_config, decoder = config["model"], config["model"]["decoder"]
         self.window: int = decoder["sliding_window"]["window_size"]
-        self.capacity: int = decoder["sliding_window"]["cache_slack"] + self.window
+        # In bundles of the first format GenAI pads, and the context holds one token fewer.
+        self._pads: bool = decoder["sliding_window"].get("slide_inputs", True)
+        slots = decoder["sliding_window"]["cache_slack"] + self.window if self._pads else None
+        self.capacity: int = slots or self._model_config["context_length"]
         self.eos: list[int] = self._model_config["eos_token_id"]
         stages = decoder["pipeline"][0]
-        self.graphs = [name for name in stages if stages[name]["filename"].endswith("_ctx.onnx")]
+        wrappers = (name for name in stages if stages[name]["filename"].endswith("_ctx.onnx"))
+        self.graphs = [name for name in wrappers if stages[name]["inputs"]]  # others never run
         self._releases = any("reset_session_idx" in stage for stage in stages.values())
         config["search"]["do_sample"] = False
         config["search"].pop("repetition_penalty", None)
@@ -108,11 +113,14 @@ class Pipeline:
     def score(self, tokens: Sequence[int]) -> list[Logits]:
         """Append `tokens`, and return the logits that follow each."""
         rows: list[Logits] = []
-        name = self._model_config["decoder"]["outputs"]["logits"]
+        output = self._generator.get_output
         for start in range(0, len(tokens), self.window):
-            window = tokens[start : start + self.window]
-            self.append(window)
-            rows += list(np.array(self._generator.get_output(name)[0, : len(window)]))
+            self.append(window := tokens[start : start + self.window])
+            if self._pads or len(window) == 1:
+                rows += list(np.array(output("logits_dequantized")[0, : len(window)]))
+            else:
+                end, (scale, zero_point) = output("last_row")[0] + 1, output("logits_encoding")
+                rows += list((output("logits")[0, end - len(window) : end] - zero_point) * scale)
         return rows
 
     def force(self, token: int) -> Logits:
@@ -136,9 +144,12 @@ class Pipeline:
         stream, text = self.tokenizer.create_stream(), ""
         for count in range(max_tokens):
             self._generator.generate_next_token()
-            if self._generator.is_done() or (enough and enough.casefold() in text.casefold()):
+            token = int(self._generator.get_next_tokens()[0])
+            if token in self.eos:
                 return text, count
-            text += stream.decode(int(self._generator.get_next_tokens()[0]))
+            text += stream.decode(token)
+            if self._generator.is_done() or (enough and enough.casefold() in text.casefold()):
+                return text, count + 1
         return text, max_tokens
 
     def providers(self, stage: str) -> set[str]:
@@ -223,6 +234,32 @@ def _answers(pipeline: Pipeline, job: Job) -> Check:
     return judged("answers", faults, success, metrics={"samples": samples})
 
 
+def _second_turn(pipeline: Pipeline, max_kl: float) -> Check:
+    """The same tokens as one prompt, and as a prompt, a reply and another prompt."""
+    usable = [token for token in pipeline.ask(_SAMPLE_PROMPT) if token not in pipeline.eos]
+    tokens = (usable * _TURN_TOKENS)[:_TURN_TOKENS]
+    pipeline.restart()
+    pipeline.append(tokens)
+    at_once = _log_softmax(pipeline.logits())
+    pipeline.restart()
+    pipeline.append(tokens[:3])
+    pipeline.force(tokens[3])
+    try:
+        pipeline.append(tokens[4:])
+    except RuntimeError as error:
+        if "Continuous decoding is not supported" not in str(error):
+            raise
+        return not_run(
+            "second_turn",
+            "GenAI refuses a second turn, as it does with enable_htp_shared_memory_allocator."
+            " Make a new generator for each turn, or turn that setting off.",
+        )
+    kl = float((np.exp(at_once) * (at_once - _log_softmax(pipeline.logits()))).sum())
+    limit = _ONE_ROW_ALLOWANCE * max_kl
+    found = f"A second turn is KL {kl:.4f} from the same text as one prompt (limit {limit:g})."
+    return judged("second_turn", [] if kl <= limit else [found], found, metrics={"kl": kl})
+
+
 def _time(pipeline: Pipeline) -> dict[str, Any]:
     """Medians of a few conversations, after one that warms the NPU up."""
     generated = min(_TIMED_TOKENS, pipeline.capacity // 4)
@@ -277,6 +314,8 @@ def checks(job: Job) -> Iterator[Check]:
             results = [_without_twin(pipeline)]
         if job.settings.get("answers") or job.settings.get("sample", True):
             results.append(_answers(pipeline, job))
+        if job.settings.get("sample", True):
+            results.append(_second_turn(pipeline, job.settings.get("max_kl", 0.02)))
         pipeline.close()
         faults = [
             f"The QNN provider ran nothing in {stage}: the work fell back to the CPU."

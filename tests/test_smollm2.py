@@ -15,7 +15,7 @@ def test_the_shipped_entry_builds_and_its_twin_talks(project, tmp_path):
     assert {check["status"] for check in checks.values()} == {"passed"}
     assert checks["quality"]["metrics"]["positions"] >= 512
     config = json.loads((project / "assets/smollm2_135m/genai_config.json").read_text())["model"]
-    assert config["eos_token_id"] == [2] and config["pad_token_id"] not in (0, 1, 2)
+    assert config["eos_token_id"] == [2] and config["context_length"] == 1024
 
     twin = shutil.move(project / "twins/smollm2_135m", tmp_path / "elsewhere")
     first, second = project.cli("chat", twin, *QUESTIONS, "--max-tokens", 9).splitlines()

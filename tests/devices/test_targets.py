@@ -34,7 +34,11 @@ def test_a_local_and_an_ssh_emulator_validate_and_gate(rebuilt, board, tmp_path)
         assert result["manifest_sha256"] == hashes(rebuilt / "assets/plain")["manifest.json"]
         statuses = {name: check["status"] for name, check in by_name(result["checks"]).items()}
         passed = dict.fromkeys(("runtime", "load", "provider", "agreement", "answers"), "passed")
-        assert statuses == passed | {"replay": "passed", "speed": "not_run"}
+        assert statuses == passed | {
+            "replay": "passed",
+            "second_turn": "passed",
+            "speed": "not_run",
+        }
     assert "Not measured" in (rebuilt / "reports/plain/report.html").read_text()
 
     # The device that passed these bytes need not be there to publish them again.

@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from npu_assets.devices import walk
+from npu_assets.validate.expected import record
 from support.board_rig import CNN, IMAGE, normal, write_cnn
 from support.hub_service import id_of
-from support.projects import REPOSITORY, rules_in
+from support.projects import REPOSITORY, TOY, rules_in
+from support.toys import CHAT_TEMPLATE, write_toy
 
 FIRST = "59deb3b"
 
@@ -78,6 +81,25 @@ def test_a_compile_on_ai_hub_is_taken_up(first_release, service, project):
         assert service.counts == (1, 1) and bool(service.requests) == is_journal_alone
         (binary,) = project.folder.glob("build/compile_on_hub/net-*/model.bin")
         assert binary.read_bytes() == b"linked"
+
+
+def test_its_bundles_and_twins_still_talk_and_pass(first_release, project, validate):
+    toy = write_toy(project / "toy")
+    thinking = "{% if 'east' in messages[1:] | join %}!{% endif %}"  # GenAI reads it wrongly
+    (toy / "chat_template.jinja").write_text(thinking + CHAT_TEMPLATE)
+    unchecked = {"weight_sharing": False, "validation": {"twin": False, "emulator": False}}
+    project.configure({"toy": TOY | unchecked})
+    first_release(project, "assets/toy", "twins/toy")
+    assert "warning template_rendering" in project.cli("verify", "assets/toy")
+    for folder in ("twins/toy", "assets/toy"):
+        said = project.cli("chat", folder, "--prompt", "a", "--prompt", "b", "--max-tokens", 2)
+        assert len([line for line in said.splitlines() if "LIBNATIVE" not in line]) >= 2
+    bundle, replay = project / "assets/toy", project / "replay"
+    walk.record(bundle=bundle, twin=project / "twins/toy", min_sqnr_db=20, output=replay)
+    record(twin=project / "twins/toy", output=project / "recorded")
+    given = {"bundle": bundle, "replay": replay, "recorded": project / "recorded"}
+    result = validate({"transport": "local", "emulator": True}, **given)
+    assert result["verdict"] == "emulated", result
 
 
 def test_a_download_is_taken_up_with_no_network(project, built):

@@ -1,73 +1,78 @@
-"""The wrappers put each new key and value in its slot, and touch no other byte."""
+"""The wrappers hand each graph every earlier key and value, each in its slot."""
 
 from functools import partial
 
 import numpy as np
 import onnxruntime
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx import helper
 
-from npu_assets.base.onnx_graph import IR_VERSION, OPSET, Builder
+from npu_assets.base.onnx_graph import Builder
 from npu_assets.genai import cache
 from npu_assets.llm.layout import Layout, Stage
 from npu_assets.qnn.metadata import Graph, Tensor
 
 
-def stage_of(heads, size, window, context):
+def stage_of(heads, size, window, context, layers):
     def tensors(end, slots):
         shapes = {"key": (heads, 1, size, slots), "value": (heads, 1, slots, size)}
-        return [Tensor(name=f"past_{k}_0_{end}", dtype="uint8", shape=s) for k, s in shapes.items()]
+        return [
+            Tensor(name=f"past_{kind}_{layer}_{end}", dtype="uint8", shape=shape)
+            for layer in range(layers)
+            for kind, shape in shapes.items()
+        ]
 
     graph = Graph(name="g", inputs=tensors("in", context - window), outputs=tensors("out", window))
     return Stage(name=f"window_{window}", binary="", graph=graph)
 
 
-def run(builder, feed):
-    opsets = [helper.make_opsetid("", OPSET)]
-    model = helper.make_model(builder.graph, ir_version=IR_VERSION, opset_imports=opsets)
+def run(builder, feed, folder):
+    builder.save(folder / "model.onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    results = session.run(None, {x.name: feed[x.name] for x in session.get_inputs()})
-    return dict(zip((x.name for x in session.get_outputs()), results, strict=True))
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+    given = {x.name: feed.get(x.name, np.zeros(x.shape, np.uint8)) for x in session.get_inputs()}
+    return dict(zip((x.name for x in session.get_outputs()), session.run(None, given), strict=True))
 
 
-def emit(builder, new):
+def echo(builder, fed, stage, new):
+    """A graph that gives `new`, and shows what it was handed."""
+    for tensor in stage.graph.inputs:
+        seen = builder.output(f"seen_{tensor.name}", "uint8", tensor.shape)
+        builder.op("Reshape", fed[tensor.name], tensor.shape, out=seen)
     for name, values in new.items():
         builder.op("Identity", values, out=name)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     heads=st.integers(1, 3),
-    size=st.sampled_from([2, 6, 16, 96]),
-    window=st.integers(2, 40),
-    spare=st.integers(0, 70),
-    place=st.floats(0, 1),
-    prompt=st.booleans(),
+    size=st.sampled_from([2, 6, 96]),
+    layers=st.integers(1, 3),
+    window=st.integers(2, 9),
+    phases=st.lists(st.booleans(), min_size=2, max_size=6),
 )
-@example(heads=2, size=96, window=4, spare=0, place=1, prompt=True)  # channels share a row
-@example(heads=1, size=2, window=40, spare=1, place=1, prompt=True)  # the buffer's very end
-def test_new_entries_land_in_their_slots(heads, size, window, spare, place, prompt):
-    context, count = 2 * window + spare, window if prompt else 1
-    stages = [stage_of(heads, size, length, context) for length in (window, 1)]
+def test_every_graph_sees_all_that_came_before(
+    tmp_path_factory, heads, size, layers, window, phases
+):
+    context, folder = 6 * window + 1, tmp_path_factory.getbasetemp()
+    stages = [stage_of(heads, size, length, context, layers) for length in (window, 1)]
     layout = Layout(
         context=context, window=window, build_id="", prompt=stages[:1], token=stages[1:]
     )
-    stage, start = stages[not prompt], round(place * (layout.capacity - count))
     draw = partial(np.random.default_rng(0).integers, 0, 256, dtype=np.uint8)
-    old = {name % 0: draw(cache.buffer_shape(layout)) for name in cache.PAST.values()}
-    new = {tensor.name: draw(tensor.shape) for tensor in stage.graph.outputs}
-
-    indices = Builder("indices")
-    positions = indices.input("positions", "int64", ("window",))
-    cache.add_slots(indices, layout, indices.constant(start), positions)
-    feed = run(indices, {positions: np.arange(start, start + count)}) | old
-    got = run(cache.with_cache(layout, stage, partial(emit, new=new)), feed)
-
-    keys, values = old["cache_key_0"].reshape(heads, 1, size, -1), old["cache_value_0"][0, :, None]
-    keys[..., start : start + count] = new["past_key_0_out"]
-    values[:, :, start : start + count] = new["past_value_0_out"]
-    np.testing.assert_array_equal(got["updated_key_0"].ravel(), keys.ravel())
-    np.testing.assert_array_equal(got["updated_value_0"].ravel(), values.ravel())
+    buffers, history, length, copied = {}, {}, 0, 0
+    for prompt in phases:
+        stage, slots = stages[not prompt], Builder("slots")
+        start, first = slots.constant([length]), slots.constant([copied])
+        cache.add_slots(slots, layout, start, (first, start))
+        new = {tensor.name: draw(tensor.shape) for tensor in stage.graph.outputs}
+        wrapper = cache.with_cache(layout, stage, partial(echo, stage=stage, new=new))
+        got = run(wrapper, buffers | run(slots, {}, folder), folder)
+        buffers |= {name.replace("updated", "cache"): values for name, values in got.items()}
+        for name, values in new.items():
+            axis, past = 3 if "key" in name else 2, got[f"seen_{name.replace('out', 'in')}"]
+            earlier = history.get(name, values.take([], axis))
+            np.testing.assert_array_equal(past.take(range(length), axis), earlier)
+            history[name] = np.concatenate([earlier, values], axis)
+        length, copied = length + (window if prompt else 1), length if prompt else copied

@@ -57,8 +57,11 @@ def configured(built, tmp_path):
 
 
 def run_snippet(bundle, *replacements):
-    code = re.search(r"```python\n(.*?)```", (bundle / "README.md").read_text(), re.DOTALL)[1]
-    for old, new in [("max_tokens=128", "max_tokens=3"), *replacements]:
+    """All the card's Python, with a short reply."""
+    code = "".join(
+        re.findall(r"```python\n(.*?)```", (bundle / "README.md").read_text(), re.DOTALL)
+    )
+    for old, new in [("max_length=64", "max_length=36"), *replacements]:
         assert old in code
         code = code.replace(old, new)
     ran = subprocess.run([sys.executable, "-c", code], cwd=bundle, capture_output=True, text=True)
@@ -117,18 +120,17 @@ def test_low_memory_is_refused_with_shared_weights(configured, project, built):
 
 
 @pytest.mark.parametrize("low_memory", [False, True])
-def test_the_cards_python_runs_and_slows_down_when_hot(configured, built, low_memory):
-    twin = next(c for c in built.report("plain")["checks"] if c["name"] == "answers")
+def test_the_card_opens_with_a_program_that_answers(configured, built, low_memory):
     bundle = configured(low_memory=low_memory)
-    said = run_snippet(bundle, ("hot = celsius()", "hot = max(celsius() * 0, 90 if mode else 40)"))
-    assert f"[burst] {twin['metrics']['samples'][0]['twin'][:1]}" in said.stdout
-    assert "\n[power_saver] " in said.stdout
+    assert "```python" in "".join((bundle / "README.md").read_text().splitlines()[:6])
+    reply = built.cli("chat", "twins/toy", "--prompt", "Where is Paris?", "--max-tokens", 1)
+    assert reply.strip() and reply.strip() in run_snippet(bundle).stdout
 
 
 def test_the_cards_switch_reaches_the_provider(configured):
     """The provider's only sign of having read a mode is its complaint about a wrong one."""
     bundle = configured(**EVERYTHING | {"device_filtering_options": None, SHARED_MEMORY: False})
-    wrong = ('"htp_performance_mode", mode', '"htp_performance_mode", "x"')
+    wrong = ('"htp_performance_mode", "power_saver"', '"htp_performance_mode", "x"')
     assert "ParseHtpPerformanceMode" in run_snippet(bundle, wrong).stderr
     assert not re.search("Parse|Invalid", run_snippet(bundle).stderr)
 

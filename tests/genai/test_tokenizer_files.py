@@ -1,6 +1,7 @@
 """EOS merging, the pad id, and special_tokens_map.json."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json, write_json
 from npu_assets.genai import tokenizer_files
-from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.genai.token_ids import read_token_ids
 from support.toys import SPECIAL_TOKENS, write_tokenizer
 
 
@@ -25,7 +26,7 @@ def write(tmp_path):
             path = tmp_path / f"{stem}.json"
             path.write_text(json.dumps((read_json(path) if path.exists() else {}) | change))
         tokenizer_files.write(checkpoint=tmp_path, output=tmp_path / "out")
-        return tokenizer_files.read_token_ids(tmp_path / "out")
+        return read_token_ids(tmp_path / "out")
 
     return run
 
@@ -43,36 +44,23 @@ token_ids = st.integers(0, len(SPECIAL_TOKENS) - 1)
 declared = st.none() | token_ids | st.lists(token_ids, max_size=6)
 
 
-@settings(max_examples=60)
-@given(declared, declared, st.sets(st.sampled_from(SPECIAL_TOKENS)), st.text(max_size=20))
-def test_no_eos_is_lost_and_no_prompt_holds_the_pad(tmp_path_factory, first, second, used, text):
+@settings(max_examples=20)
+@given(declared, declared)
+def test_no_eos_is_lost(tmp_path_factory, first, second):
     folder = tmp_path_factory.mktemp("checkpoint")
     write_tokenizer(folder, 384)
     write_json(folder / "config.json", {"vocab_size": 384, "eos_token_id": first})
     write_json(folder / "generation_config.json", {"eos_token_id": second})
-    template = "".join(sorted(used)) + "{{ messages[0]['content'] }}"
-    (folder / "chat_template.jinja").write_text(template)
     tokenizer_files.write(checkpoint=folder, output=folder / "out")
-    ids = tokenizer_files.read_token_ids(folder / "out")
+    ids = read_token_ids(folder / "out")
     given_ids = {i for value in (first, second) for i in np.ravel(value) if i is not None}
     assert sorted(ids.eos) == sorted({1} | given_ids)
-    assert ids.pad not in {ids.bos, *ids.eos, *Tokenizer(folder / "out").ask(text)}
 
 
-def test_a_declared_pad_that_prompts_hold_is_not_used(write, tmp_path):
-    ids = write(config={"pad_token_id": 1}, tokenizer_config={"pad_token": "<|eos|>"})
-    assert "reserved" in SPECIAL_TOKENS[ids.pad]
-    assert ids.pad not in Tokenizer(tmp_path / "out").ask("Hello, ÿ \N{SNOWMAN}")
-
-
-def test_an_id_with_no_token_is_the_best_pad(write):
-    assert write(config={"vocab_size": 400}).pad == 399
-
-
-def test_with_no_spare_token_the_pad_is_a_byte_that_no_text_holds(write, tmp_path):
-    ids = write(generation_config={"eos_token_id": [3, 4, 5, 6, 7]})
-    assert ids.pad == len(SPECIAL_TOKENS) + 0xFF
-    assert ids.pad not in Tokenizer(tmp_path / "out").ask("".join(map(chr, range(32, 0x500))))
+def test_the_pad_is_the_checkpoints_own_or_else_its_eos(write, tmp_path):
+    assert write(config={"pad_token_id": -1}).pad == 1
+    shutil.rmtree(tmp_path / "out")
+    assert write(tokenizer_config={"pad_token": "<|start|>"}).pad == 2
 
 
 def test_a_missing_special_tokens_map_is_generated(write, tmp_path):
@@ -103,9 +91,8 @@ def test_llamas_own_files_give_its_three_ends(samples, tmp_path):
         (tmp_path / path.name).write_bytes(path.read_bytes())
     special = read_json(tmp_path / "tokenizer_config.json")["added_tokens_decoder"]
     added = [{"id": int(key), **token} for key, token in special.items()]
-    model = {"vocab": {f"t{i}": i for i in range(128000)}}
+    model = {"type": "BPE", "vocab": {f"t{i}": i for i in range(128000)}, "merges": []}
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model, "added_tokens": added}))
     tokenizer_files.write(checkpoint=tmp_path, output=tmp_path / "out")
-    ids = tokenizer_files.read_token_ids(tmp_path / "out")
+    ids = read_token_ids(tmp_path / "out")
     assert (ids.bos, sorted(ids.eos)) == (128000, [128001, 128008, 128009])
-    assert "reserved" in special[str(ids.pad)]["content"]

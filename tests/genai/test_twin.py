@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import onnx
+import onnxruntime_genai as og
 import pytest
 from onnx import numpy_helper
 
@@ -15,6 +16,7 @@ from npu_assets.config.chips import find_chip
 from npu_assets.config.validation import Answer
 from npu_assets.genai import stages, tokenizer_files
 from npu_assets.genai.calibration_tokens import write_tokens
+from npu_assets.genai.generation import Model
 from npu_assets.genai.twin import write_twin
 from npu_assets.validate import parts, twin_level
 from support.llm_rig import build_graphs
@@ -140,35 +142,25 @@ def test_wrong_weights_in_a_token_graph(case):
     assert failures["parts"].startswith("token_2_of_3 is")
 
 
-def test_a_late_window_whose_logits_are_not_moved_back(case):
-    def keep_rows(graph):
-        [branches] = (node.attribute for node in graph.node if node.op_type == "If")
-        gather = next(a.g for a in branches if a.name == "then_branch").node[0]
-        gather.CopyFrom(onnx.helper.make_node("Identity", gather.input[:1], gather.output))
+def test_a_late_window_whose_last_row_is_not_moved_back(case):
+    def keep_row(graph):
+        [node] = (node for node in graph.node if stages.LAST_ROW in node.output)
+        node.CopyFrom(onnx.helper.make_node("Identity", node.input[1:], node.output))
 
-    edit(case.twin / stages.DEQUANTIZER_FILE, keep_rows)
+    edit(case.twin / stages.POSITIONS_FILE, keep_row)
     failures = case.failures(max_kl=100)
     assert set(failures) == {"generation"}
     assert failures["generation"].startswith("context nearly full")
 
 
-def test_a_reply_that_does_not_stop_at_the_context(case, monkeypatch):
-    monkeypatch.setattr(stages, "_CERTAIN", -1e6)
-    case.write_twin()
-    with_fault = case.failures()
-    assert set(with_fault) == {"context_limit"}
-    assert "goes on past the context" in with_fault["context_limit"]
+def test_a_context_that_genai_does_not_guard(case, monkeypatch):
+    def unguarded(model):
+        config = og.Config(str(model.folder))
+        config.overlay('{"model": {"context_length": 99}, "search": {"max_length": 99}}')
+        return og.Model(config)
 
-
-def test_input_accepted_past_the_context(case):
-    def lift_limit(graph):
-        [lookup] = (node for node in graph.node if node.name == stages.CONTEXT_IS_FULL)
-        change_tensor(graph, lookup.input[0], lambda lengths: np.pad(lengths, (0, 64), "edge"))
-
-    edit(case.twin / stages.POSITIONS_FILE, lift_limit)
-    assert case.failures() == {
-        "context_limit": "An input past the context of 63 tokens is accepted."
-    }
+    monkeypatch.setattr(Model, "_load", unguarded)
+    assert set(case.failures()) == {"context_limit"}
 
 
 def test_evaluation_text_that_was_calibrated_on(case):

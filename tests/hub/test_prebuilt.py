@@ -9,9 +9,13 @@ import pytest
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.resources import ROOT
+from npu_assets.config.load import load_config
 from npu_assets.fetch import environments
+from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.recipes import recipe_of
 from npu_assets.flow.runner import call_step
 from npu_assets.hub.checksums import CHECKSUMS, read_checksums
+from npu_assets.hub.prebuilt import find_url
 from npu_assets.hub.request import Asset
 from support.hub_service import Fault, LoopbackServer
 from support.projects import Project, hashes, rules_in
@@ -121,6 +125,13 @@ def test_what_is_not_published_is_named(store, tool, changes, words):
         BuildError, match=f"(?s)publishes no w4a16 binaries.*{words}.*source: local"
     ):
         fetch(tool, **changes)
+
+
+@pytest.mark.parametrize("chip", ["x-plus", "iq-x7181", "iq-x5121"])
+def test_a_chip_is_served_from_the_chipset_with_its_npu(store, tool, chip):
+    config = load_config(overrides={"models": {"qwen3_4b": {"chip": chip, "hub_runtime": "genie"}}})
+    asset = recipe_of(config.variants["qwen3_4b"], Pinboard(config, recording=False)).asset
+    assert find_url(asset, tool).endswith("/files/a.zip")
 
 
 def test_manifests_out_of_reach_are_explained(store, tool, tmp_path):

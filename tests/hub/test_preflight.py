@@ -44,6 +44,22 @@ def test_a_ready_host_has_no_problem(problems):
     assert problems(qairt_version="2.50") == problems(qairt_version="latest") == []
 
 
+def test_a_release_that_the_runtime_could_not_load_is_refused(problems, service, project, tmp_path):
+    service.qairt_versions = ["2.53", "2.100"]
+    for asked, found in (("default", "2.53"), ("latest", "2.100")):
+        assert f"{asked}. QAIRT {found}" in problems(qairt_version=asked)[0]
+    project.configure({"llama32_3b": {"qairt_version": "2.53"}})
+    assert 'Set qairt_version to "2.51"' in project.fail("-n", "assets/llama32_3b")
+    (tmp_path / "sdk.yaml").write_text("version: 2.53.0")
+    assert not preflight.too_new("2.53", tmp_path) and preflight.too_new("2.54", tmp_path)
+
+
+def test_the_services_can_be_left_unasked(problems, service, hugging_face):
+    assert problems(waive="service") == problems(waive="service", hub_jobs="jabc") == []
+    assert service.requests == hugging_face.requests == []
+    assert "as a number" in problems(waive="service", qairt_version="latest")[0]
+
+
 def test_everything_missing_is_listed_at_once(problems, host, tmp_path):
     (tmp_path / "client.ini").unlink()
     host(16, 5)

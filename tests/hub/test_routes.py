@@ -44,7 +44,7 @@ def test_with_no_token_nothing_is_installed_or_downloaded(hugging_face, here, mo
     project = Project(here)
     output = project.fail("assets/llama32_3b")
     assert not rules_in(output)
-    for fix in ("qai-hub configure", "hf auth login", "source: local"):
+    for fix in ("qai-hub configure", "hf auth login", "assets/llama32_3b_local"):
         assert fix in output
     findings = list(_entries(["llama32_3b"], []))[1:]
     assert len(findings) >= 3

@@ -14,7 +14,7 @@ from npu_assets.bundle.manifest import Target
 from npu_assets.config.chips import find_chip
 from npu_assets.genai import stages
 from npu_assets.genai.genai_config import genai_config
-from npu_assets.genai.tokenizer_files import TokenIds
+from npu_assets.genai.token_ids import TokenIds
 from npu_assets.genai.wrappers import write_wrappers
 from npu_assets.llm.fit import mask_floor, plan_layout
 from npu_assets.qnn.readback import chip_faults
@@ -141,7 +141,7 @@ def test_long_rope_must_fit_the_encoding_and_reaches_the_bundle():
     with pytest.raises(BuildError, match=r"position_ids_cos reach 1.190, not at most 1.000"):
         plan_layout(parsed(Export().documents()), config)
     layout = plan_layout(parsed(Export(rope_peak=1.2).documents()), config)
-    constants = stages.position_processor(layout, config, IDS).graph.initializer
+    constants = stages.position_processor(layout, config).graph.initializer
     cos, sin = (onnx.numpy_helper.to_array(c) for c in constants if c.dims == [64, 8])
     assert (cos[6, 0], sin[6, 0]) == pytest.approx(1.19024 * np.array([np.cos(3), np.sin(3)]), 1e-4)
 
@@ -162,21 +162,18 @@ def test_a_real_export_gives_twelve_wrappers_and_a_whole_pipeline(real, tmp_path
     write_json(tmp_path / "layout.json", layout.model_dump())
     write_wrappers(layout=tmp_path / "layout.json", output=(folder := tmp_path / "bundle"))
     assert len(list(folder.iterdir())) == 12
-    stages.position_processor(layout, QWEN, IDS).save(folder / stages.POSITIONS_FILE)
+    stages.position_processor(layout, QWEN).save(folder / stages.POSITIONS_FILE)
     stages.quantizer(layout).save(folder / stages.QUANTIZER_FILE)
     stages.dequantizer(layout).save(folder / stages.DEQUANTIZER_FILE)
     pipeline = genai_config(layout, IDS, folder, {})["model"]["decoder"]["pipeline"][0].values()
     for stage in pipeline:
         onnx.checker.check_model(folder / stage["filename"], full_check=True)
     for phase in ("run_on_prompt", "run_on_token_gen"):
-        known = {
-            "token_ids",
-            *(f"cache_{kind}_{i}" for kind in ("key", "value") for i in range(29)),
-        }
+        known = {"token_ids", *(f"cache_{i}_{side}" for side in "ab" for i in range(57))}
         for stage in (stage for stage in pipeline if stage.get(phase, True)):
             assert set(stage["inputs"]) <= known
             known |= set(stage["outputs"])
-        assert {"logits_dequantized", *(f"updated_key_{i}" for i in range(29))} <= known
+        assert {"logits_dequantized", *(f"updated_{i}_b" for i in range(28))} <= known
 
 
 def test_each_fault_in_a_real_export_is_named(real):

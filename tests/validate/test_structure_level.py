@@ -158,7 +158,6 @@ def sort_pipeline(config):
     ("check", "file", "change", "words"),
     [
         ("wrappers", "genai_config", sort_pipeline, "order"),
-        ("chat_template", "genai_config", lambda c: c["model"].update(pad_token_id=1), "pad id 1"),
         ("chat_template", "genai_config", lambda c: c["model"].update(eos_token_id=[7]), "EOS"),
         ("chat_template", "tokenizer_config", lambda c: c.update(chat_template="hi"), "drops"),
         (

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 IR_VERSION = 10
 OPSET = 21
+_SCATTERING = 12, 24  # the first IR version and opset with TensorScatter
 CONTRIB = "com.microsoft"
 
 Shape = Sequence[int | str]
@@ -56,10 +57,12 @@ class Builder:
         return out or label
 
     def save(self, path: Path) -> None:
-        opsets = [helper.make_opsetid("", OPSET)]
+        scatters = any(node.op_type == "TensorScatter" for node in self.graph.node)
+        ir_version, opset = _SCATTERING if scatters else (IR_VERSION, OPSET)
+        opsets = [helper.make_opsetid("", opset)]
         if any(node.domain == CONTRIB for node in self.graph.node):
             opsets.append(helper.make_opsetid(CONTRIB, 1))
         model = helper.make_model(
-            self.graph, ir_version=IR_VERSION, opset_imports=opsets, producer_name="npu-assets"
+            self.graph, ir_version=ir_version, opset_imports=opsets, producer_name="npu-assets"
         )
         path.write_bytes(model.SerializeToString())

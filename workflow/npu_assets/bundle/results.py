@@ -31,7 +31,8 @@ class Check(BaseModel):
     name: str
     level: str
     """"build", "structure", "twin", "emulator", "device" or "policy"."""
-    status: Literal["passed", "failed", "not_run"]
+    status: Literal["passed", "failed", "not_run", "warning"]
+    """A warning is a fault that does not stop publishing."""
     detail: str
     metrics: dict[str, Any] = Field(default_factory=dict)
     evidence: Evidence | None = None
@@ -41,14 +42,14 @@ class Check(BaseModel):
 class Results(BaseModel):
     """What one check step writes."""
 
-    format_version: int = 1
+    format_version: int = 2
     checks: list[Check]
 
 
 class Report(BaseModel):
-    """validation.json."""
+    """validation.json. Version 2 adds warnings, and a report without any is written as 1."""
 
-    format_version: int = 1
+    format_version: int = 2
     verdict: Evidence | Literal["failed"]
     manifest_sha256: str | None = None
     """Identifies the bundle that was checked."""
@@ -95,6 +96,12 @@ def verdict_of(checks: Sequence[Check]) -> Evidence | Literal["failed"]:
     return max(earned, key=_STRENGTH.index, default="structure-only")
 
 
+def _write_report(path: Path, checks: list[Check], manifest_sha256: str | None = None) -> None:
+    report = Report(verdict=verdict_of(checks), manifest_sha256=manifest_sha256, checks=checks)
+    report.format_version = 2 if any(check.status == "warning" for check in checks) else 1
+    files.write_json(path, report.model_dump(mode="json"))
+
+
 def summarize(
     *, bundle: Path, results: list[Path], skipped: dict[str, str], require: Evidence, output: Path
 ) -> None:
@@ -109,13 +116,9 @@ def summarize(
             " Lower it, or enable the level that earns it."
         )
         checks.append(judged("required_evidence", "policy", [fault], ""))
-    report = Report(
-        verdict=verdict_of(checks), manifest_sha256=files.sha256(bundle / MANIFEST), checks=checks
-    )
-    files.write_json(output, report.model_dump(mode="json"))
+    _write_report(output, checks, files.sha256(bundle / MANIFEST))
 
 
 def write_unbuilt(report: Path, cause: str) -> None:
     """Replace `report` after a build that failed before its checks, so that none is stale."""
-    failed = Report(verdict="failed", checks=[judged("build", "build", [cause], "")])
-    files.write_json(report, failed.model_dump(mode="json"))
+    _write_report(report, [judged("build", "build", [cause], "")])

@@ -34,7 +34,7 @@ def _problems(config: Config, variant: Variant[Entry]) -> list[str]:
             read_decoder(Path(entry.checkpoint))
     except BuildError as error:
         return [str(error)]
-    return preflight.problems(variant)
+    return preflight.problems(variant, config.qnn_sdk_root)
 
 
 def _entries(names: Sequence[str], configfiles: Sequence[Path]) -> Iterator[Finding]:

@@ -42,6 +42,12 @@ class Chip(BaseModel):
         return {self.soc_model, self.litert_soc_model or self.soc_model}
 
     @property
+    def hub_chipsets(self) -> list[str]:
+        """AI Hub's names for the chips with this NPU, its own first. Binaries suit them all."""
+        same = (chip for chip in (self, *all_chips()) if chip.soc_model == self.soc_model)
+        return list(dict.fromkeys(chip.hub_chipset for chip in same if chip.hub_chipset))
+
+    @property
     def names(self) -> list[str]:
         return [n for n in (self.name, *self.aliases, self.hub_device, self.hub_chipset) if n]
 

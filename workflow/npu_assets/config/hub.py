@@ -74,7 +74,7 @@ class _HubEntry(LlmEntry):
 class HubExportEntry(_HubEntry):
     source: Literal["hub_export"]
     context_length: ContextLength = 4096
-    """The context that is compiled in. A conversation holds one token fewer."""
+    """The context that is compiled in: the tokens that a conversation can hold."""
     prompt_window: int = Field(default=128, ge=2, le=4096)
     """Tokens that the prompt graph takes at once."""
     qairt_version: QairtVersion | None = None
@@ -83,8 +83,10 @@ class HubExportEntry(_HubEntry):
     """Link jobs, or all the compile jobs, of an export to adopt in place of a new one."""
     export_command: Command | None = None
     """A command to run in place of `qai-hub-models export`. Nothing is installed for it."""
-    waive: Annotated[tuple[Annotated[Literal["memory", "disk"], AnyCase], ...], OneOrMore] = ()
-    """Host checks to skip before the export."""
+    waive: Annotated[
+        tuple[Annotated[Literal["memory", "disk", "service"], AnyCase], ...], OneOrMore
+    ] = ()
+    """Checks to skip before the export. `service` is the asking of AI Hub and Hugging Face."""
 
     @property
     def tokenizer_source(self) -> str:
@@ -136,7 +138,7 @@ class HubPrebuiltEntry(_HubEntry):
                 f"Qualcomm publishes no binaries of {self.hub_model}. Use `source: hub_export`.",
             )
         for chip in self.chips:
-            if not chip.hub_chipset:
+            if not chip.hub_chipsets:
                 raise fault_at("chip", f"AI Hub does not list {chip.name}. Use `source: local`.")
         return self
 

@@ -26,7 +26,7 @@ class LocalEntry(LlmEntry):
     precision: Annotated[Literal["w8a16", "w4a16"], AnyCase] = "w8a16"
     """Bits for weights and for activations."""
     context_length: ContextLength = 1024
-    """The context that is compiled in. A conversation holds one token fewer."""
+    """The context that is compiled in: the tokens that a conversation can hold."""
     prompt_window: int = Field(default=64, ge=2, le=4096)
     """Tokens that the prompt graph takes at once."""
     weight_sharing: bool | None = None

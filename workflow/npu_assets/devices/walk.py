@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from npu_assets.base import files
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.devices.cases import Case, Tensors, write_recording
-from npu_assets.genai import cache, stages
+from npu_assets.genai import stages
 from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.layout import CACHE, Layout, Stage, arrange
@@ -46,10 +46,8 @@ def _positions(bundle: Path, layout: Layout, *appends: Sequence[int]) -> dict[st
     """What the CPU stages hand to the graphs for the last of `appends`."""
     values: dict[str, NDArray[Any]] = {}
     for tokens in appends:
-        feed = {
-            cache.PAST[kind] % layout.layers: values[cache.PRESENT[kind] % layout.layers]
-            for kind in (cache.PAST if values else ())
-        }
+        states = (name for name in values if name.startswith("updated_"))
+        feed = {name.replace("updated_", "cache_", 1): values[name] for name in states}
         feed[stages.GENAI_TOKENS] = np.array([tokens], np.int32)
         values = _run_on_cpu(bundle / stages.POSITIONS_FILE, feed, bundle)
     return values | _run_on_cpu(bundle / stages.QUANTIZER_FILE, values, bundle)

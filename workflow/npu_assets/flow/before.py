@@ -34,7 +34,8 @@ def require_ai_hub(export: Result) -> None:
     if not result_of(receipt).exists():
         receipt.unlink(missing_ok=True)
         resuming = not recipe.hub_jobs and bool(Journal(recipe.request.journal).record.jobs)
-        preflight.refuse(recipe.name, preflight.problems(recipe.variant, resuming=resuming))
+        problems = preflight.problems(recipe.variant, recipe.sdk, resuming=resuming)
+        preflight.refuse(recipe.name, problems)
 
 
 def hold_to_checksum(download: Result) -> None:

@@ -103,8 +103,9 @@ class Run:
     def _verdict(self, name: str, seen_from: Path) -> Iterator[str]:
         report = read_report(report_of(name))
         if len(self._gates) <= _MOST_DETAILED:
-            skipped = (check for check in report.checks if check.status == "not_run")
-            yield from (f"{name}: not run: {check.name}: {check.detail}" for check in skipped)
+            for check in report.checks:
+                if check.status in ("not_run", "warning"):
+                    yield f"{name}: {check.status.replace('_', ' ')}: {check.name}: {check.detail}"
         page, made = report_of(name).with_name("report.html"), f"assets/{name}"
         is_out = report.verdict != "failed" and made in self._published()
         where = f" The bundle is {seen_from / made}." if is_out else ""

@@ -10,11 +10,13 @@ from npu_assets.bundle.manifest import RUNTIMES, Manifest, Target, tool_versions
 from npu_assets.config.chips import Chip
 from npu_assets.config.model_files import LICENCES, matching
 from npu_assets.config.runtime import Runtime
-from npu_assets.genai import tokenizer_files
+from npu_assets.genai import token_ids
 from npu_assets.genai.genai_config import CONFIG
 from npu_assets.llm.layout import read_layout
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.readback import chip_faults, runtime_needs
+
+_EXAMPLE_TOKENS = 256
 
 
 def write_card(folder: Path, manifest: Manifest, checkpoint: Path) -> None:
@@ -28,6 +30,8 @@ def write_card(folder: Path, manifest: Manifest, checkpoint: Path) -> None:
         chats=bool(files.read_json(folder / "tokenizer_config.json").get("chat_template")),
         shared=bool(manifest.model.get("weight_sharing")),
         low_memory=runtime.low_memory,
+        one_turn=runtime.enable_htp_shared_memory_allocator,
+        length=min(manifest.model["max_tokens"], _EXAMPLE_TOKENS),
         mode=mode,
         cool="extreme_power_saver" if "power_saver" in mode else "power_saver",
     )
@@ -63,7 +67,7 @@ def assemble(
         ),
         *files.members(wrappers),
         *files.members(stages),
-        *(tokenizer / member for member in tokenizer_files.FILES),
+        *(tokenizer / member for member in token_ids.FILES),
         *matching(checkpoint, LICENCES),
     ):
         files.link(path, output / path.name)
@@ -80,7 +84,7 @@ def assemble(
         runtime={**runtime_needs(plan.build_id), "onnxruntime-genai": tools["onnxruntime-genai"]},
         model={
             "context_length": plan.context,
-            "max_tokens": plan.capacity,
+            "max_tokens": plan.context,
             "prompt_window": plan.window,
             "layers": plan.layers,
             "vocab_size": plan.vocab_size,

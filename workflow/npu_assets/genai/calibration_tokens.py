@@ -30,12 +30,13 @@ def write_tokens(
     encoder = Tokenizer(tokenizer)
     count = -(-total // length)
     conversations = json.loads(chats.read_bytes())[: count // 4] if encoder.template else []
-    sequences = [encoder.encode(encoder.render(chat, ask=False))[:length] for chat in conversations]
+    sequences = [encoder.chat(chat, ask=False)[:length] for chat in conversations]
     content = files.read_text(text, MAX_TEXT_BYTES)
-    windows = _windows(encoder, content, length, count - len(sequences))
+    windows = _windows(encoder, content, length - len(encoder.opening), count - len(sequences))
     if (found := sum(map(len, windows))) < _FEWEST_TOKENS:
         raise BuildError(
             f"The calibration text {text} has only {found} tokens. Give at least {_FEWEST_TOKENS},"
             " and better a few thousand."
         )
-    files.write_json(output, {"sequences": [*sequences, *(w for w in windows if len(w) > 1)]})
+    sequences += (encoder.opening + window for window in windows if len(window) > 1)
+    files.write_json(output, {"sequences": sequences})

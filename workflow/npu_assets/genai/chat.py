@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from npu_assets.base.errors import BuildError
 from npu_assets.genai.generation import Model
-from npu_assets.genai.tokenizer import Message, Tokenizer
+from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.chat_template import Message
 
 
 class Chat:
@@ -21,7 +22,7 @@ class Chat:
     def reply(self, prompt: str, max_tokens: int) -> Iterator[str]:
         """Yield the reply to `prompt` piece by piece."""
         messages = [*self._messages, {"role": "user", "content": prompt}]
-        tokens = self._tokenizer.encode(self._tokenizer.render(messages))
+        tokens = self._tokenizer.chat(messages)
         if not tokens:
             raise BuildError("The prompt is empty. Write something.")
         if len(tokens) >= self.model.capacity:
@@ -30,8 +31,9 @@ class Chat:
                 f" holds {self.model.capacity}. Start a new one, or build with a longer context."
             )
         known = self._session.tokens
-        if len(known) >= len(tokens) or tokens[: len(known)] != known:
-            self._session = self.model.start()  # the template rewrote an earlier turn
+        is_rewritten = len(known) >= len(tokens) or tokens[: len(known)] != known  # by the template
+        if is_rewritten or (known and self.model.has_one_turn):
+            self._session = self.model.start()
         self._session.append(tokens[len(self._session.tokens) :])
         stream, text = self._tokenizer.stream(), ""
         for token in self._session.generate(max_tokens):

@@ -10,11 +10,12 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED, Runtime
 from npu_assets.genai import cache, stages
-from npu_assets.genai.tokenizer_files import TokenIds, read_token_ids
+from npu_assets.genai.token_ids import TokenIds, read_token_ids
 from npu_assets.llm.layout import Layout, read_layout
 
 CONFIG = "genai_config.json"
 _DEFAULT_TOP_K = 50
+_LAST_WINDOW_ONLY = {"is_lm_head": True}
 
 
 def _cpu_stage(path: Path) -> dict[str, Any]:
@@ -42,7 +43,12 @@ def _pipeline(layout: Layout, cpu_stages: Path) -> dict[str, Any]:
             "run_on_prompt": stage in layout.prompt,
             "run_on_token_gen": stage in layout.token,
         }
-    return pipeline | {"dequantizer": _cpu_stage(cpu_stages / stages.DEQUANTIZER_FILE)}
+    if not (head := layout.prompt[-1]).layers:
+        pipeline[head.name] |= _LAST_WINDOW_ONLY
+    pipeline["dequantizer"] = _cpu_stage(cpu_stages / stages.DEQUANTIZER_FILE) | _LAST_WINDOW_ONLY
+    # The provider pools the graphs that no session claims, and then cannot load their binary again.
+    never = {"inputs": [], "outputs": [], "run_on_prompt": False, "run_on_token_gen": False}
+    return pipeline | {stage.name: {"filename": stage.wrapper, **never} for stage in layout.unused}
 
 
 def genai_config(
@@ -51,16 +57,13 @@ def genai_config(
     """`session` is for the graphs' stages. They take it from the decoder, the one place that an
     application can change through GenAI's `Config`.
     """
-    # GenAI counts padding towards its limit and corrupts its heap when an append crosses it. So
-    # that limit is put out of reach, and the position processor enforces the true one.
-    out_of_reach = layout.window * (layout.context + 1)
     decoder = {
         "session_options": {"log_id": "npu-assets", "provider_options": [], **session},
         "head_size": layout.head_size,
         "hidden_size": layout.hidden_size or layout.kv_heads * layout.head_size,
         "num_attention_heads": layout.kv_heads,
         "num_key_value_heads": layout.kv_heads,
-        "num_hidden_layers": layout.layers + 1,  # the last holds the position processor's state
+        "num_hidden_layers": layout.layers,  # GenAI finds the cache's buffers by their names
         "inputs": {
             "input_ids": stages.GENAI_TOKENS,
             "attention_mask": "unused",  # by default GenAI would feed the graphs' own mask
@@ -74,18 +77,18 @@ def genai_config(
             "window_size": layout.window,
             "alignment": "left",
             "slide_key_value_cache": False,
-            "cache_slack": layout.capacity - layout.window,
+            "slide_inputs": False,  # GenAI would pad, and count the padding as tokens
         },
         "pipeline": [_pipeline(layout, cpu_stages)],
     }
     model = {
         "type": "decoder-pipeline",
-        "context_length": out_of_reach,
+        "context_length": layout.context,
         "vocab_size": layout.vocab_size,
         **ids.for_genai(),
         "decoder": decoder,
     }
-    search = {"max_length": out_of_reach, "past_present_share_buffer": True, "do_sample": False}
+    search = {"max_length": layout.context, "past_present_share_buffer": True, "do_sample": False}
     return {"model": model, "search": search}
 
 

@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.genai.genai_config import CONFIG
-from npu_assets.genai.stages import GENAI_LOGITS
+from npu_assets.genai.stages import GENAI_LOGITS, LAST_ROW, LOGITS_ENCODING
+from npu_assets.llm.layout import LOGITS
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.provider import PROVIDER
 
 Logits = NDArray[np.float32]
+SHARED_MEMORY = "enable_htp_shared_memory_allocator"
 
 
 @cache
@@ -44,7 +46,10 @@ class Model:
             config = files.read_json(folder / CONFIG)["model"]
             sliding = config["decoder"]["sliding_window"]
             self.window: int = sliding["window_size"]
-            self.capacity: int = sliding["cache_slack"] + self.window
+            self.pads: bool = sliding.get("slide_inputs", True)
+            """Whether it is of the first format, which GenAI pads and which holds a token fewer."""
+            slots = sliding["cache_slack"] + self.window if self.pads else None
+            self.capacity: int = slots or config["context_length"]
             self.eos: list[int] = config["eos_token_id"]
             self.vocab_size: int = config["vocab_size"]
             stages = config["decoder"]["pipeline"][0].values()
@@ -55,13 +60,16 @@ class Model:
         if binaries:
             _prepare_provider(folder, binaries)
         self._emulated = bool(binaries) and platform.machine() == "x86_64"
+        options = config["decoder"]["session_options"].get("provider_options", ())
+        shares = any(given.get("QNN", {}).get(SHARED_MEMORY) == "1" for given in options)
+        self.has_one_turn = shares and not self._emulated
         self._model, self._used = self._load(), False
 
     def _load(self) -> og.Model:
         try:
             config = og.Config(str(self.folder))
             if self._emulated:  # these settings need a real NPU
-                config.set_provider_option("QNN", "enable_htp_shared_memory_allocator", "0")
+                config.set_provider_option("QNN", SHARED_MEMORY, "0")
                 config.clear_decoder_provider_options_hardware_device_type("QNN")
                 config.clear_decoder_provider_options_hardware_device_id("QNN")
                 config.clear_decoder_provider_options_hardware_vendor_id("QNN")
@@ -82,14 +90,19 @@ class Session:
     def __init__(self, model: Model, generator: og.Generator) -> None:
         self._model, self._generator = model, generator
         self.tokens: list[int] = []
+        self._is_behind = False
+        """GenAI runs a chosen token only when it needs the logits, and an append skips that."""
 
     def append(self, tokens: Sequence[int]) -> None:
         """Feed `tokens` through the prompt graphs."""
+        if self._is_behind:
+            self.logits()
         self._generator.append_tokens(np.array(tokens, np.int32))
         self.tokens += tokens
 
     def logits(self) -> Logits:
         """The logits of the next token."""
+        self._is_behind = False
         return np.array(self._generator.get_logits(), np.float32).reshape(-1)
 
     def score(self, tokens: Sequence[int]) -> Logits:
@@ -98,14 +111,23 @@ class Session:
         for start in range(0, len(tokens), self._model.window):
             window = tokens[start : start + self._model.window]
             self.append(window)
-            rows.append(np.array(self._generator.get_output(GENAI_LOGITS)[0, : len(window)]))
+            rows.append(self._last_rows(len(window)))
         return np.concatenate(rows)
+
+    def _last_rows(self, count: int) -> Logits:
+        output = self._generator.get_output
+        if self._model.pads or count == 1:
+            return np.array(output(GENAI_LOGITS)[0, :count])
+        end, (scale, zero_point) = output(LAST_ROW)[0] + 1, output(LOGITS_ENCODING)
+        return np.asarray((output(LOGITS)[0, end - count : end] - zero_point) * scale, np.float32)
 
     def _choose(self) -> int | None:
         self._generator.generate_next_token()
-        if self._generator.is_done():
+        token = int(self._generator.get_next_tokens()[0])
+        self._is_behind = token not in self._model.eos
+        if not self._is_behind:
             return None  # an EOS never enters the cache
-        self.tokens.append(int(self._generator.get_next_tokens()[0]))
+        self.tokens.append(token)
         return self.tokens[-1]
 
     def force(self, token: int) -> None:
@@ -116,8 +138,8 @@ class Session:
         self._choose()
 
     def generate(self, max_tokens: int) -> Iterator[int]:
-        """Yield tokens up to an EOS. The count is kept here: a small max_length crashes GenAI."""
-        for _ in range(max_tokens):
+        """Yield tokens up to an EOS or the end of the context."""
+        for _ in range(min(max_tokens, self._model.capacity - len(self.tokens))):
             if (token := self._choose()) is None:
                 return
             yield token

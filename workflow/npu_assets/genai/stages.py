@@ -1,8 +1,9 @@
 """The CPU stages around the graphs: position processor, quantizer and dequantizer.
 
-GenAI's own count of past tokens is wrong after two appends and in later turns. So the pipeline
-declares one cache layer more than the model has, and keeps its own state there: the length in the
-key buffer, and each token's id in the value buffer. GenAI zeroes both for every new generator.
+GenAI pads nothing here. It runs the pipeline once for each window of an append, but every time
+with the whole append, and its own count of past tokens is not to be trusted. So the position
+processor keeps its state in two more cache buffers, which GenAI zeroes for every new generator: how
+far it has come, and each token's id.
 """
 
 from collections.abc import Mapping
@@ -14,21 +15,19 @@ import numpy as np
 from npu_assets.base import files
 from npu_assets.base.onnx_graph import Builder, Shape, element_type
 from npu_assets.genai import cache
-from npu_assets.genai.tokenizer_files import TokenIds, read_token_ids
 from npu_assets.llm.fit import mask_floor
 from npu_assets.llm.layout import COS, LOGITS, MASK, POSITIONAL, SIN, TOKENS, Layout, read_layout
 from npu_assets.llm.model.rope import rope_tables
 from npu_assets.qnn.wrap import encoding_of
 
 GENAI_TOKENS, GENAI_LOGITS = "token_ids", "logits_dequantized"
-CONTEXT_IS_FULL = "context_is_full"
+LAST_ROW, LOGITS_ENCODING = "last_row", "logits_encoding"
+"""With `LOGITS`, these outputs give the logits of every token in the last window."""
 POSITIONS_FILE = "position-processor.onnx"
 QUANTIZER_FILE = "quantizer.onnx"
 DEQUANTIZER_FILE = "dequantizer.onnx"
 
-_ROWS, _STOP_PLACE, _STOP_BOOST = "logit_rows", "stop_place", "stop_boost"
 _DIGITS = [1, 1 << 8, 1 << 16]  # the state holds each number in three bytes
-_CERTAIN = 1e6
 _INT64 = element_type("int64")
 
 
@@ -41,31 +40,18 @@ def _any_window(layout: Layout, name: str) -> Shape:
     return (*shape[:-2], "window", shape[-1])
 
 
-class _State:
-    """A list of numbers in one buffer of the extra cache layer."""
+def _read(builder: Builder, buffer: cache.Buffer, start: str, count: str) -> str:
+    op = builder.op
+    first, last = (op("Mul", at, len(_DIGITS)) for at in (start, op("Add", start, count)))
+    digits = op("Reshape", op("Slice", buffer.take(builder), first, last, [3]), [-1, len(_DIGITS)])
+    return op("ReduceSum", op("Mul", op("Cast", digits, to=_INT64), _DIGITS), [1], keepdims=0)
 
-    def __init__(self, builder: Builder, layout: Layout, kind: str) -> None:
-        self._builder, self._layout = builder, layout
-        shape = cache.buffer_shape(layout)
-        self._buffer = builder.input(cache.PAST[kind] % layout.layers, "uint8", shape)
-        self._updated = builder.output(cache.PRESENT[kind] % layout.layers, "uint8", shape)
 
-    def places(self, indices: str) -> str:
-        op = self._builder.op
-        first = op("Mul", op("Reshape", indices, [-1, 1, 1]), len(_DIGITS))
-        offsets = op("Add", first, np.arange(len(_DIGITS))[:, None])
-        return cache.byte_places(self._builder, offsets, self._layout)
-
-    def read(self, places: str) -> str:
-        op = self._builder.op
-        digits = op("Cast", op("GatherND", self._buffer, places), to=_INT64)
-        return op("ReduceSum", op("Mul", digits, _DIGITS), [1], keepdims=0)
-
-    def write(self, places: str, numbers: str) -> None:
-        op = self._builder.op
-        digits = op("Mod", op("Div", op("Reshape", numbers, [-1, 1]), _DIGITS), 256)
-        stored = op("Cast", digits, to=element_type("uint8"))
-        op("ScatterND", self._buffer, places, stored, out=self._updated)
+def _write(builder: Builder, buffer: cache.Buffer, start: str, numbers: str) -> None:
+    op = builder.op
+    digits = op("Mod", op("Div", op("Reshape", numbers, [-1, 1]), _DIGITS), 256)
+    stored = op("Reshape", op("Cast", digits, to=element_type("uint8")), [1, 1, 1, -1])
+    buffer.update(builder, stored, op("Mul", start, len(_DIGITS)))
 
 
 def _add_mask(builder: Builder, layout: Layout, start: str, window: str, steps: str) -> None:
@@ -78,32 +64,36 @@ def _add_mask(builder: Builder, layout: Layout, start: str, window: str, steps: 
     op("Where", visible, np.float32(0), np.float32(mask_floor(layout)), out=_real(MASK))
 
 
-def position_processor(layout: Layout, config: Mapping[str, Any], ids: TokenIds) -> Builder:
+def position_processor(layout: Layout, config: Mapping[str, Any]) -> Builder:
     builder = Builder("position-processor")
-    op = builder.op
-    given = builder.input(GENAI_TOKENS, "int32", (1, "window"))
-    lengths, history = _State(builder, layout, "key"), _State(builder, layout, "value")
-    tokens = op("Cast", op("Reshape", given, [-1]), to=_INT64)
-    window = op("Size", tokens)
-    steps = op("Range", 0, window, 1)
+    op, zero = builder.op, builder.constant([0])
+    given = op("Reshape", builder.input(GENAI_TOKENS, "int32", (1, "tokens")), [-1])
+    counters, history = cache.own_pair(layout, len(_DIGITS) * layout.context)
+    stored = _read(builder, counters, zero, builder.constant([3]))
+    before, taken, copied = (op("Gather", stored, [at]) for at in range(3))
 
-    # GenAI pads every append to a whole window.
-    count = op("ReduceMax", op("Where", op("Equal", tokens, ids.pad), 1, op("Add", steps, 1)))
-    length_place = lengths.places(builder.constant([0]))
-    before = lengths.read(length_place)
-    # This lookup fails past the capacity. All later nodes need its result, so nothing is written.
-    in_range = np.arange(layout.capacity + 1)
-    after = op("Gather", in_range, op("Add", before, count), name=CONTEXT_IS_FULL)
-    lengths.write(length_place, after)
+    # GenAI gives a single token to the token graphs, and anything longer to the prompt graphs.
+    size = op("Shape", given)
+    is_single = op("Equal", size, 1)
+    window = op("Where", is_single, 1, layout.window)
+    steps = op("Range", 0, op("Squeeze", window), 1)
+    count = op("Min", op("Sub", size, taken), window)
+    after = op("Add", before, count)
 
-    # A window that would end past the last slot starts earlier, and repeats stored tokens.
-    before = op("Sub", after, count)
-    start = op("Min", before, op("Sub", layout.capacity, window))
-    shift, positions = op("Sub", before, start), op("Add", start, steps)
-    places, source = history.places(positions), op("Sub", steps, shift)
-    fresh = op("Gather", tokens, op("Max", source, 0))
-    tokens = op("Where", op("Less", source, 0), history.read(places), fresh)
-    history.write(places, tokens)
+    # A window that would end past the last slot starts earlier, and repeats stored tokens. The
+    # context's very last token has no slot and needs none, so its window is stored anywhere.
+    last_slot = op("Sub", layout.context - 1, window)
+    start = op("Min", before, op("Max", last_slot, op("Sub", after, window)))
+    cache.add_slots(builder, layout, op("Min", start, last_slot), (copied, start))
+    now = after, op("Mod", op("Add", taken, count), size), op("Where", is_single, copied, start)
+    _write(builder, counters, zero, op("Concat", *now, axis=0))
+
+    shift, positions, last = op("Sub", before, start), op("Add", start, steps), op("Sub", count, 1)
+    source = op("Min", op("Max", op("Sub", steps, shift), 0), last)  # the last token pads
+    fresh = op("Cast", op("Gather", given, op("Add", source, taken)), to=_INT64)
+    tokens = op("Where", op("Less", steps, shift), _read(builder, history, start, window), fresh)
+    _write(builder, history, start, tokens)
+    op("Add", shift, last, out=builder.output(LAST_ROW, "int64", (1,)))
 
     dtype = layout.tensor(TOKENS).dtype
     fed = builder.output(TOKENS, dtype, (1, "window"))
@@ -114,14 +104,6 @@ def position_processor(layout: Layout, config: Mapping[str, Any], ids: TokenIds)
         op("Gather", table, op("Reshape", positions, [1, 1, -1]), out=_real(name))
     for name in POSITIONAL:
         builder.output(_real(name), "float32", _any_window(layout, name))
-    cache.add_slots(builder, layout, start, positions)
-
-    rows = builder.output(_ROWS, "int64", ("window",))
-    op("Min", op("Add", steps, shift), op("Sub", window, 1), out=rows)
-    stop_place = builder.output(_STOP_PLACE, "int64", (1, 3))
-    op("Add", op("Mul", count, [[0, 1, 0]]), [[0, -1, ids.eos[0]]], out=stop_place)
-    boost = builder.output(_STOP_BOOST, "float32", (1,))
-    op("Where", op("Equal", after, layout.capacity), np.float32(_CERTAIN), np.float32(0), out=boost)
     return builder
 
 
@@ -136,35 +118,25 @@ def quantizer(layout: Layout) -> Builder:
 
 
 def dequantizer(layout: Layout) -> Builder:
-    """Real logits in the rows where GenAI looks for them, and a certain EOS at a full context."""
+    """The real logits of the last token. GenAI takes one row to mean that it need not look."""
     builder = Builder("dequantizer")
-    tensor, shape = layout.tensor(LOGITS), _any_window(layout, LOGITS)
-    logits = builder.input(LOGITS, tensor.dtype, shape)
-    rows = builder.input(_ROWS, "int64", ("window",))
-    place = builder.input(_STOP_PLACE, "int64", (1, 3))
-    boost = builder.input(_STOP_BOOST, "float32", (1,))
-    encoding = encoding_of(builder, tensor)
-
-    # Moving rows and forcing a stop each copy all the logits, and only a late window needs them.
-    usual, late = Builder("usual"), Builder("late")
-    usual.op("DequantizeLinear", logits, *encoding, out=usual.output("as_given", "float32", shape))
-    real = late.op("DequantizeLinear", late.op("Gather", logits, rows, axis=1), *encoding)
-    moved = late.output("moved", "float32", shape)
-    late.op("ScatterND", real, place, boost, reduction="add", out=moved)
-    is_shifted = builder.op("Greater", builder.op("Slice", rows, [0], [1]), 0)
-    is_late = builder.op("Or", is_shifted, builder.op("Greater", boost, np.float32(0)))
-    result = builder.output(GENAI_LOGITS, "float32", shape)
-    builder.op("If", is_late, then_branch=late.graph, else_branch=usual.graph, out=result)
+    tensor = layout.tensor(LOGITS)
+    logits = builder.input(LOGITS, tensor.dtype, _any_window(layout, LOGITS))
+    last = builder.op("Gather", logits, builder.input(LAST_ROW, "int64", (1,)), axis=1)
+    result = builder.output(GENAI_LOGITS, "float32", (1, 1, layout.vocab_size))
+    builder.op("DequantizeLinear", last, *encoding_of(builder, tensor), out=result)
+    encoding = np.array([tensor.scale, tensor.zero_point], np.float32)
+    builder.op("Identity", encoding, out=builder.output(LOGITS_ENCODING, "float32", (2,)))
     return builder
 
 
-def save_stages(layout: Layout, checkpoint: Path, tokenizer: Path, folder: Path) -> None:
+def save_stages(layout: Layout, checkpoint: Path, folder: Path) -> None:
     config = files.read_json(checkpoint / "config.json")
-    position_processor(layout, config, read_token_ids(tokenizer)).save(folder / POSITIONS_FILE)
+    position_processor(layout, config).save(folder / POSITIONS_FILE)
     quantizer(layout).save(folder / QUANTIZER_FILE)
     dequantizer(layout).save(folder / DEQUANTIZER_FILE)
 
 
-def write_stages(*, layout: Path, checkpoint: Path, tokenizer: Path, output: Path) -> None:
+def write_stages(*, layout: Path, checkpoint: Path, output: Path) -> None:
     output.mkdir()
-    save_stages(read_layout(layout), checkpoint, tokenizer, output)
+    save_stages(read_layout(layout), checkpoint, output)

@@ -1,6 +1,5 @@
 """Structure checks on a language model's bundle."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,11 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check, judged, not_run
-from npu_assets.genai.cache import buffer_shape
+from npu_assets.genai.cache import cache_bytes
 from npu_assets.genai.genai_config import CONFIG
+from npu_assets.genai.text_fidelity import fidelity_checks
 from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.chat_template import Conversation
 from npu_assets.llm.fit import link_faults
 from npu_assets.llm.layout import Layout, arrange
 from npu_assets.qnn.binary_checks import (
@@ -37,7 +38,7 @@ def _pipeline_faults(
             yield f"{CONFIG} refers to '{name}', which is not the bare name of a file here."
         elif faults := list(wrapper_faults(bundle / name, binaries)):
             yield from faults
-        else:
+        elif stage.get("run_on_prompt", True) or stage.get("run_on_token_gen", True):
             graph = onnx.load(bundle / name).graph
             for side, values in (("inputs", graph.input), ("outputs", graph.output)):
                 if set(stage[side]) != {value.name for value in values}:
@@ -61,13 +62,12 @@ def _early_stages(pipeline: dict[str, Any]) -> Iterator[str]:
             made.update(stage["outputs"])
 
 
-def _chat_check(bundle: Path, eos: list[int], pad: int) -> Check:
+def _chat_check(tokenizer: Tokenizer, eos: list[int]) -> Check:
+    if not tokenizer.template:
+        return not_run("chat_template", LEVEL, "The checkpoint has no chat template.")
     try:
-        tokenizer = Tokenizer(bundle, dated=True)
-        if not tokenizer.template:
-            return not_run("chat_template", LEVEL, "The checkpoint has no chat template.")
         turn = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}]
-        text = tokenizer.render([*turn, turn[0]])
+        text = tokenizer.apply(tokenizer.template, Conversation("", [*turn, turn[0]]))
     except BuildError as error:
         return judged("chat_template", LEVEL, [str(error)], "")
     faults = []
@@ -78,8 +78,6 @@ def _chat_check(bundle: Path, eos: list[int], pad: int) -> Check:
             f"A reply ends in none of the EOS ids {eos}, so it would not stop. Add the token that"
             " ends a turn to eos_token_id in the checkpoint's generation_config.json."
         )
-    if pad in tokenizer.encode(text):
-        faults.append(f"A chat prompt holds the pad id {pad}, at which GenAI would cut it off.")
     return judged("chat_template", LEVEL, faults, "GenAI renders it, and a turn ends in an EOS.")
 
 
@@ -93,16 +91,14 @@ def llm_checks(
     yield judged("links", LEVEL, link_faults(layout), success)
     try:
         model = files.read_json(bundle / CONFIG)["model"]
-        pipeline, eos, pad = (
-            model["decoder"]["pipeline"][0],
-            model["eos_token_id"],
-            model["pad_token_id"],
-        )
+        pipeline, eos = model["decoder"]["pipeline"][0], model["eos_token_id"]
+        is_first_format = model["decoder"]["sliding_window"].get("slide_inputs", True)
         faults = list(_pipeline_faults(bundle, pipeline, layout, binaries))
     except (LookupError, TypeError, AttributeError) as error:
         raise BuildError(f"{CONFIG} is damaged ({error!r}).") from error
     success = f"All {len(pipeline)} stages load, and refer to their files by bare names."
     yield judged("wrappers", LEVEL, faults, success, metrics={"pipeline": list(pipeline)})
-    yield _chat_check(bundle, eos, pad)
-    cache_bytes = 2 * (layout.layers + 1) * math.prod(buffer_shape(layout))
-    yield memory_check(bundle, manifest, binaries, cache_bytes, max_memory_mb)
+    tokenizer = Tokenizer(bundle, dated=True)
+    yield _chat_check(tokenizer, eos)
+    yield from fidelity_checks(tokenizer, strict=not is_first_format)  # those passed without them
+    yield memory_check(bundle, manifest, binaries, cache_bytes(layout), max_memory_mb)

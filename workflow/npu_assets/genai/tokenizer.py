@@ -1,28 +1,29 @@
 """GenAI's own tokenizer, which is the one that the device uses."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
-from datetime import date
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import onnxruntime_genai as og
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.llm.chat_template import Conversation, Message, undated
+from npu_assets.llm.vocabulary import opening_ids
 
-Message = Mapping[str, str]
-
-_FIXED_DAY = date(2025, 1, 1)
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+ORIGINAL = "original_chat_template"
+"""In tokenizer_config.json, beside a template that is not the checkpoint's own. Empty for none."""
 
 
 class Tokenizer:
     """Reads a folder's tokenizer files. Its chat template gets a fixed day unless `dated`."""
 
     def __init__(self, folder: Path, *, dated: bool = False) -> None:
-        template = files.read_json(folder / "tokenizer_config.json").get("chat_template") or ""
-        self.template: str = template if dated else _TODAY.sub(_fixed_day, template)
+        self.folder, self.settings = folder, files.read_json(folder / "tokenizer_config.json")
+        shipped = self.settings.get("chat_template") or ""
+        self.original: str = self.settings.get(ORIGINAL, shipped)
+        self.template: str = self.original and (shipped if dated else undated(shipped))
         try:
             self._tokenizer = og.Tokenizer(str(folder))
         except RuntimeError as error:
@@ -30,6 +31,11 @@ class Tokenizer:
                 f"ONNX Runtime GenAI cannot read the tokenizer: {error}. Use a checkpoint with a"
                 " whole tokenizer.json of a kind that it supports."
             ) from error
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """What plain text starts with, such as BOS. GenAI adds nothing; a template has its own."""
+        return opening_ids(self.folder)
 
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self._tokenizer.encode(text)] if text else []
@@ -40,26 +46,29 @@ class Tokenizer:
     def stream(self) -> og.TokenizerStream:
         return self._tokenizer.create_stream()
 
-    def render(self, messages: Sequence[Message], *, ask: bool = True) -> str:
-        """A conversation as text; with `ask`, up to where the model's reply starts."""
-        if not self.template:
-            return "\n".join(message["content"] for message in messages)
+    def apply(self, template: str, said: Conversation) -> str:
+        """A conversation as text."""
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    json.dumps(messages), template_str=self.template, add_generation_prompt=ask
-                )
+            text = self._tokenizer.apply_chat_template(
+                json.dumps(said.messages),
+                template_str=template,
+                tools=json.dumps(said.tools) if said.tools else None,
+                add_generation_prompt=said.ask,
             )
         except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(":.")
             raise BuildError(
-                f"ONNX Runtime GenAI cannot render the chat template: {str(error).strip()}."
-                " Put a simpler one in the checkpoint's chat_template.jinja."
+                f"ONNX Runtime GenAI cannot render the chat template: {cause}. Put a simpler one"
+                " in the checkpoint's chat_template.jinja."
             ) from error
+        return str(text)
+
+    def chat(self, messages: Sequence[Message], *, ask: bool = True) -> list[int]:
+        """A conversation's tokens; with `ask`, up to where the model's reply starts."""
+        if self.template:
+            return self.encode(self.apply(self.template, Conversation("", messages, ask=ask)))
+        return self.opening + self.encode("\n".join(message["content"] for message in messages))
 
     def ask(self, prompt: str) -> list[int]:
         """The tokens of a conversation in which the user has said `prompt`."""
-        return self.encode(self.render([{"role": "user", "content": prompt}]))
-
-
-def _fixed_day(call: re.Match[str]) -> str:
-    return json.dumps(_FIXED_DAY.strftime(call[2]))
+        return self.chat([{"role": "user", "content": prompt}])

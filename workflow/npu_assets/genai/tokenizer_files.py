@@ -1,42 +1,25 @@
 """The tokenizer step: the files that GenAI's tokenizer reads, and the special token ids."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.genai.template_rewriting import plain_template, rewritten
+from npu_assets.genai.text_fidelity import template_differences
+from npu_assets.genai.token_ids import FILES, IDS, TokenIds
+from npu_assets.genai.tokenizer import ORIGINAL, Tokenizer
+from npu_assets.llm.chat_template import conversations, render
+from npu_assets.llm.vocabulary import content_of, own_tokenizer, special_tokens
 
-FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-_IDS = "genai_config.json"  # the least with which GenAI opens the folder as a tokenizer
-_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _MAX_TEMPLATE_BYTES = 1 << 20
-
-
-class TokenIds(BaseModel):
-    bos: int
-    eos: list[int]
-    pad: int
-
-    def for_genai(self) -> dict[str, Any]:
-        return {f"{role}_token_id": value for role, value in self.model_dump().items()}
-
-
-def read_token_ids(tokenizer: Path) -> TokenIds:
-    """Read the ids from this step's folder."""
-    model = files.read_json(tokenizer / _IDS)["model"]
-    return TokenIds(**{role: model[f"{role}_token_id"] for role in TokenIds.model_fields})
 
 
 def _optional(path: Path) -> dict[str, Any]:
     return files.read_json(path) if path.is_file() else {}
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
 
 
 def _chat_template(checkpoint: Path, settings: Mapping[str, Any]) -> str | None:
@@ -56,25 +39,6 @@ def _vocabulary(tokenizer: Mapping[str, Any]) -> dict[str, int]:
     return {**vocabulary, **added}
 
 
-def _choose_pad(tokenizer: Mapping[str, Any], size: int, in_use: set[int], template: str) -> int:
-    """An id that no prompt holds, because GenAI takes it for the end of one."""
-    vocabulary = _vocabulary(tokenizer)
-    unassigned = sorted(set(range(size)) - set(vocabulary.values()), reverse=True)
-    # No UTF-8 text holds the byte 0xFF, which a byte-level vocabulary writes as a letter.
-    byte_level = "ByteLevel" in str(tokenizer.get("decoder"))
-    spare = [token["content"] for token in tokenizer.get("added_tokens") or () if token["special"]]
-    spare = [name for name in reversed(spare) if name not in template]
-    reserved = [name for name in spare if re.search("reserved|unused|placeholder|pad", name)]
-    names = [*reserved, "ÿ" if byte_level else "<0xFF>", *spare]
-    for candidate in (*unassigned, *(vocabulary[name] for name in names if name in vocabulary)):
-        if candidate < size and candidate not in in_use:
-            return candidate
-    raise BuildError(
-        "Every token of this tokenizer can occur in a prompt, so none is safe for padding. Add an"
-        " unused special token to tokenizer.json."
-    )
-
-
 def _token_ids(checkpoint: Path, settings: Mapping[str, Any], roles: Mapping[str, Any]) -> TokenIds:
     tokenizer = files.read_json(checkpoint / "tokenizer.json")
     vocabulary = _vocabulary(tokenizer)
@@ -82,7 +46,7 @@ def _token_ids(checkpoint: Path, settings: Mapping[str, Any], roles: Mapping[str
     generation = _optional(checkpoint / "generation_config.json")
 
     def ids_of(role: str) -> list[int]:
-        found = [vocabulary.get(_content(source.get(role))) for source in (settings, roles)]
+        found = [vocabulary.get(content_of(source.get(role))) for source in (settings, roles)]
         for source in (generation, config):
             value = source.get(f"{role}_id")
             found += value if isinstance(value, list) else [value]
@@ -94,9 +58,23 @@ def _token_ids(checkpoint: Path, settings: Mapping[str, Any], roles: Mapping[str
             f"The checkpoint's EOS ids are {eos}, for a vocabulary of {size}. Correct eos_token_id"
             " in its config.json and generation_config.json."
         )
-    in_use = {*eos, *bos, *ids_of("unk_token")}
-    pad = _choose_pad(tokenizer, size, in_use, settings.get("chat_template") or "")
-    return TokenIds(bos=(bos or eos)[0], eos=eos, pad=pad)
+    pad = [token for token in ids_of("pad_token") if 0 <= token < size]
+    return TokenIds(bos=(bos or eos)[0], eos=eos, pad=(pad or eos)[0])
+
+
+def _for_genai(tokenizer: Tokenizer) -> str:
+    """The checkpoint's template; or other words for it, if they mend something in GenAI."""
+    if not (original := tokenizer.original):
+        names = (own_tokenizer(tokenizer.folder).id_to_token(id) for id in tokenizer.opening)
+        return plain_template("".join(map(str, names))) if tokenizer.opening else ""
+    tokens = special_tokens(tokenizer.settings)
+    if not (before := {d.case for d in template_differences(tokenizer, original).values() if d}):
+        return original
+    other = rewritten(original)
+    after = {d.case for d in template_differences(tokenizer, other).values() if d}
+    each = conversations(original)
+    means_the_same = all(render(other, c, tokens) == render(original, c, tokens) for c in each)
+    return other if means_the_same and after < before else original
 
 
 def write(*, checkpoint: Path, output: Path) -> None:
@@ -106,12 +84,16 @@ def write(*, checkpoint: Path, output: Path) -> None:
                 f"The checkpoint has no {name}. Add it; `AutoTokenizer.save_pretrained` writes it."
             )
     settings = files.read_json(checkpoint / "tokenizer_config.json")
-    roles = _optional(checkpoint / "special_tokens_map.json") or {
-        role: _content(settings[role]) for role in _ROLES if settings.get(role)
-    }
+    roles = _optional(checkpoint / "special_tokens_map.json") or special_tokens(settings)
     try:
-        if template := _chat_template(checkpoint, settings):
-            settings["chat_template"] = template
+        if (template := _chat_template(checkpoint, settings)) is not None:
+            settings["chat_template"] = TypeAdapter(str).validate_python(template)
+        else:
+            settings.pop("chat_template", None)  # GenAI cannot read a null here
+        if ORIGINAL in settings:  # a bundle's files can serve as a checkpoint's
+            settings["chat_template"] = settings.pop(ORIGINAL)
+        # transformers knows the tokens of both files, and GenAI only those of the first.
+        settings |= {k: v for k, v in special_tokens(roles).items() if not settings.get(k)}
         ids = _token_ids(checkpoint, settings, roles)
     except (KeyError, TypeError, ValueError) as error:
         raise BuildError(
@@ -122,4 +104,8 @@ def write(*, checkpoint: Path, output: Path) -> None:
     files.write_json(output / "tokenizer_config.json", settings)
     files.write_json(output / "special_tokens_map.json", roles)
     model = {"type": "decoder-pipeline", "context_length": 1, **ids.for_genai()}
-    files.write_json(output / _IDS, {"model": model})
+    files.write_json(output / IDS, {"model": model})
+    tokenizer = Tokenizer(output)
+    if (shipped := _for_genai(tokenizer)) != tokenizer.original:
+        settings |= {"chat_template": shipped, ORIGINAL: tokenizer.original}
+        files.write_json(output / "tokenizer_config.json", settings)

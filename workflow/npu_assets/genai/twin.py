@@ -1,5 +1,6 @@
 """The twin step: the bundle's pipeline, with each QDQ graph in the place of its binary."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from npu_assets.base import files
 from npu_assets.base.onnx_graph import Builder
-from npu_assets.genai import tokenizer_files
+from npu_assets.genai import token_ids
 from npu_assets.genai.cache import with_cache
 from npu_assets.genai.genai_config import CONFIG, genai_config
 from npu_assets.genai.stages import save_stages
@@ -49,7 +50,10 @@ def describe(graph: onnx.GraphProto) -> Metadata:
     return Metadata(graphs=(Graph(name=graph.name, inputs=inputs, outputs=outputs),))
 
 
-def _inline(builder: Builder, graph: onnx.GraphProto) -> None:
+def _inline(builder: Builder, fed: Mapping[str, str], graph: onnx.GraphProto) -> None:
+    for value in (value for value in graph.input if value.name in fed):
+        shape = [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+        builder.op("Reshape", fed[value.name], shape, out=value.name)
     builder.graph.node.extend(graph.node)
     builder.graph.initializer.extend(graph.initializer)
 
@@ -64,13 +68,13 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
             files.link(path, output / path.name)
     described = {name: describe(graph) for name, graph in models.items()}
     layout = plan_layout(described, files.read_json(checkpoint / "config.json"))
-    save_stages(layout, checkpoint, tokenizer, output)
-    config = genai_config(layout, tokenizer_files.read_token_ids(tokenizer), output, _SESSION)
+    save_stages(layout, checkpoint, output)
+    config = genai_config(layout, token_ids.read_token_ids(tokenizer), output, _SESSION)
     for stage in layout.stages:
         with_cache(layout, stage, partial(_inline, graph=models[stage.binary])).save(
             output / stage.binary
         )
         config["model"]["decoder"]["pipeline"][0][stage.name]["filename"] = stage.binary
     files.write_json(output / CONFIG, config)
-    for name in tokenizer_files.FILES:
+    for name in token_ids.FILES:
         files.link(tokenizer / name, output / name)

@@ -1,11 +1,13 @@
 """The download step: an archive of binaries that Qualcomm publishes."""
 
 import re
+from itertools import product
 from pathlib import Path
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.tools import run_tool
+from npu_assets.config.chips import all_chips
 from npu_assets.fetch.environments import python_of, variables_for
 from npu_assets.fetch.transfer import download
 from npu_assets.hub.checksums import hold
@@ -19,8 +21,9 @@ def find_url(asset: Asset, environment: Path) -> str:
     """Ask Qualcomm's own tool, which reads the release's manifests, where the archive is."""
     tool = python_of(environment).with_name("qai-hub-models")
     refusals = []
-    for runtime in asset.runtimes:
-        choice = ["-r", runtime, "-p", "w4a16", "-c", asset.chipset, "-v", asset.release]
+    same_npu = (c.hub_chipsets for c in all_chips() if c.hub_chipset == asset.chipset)
+    for chipset, runtime in product(next(same_npu, [asset.chipset]), asset.runtimes):
+        choice = ["-r", runtime, "-p", "w4a16", "-c", chipset, "-v", asset.release]
         done = run_tool(
             [tool, "fetch", asset.hub_model, *choice, "--url-only"],
             f"Delete {environment}, and run again.",

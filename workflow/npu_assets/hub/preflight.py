@@ -14,10 +14,11 @@ from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry
 from npu_assets.config.hub_models import EXPORTER_QAIRT, HubModel
 from npu_assets.config.settings import Variant
+from npu_assets.qnn.sdk import release_of
 
 WITHOUT_AI_HUB = (
-    "Where AI Hub cannot be used, `source: local` builds on this host from the Hugging Face"
-    " checkpoint, as the entry llama32_3b_local does."
+    "The way that needs no AI Hub account is `source: local`, which builds on this host from the"
+    " Hugging Face checkpoint: for Llama 3.2 3B, build assets/llama32_3b_local."
 )
 _DEADLINE_SECONDS = 8
 _MEMORY_SLACK_GB = 5  # the exporter's own allowance
@@ -46,12 +47,35 @@ def _run(probes: Sequence[Probe]) -> list[str]:
     deadline = time.monotonic() + _DEADLINE_SECONDS
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
-    silent = f"gave no answer in {_DEADLINE_SECONDS} s. Check the network and any proxy."
+    silent = (
+        f"gave no answer in {_DEADLINE_SECONDS} s. Check the network and any proxy; if it is only"
+        " slow, set `waive: [service]`."
+    )
     found = (outcomes.get(index, f"{who} {silent}") for index, (who, _) in enumerate(probes))
     return [problem for problem in dict.fromkeys(found) if problem]
 
 
-def _account_probe(device: str | None, qairt: str | None) -> Probe:
+def too_new(release: str, sdk: Path | None) -> str | None:
+    """Why binaries from the QAIRT `release` could not be read here, if it is a number."""
+    if not (wanted := _numbers(release)):
+        return None
+    from onnxruntime_qnn.build_and_package_info import qnn_version
+
+    newest = max(qnn_version, (sdk and release_of(sdk)) or "", key=_numbers)
+    if wanted <= _numbers(newest):
+        return None
+    readable = ".".join(map(str, _numbers(newest)))
+    return (
+        f"QAIRT {release} is newer than the runtime here, {readable}, which could not load the"
+        f' export. Set qairt_version to "{readable}" or an earlier release.'
+    )
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(number) for number in release.split(".")[:2] if number.isdigit()]
+
+
+def _account_probe(device: str | None, qairt: str | None, sdk: Path | None = None) -> Probe:
     from npu_assets.hub.client import Hub  # slow to import
 
     def check() -> None:
@@ -60,11 +84,15 @@ def _account_probe(device: str | None, qairt: str | None) -> Probe:
         if device:
             hub.device(device)
         releases = [framework for framework in offered if framework.name.upper() == "QAIRT"]
-        if qairt and not any(
-            qairt in (release.api_version, *release.api_tags)
-            or f"{release.full_version}.".startswith(f"{qairt}.")
+        chosen = [
+            release.full_version
             for release in releases
-        ):
+            if qairt in (release.api_version, *release.api_tags)
+            or f"{release.full_version}.".startswith(f"{qairt}.")
+        ]
+        if chosen and (fault := too_new(chosen[0], sdk)):
+            raise BuildError(f"qairt_version is {qairt}. {fault}")
+        if qairt and not chosen:
             listed = ", ".join(f'"{release.api_version}"' for release in releases)
             raise BuildError(
                 f"AI Hub does not offer QAIRT {qairt}. Set qairt_version to one of {listed}."
@@ -127,7 +155,9 @@ def host_problems(model: HubModel | None, waived: Collection[str]) -> list[str]:
     return found
 
 
-def problems(variant: Variant[Entry], *, resuming: bool = False) -> list[str]:
+def problems(
+    variant: Variant[Entry], sdk: Path | None = None, *, resuming: bool = False
+) -> list[str]:
     """All that stands in the way of `variant`'s export, each with its fix. It never raises.
 
     `resuming` leaves out what only the exporter needs.
@@ -136,14 +166,20 @@ def problems(variant: Variant[Entry], *, resuming: bool = False) -> list[str]:
     if not isinstance(entry, HubExportEntry):
         return []
     checkpoint = _checkpoint_probe(entry.tokenizer_source, entry.revision)
+    is_waived = "service" in entry.waive
     if resuming or entry.hub_jobs:
-        return _run([_account_probe(None, None), checkpoint])
+        return [] if is_waived else _run([_account_probe(None, None), checkpoint])
     qairt = entry.qairt_version or (None if entry.export_command else EXPORTER_QAIRT)
-    probes = [_account_probe(variant.chip.hub_device, qairt), checkpoint]
+    probes = [_account_probe(variant.chip.hub_device, qairt, sdk), checkpoint]
     weights = entry.known.checkpoint if entry.known and not entry.export_command else None
     if weights and weights != entry.tokenizer_source:
         probes.append(_checkpoint_probe(weights, None))
-    found = _run(probes) + host_problems(entry.known, entry.waive)
+    found = ([] if is_waived else _run(probes)) + host_problems(entry.known, entry.waive)
+    if is_waived and qairt in ("default", "latest"):
+        found.append(
+            f"Only AI Hub can say which release `{qairt}` is, and `waive` forbids asking. Give"
+            " qairt_version as a number."
+        )
     if entry.export_command and not shutil.which(program := entry.export_command[0]):
         found.append(f"There is no program {program}. Correct or remove export_command.")
     return found

@@ -47,6 +47,8 @@ class Layout(BaseModel):
     build_id: str
     prompt: tuple[Stage, ...]
     token: tuple[Stage, ...]
+    unused: tuple[Stage, ...] = ()
+    """The other graphs in the same binaries, such as those for other contexts."""
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -81,11 +83,6 @@ class Layout(BaseModel):
         """`None` where the model is one part, so that no hidden state shows."""
         links = hidden_states(self.token[0].graph.outputs)
         return links[0].shape[-1] if links else None
-
-    @property
-    def capacity(self) -> int:
-        """The tokens that a conversation can hold: the slots of the token graph's cache."""
-        return self.context - 1
 
 
 def read_layout(path: Path) -> Layout:
@@ -166,25 +163,30 @@ def _phase(graphs: Sequence[Stage], phase: str, context: int, window: int) -> tu
 
 
 def arrange(binaries: Mapping[str, Metadata], context_length: int | None = None) -> Layout:
-    """Order the graphs of `binaries`, given by file name. `genai.fit` checks the result."""
+    """Order the graphs of `binaries`, given by file name. `llm.fit` checks the result."""
     builds = {metadata.build_id: name for name, metadata in sorted(binaries.items())}
     if len(builds) > 1:
         listed = ", ".join(f"{name} by {build}" for build, name in builds.items())
         raise BuildError(f"Different SDK builds made the binaries: {listed}. {_WHOLE_SET}")
-    graphs = [
+    every = [
         Stage(name=graph.name, binary=name, graph=graph)
         for name, metadata in sorted(binaries.items())
         for graph in metadata.graphs
     ]
-    context = _choose_context(graphs, context_length)
-    graphs = [stage for stage in graphs if _context_of(stage) in (None, context)]
+    context = _choose_context(every, context_length)
+    graphs = [stage for stage in every if _context_of(stage) in (None, context)]
     window = max(_feed(stage).shape[1] for stage in graphs if _context_of(stage))
     if not 1 < window < context:
         raise BuildError(f"The binaries have no prompt graph for context {context}. {_WHOLE_SET}")
+    prompt, token = _phase(graphs, "prompt", context, window), _phase(graphs, "token", context, 1)
+    used = {(stage.binary, stage.graph.name) for stage in (*prompt, *token)}
+    shipped = {binary for binary, _ in used}
+    left = (s for s in every if s.binary in shipped and (s.binary, s.graph.name) not in used)
     return Layout(
         context=context,
         window=window,
         build_id=next(iter(builds)),
-        prompt=_phase(graphs, "prompt", context, window),
-        token=_phase(graphs, "token", context, 1),
+        prompt=prompt,
+        token=token,
+        unused=tuple(s.model_copy(update={"name": f"unused_{n}"}) for n, s in enumerate(left, 1)),
     )

@@ -1,5 +1,6 @@
 """Structure checks on the context binaries and wrappers of a bundle of any kind."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -109,7 +110,12 @@ def wrapper_faults(path: Path, binaries: Binaries) -> Iterator[str]:
             yield f"{path.name} refers to '{name}', which is not the bare name of a binary here."
             continue
         graph = next((g for g in binaries[name].graphs if g.name == node.name), None)
+        pairs = (
+            attributes["io_name_overrides"].s.decode() if "io_name_overrides" in attributes else ""
+        )
+        renamed = dict(re.findall("([^=;]+)=([^;]+);", pairs))
+        listed = [renamed.get(value, value) for value in (*node.input, *node.output)]
         if graph is None:
             yield f"{path.name} refers to the graph {node.name}, which {name} does not hold."
-        elif [*node.input, *node.output] != [t.name for t in (*graph.inputs, *graph.outputs)]:
+        elif listed != [t.name for t in (*graph.inputs, *graph.outputs)]:
             yield f"{path.name} does not list the tensors of {node.name} in their order."

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from onnx import helper
@@ -14,11 +15,21 @@ from npu_assets.qnn.metadata import Graph, Tensor, read_metadata
 _MAX_EMBEDDED_BYTES = (2 << 30) - (1 << 20)  # protobuf's limit, less room for the rest
 
 
-def add_context_node(builder: Builder, graph: Graph, binary: str | bytes, build_id: str) -> None:
-    """Run `graph` on values named like its tensors. `binary` is a file's name or its content."""
+def add_context_node(
+    builder: Builder,
+    graph: Graph,
+    binary: str | bytes,
+    build_id: str,
+    fed: Mapping[str, str] | None = None,
+) -> None:
+    """Run `graph` on values named like its tensors. `binary` is a file's name or its content.
+
+    `fed` names another value for some inputs. It need only have as many bytes as the tensor.
+    """
+    renamed = "".join(f"{value}={tensor};" for tensor, value in (fed or {}).items())
     node = helper.make_node(
         "EPContext",
-        [tensor.name for tensor in graph.inputs],
+        [(fed or {}).get(tensor.name, tensor.name) for tensor in graph.inputs],
         [tensor.name for tensor in graph.outputs],
         name=graph.name,  # the provider finds the graph by this
         domain=CONTRIB,
@@ -26,6 +37,7 @@ def add_context_node(builder: Builder, graph: Graph, binary: str | bytes, build_
         ep_cache_context=binary,
         ep_sdk_version=build_id,
         source="Qnn",
+        io_name_overrides=renamed or None,
     )
     builder.graph.node.append(node)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from npu_assets.genai.generation import Logits, Model, Session
-from npu_assets.genai.stages import CONTEXT_IS_FULL
 
 SCORED = 8
 SECOND_TURN = "second turn"
@@ -29,15 +28,15 @@ class Scenario:
 
 
 def scenarios(window: int, capacity: int) -> list[Scenario]:
-    """Those that fit the context. The last ends one token short of it, after a late window."""
+    """Those that fit the context. The last fills it, after a late window."""
     lengths = sorted({1, 2, window - 1, window, window + 1, 2 * window + 1})
     found = [
         *(Scenario(f"prompt of {length}", (length,)) for length in lengths),
         Scenario("two appends", (window // 2 + 1, window // 2 + 2)),
         Scenario(SECOND_TURN, (window // 2 + 1, 5), reply=3),
-        Scenario("context nearly full", (capacity - SCORED - 3, 3)),
+        Scenario("context nearly full", (capacity - SCORED - 2, 3)),
     ]
-    return [s for s in found if min(s.appends) > 0 and s.rows.stop < capacity]
+    return [s for s in found if min(s.appends) > 0 and s.rows.stop <= capacity]
 
 
 def play(model: Model, scenario: Scenario, tokens: Sequence[int]) -> tuple[Logits, Session]:
@@ -56,13 +55,10 @@ def play(model: Model, scenario: Scenario, tokens: Sequence[int]) -> tuple[Logit
     return np.stack(rows), session
 
 
-def overflow_faults(model: Model, session: Session, token: int) -> list[str]:
-    """`session` is one token short of the capacity."""
-    session.force(token)
-    faults = ["A reply goes on past the context."] if list(session.generate(1)) else []
+def overflow_faults(session: Session, token: int) -> list[str]:
+    """`session` has filled the context."""
     try:
-        session.append([token, token])
-        session.logits()
+        session.append([token])
     except RuntimeError as error:
-        return faults + ([] if CONTEXT_IS_FULL in str(error) else [f"Unclear error: {error}"])
-    return [*faults, f"An input past the context of {model.capacity} tokens is accepted."]
+        return [] if "exceeds max length" in str(error) else [f"Unclear error: {error}"]
+    return [f"An input past the context of {len(session.tokens) - 1} tokens is accepted."]

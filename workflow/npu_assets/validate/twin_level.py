@@ -85,9 +85,9 @@ def _generation(
     played = f"{len(kl)} scenarios" if len(kl) > 1 else f"the scenario '{cases[0].name}'"
     success = f"Mean KL is at most {max(kl.values()):.4f} (limit {max_kl}) in {played}."
     yield judged("generation", LEVEL, faults, success, metrics={"kl": kl, "max_kl": max_kl})
-    if cases[-1].rows.stop == model.capacity - 1:
-        success = f"At {model.capacity} tokens a reply ends, and more input is refused."
-        yield judged("context_limit", LEVEL, overflow_faults(model, session, tokens[0]), success)
+    if cases[-1].rows.stop == model.capacity:
+        success = f"The context holds {model.capacity} tokens, and GenAI refuses more."
+        yield judged("context_limit", LEVEL, overflow_faults(session, tokens[0]), success)
     else:
         yield not_run("context_limit", LEVEL, "No scenario that ran fills the context.")
 
@@ -97,7 +97,7 @@ def _answers(model: Model, tokenizer: Tokenizer, checkpoint: Path, asked: list[A
     prompts = [answer.prompt for answer in asked] or [_SAMPLE_PROMPT]
     longest = max((answer.max_tokens for answer in asked), default=_SAMPLE_TOKENS)
     inputs = [tokenizer.ask(prompt)[-(model.capacity - 1) :] for prompt in prompts]
-    ideals = greedy(checkpoint, inputs, longest, model.eos, model.capacity + 1)
+    ideals = greedy(checkpoint, inputs, longest, model.eos, model.capacity)
     samples = []
     for prompt, tokens, ideal in zip(prompts, inputs, ideals, strict=True):
         session = model.start()
@@ -133,10 +133,10 @@ def check(
 ) -> None:
     """`brief` scores the fewest positions, plays one scenario and asks only configured prompts."""
     model, tokenizer = Model(twin), Tokenizer(twin)
-    tokens, context = _evaluation_tokens(model, tokenizer, text), model.capacity + 1
+    tokens, context = _evaluation_tokens(model, tokenizer, text), model.capacity
     scored = tokens[: MIN_POSITIONS if brief else _MAX_POSITIONS]
-    size = min(_TEXT_WINDOW, model.capacity - 1)
-    texts = [scored[start : start + size] for start in range(0, len(scored), size)]
+    size = min(_TEXT_WINDOW, model.capacity - 1) - len(opening := tokenizer.opening)
+    texts = [opening + scored[start : start + size] for start in range(0, len(scored), size)]
     cases = scenarios(model.window, model.capacity)
     if brief:
         cases = [case for case in cases if case.name == SECOND_TURN] or cases[:1]
@@ -147,7 +147,7 @@ def check(
         )
     # Every scenario is a prefix of one conversation, so one float pass serves them all.
     rows = sorted({row for case in cases for row in case.rows})
-    conversation = np.resize(tokens, rows[-1] + 1).tolist()
+    conversation = np.resize(opening + tokens, rows[-1] + 1).tolist()
     forced, *floats = float_logits(
         checkpoint,
         [conversation, *texts],
@@ -168,7 +168,7 @@ def check(
         checks.append(
             not_run("full_depth", LEVEL, f"validation.depth is brief: it skips {skipped}.")
         )
-    window = np.resize(tokens, model.window + 1).tolist()
+    window = np.resize(opening + tokens, model.window + 1).tolist()
     del model, floats
     checks.append(parts.agreement(graphs, checkpoint, window, context, min_part_sqnr_db))
     write_checks(output, checks)

@@ -11,6 +11,7 @@ from npu_assets.flow.pins import Pinned
 from npu_assets.flow.recipes.llm import LlmRecipe
 from npu_assets.hub.checksums import CHECKSUMS, read_checksums
 from npu_assets.hub.delivery import ESSENTIAL, Item, opened
+from npu_assets.hub.preflight import too_new
 from npu_assets.hub.request import Asset, Request
 
 _NO_TWIN = "Context binaries do not give up their weights, so there is no twin to measure."
@@ -60,6 +61,8 @@ class ExportRecipe(DeliveredRecipe):
                 **entry.model_dump(include=shape),
             )
             self.asked |= self.request.model_dump(include=shape)
+            if fault := too_new(entry.qairt_version or "", self.sdk):
+                raise self.refusal(fault)
         self.use_checkpoint(entry.tokenizer_source)
         self.model = entry.hub_model
 
@@ -72,7 +75,7 @@ class PrebuiltRecipe(DeliveredRecipe):
         entry, known = self.entry, self.entry.known
         self.asset = Asset(
             hub_model=entry.hub_model,
-            chipset=self.chip.hub_chipset or "",
+            chipset=self.chip.hub_chipsets[0],
             release=entry.hub_release,
             runtime=entry.hub_runtime,
         )
@@ -112,6 +115,9 @@ class BinariesRecipe(DeliveredRecipe):
         # A folder is the user's choice of files. An id only names the model, and may be gated.
         if checkpoint and (missing or not is_hub_id(checkpoint)):
             self.use_checkpoint(checkpoint)
+            self.beside = self.pins.hashed(
+                path, _paths(i for i in own.values() if i.name.suffix == ".json")
+            )
         else:
             found = _paths(own.values())
             self._with_notices = {"beside": self.pin("checkpoint", path, found)}

@@ -47,11 +47,11 @@ _SCALINGS: dict[str, Callable[[Frequencies, Settings, int], Scaled]] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
-    "su": _longrope,
 }
 
 
-def _settings(config: Settings) -> Settings:
+def rope_settings(config: Settings) -> dict[str, Any]:
+    """All that config.json says of RoPE, in either of its forms, with the kind as `rope_type`."""
     shared = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL)
     own = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if not isinstance(own, dict) or any(isinstance(value, dict) for value in own.values()):
@@ -62,15 +62,16 @@ def _settings(config: Settings) -> Settings:
             f"config.json: partial_rotary_factor {rope['partial_rotary_factor']} is not supported. "
             "Use a model that rotates the whole of each head."
         )
-    return rope
+    kind = str(rope.get("rope_type") or rope.get("type") or "default")
+    return rope | {"rope_type": "longrope" if kind == "su" else kind}
 
 
 def rope_tables(
     config: Settings, head_size: int, length: int
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     """Cosines and sines, each [length, head_size / 2], times any attention factor."""
-    rope = _settings(config)
-    kind = str(rope.get("rope_type") or rope.get("type") or "default")
+    rope = rope_settings(config)
+    kind = rope["rope_type"]
     if kind not in _SCALINGS:
         raise BuildError(
             f"config.json: RoPE scaling '{kind}' is not supported. "

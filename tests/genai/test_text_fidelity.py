@@ -1,0 +1,171 @@
+"""Templates and token ids in GenAI, against Jinja and the checkpoint's own tokenizer."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npu_assets.base.files import read_json, write_json
+from npu_assets.base.resources import PACKAGE
+from npu_assets.genai import tokenizer_files
+from npu_assets.genai.calibration_tokens import write_tokens
+from npu_assets.genai.template_rewriting import rewritten
+from npu_assets.genai.text_fidelity import fidelity_checks
+from npu_assets.genai.tokenizer import ORIGINAL, Tokenizer
+from npu_assets.llm.chat_template import Conversation, render
+from support.projects import TOY
+from support.toys import CHAT_TEMPLATE, write_tokenizer, write_toy
+
+THINKING = """\
+{% if tools %}
+  {% for tool in tools %}
+tool: {{ tool | tojson }}
+  {% endfor %}
+{% endif %}
+{% for message in messages %}
+  {% set text = message.content.replace("/quiet", "") %}
+  {% if message.role == 'assistant' and '</think>' in text and not loop.last %}
+    {% set text = text.split('</think>')[-1].lstrip('\\n') %}
+  {% endif %}
+  {# roles #}
+<|start|>{{ message.role }}{{ '' if 'tool_calls' not in message else ' calls' }}
+{% generation %}{{ text }}{% endgeneration %}<|eos|>
+{% endfor %}
+{% if add_generation_prompt %}<|start|>assistant
+{% endif %}"""
+ADDING_BOS = {
+    "type": "TemplateProcessing",
+    "single": [
+        {"SpecialToken": {"id": "<|bos|>", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ],
+    "pair": [{"Sequence": {"id": "A", "type_id": 0}}, {"Sequence": {"id": "B", "type_id": 1}}],
+    "special_tokens": {"<|bos|>": {"id": "<|bos|>", "ids": [0], "tokens": ["<|bos|>"]}},
+}
+
+
+def change(folder, **changes):
+    for stem, values in changes.items():
+        write_json(folder / f"{stem}.json", read_json(folder / f"{stem}.json") | values)
+
+
+def shipped(folder, template=CHAT_TEMPLATE, **tokenizer):
+    write_tokenizer(folder, 384)
+    write_json(folder / "config.json", {"vocab_size": 384})
+    change(folder, tokenizer=tokenizer, tokenizer_config={"chat_template": template})
+    tokenizer_files.write(checkpoint=folder, output=folder / "out")
+    return Tokenizer(folder / "out")
+
+
+def checks(tokenizer, strict=True):
+    return {check.name: check for check in fidelity_checks(tokenizer, strict=strict)}
+
+
+def test_a_template_that_genai_reads_rightly_is_shipped_as_it_is(tmp_path):
+    tokenizer = shipped(tmp_path)
+    assert tokenizer.template == CHAT_TEMPLATE and ORIGINAL not in tokenizer.settings
+    assert {check.status for check in checks(tokenizer).values()} == {"passed"}
+
+
+def test_searches_whitespace_tools_and_replacements_are_rewritten(tmp_path):
+    tokenizer = shipped(tmp_path, THINKING)
+    assert tokenizer.original == THINKING != tokenizer.template
+    assert checks(tokenizer)["template_rendering"].status == "passed"
+    chat = [("user", "a/quiet"), ("assistant", "<think>hidden</think>\nb"), ("user", "c")]
+    text = tokenizer.decode(tokenizer.chat([{"role": r, "content": c} for r, c in chat]))
+    assert text == "user\na\nassistant\nb\nuser\nc\nassistant\n"
+
+
+def test_a_difference_in_rare_chats_warns_and_one_in_all_fails(tmp_path):
+    unmended = (
+        THINKING.replace('.replace("/quiet", "")', "").replace("\n  ", "").replace("%}\n", "%}")
+    )
+    unmended = unmended.replace("{% generation %}", "").replace("{% endgeneration %}", "")
+    unmended = unmended.replace("#}\n", "#}").replace("%}  ", "%}")
+    shipped(tmp_path, unmended)
+    change(tmp_path / "out", tokenizer_config={"chat_template": unmended})
+    rare = checks(Tokenizer(tmp_path / "out"))["template_rendering"]
+    assert rare.status == "warning" and "With reasoning: GenAI gives" in rare.detail
+
+    change(tmp_path / "out", tokenizer_config={"chat_template": "x" + unmended})
+    assert checks(Tokenizer(tmp_path / "out"))["template_rendering"].status == "failed"
+    assert (
+        checks(Tokenizer(tmp_path / "out"), strict=False)["template_rendering"].status == "warning"
+    )
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "status", "example"),
+    [("NFC", "warning", r"'Cafe\u0301"), ("Lowercase", "failed", '"The tide')],
+)
+def test_a_normaliser_that_genai_skips_is_reported(tmp_path, normalizer, status, example):
+    check = checks(shipped(tmp_path, normalizer={"type": normalizer}))["token_ids"]
+    assert check.status == status and f"For {example}" in check.detail
+
+
+def test_a_warning_is_published_and_shown(project):
+    change(write_toy(project / "toy"), tokenizer={"normalizer": {"type": "NFC"}})
+    unshared = {"weight_sharing": True, "validation": {"twin": False, "emulator": False}}
+    project.configure({"toy": TOY | unshared})
+    assert "toy: warning: token_ids: 1 of" in project.build("assets/toy", brief=True)
+    assert project.report("toy")["format_version"] == 2
+    assert "! warning" in (project / "reports/toy/report.html").read_text()
+    assert "warning token_ids" in project.cli("verify", "assets/toy")
+
+
+def test_a_model_with_no_template_gets_its_bos(tmp_path):
+    tokenizer = shipped(tmp_path, None, post_processor=ADDING_BOS)
+    assert tokenizer.ask("a b") == [0, *tokenizer.encode("a b")]
+    stock = tokenizer.apply(
+        tokenizer.settings["chat_template"], Conversation("", [{"role": "user", "content": "a b"}])
+    )
+    assert tokenizer.encode(stock) == tokenizer.ask("a b")
+    texts = PACKAGE / "llm/quantize/texts"
+    given = {"text": texts / "calibration.txt", "chats": texts / "calibration_chats.json"}
+    write_tokens(tokenizer=tmp_path / "out", length=32, total=256, output=tmp_path / "t", **given)
+    sequences = json.loads((tmp_path / "t").read_text())["sequences"]
+    assert {(sequence[0], len(sequence)) for sequence in sequences} == {(0, 32)}
+    (plain := tmp_path / "plain").mkdir()
+    assert shipped(plain, None).ask("a b") == tokenizer.encode("a b")
+
+
+word = st.sampled_from(
+    ["'a'", '"ab"', "''", "m.role", "m['content']", "m.content | trim", "x ~ 'b'"]
+)
+among = word | st.sampled_from(["m", "['a', 'user']", "messages[0].content.strip()", "(x + 'c')"])
+search = st.builds("{} {} {}".format, word, st.sampled_from(["in", "not in"]), among)
+condition = st.builds(
+    "{}{} {} {}".format,
+    st.sampled_from(["", "not "]),
+    search,
+    st.sampled_from(["and", "or"]),
+    search,
+)
+space = st.sampled_from(["", " ", "\n", "\n  ", '"\\'])
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    return shipped(tmp_path_factory.mktemp("engine"))
+
+
+@settings(max_examples=150)
+@given(condition, st.lists(space, min_size=4, max_size=4), st.text("ab c", max_size=4))
+def test_rewriting_keeps_the_meaning_in_both_engines(engine, test, gaps, content):
+    template = "{}".join(
+        [
+            "{% set x = 'a' %}{% for m in messages %}",
+            "{% if TEST %}",
+            "yes{% endif %}",
+            "{{- 1 }}",
+            "{% endfor %}",
+        ]
+    )
+    for gap in gaps:
+        template = template.replace("{}", gap, 1)
+    template = template.replace("TEST", test)
+    said = Conversation("", [{"role": "user", "content": content}])
+    wanted, other = render(template, said, {}), rewritten(template)
+    assert wanted is not None
+    assert render(other, said, {}) == wanted == engine.apply(other, said)
