@@ -1,10 +1,13 @@
 """Templates and token ids in GenAI, against Jinja and the checkpoint's own tokenizer."""
 
 import json
+import string
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer as Tokens
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from npu_assets.base.files import read_json, write_json
 from npu_assets.base.resources import PACKAGE
@@ -127,7 +130,45 @@ def test_a_model_with_no_template_gets_its_bos(tmp_path):
     sequences = json.loads((tmp_path / "t").read_text())["sequences"]
     assert {(sequence[0], len(sequence)) for sequence in sequences} == {(0, 32)}
     (plain := tmp_path / "plain").mkdir()
-    assert shipped(plain, None).ask("a b") == tokenizer.encode("a b")
+    bare = shipped(plain, None)
+    said = Conversation("", [{"role": "user", "content": "a b"}])
+    assert bare.apply(bare.settings["chat_template"], said) == "a b"
+    assert bare.ask("a b") == tokenizer.encode("a b")
+
+
+def test_a_template_file_wins_over_the_original_in_a_bundles_settings(tmp_path):
+    first = shipped(tmp_path, THINKING).folder
+    (first / "config.json").write_bytes((tmp_path / "config.json").read_bytes())
+    (first / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    tokenizer_files.write(checkpoint=first, output=tmp_path / "second")
+    assert Tokenizer(tmp_path / "second").original == CHAT_TEMPLATE
+
+
+def test_a_trim_that_leaves_wide_spaces_is_reported(tmp_path):
+    check = checks(shipped(tmp_path, "{{ messages[-1].content | trim }}"))["template_rendering"]
+    assert check.status == "warning" and "With wide spaces" in check.detail
+
+
+def test_a_llama_tokenizer_gets_no_stray_space_after_its_markers(tmp_path):
+    pieces = Tokens(models.BPE(unk_token="<unk>", byte_fallback=True))
+    pieces.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    pieces.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    alphabet = [*string.ascii_letters, *"▁\n.?"]
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet
+    )
+    pieces.train_from_iterator(["north"], trainer)
+    pieces.save(str(tmp_path / "tokenizer.json"))
+    template = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
+    settings = {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>", "bos_token": "<s>"}
+    write_json(tmp_path / "tokenizer_config.json", settings | {"chat_template": template})
+    write_json(tmp_path / "config.json", {"vocab_size": 384})
+    tokenizer_files.write(checkpoint=tmp_path, output=tmp_path / "out")
+    assert Tokenizer(tmp_path / "out").ask("north") == pieces.encode("<s>north</s>").ids
+    (tmp_path / "out/tokenizer.json").write_bytes((tmp_path / "tokenizer.json").read_bytes())
+    found = checks(Tokenizer(tmp_path / "out"))["token_ids"].metrics["differences"]
+    assert any(example.startswith("For '<s>Which way") for example in found)
 
 
 word = st.sampled_from(

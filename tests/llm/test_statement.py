@@ -42,7 +42,7 @@ EIGHT = {"rope-scaling": {"rope-type": "llama3", "factor": 8.0}}
     [
         ({"genie_config": genie(**{"rope-theta": 1e4})}, "rope_theta is 500000.0, but the genie"),
         ({"genie_config": genie(backend={"rope-theta": 1e4})}, "says 10000.0"),
-        ({"genie_config": genie(**EIGHT)}, "factor is 32"),
+        ({"config": CONFIG | {"rope_scaling": SCALING | {"factor": 8}}}, "factor is 32"),
         ({"genie_config": genie(400)}, "vocab_size is 384"),
         ({"config": CONFIG | {"rope_scaling": None}}, "rope_type is llama3"),
         ({"tokenizer": {"model": {"vocab": {"a": 1, "b": 0}}}}, "the id of the token 'a' is 0"),
@@ -56,7 +56,8 @@ def test_a_disagreement_is_named(fault, stated, words):
     "stated",
     [
         {"genie_config": genie(**{"rope-theta": 500000})},
-        {"genie_config": genie(**EIGHT), "config": CONFIG},
+        {"genie_config": genie(**EIGHT)},
+        {"genie_config": genie(**{"rope-theta": 1e4}), "config": CONFIG},
         {"genie_config": {"dialog": 7}, "tokenizer": {"model": {"vocab": {"a": 0, "c": 1}}}},
     ],
 )

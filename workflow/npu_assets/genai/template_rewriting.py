@@ -107,7 +107,7 @@ def rewritten(template: str) -> str:
 
 
 def plain_template(opening: str) -> str:
-    """For a model with no template of its own: how a program that asks for one gets its BOS."""
+    """For a model with no template: the messages' text, after the BOS if it wants one."""
     return (
         f"{{{{ {_literal(opening)} }}}}{{{{ messages | map(attribute='content') | join('\\n') }}}}"
     )

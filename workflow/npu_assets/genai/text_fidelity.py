@@ -1,6 +1,6 @@
 """Whether GenAI turns conversations into text, and text into ids, as the checkpoint means them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.chat_template import basic_conversations, conversations, render, undated
-from npu_assets.llm.vocabulary import own_tokenizer, special_tokens
+from npu_assets.llm.vocabulary import special_tokens
 
 _LEVEL = "structure"
 _PLAIN = ("The tide turns at 4.25 pm, and it doesn't wait.", "Yes.\n\nWhich way is north? I'M LOST")
@@ -25,6 +25,13 @@ _VARIED = (
     "a\u00a0b\u200bc\u3000d",
 )
 _MOST_ADDED_TOKENS, _SHOWN = 32, 40
+_REMEDIES = {
+    "template_rendering": "Put a simpler template in the checkpoint's chat_template.jinja.",
+    "token_ids": (
+        "GenAI skips most normalisers and `add_prefix_space`. To accept its ids, take those out of"
+        " the checkpoint's tokenizer.json."
+    ),
+}
 
 
 class Difference(NamedTuple):
@@ -59,15 +66,30 @@ def template_differences(tokenizer: Tokenizer, template: str) -> dict[str, Diffe
     return found
 
 
-def _id_differences(tokenizer: Tokenizer) -> Iterator[Difference | None]:
-    own = own_tokenizer(tokenizer.folder)
-    added = [token.content for token in own.get_added_tokens_decoder().values()]
+def _compared(tokenizer: Tokenizer, texts: Iterable[str], basic: bool) -> list[Difference | None]:
+    found: list[Difference | None] = []
+    for text in texts:
+        got = tokenizer.encode(text)
+        wanted = tokenizer.own.encode(text, add_special_tokens=False).ids
+        ids = "GenAI gives the ids {}, and tokenizer.json {}.".format(*_parting(got, wanted, 8))
+        found.append(None if got == wanted else Difference(text, basic, f"For {text!a:.90}: {ids}"))
+    return found
+
+
+def prompt_differences(tokenizer: Tokenizer) -> list[Difference | None]:
+    """The ids of everyday chats, whose markers can change how the text beside them is cut."""
+    tokens = special_tokens(tokenizer.settings)
+    texts = (render(tokenizer.original, said, tokens) for said in basic_conversations())
+    return _compared(tokenizer, filter(None, texts), basic=False)
+
+
+def _id_differences(tokenizer: Tokenizer) -> list[Difference | None]:
+    added = [token.content for token in tokenizer.own.get_added_tokens_decoder().values()]
     half = _MOST_ADDED_TOKENS // 2
     marked = (f"{t}\nHi {t} there{t}you" for t in dict.fromkeys(added[:half] + added[-half:]))
-    for text in (*_PLAIN, *_VARIED, *marked):
-        got, wanted = tokenizer.encode(text), own.encode(text, add_special_tokens=False).ids
-        ids = "GenAI gives the ids {}, and tokenizer.json {}.".format(*_parting(got, wanted, 8))
-        yield None if got == wanted else Difference(text, text in _PLAIN, f"For {text!a}: {ids}")
+    prompts = prompt_differences(tokenizer)
+    plain = _compared(tokenizer, _PLAIN, basic=not prompts or any(prompts))
+    return [*prompts, *plain, *_compared(tokenizer, (*_VARIED, *marked), basic=False)]
 
 
 def _judged(name: str, cases: list[Difference | None], success: str, strict: bool) -> Check:
@@ -77,8 +99,9 @@ def _judged(name: str, cases: list[Difference | None], success: str, strict: boo
     if not found:
         return judged(name, _LEVEL, [], success.format(len(cases)), metrics=metrics)
     detail = f"{len(found)} of {len(cases)} cases differ. {found[0].example}"
-    check = judged(name, _LEVEL, [detail], "", metrics=metrics)
-    return check if strict and found[0].is_basic else check.model_copy(update={"status": "warning"})
+    if strict and found[0].is_basic:
+        return judged(name, _LEVEL, [detail, _REMEDIES[name]], "", metrics=metrics)
+    return Check(name=name, level=_LEVEL, status="warning", detail=detail, metrics=metrics)
 
 
 def fidelity_checks(tokenizer: Tokenizer, *, strict: bool) -> Iterator[Check]:
@@ -92,6 +115,6 @@ def fidelity_checks(tokenizer: Tokenizer, *, strict: bool) -> Iterator[Check]:
         yield not_run("template_rendering", _LEVEL, "Jinja renders none of the conversations.")
     try:
         success = "GenAI gives the ids of the checkpoint's own tokenizer for {} varied texts."
-        yield _judged("token_ids", list(_id_differences(tokenizer)), success, strict)
+        yield _judged("token_ids", _id_differences(tokenizer), success, strict)
     except BuildError as error:
         yield not_run("token_ids", _LEVEL, str(error))

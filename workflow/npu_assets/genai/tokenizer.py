@@ -6,11 +6,12 @@ from functools import cached_property
 from pathlib import Path
 
 import onnxruntime_genai as og
+import tokenizers
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.llm.chat_template import Conversation, Message, undated
-from npu_assets.llm.vocabulary import opening_ids
+from npu_assets.llm.vocabulary import opening_ids, own_tokenizer
 
 ORIGINAL = "original_chat_template"
 """In tokenizer_config.json, beside a template that is not the checkpoint's own. Empty for none."""
@@ -31,6 +32,11 @@ class Tokenizer:
                 f"ONNX Runtime GenAI cannot read the tokenizer: {error}. Use a checkpoint with a"
                 " whole tokenizer.json of a kind that it supports."
             ) from error
+
+    @cached_property
+    def own(self) -> tokenizers.Tokenizer:
+        """The same files as `transformers` reads them."""
+        return own_tokenizer(self.folder)
 
     @cached_property
     def opening(self) -> list[int]:

@@ -1,6 +1,7 @@
 """The tokenizer step: the files that GenAI's tokenizer reads, and the special token ids."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,11 @@ from pydantic import TypeAdapter
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.genai.template_rewriting import plain_template, rewritten
-from npu_assets.genai.text_fidelity import template_differences
+from npu_assets.genai.text_fidelity import prompt_differences, template_differences
 from npu_assets.genai.token_ids import FILES, IDS, TokenIds
 from npu_assets.genai.tokenizer import ORIGINAL, Tokenizer
 from npu_assets.llm.chat_template import conversations, render
-from npu_assets.llm.vocabulary import content_of, own_tokenizer, special_tokens
+from npu_assets.llm.vocabulary import content_of, special_tokens
 
 _MAX_TEMPLATE_BYTES = 1 << 20
 
@@ -65,8 +66,7 @@ def _token_ids(checkpoint: Path, settings: Mapping[str, Any], roles: Mapping[str
 def _for_genai(tokenizer: Tokenizer) -> str:
     """The checkpoint's template; or other words for it, if they mend something in GenAI."""
     if not (original := tokenizer.original):
-        names = (own_tokenizer(tokenizer.folder).id_to_token(id) for id in tokenizer.opening)
-        return plain_template("".join(map(str, names))) if tokenizer.opening else ""
+        return plain_template("".join(str(tokenizer.own.id_to_token(n)) for n in tokenizer.opening))
     tokens = special_tokens(tokenizer.settings)
     if not (before := {d.case for d in template_differences(tokenizer, original).values() if d}):
         return original
@@ -77,6 +77,21 @@ def _for_genai(tokenizer: Tokenizer) -> str:
     return other if means_the_same and after < before else original
 
 
+def _drop_space_after_markers(folder: Path) -> None:
+    """GenAI puts a space after every special token if the decoder strips one from the start. Newer
+    Llama tokenizers put none there, and their chats come out right once that step is gone."""
+    path = folder / "tokenizer.json"
+    saved, content = path.read_bytes(), files.read_json(path)
+    steps = (content.get("decoder") or {}).get("decoders", [])
+    kept = [step for step in steps if step.get("type") != "Strip"]
+    with suppress(BuildError):  # the structure level words what cannot be read
+        if kept != steps and any(prompt_differences(Tokenizer(folder))):
+            content["decoder"]["decoders"] = kept
+            files.write_json(path, content)
+            if any(prompt_differences(Tokenizer(folder))):
+                path.write_bytes(saved)
+
+
 def write(*, checkpoint: Path, output: Path) -> None:
     for name in FILES[:2]:
         if not (checkpoint / name).is_file():
@@ -85,13 +100,13 @@ def write(*, checkpoint: Path, output: Path) -> None:
             )
     settings = files.read_json(checkpoint / "tokenizer_config.json")
     roles = _optional(checkpoint / "special_tokens_map.json") or special_tokens(settings)
+    if ORIGINAL in settings:  # a bundle's files can serve as a checkpoint's
+        settings["chat_template"] = settings.pop(ORIGINAL)
     try:
         if (template := _chat_template(checkpoint, settings)) is not None:
             settings["chat_template"] = TypeAdapter(str).validate_python(template)
         else:
             settings.pop("chat_template", None)  # GenAI cannot read a null here
-        if ORIGINAL in settings:  # a bundle's files can serve as a checkpoint's
-            settings["chat_template"] = settings.pop(ORIGINAL)
         # transformers knows the tokens of both files, and GenAI only those of the first.
         settings |= {k: v for k, v in special_tokens(roles).items() if not settings.get(k)}
         ids = _token_ids(checkpoint, settings, roles)
@@ -105,6 +120,7 @@ def write(*, checkpoint: Path, output: Path) -> None:
     files.write_json(output / "special_tokens_map.json", roles)
     model = {"type": "decoder-pipeline", "context_length": 1, **ids.for_genai()}
     files.write_json(output / IDS, {"model": model})
+    _drop_space_after_markers(output)
     tokenizer = Tokenizer(output)
     if (shipped := _for_genai(tokenizer)) != tokenizer.original:
         settings |= {"chat_template": shipped, ORIGINAL: tokenizer.original}

@@ -102,6 +102,7 @@ def conversations(template: str) -> Iterator[Conversation]:
     )
     yield Conversation("a system prompt alone", _turns(system="Be brief."), ask=False)
     yield Conversation("odd text", _turns(' \n"Où?" \\ {{ 1 }}\t東京 \n', "\n Là. \n\n", "<b>&'"))
+    yield Conversation("wide spaces", _turns("\u00a0東京\u3000"))
     thought = "<think>\nThe sun rises in the east.\n</think>\n\nTo your left."
     yield Conversation("reasoning", _turns("Which way is north?", thought, "And south?"))
     yield Conversation("reasoning in the last turn", _turns("Which way?", thought), ask=False)

@@ -28,6 +28,8 @@ def _of_genie(genie: Mapping[str, Any]) -> dict[str, Any]:
     stated = (
         engine.get("backend", {}).get("QnnHtp", {}) | encoding | encoding.get("rope-scaling", {})
     )
+    if stated.get("rope-type") == "llama3":
+        stated.pop("factor", None)  # Qualcomm's file for Llama 3.2 has 8, where the model has 32
     vocabulary = {"vocab_size": genie["dialog"]["context"].get("n-vocab")}
     return {key.replace("-", "_"): value for key, value in stated.items()} | vocabulary
 
@@ -81,6 +83,7 @@ def match_checkpoint(*, source: Path, member: str, checkpoint: Path, output: Pat
     if faults:
         raise BuildError(
             f"The checkpoint does not match the binaries: {'; '.join(faults)}. Set `checkpoint` to"
-            " the model that they were made from."
+            " the model that they were made from. If that file is wrong, put the model's own"
+            " config.json beside the binaries, and build them with `source: binaries`."
         )
     files.write_json(output, {"compared": sorted(path.name for path in own.iterdir())})
