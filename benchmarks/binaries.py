@@ -71,15 +71,23 @@ def compare(export: Path, scratch: Path, chip: str) -> bool:
         costs[name] = measure(command, scratch)
     hashing, copying, build = costs.values()
     limit = RATIO * (hashing.seconds + copying.seconds) + ALLOWANCE_SECONDS
+    (idle := scratch / "idle").mkdir()
+    (idle / "Snakefile").write_text("rule nothing:\n    input: []\n")
+    alone = [sys.executable, "-m", "snakemake", "--cores=4"]
+    runs = [(measure(alone, idle), measure(snakemake("assets/model"), scratch)) for _ in range(5)]
+    start, repeat = (min(each, key=lambda cost: cost.seconds) for each in zip(*runs, strict=True))
+    costs["Snakemake alone, best of five"] = start
+    costs[f"Repeat, {repeat.seconds / start.seconds:.2f} times that"] = repeat
     rows = [
         (name, f"{cost.seconds:.1f} s", f"{cost.cpu_seconds:.1f} s", f"{cost.private_mb:.0f} MB")
         for name, cost in costs.items()
     ]
-    rows.append(("Limit", f"{limit:.1f} s", "", f"{MAX_PRIVATE_MB} MB"))
+    rows.append(("Limit for the build", f"{limit:.1f} s", "", f"{MAX_PRIVATE_MB} MB"))
     size = sum(binary.stat().st_size for binary in binaries)
     heads = f"{size / 1e9:.1f} GB in {len(binaries)} binaries", "Time", "CPU time"
     print_table((*heads, "Largest private memory"), rows)
-    return build.seconds <= limit and build.private_mb <= MAX_PRIVATE_MB
+    is_quick = build.seconds <= limit and repeat.seconds <= RATIO * start.seconds
+    return is_quick and build.private_mb <= MAX_PRIVATE_MB
 
 
 def main() -> None:

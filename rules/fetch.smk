@@ -25,7 +25,7 @@ rule environment:
         f"logs/environment/{ENVIRONMENT}.log",
     localrule: True
     params:
-        settings("lock +interpreter", code=False),
+        settings("lock +interpreter", code=False, sealed=False, first=check_inputs),
     shell:
         STEP + "fetch.environments:create {params:q}"
 
@@ -40,7 +40,9 @@ rule fetch:
         f"logs/fetch/{MODEL}.tsv"
     localrule: True
     params:
-        settings("repository commit weights file=remote_file", code=False, first=refuse_unsupported),
+        settings(
+            "repository commit weights file=remote_file", code=False, first=check_before_weights
+        ),
     shell:
         STEP + "fetch.huggingface:fetch {params:q}"
 

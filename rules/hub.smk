@@ -72,7 +72,7 @@ rule collect:
     log:
         f"logs/collect/{FOR_CHIP}.log",
     params:
-        settings("member borrowed source=delivery"),
+        settings("member source=delivery"),
     shell:
         STEP + "hub.collect:collect {params:q} --source {input.source:q}"
 

@@ -29,7 +29,7 @@ rule gate:
         f"logs/gate/{NAMED}@{{edition}}.log",
     localrule: True
     params:
-        settings("name reports"),
+        settings("name reports", sealed=False),
     shell:
         STEP + "bundle.publish:gate {params:q} --results {input.results:q}"
 
@@ -44,7 +44,7 @@ rule publish:
         f"logs/publish/{NAMED}@{{edition}}.log",
     localrule: True
     params:
-        settings("target"),
+        settings("target", sealed=False),
     shell:
         STEP + "bundle.publish:publish {params:q} --source {input.staged[0]:q}"
 

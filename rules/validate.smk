@@ -64,7 +64,8 @@ rule check_twin:
         mem_mb=memory(1500, twin=1.2),
     params:
         settings(
-            "checkpoint brief max_kl max_generation_kl min_part_sqnr_db answers text=evaluation"
+            "checkpoint brief max_kl max_generation_kl min_part_sqnr_db answers text=evaluation",
+            first=read_evaluation_text,
         ),
     shell:
         STEP + "validate.twin_level:check {params:q} --twin {input.twin:q} "

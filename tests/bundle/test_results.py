@@ -1,6 +1,7 @@
 import pytest
 
 from npu_assets.base.errors import BuildError
+from npu_assets.base.seal import hashes_of, write_seal
 from npu_assets.bundle.publish import gate
 from npu_assets.bundle.results import judged, not_run, read_report, summarize, write_checks
 
@@ -30,6 +31,7 @@ def test_the_verdict_is_the_strongest_evidence_and_gates(
     write_checks(results, checks)
     summarize(bundle=tmp_path, results=[results], skipped={}, require=require, output=report)
     assert read_report(report).verdict == verdict
+    write_seal(report, hashes_of(report))
     if verdict == "failed":
         with pytest.raises(BuildError, match=r"A scale differs|validation\.require"):
             gate(results=[report], name="m", reports=["r.json"], output=passed)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from npu_assets.base.errors import BuildError
@@ -34,3 +36,22 @@ def test_a_gated_checkpoint_stops_a_build_with_one_message(hugging_face, project
     output = project.fail("assets/m")
     assert output.count("error:") == 1
     assert "error: owner/gated is gated" in output
+
+
+def test_a_repository_without_safetensors_is_refused_by_its_names(hugging_face):
+    with pytest.raises(BuildError, match=r"has neither model\.safetensors"):
+        huggingface.require_weights("owner/open", hugging_face.commit)
+
+
+def test_odd_shards_are_fetched_and_a_damaged_cache_is_mended(hugging_face, tmp_path, monkeypatch):
+    index = json.dumps({"weight_map": {"a": "part/odd.safetensors"}}).encode()
+    hugging_face.content |= {"model.safetensors.index.json": index, "part/odd.safetensors": b"odd"}
+    for name in hugging_face.content:
+        cached = huggingface.download("owner/open", None, name)
+    snapshot = str(cached.parents[1])
+    monkeypatch.setattr(huggingface.hub, "snapshot_download", lambda *a, **k: snapshot)
+    cached.chmod(0o644)
+    cached.write_bytes(b"bad")
+    wanted = {"repository": "owner/open", "commit": hugging_face.commit, "weights": True}
+    huggingface.fetch(**wanted, output=tmp_path / "out")
+    assert (tmp_path / "out/part/odd.safetensors").read_bytes() == b"odd"

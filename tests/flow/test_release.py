@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -54,6 +55,17 @@ def test_a_release_has_an_archive_for_each_chip_and_their_checksums(released):
             manifest = json.load(archive.extractfile(f"{name}/manifest.json"))
         assert manifest["chip"]["soc_model"] == soc_model
         assert manifest["model"]["weight_sharing"] == (name == "toy-x-elite")
+
+
+def test_the_example_workflow_cuts_large_archives_into_pieces_that_join(released, project):
+    example = yaml.safe_load((REPOSITORY / "config/examples/release.yml").read_text())
+    (step,) = (s for s in example["jobs"]["release"]["steps"] if "PIECE_BYTES" in s.get("env", ()))
+    assert int(step["env"]["PIECE_BYTES"]) < 2 << 30
+    shutil.copytree(released / "dist", project / "dist")
+    assert not project.run(["bash", "-ec", step["run"]], {"PIECE_BYTES": "200000"}).returncode
+    assert max(path.stat().st_size for path in (project / "dist").iterdir()) == 200000
+    join = "cd dist; for n in toy-x-elite toy-rb3-gen2; do cat $n.tar.part* > $n.tar; done"
+    assert not project.run(["sh", "-ec", f"{join}; sha256sum -c SHA256SUMS"]).returncode
 
 
 def test_no_file_of_a_bundle_holds_its_folder_or_host(released):

@@ -84,9 +84,8 @@ def test_runtime_settings_recompile_nothing_and_prune_drops_the_old_work(rebuilt
     staged = set((rebuilt / "build/assemble").glob("[!.]*"))
     assert "plain was built here but is not in the config" in rebuilt.cli("prune", succeeds=False)
     assert "build/assemble/" in rebuilt.cli("prune", "--dry-run", "--force")
-    shutil.rmtree(rebuilt / "reports/plain")
     assert set((rebuilt / "build/assemble").glob("[!.]*")) == staged
-    rebuilt.cli("prune")
+    rebuilt.cli("prune", "--force")
     assert set((rebuilt / "build/assemble").glob("[!.]*")) < staged and export.exists()
     rebuilt.cli("prune", "--exports")
     assert not export.exists() and mine.exists()

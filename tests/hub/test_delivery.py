@@ -52,7 +52,7 @@ def as_folder(content):
 
 def collected(source):
     files.remove(Path("out"))
-    collect(source=source, member="", borrowed=True, output=Path("out"))
+    collect(source=source, member="", output=Path("out"))
     return {path.stem: path.read_bytes() for path in sorted(Path("out").iterdir())}
 
 

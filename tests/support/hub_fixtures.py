@@ -55,7 +55,9 @@ class HuggingFace(LoopbackServer):
             return refusal
         if revision not in ("main", self.commit):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
-        tag = hashlib.sha1(self.content[file]).hexdigest()
+        if file not in self.content:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit}, b""
+        tag = hashlib.sha256(self.content[file]).hexdigest()
         return 200, {"X-Repo-Commit": self.commit, "ETag": f'"{tag}"'}, self.content[file]
 
     @route("HEAD", r"/owner/(\w+)/resolve/(\w+)/(.+)")

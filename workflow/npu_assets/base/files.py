@@ -1,19 +1,20 @@
 """Reading and writing files so that a crash never leaves half of one."""
 
-import codecs
 import ctypes
 import errno
 import fcntl
 import hashlib
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
+from npu_assets.base import progress
 from npu_assets.base.errors import BuildError
 
 MAX_BYTES = 100 << 30
@@ -23,12 +24,8 @@ ENGINE_TIMESTAMP = ".snakemake_timestamp"
 _FICLONE = 0x40049409
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Left to choose among all code pages, the library takes short Western text for other languages.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def sha256(path: Path) -> str:
@@ -47,19 +44,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _encodings(data: bytes) -> tuple[str, ...]:
-    for bom, encoding in _BOMS:
-        if data.startswith(bom):
-            return (encoding,)
-    # With no mark, take an encoding only for text that looks like it: a wrong guess is silent.
-    if data.count(0) > len(data) / 20:
-        return ("utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be",)
-    western = not re.search(rb"[\xa1-\xff]{4}|(?:[\x81-\x83][^ \n]){4}", data)
-    return ("utf-8-sig", "cp1252") if western else ("utf-8-sig",)
-
-
-def read_text(path: Path, limit: int) -> str:
-    """Read UTF-8, UTF-16, UTF-32 or Windows-1252 text of at most `limit` bytes, with LF endings."""
+def _read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -67,20 +52,26 @@ def read_text(path: Path, limit: int) -> str:
         raise BuildError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(data) > limit:
         raise BuildError(f"{path} is over the limit of {limit >> 20} MiB. Use a smaller file.")
-    for encoding in _encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise BuildError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return data
+
+
+def read_text(path: Path, limit: int) -> str:
+    """Read Unicode or Windows-1252 text of at most `limit` bytes, with LF endings."""
+    readings = from_bytes(_read_bytes(path, limit), cp_isolation=_ENCODINGS, threshold=1.0)
+    found = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
+    if found is None or "\0" in str(found):
+        raise BuildError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    if found.encoding != "utf_8" and not found.bom:
+        progress.say(f"{path} is read as {found.encoding}. If it is not that, save it as UTF-8.")
+    return str(found).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds one JSON object."""
     try:
-        value = json.loads(read_text(path, MAX_JSON_BYTES))
+        value = json.loads(_read_bytes(path, MAX_JSON_BYTES))
+    except UnicodeDecodeError as error:
+        raise BuildError(f"{path} is not valid JSON ({error}). Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         raise BuildError(f"{path} is not valid JSON ({error}). Get a whole copy of it.") from error
     if not isinstance(value, dict):

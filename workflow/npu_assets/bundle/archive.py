@@ -1,14 +1,18 @@
 """Release archives whose bytes depend on nothing but the bundle's names and content."""
 
+import hashlib
 import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
+from typing import cast
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.base.seal import hashes_of, require_sealed
 
 
 def write_archive(*, bundle: Path, name: str, output: Path) -> None:
@@ -23,18 +27,31 @@ def write_archive(*, bundle: Path, name: str, output: Path) -> None:
             member.size, member.mode = path.stat().st_size, 0o644
             with path.open("rb") as content:
                 archive.addfile(member, content)
+    with tarfile.open(output, "r:") as written:
+        packed = {m.name.partition("/")[2]: _sha256(written, m) for m in written if m.isfile()}
+    require_sealed(bundle, packed)
+
+
+def _sha256(archive: tarfile.TarFile, member: tarfile.TarInfo) -> str:
+    return hashlib.file_digest(
+        cast(BufferedReader, archive.extractfile(member)), "sha256"
+    ).hexdigest()
 
 
 def read_archive(path: Path, folder: Path) -> None:
     """Unpack a release archive's files into `folder`, without the level that names the bundle."""
     try:
         with tarfile.open(path, "r:") as archive:
+            if len(tops := {Path(m.name).parts[0] for m in archive if Path(m.name).parts}) > 1:
+                raise tarfile.TarError(f"it has several top folders: {', '.join(sorted(tops)[:3])}")
             for member in (member for member in archive if not member.isdir()):
                 top, *below = Path(member.name).parts
                 content = archive.extractfile(member) if member.isfile() else None
                 if content is None or top == "/" or ".." in below or not below:
                     raise tarfile.TarError(f"it holds {member.name}")
                 target = folder.joinpath(*below)
+                if target.exists():
+                    raise tarfile.TarError(f"it holds {member.name} twice")
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with target.open("wb") as file:
                     shutil.copyfileobj(content, file)
@@ -57,5 +74,8 @@ def opened(path: Path) -> Iterator[Path]:
 
 def write_checksums(*, archives: list[Path], names: list[str], output: Path) -> None:
     """In the format that `sha256sum --check` reads."""
-    pairs = sorted(zip(names, archives, strict=True))
-    output.write_text("".join(f"{files.sha256(path)}  {name}.tar\n" for name, path in pairs))
+    lines = []
+    for name, path in sorted(zip(names, archives, strict=True)):
+        require_sealed(path, hashes := hashes_of(path))
+        lines.append(f"{hashes['.']}  {name}.tar\n")
+    output.write_text("".join(lines))

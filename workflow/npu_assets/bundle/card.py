@@ -2,18 +2,25 @@
 
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 import jinja2
 
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.config.model_files import LICENCES, matching
+
+_MAX_CARD_BYTES = 16 << 20
 
 
 def declared_licence(checkpoint: Path) -> str | None:
     """The licence that the front matter of the checkpoint's own card names."""
     card = checkpoint / "README.md"
-    text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
+    text = ""
+    with suppress(BuildError):  # no card, or none that can be read, declares nothing
+        text = files.read_text(card, _MAX_CARD_BYTES)
     front = re.match(r"---\s*\n(.*?)\n---", text, re.DOTALL)
     found = front and re.search(r"^license:\s*['\"]?([\w.+-]+)", front[1], re.MULTILINE)
     return found[1] if found else None
@@ -21,7 +28,8 @@ def declared_licence(checkpoint: Path) -> str | None:
 
 def _cell(value: object) -> str:
     """Any text as a code span in a table, where Markdown and HTML mean nothing."""
-    text = " ".join(str(value).split()).replace("|", "\\|")
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+    text = re.sub(r"(\\*)\|", r"\1\1\\|", shown) or " "
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 

@@ -7,8 +7,11 @@ from pathlib import Path
 
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.manifest import MANIFEST, read_manifest
+from npu_assets.base.seal import Hashes, hashes_of, require_sealed
+from npu_assets.bundle.ownership import Ownership, replacing, withdraw
 from npu_assets.bundle.results import read_checks
+
+CHECKSUMS = Path("dist/SHA256SUMS")
 
 
 def _signatures(targets: Iterable[Path]) -> dict[str, list[int]]:
@@ -42,24 +45,27 @@ def _copy(source: Path, target: Path) -> None:
     _flush(target)
 
 
-def _rescue_additions(bundle: Path) -> None:
-    """What a user has put into a published bundle must not vanish with it."""
-    try:
-        ours = {MANIFEST, *read_manifest(bundle).files}
-    except BuildError:
-        return
-    refuge = bundle.with_name(f"{bundle.name}~added")
-    for path in files.members(bundle):
-        if str(name := path.relative_to(bundle)) not in ours:
-            with files.staged(refuge / name) as draft:
-                files.copy(path, draft)
-            progress.say(f"  {path} is not part of the bundle; it is now {refuge / name}")
+def _put(source: Path, target: Path) -> None:
+    """The copy itself is hashed, so what is swapped in is what was made and checked."""
+    hashes: Hashes = {}
+    with replacing(target, hashes) as draft:
+        _copy(source, draft)
+        hashes |= hashes_of(draft)
+        require_sealed(source, hashes)
+        if target.parent == CHECKSUMS.parent and target != CHECKSUMS:
+            _withdraw_stale_checksums(target, hashes["."])
+
+
+def _withdraw_stale_checksums(archive: Path, sha256: str) -> None:
+    listed = CHECKSUMS.read_bytes().splitlines() if CHECKSUMS.is_file() else []
+    ours = (line for line in listed if line.endswith(os.fsencode(f"  {archive.name}")))
+    if any(not line.startswith(sha256.encode()) for line in ours):
+        withdraw(CHECKSUMS)
+        progress.say(f"  {CHECKSUMS} was out of date, and is gone. `release` makes a new one.")
 
 
 def publish(*, source: Path, target: Path, output: Path) -> None:
-    _rescue_additions(target)
-    with files.staged(target) as draft:
-        _copy(source, draft)
+    _put(source, target)
     _write_receipt([target], output)
 
 
@@ -68,9 +74,11 @@ def gate(*, results: list[Path], name: str, reports: list[str], output: Path) ->
     targets = [Path("reports", name, report) for report in reports]
     with files.locked(Path("build/.reports.lock")):  # two jobs may bring one device's result
         for source, target in zip(results, targets, strict=True):
-            if not (target.is_file() and filecmp.cmp(source, target, shallow=False)):
-                with files.staged(target) as draft:
-                    _copy(source, draft)
+            if target.is_file() and filecmp.cmp(source, target, shallow=False):
+                require_sealed(source, hashes_of(target))
+                Ownership(target).claim(hashes_of(target), only=True)
+            else:
+                _put(source, target)
     if failed := [check for check in read_checks(results[0]) if check.status == "failed"]:
         causes = "".join(f"\n  {check.level}/{check.name}: {check.detail}" for check in failed)
         raise BuildError(f"Validation failed, so nothing is published. See {targets[0]}.{causes}")

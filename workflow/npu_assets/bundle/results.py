@@ -10,6 +10,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
 from npu_assets.bundle.manifest import MANIFEST
+from npu_assets.bundle.ownership import replacing
 from npu_assets.config.validation import Evidence
 
 _STRENGTH: tuple[Evidence, ...] = get_args(Evidence)
@@ -121,4 +122,5 @@ def summarize(
 
 def write_unbuilt(report: Path, cause: str) -> None:
     """Replace `report` after a build that failed before its checks, so that none is stale."""
-    _write_report(report, [judged("build", "build", [cause], "")])
+    with replacing(report) as draft:
+        _write_report(draft, [judged("build", "build", [cause], "")])

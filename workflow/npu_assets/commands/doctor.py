@@ -5,17 +5,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from npu_assets.base.errors import BuildError
-from npu_assets.config.entry import Entry, is_hub_id
+from npu_assets.config.entry import Entry
 from npu_assets.config.hub import HubExportEntry
 from npu_assets.config.load import load_config
-from npu_assets.config.local import LocalEntry
 from npu_assets.config.settings import Config, Variant
-from npu_assets.flow.before import check_architecture
 from npu_assets.flow.launch import add_configfile_option
 from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.quick_checks import check_quickly
 from npu_assets.flow.recipes import recipe_of
 from npu_assets.hub import preflight
-from npu_assets.llm.model.architecture import read_decoder
 from npu_assets.validate.host_readiness import Finding, assess, observe, try_compiler
 
 
@@ -25,16 +23,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _problems(config: Config, variant: Variant[Entry]) -> list[str]:
-    entry = variant.entry
     try:
-        recipe_of(variant, Pinboard(config, recording=False)).settle()
-        if isinstance(entry, LocalEntry) and is_hub_id(entry.checkpoint):
-            check_architecture(entry.checkpoint, entry.revision)
-        elif isinstance(entry, LocalEntry):
-            read_decoder(Path(entry.checkpoint))
+        recipe = recipe_of(variant, Pinboard(config, recording=False))
+        recipe.settle()
+        if problems := preflight.problems(variant, config.qnn_sdk_root):
+            return problems
+        check_quickly(recipe)
     except BuildError as error:
         return [str(error)]
-    return preflight.problems(variant, config.qnn_sdk_root)
+    return []
 
 
 def _entries(names: Sequence[str], configfiles: Sequence[Path]) -> Iterator[Finding]:

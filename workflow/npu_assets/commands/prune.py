@@ -6,10 +6,13 @@ Published files stay. Pass the same --configfile as to the build.
 import argparse
 
 from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.config.load import load_config
+from npu_assets.flow import history
 from npu_assets.flow.launch import add_configfile_option
+from npu_assets.flow.pinned import RECORDS
 from npu_assets.flow.pins import BUILD
-from npu_assets.flow.pruning import freed_bytes, require_known, stale_paths
+from npu_assets.flow.pruning import doubts, freed_bytes, stale_paths
 from npu_assets.flow.run import lock_folder
 
 
@@ -19,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--exports", action="store_true", help="also delete stale AI Hub exports and downloads"
     )
     parser.add_argument(
-        "--force", action="store_true", help="also delete the work of entries that the config lacks"
+        "--force", action="store_true", help="also delete work whose config is not given"
     )
     add_configfile_option(parser)
 
@@ -30,8 +33,11 @@ def run(args: argparse.Namespace) -> int:
         print("Nothing has been built here.")
         return 0
     lock_folder()
-    if not args.force:
-        require_known(config)
+    if (doubtful := doubts(config, args.configfile)) and not args.force:
+        raise BuildError(
+            f"Nothing was pruned, because {'; '.join(doubtful.values())}. Pass the same"
+            " --configfile, or --force to delete that cached work."
+        )
     stale = list(stale_paths(args.configfile, exports=args.exports))
     freed = freed_bytes(stale)
     for path in stale:
@@ -39,5 +45,12 @@ def run(args: argparse.Namespace) -> int:
             print(path)
         else:
             files.discard(path)
+    if not args.dry_run:
+        files.discard(RECORDS)  # each build writes those that it needs
+        for name in doubtful:
+            if name in config.variants:
+                history.note(name, history.layers(args.configfile, {}))
+            else:
+                history.forget(name)
     print(f"{'Would free' if args.dry_run else 'Freed'} {freed / 1e6:,.1f} MB.")
     return 0

@@ -63,7 +63,7 @@ class Sampling(Settings):
     @classmethod
     def advice_for(cls, key: str) -> str:
         return {
-            "max_length": "A smaller one can crash GenAI. Count tokens in the application.",
+            "max_length": "The application sets it, with GenAI's search options.",
             "do_sample": "Sampling is on when temperature, top_k or top_p is given.",
         }.get(key) or super().advice_for(key)
 

@@ -1,8 +1,12 @@
 """Getting checkpoints from Hugging Face, or from its cache when offline."""
 
+import hashlib
+import os
 import posixpath
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from glob import escape
 from pathlib import Path
 
@@ -11,7 +15,16 @@ from huggingface_hub import constants, errors
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.config.model_files import DESCRIPTIVE, LICENCES, WEIGHTS, external_names, matching
+from npu_assets.config.model_files import (
+    DESCRIPTIVE,
+    INDEX,
+    LICENCES,
+    WEIGHTS,
+    external_names,
+    is_within,
+    matching,
+    weight_files,
+)
 
 _TIMEOUT_SECONDS = 10
 
@@ -71,16 +84,48 @@ def check_access(repository: str, revision: str | None) -> None:
         hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
 
 
+def require_weights(repository: str, commit: str) -> None:
+    """Ask for their names only."""
+    with explained(repository, commit):
+        for name in ("model.safetensors", INDEX):
+            if isinstance(hub.try_to_load_from_cache(repository, name, revision=commit), str):
+                return
+        for name in ("model.safetensors", INDEX):
+            with suppress(errors.RemoteEntryNotFoundError):
+                url = hub.hf_hub_url(repository, name, revision=commit)
+                hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
+                return
+    raise BuildError(
+        f"{repository} has neither model.safetensors nor {INDEX}. Use a checkpoint saved as"
+        " safetensors."
+    )
+
+
+def _is_damaged(cached: Path) -> bool:
+    """The cache names a file by its SHA-256, or by git's hash of it."""
+    name = cached.readlink().name if cached.is_symlink() else ""
+    if re.fullmatch("[0-9a-f]{40}", name):
+        data = cached.read_bytes()
+        return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest() != name
+    return bool(re.fullmatch("[0-9a-f]{64}", name)) and files.sha256(cached) != name
+
+
+def _shards(folder: Path) -> list[str]:
+    """Those that the index names, and that the usual patterns did not bring."""
+    names = (os.path.relpath(path, folder) for path in weight_files(folder)[1:])
+    return [n for n in names if is_within(n) and not fnmatch(n, WEIGHTS[0])]
+
+
 def fetch(
     *, repository: str, commit: str, weights: bool = False, file: str | None = None, output: Path
 ) -> None:
     """A checkpoint's files; or the model `file`, with its external data and the licences.
 
-    They are hard links into the cache where that is possible.
+    They are hard links into the cache where that is possible, so damage to one is damage to both.
     """
 
     def snapshot(*patterns: str) -> Path:
-        skipped = None if file else "*/*"
+        skipped = None if file or "/" in "".join(patterns) else "*/*"
         with explained(repository, commit):
             return Path(
                 hub.snapshot_download(
@@ -101,7 +146,14 @@ def fetch(
             inside = posixpath.dirname(file)
             snapshot(*(escape(posixpath.normpath(posixpath.join(inside, n))) for n in data))
         wanted |= {name: model.parent / name for name in (model.name, *data)}
+    elif weights and (shards := _shards(cached)):
+        snapshot(*map(escape, shards))
+        wanted |= {name: cached / name for name in shards}
     for name, path in wanted.items():
+        if path.is_file() and _is_damaged(path):
+            with explained(repository, commit):
+                remote = path.relative_to(cached).as_posix()
+                hub.hf_hub_download(repository, remote, revision=commit, force_download=True)
         if path.is_file():
             (output / name).parent.mkdir(parents=True, exist_ok=True)
             files.link(path, output / name)

@@ -4,29 +4,34 @@ from pathlib import Path
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.bundle.ownership import replacing
 from npu_assets.flow.keys import Result
+from npu_assets.flow.quick_checks import check_quickly
 from npu_assets.flow.runner import result_of
 from npu_assets.hub import preflight
 from npu_assets.hub.checksums import hold, read_checksums
 from npu_assets.hub.journal import Journal
 from npu_assets.hub.request import Asset
 
-
-def check_architecture(repository: str, revision: str | None) -> None:
-    """Refuse what `source: local` cannot build, from config.json alone."""
-    from npu_assets.fetch.huggingface import download  # both are slow to import
-    from npu_assets.llm.model.architecture import read_decoder
-
-    config = download(repository, revision, "config.json")
-    try:
-        read_decoder(config.parent)
-    except BuildError as error:
-        raise BuildError(str(error).replace(str(config), repository)) from error
+_CHECKED: set[str] = set()
 
 
-def refuse_unsupported(fetch: Result) -> None:
-    if fetch.recipe.weights and not Path(fetch.path).exists():
-        check_architecture(fetch.recipe.repository, fetch.recipe.commit)
+def check_inputs(costly: Result) -> None:
+    """Nothing large is fetched for an entry that a few seconds would show to be faulty."""
+    if not costly.outputs() and costly.recipe.variant.name not in _CHECKED:
+        check_quickly(costly.recipe)
+        _CHECKED.add(costly.recipe.variant.name)
+
+
+def check_before_weights(fetch: Result) -> None:
+    if fetch.recipe.weights:
+        check_inputs(fetch)
+
+
+def read_evaluation_text(check: Result) -> None:
+    """The check itself comes only after quantising."""
+    if check.recipe.validation.text:
+        check_inputs(check)
 
 
 def require_ai_hub(export: Result) -> None:
@@ -36,6 +41,7 @@ def require_ai_hub(export: Result) -> None:
         resuming = not recipe.hub_jobs and bool(Journal(recipe.request.journal).record.jobs)
         problems = preflight.problems(recipe.variant, recipe.sdk, resuming=resuming)
         preflight.refuse(recipe.name, problems)
+        check_inputs(export)
 
 
 def hold_to_checksum(download: Result) -> None:
@@ -48,6 +54,7 @@ def hold_to_checksum(download: Result) -> None:
     elif present != recorded:
         receipt.unlink(missing_ok=True)
         files.discard(folder)
+    check_inputs(download)
 
 
 def require_device(check: Result) -> None:
@@ -59,5 +66,6 @@ def require_device(check: Result) -> None:
     on = check.recipe
     result = reach(on.device, on.connection, on.chip, on.adb_sdk, on.packages, shared=on.shared)
     if faults := [found.detail for found in result.checks if found.status == "failed"]:
-        result.write(Path(f"reports/{on.name}/devices/{on.device}.json"))
+        with replacing(Path(f"reports/{on.name}/devices/{on.device}.json")) as draft:
+            result.write(draft)
         raise BuildError(f"The device {on.device} is not ready. {' '.join(faults)}")

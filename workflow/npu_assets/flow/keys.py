@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from glob import escape
 from itertools import count, pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -17,7 +18,9 @@ from pydantic_core import to_jsonable_python
 from npu_assets.base import files
 from npu_assets.bundle.publish import is_stale
 from npu_assets.flow.fingerprint import Fingerprints
-from npu_assets.flow.pins import BUILD, Pinned
+from npu_assets.flow.pinned import Pinned
+from npu_assets.flow.pins import BUILD
+from npu_assets.flow.runner import result_of
 
 _PYTHON = shlex.quote(sys.executable).replace("{", "{{").replace("}", "}}")
 STEP = _PYTHON + " -P -m npu_assets step --output {output:q} --log {log:q} "
@@ -49,10 +52,20 @@ class Settings:
     """Off where a new release of the function must not repeat it."""
     first: Callable[["Result"], None] | None = None
     """Called before any job starts."""
+    sealed: bool = True
+    """Off for a receipt, and for a result that changes by being used."""
 
-    def given(self, recipe: Any) -> dict[str, Any]:
-        values = _values(recipe, f"{self.names} {self.unkeyed}", lambda pinned: str(pinned.path))
-        return {name: value for name, value in values.items() if name[0] != "+"}
+    def given(self, recipe: Any) -> tuple[dict[str, Any], list[Pinned]]:
+        """The step's arguments, and the files that they name."""
+        named: list[Pinned] = []
+
+        def path(pinned: Pinned) -> str:
+            named.append(pinned)
+            return str(pinned.path)
+
+        values = _values(recipe, f"{self.names} {self.unkeyed}", path)
+        arguments = {name: value for name, value in values.items() if name[0] != "+"}
+        return arguments, [pinned for pinned in named if pinned.members]
 
     def identity(self, recipe: Any) -> dict[str, Any]:
         return _values(recipe, self.names, attrgetter("sha256"))
@@ -75,6 +88,12 @@ class Result:
     @property
     def label(self) -> str:
         return self.path.split("/")[2].rpartition(f"-{self.key}")[0]
+
+    def outputs(self) -> list[Path]:
+        """Those whose result is there."""
+        if "{part}" in self.path:
+            return sorted(Path().glob(escape(self.path).format(part="[!.]*")))
+        return [Path(self.path)] if os.path.lexists(result_of(Path(self.path))) else []
 
     def upstream(self, seen: set[str] | None = None) -> Iterator["Result"]:
         """All that it is made from, earliest first, and then itself."""

@@ -5,8 +5,7 @@ import platform
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -15,19 +14,13 @@ from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
 from npu_assets.config.settings import Config
+from npu_assets.flow import places
+from npu_assets.flow.pinned import HASHES, Pinned
 from npu_assets.flow.statcache import StatCache
 
 BUILD, LOGS, LOCK = Path("build"), Path("logs"), Path("npu-assets.lock")
+UNRESOLVED = "unresolved"
 INTERPRETER = f"{platform.machine()} {platform.python_version()} {sys.base_prefix}"
-
-
-@dataclass(frozen=True)
-class Pinned:
-    """A file or folder that no rule makes. Its content, not its path or time, goes into keys."""
-
-    path: Path
-    sha256: str
-    size: int
 
 
 class Pins(BaseModel):
@@ -55,23 +48,40 @@ class Pinboard:
 
     def __init__(self, config: Config, *, recording: bool) -> None:
         self.config, self.recording = config, recording
-        self.stats = StatCache(BUILD / ".hashes.json")
+        self.stats = StatCache(HASHES)
         self._lock = read_lock()
         self._pins: dict[str, Pins] = defaultdict(Pins)
 
-    def hashed(self, path: Path, members: Iterable[Path] | None = None) -> Pinned:
+    def hashed(
+        self, path: Path, members: Iterable[Path] | None = None, sought: Sequence[str] = ()
+    ) -> Pinned:
         """Identify a file by its content, or a folder by that of `members` (by default, all)."""
+        read = sorted(files.members(path) if members is None else members) if path.is_dir() else []
+        each = {p: self.stats.get(p, files.sha256) for p in (read if path.is_dir() else [path])}
+        size = sum(member.stat().st_size for member in each)
         if not path.is_dir():
-            return Pinned(path, self.stats.get(path, files.sha256), path.stat().st_size)
-        each = [
-            self.hashed(p) for p in (files.members(path) if members is None else sorted(members))
-        ]
-        listing = "".join(f"{one.sha256}  {one.path.relative_to(path)}\n" for one in each)
+            return Pinned(path, each[path], size, each)
+        listing = "".join(f"{each[p]}  {p.relative_to(path)}\n" for p in read)
         sha256 = hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
-        return Pinned(path, sha256, sum(one.size for one in each))
+        return Pinned(path, sha256, size, each, sought)
+
+    def _refuse_published(self, entry: str, setting: str, pinned: Pinned) -> None:
+        """Another entry's published files will do, and so will the ranges that it publishes."""
+        for place, name in places.in_published(pinned.members, self.config.variants):
+            is_own = self.config.variants[name].entry_name == entry and setting != "ranges"
+            if is_own or not places.is_ours(place):
+                raise BuildError(
+                    f"{entry}: {setting} reads {place}, but building {name} replaces"
+                    f" {places.target_of(place)}. Keep your files in another folder."
+                )
 
     def pin(
-        self, entry: str, setting: str, path: Path, members: Iterable[Path] | None = None
+        self,
+        entry: str,
+        setting: str,
+        path: Path,
+        members: Iterable[Path] | None = None,
+        sought: Sequence[str] = (),
     ) -> Pinned:
         """Hash the user's file or folder that `setting` names, and note it for the lock file."""
         if not (path.is_file() or path.is_dir()):
@@ -79,7 +89,8 @@ class Pinboard:
                 f"{entry}: {setting} names {path}, which does not exist. Relative paths start at"
                 f" {Path.cwd()}."
             )
-        pinned = self.hashed(path, members)
+        pinned = self.hashed(path, members, sought)
+        self._refuse_published(entry, setting, pinned)
         self._pins[entry].inputs[setting] = pinned.sha256
         return pinned
 
@@ -92,7 +103,7 @@ class Pinboard:
         elif asked in locked:
             pins[asked] = locked[asked]
         elif not self.recording:
-            return "unresolved"
+            return UNRESOLVED
         elif asked not in pins:
             from npu_assets.fetch import huggingface  # slow to import, and seldom needed
 
@@ -102,6 +113,16 @@ class Pinboard:
     def forget_revisions(self, entry: str) -> None:
         """Have the entry's branches and tags resolved anew."""
         self._lock.models.get(entry, Pins()).revisions.clear()
+
+    def doubt(self, entry: str, commit: str | None) -> str:
+        """Why the entry, as it is now, may not lead to the work that was done for it."""
+        now, locked = self._pins[entry].inputs, self._lock.models.get(entry, Pins()).inputs
+        fix = f"Restore it, or run `npu-assets lock {entry}`."
+        if changed := [name for name in now.keys() & locked.keys() if now[name] != locked[name]]:
+            return f"Its {min(changed)} is not as in {LOCK}. {fix}"
+        if commit == UNRESOLVED and "checkpoint" in locked:  # drive/model reads as an id too
+            return f"Its checkpoint was a folder, which is not there now. {fix}"
+        return f"{LOCK} has no commit for it. {fix}" if commit == UNRESOLVED else ""
 
     def settle(self, entry: str) -> None:
         """Hold `entry` to the lock file, or bring the lock file up to date."""

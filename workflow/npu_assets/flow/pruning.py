@@ -2,16 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.tools import run_tool
 from npu_assets.config.settings import Config
+from npu_assets.flow import history
 from npu_assets.flow.keys import KEYED
 from npu_assets.flow.launch import snakemake_command
 from npu_assets.flow.pins import BUILD, LOGS
-from npu_assets.flow.run import report_of
 from npu_assets.flow.upgrade import FIRST_LAYOUT, FORMER_RULES
 
 COSTLY_RULES = ("export", "adopt", "download")
@@ -20,7 +20,7 @@ COSTLY_RULES = ("export", "adopt", "download")
 _PUBLISHED = ("assets", "dist", "kits", "reports", "twins")
 
 
-def _live_keys(configfiles: Sequence[Path]) -> tuple[set[str], set[str]]:
+def _live_keys(configfiles: Sequence[Path], built: Collection[str]) -> tuple[set[str], set[str]]:
     """Only the rules know what an entry needs, so the workflow is asked."""
     words = ["inventory", "--cores=1", "--force-use-threads", "--quiet=all"]
     command, variables = snakemake_command(words, configfiles)
@@ -30,26 +30,28 @@ def _live_keys(configfiles: Sequence[Path]) -> tuple[set[str], set[str]]:
         raise BuildError(f"Nothing was pruned: the workflow {done.ending}.{done.last_words}")
     inventory = json.loads(answers[0])
     for name, fault in inventory["faults"].items():
-        if report_of(name).exists():
+        if name in built:
             raise BuildError(
                 f"Nothing was pruned, because it is not known what {name} needs. {fault}"
             )
     return set(inventory["live"]), {*inventory["rules"], *FORMER_RULES}
 
 
-def require_known(config: Config) -> None:
-    """A forgotten --configfile would make all the work of its entries look stale."""
-    built = (path.parent.name for path in Path().glob(str(report_of("*"))))
-    if unknown := sorted(name for name in built if name not in config.variants):
-        raise BuildError(
-            f"Nothing was pruned, because {', '.join(unknown)} was built here but is not in the"
-            " config. Pass its --configfile, or --force to delete its cached work."
-        )
+def doubts(config: Config, configfiles: Sequence[Path]) -> dict[str, str]:
+    """The entries whose work would look stale only because some of their config is not given."""
+    given, found = history.layers(configfiles, {}), {}
+    for name, used in history.built().items():
+        if name not in config.variants:
+            found[name] = f"{name} was built here but is not in the config"
+        elif missing := [layer for layer in used if layer not in given]:
+            found[name] = f"{name} was last built with {', '.join(missing)}"
+    return found
 
 
 def stale_paths(configfiles: Sequence[Path], *, exports: bool) -> Iterator[Path]:
     """Results and logs under keys that no entry has, and what interrupted jobs left behind."""
-    live, rules = _live_keys(configfiles)  # other folders are a user's, or another workflow's
+    live, rules = _live_keys(configfiles, history.built())
+    # Other folders are a user's, or another workflow's.
     for path in sorted(p for top in (BUILD, LOGS) for rule in rules for p in top.glob(f"{rule}/*")):
         keyed = KEYED.fullmatch(path.name) or FIRST_LAYOUT.fullmatch(path.name)
         if not keyed or (path.parent.name in COSTLY_RULES and not exports):

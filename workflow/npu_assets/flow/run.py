@@ -50,7 +50,7 @@ class Run:
 
     def __init__(self) -> None:
         self.is_building = self.refused = False
-        self.terminal, self.targets = Terminal(), set[str]()
+        self.terminal, self.new_targets = Terminal(), set[str]()
         self._gates: dict[str, Result] = {}
         self._copies: dict[str, Result] = {}
 
@@ -92,7 +92,7 @@ class Run:
                 print(line, file=sys.stderr)
 
     def _after_touch(self) -> Iterator[str]:
-        for path in map(Path, self.targets):
+        for path in map(Path, self.new_targets):
             if path.is_file() and not path.stat().st_size:
                 path.unlink()  # Snakemake's stand-in for a log that is not there
         yield "Only file times were set: nothing was built or checked. Run again without --touch."

@@ -5,7 +5,7 @@ import inspect
 import os
 import shutil
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,8 @@ from typing import Any, get_origin, get_type_hints
 from npu_assets.base import files, progress
 from npu_assets.base.errors import DISK_FULL, BuildError, explain
 from npu_assets.base.isolation import CrashError, die_with_parent, isolated
+from npu_assets.base.seal import hashes_of, write_seal
+from npu_assets.flow.pinned import unchanged
 
 RECEIPT = "receipt.json"
 INTERRUPTED = "The build was interrupted. Run the same command to resume it."
@@ -34,6 +36,15 @@ def is_full(folder: Path) -> bool:
     return shutil.disk_usage(folder).free < _NO_ROOM_BYTES
 
 
+def _call(step: Callable[[], None], folder: Path) -> None:
+    try:
+        step()
+    except Exception as error:  # libraries word a full disk in many ways, or not at all
+        if is_full(folder):
+            raise BuildError(DISK_FULL) from error
+        raise
+
+
 def call_step(
     function: str,
     settings: Mapping[str, Any],
@@ -43,7 +54,7 @@ def call_step(
     """Call "module:function" with its arguments converted to the types that it declares.
 
     An input with no file leaves its argument to `settings`. `threads` and `work` go to functions
-    that take them.
+    that take them. `pinned` and `sealed` are for the runner.
     """
     from pydantic import TypeAdapter  # the job's outer process has no use for it
 
@@ -58,6 +69,7 @@ def call_step(
         if paths or get_origin(types[key]) is list:
             given[key] = paths if get_origin(types[key]) is list else paths[0]
     threads = min(given.pop("threads", 1), len(os.sched_getaffinity(0)))  # --cores may overstate
+    pinned, sealed = [*map(Path, given.pop("pinned", ()))], given.pop("sealed", True)
     own = {"threads": threads, "work": work_folder(result), "output": result}
     given |= {key: value for key, value in own.items() if key in wanted}
     with files.locked(result.with_name(f".{result.name}.lock")):
@@ -66,12 +78,10 @@ def call_step(
             if "work" in wanted:
                 work_folder(result).mkdir(exist_ok=True)
             with files.staged(result) as draft:
-                try:
-                    step(**typed | {"output": draft})
-                except Exception as error:  # libraries word a full disk in many ways, or not at all
-                    if is_full(draft.parent):
-                        raise BuildError(DISK_FULL) from error
-                    raise
+                with unchanged(pinned, work_folder(result)):
+                    _call(partial(step, **typed | {"output": draft}), draft.parent)
+                if sealed:
+                    write_seal(result, hashes_of(draft))
         if result != output:
             files.write_json(output, {"format_version": 1, "result": result.name})
         files.remove(work_folder(result))

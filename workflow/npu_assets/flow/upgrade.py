@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_assets.base import files
+from npu_assets.base.seal import hashes_of, write_seal
 from npu_assets.config.chips import find_chip
 from npu_assets.flow.keys import Result
 from npu_assets.flow.pins import BUILD, INTERPRETER
@@ -57,4 +58,6 @@ def take_up(result: Result) -> None:
         for source, target in ((old, new), (work_folder(old), work_folder(new))):
             if source.exists() and not (target.exists() or new.exists()):
                 target.parent.mkdir(parents=True, exist_ok=True)
+                if target == new and result.settings.sealed:
+                    write_seal(new, hashes_of(old))
                 source.rename(target)

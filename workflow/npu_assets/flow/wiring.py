@@ -12,10 +12,13 @@ from typing import Any, NoReturn
 from npu_assets.base import files, host
 from npu_assets.base.errors import BuildError, did_you_mean, explain
 from npu_assets.base.resources import ROOT
+from npu_assets.bundle.publish import CHECKSUMS
 from npu_assets.bundle.results import has_failure
 from npu_assets.config.entry import Entry
 from npu_assets.config.load import load_config
 from npu_assets.config.settings import Variant
+from npu_assets.flow import history
+from npu_assets.flow.damage import Inspector
 from npu_assets.flow.fingerprint import Fingerprints
 from npu_assets.flow.keys import Asking, Keys, Result, Settings
 from npu_assets.flow.launch import diverted_files
@@ -29,7 +32,8 @@ from npu_assets.flow.upgrade import earlier_places, take_up
 OVERDUE, NEWER = f"{BUILD}/.overdue", str(ROOT)  # a file would go by its checksum
 
 _NEAR_MISSES = r"/.*|(reports/)?[^/]+|(assets|twins|kits)/.+/.+|kits/[^/-]+|dist/.+(?<!\.tar)"
-_CHECKSUMS, _USABLE_MEMORY = "dist/SHA256SUMS", 0.85
+_USABLE_MEMORY = 0.85
+_UNSEALED = {"sealed": False}
 InputFunction = Callable[[Any], list[str]]
 
 
@@ -37,6 +41,7 @@ class Flow:
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
         self._workflow, self._run = workflow, Run()
         self._recipes: dict[str, Recipe] = {}
+        self._ready: set[str] = set()
         is_module = not workflow.modifier.is_main_snakefile()
         launched = Path(str(workflow.main_snakefile)).resolve()
         self._is_alone = not is_module and launched.parent in (ROOT, ROOT / "workflow")
@@ -50,8 +55,11 @@ class Flow:
         with self._stopping():
             if is_module:
                 self.config = load_config(overrides=config)
+                self._layers = [history.OVERRIDES]
             else:  # read the files again: Snakemake's reader lets a duplicate key win
-                self.config = load_config([*diverted_files(), *given.configfiles], given.config)
+                paths = [*diverted_files(), *given.configfiles]
+                self.config = load_config(paths, given.config)
+                self._layers = history.layers(paths, given.config)
 
     @contextmanager
     def _stopping(self) -> Iterator[None]:
@@ -83,23 +91,39 @@ class Flow:
         take_up(result)
         if result.step.startswith(("check_", "summarize")) and has_failure(Path(result.path)):
             Path(result.path).unlink(missing_ok=True)  # the host may have been at fault
-        if result.settings.first:
-            result.settings.first(result)
+
+    def _get_ready(self, wanted: Sequence[Result]) -> None:
+        """Where nothing is to be made, nothing cached is read, so none of it need be hashed."""
+        if not self._run.is_building:
+            return
+        if not all(Path(result.path).exists() for result in wanted):
+            self._inspector.discard_damaged(wanted)
+        for result in (r for last in wanted for r in last.upstream(self._ready)):
+            if result.settings.first:
+                result.settings.first(result)
+
+    @cached_property
+    def _inspector(self) -> Inspector:
+        return Inspector(self._pins.stats)
 
     def _recipe(self, variant: Variant[Entry]) -> Recipe:
         if variant.name not in self._recipes:
             self._recipes[variant.name] = recipe_of(variant, self._pins)
+            if self._run.is_building:
+                history.note(variant.name, self._layers)
         return self._recipes[variant.name]
 
     @cached_property
     def _inventory(self) -> tuple[Keys, dict[str, str]]:
-        """All that the config leads to, and the fault of each variant that leads nowhere."""
+        """All that the config leads to, and the fault of each variant that may lead astray."""
         pins = Pinboard(self.config.model_copy(update={"locked": False}), recording=False)
         keys, faults, recipes = Keys(Fingerprints(pins.stats)), {}, {}
         for name, variant in self.config.variants.items():
             try:
                 recipes[name] = recipe_of(variant, pins)
                 keys.find(self.everything, recipes[name])
+                if doubt := pins.doubt(variant.entry_name, recipes[name].commit):
+                    faults[name] = doubt
             except BuildError as error:
                 faults[name] = str(error)
         with suppress(BuildError, KeyError):
@@ -156,7 +180,12 @@ class Flow:
 
         # Snakemake ignores changes in a param that takes `output`, so the key alone decides.
         def values(wildcards: Any, output: Any, threads: int) -> str:
-            return json.dumps({**taken.given(self._result(wildcards).recipe), "threads": threads})
+            given, pinned = taken.given(self._result(wildcards).recipe)
+            with self._stopping():
+                for each in pinned if self._run.is_building else ():
+                    each.save()
+            given |= {"pinned": [str(each.record) for each in pinned]} if pinned else {}
+            return json.dumps(given | {"threads": threads} | ({} if taken.sealed else _UNSEALED))
 
         vars(values)["settings"] = taken
         return values
@@ -200,11 +229,13 @@ class Flow:
                         recipe = self._recipe(variant)
                         found += (results := keys.find(source(recipe, **others), recipe))
                         recipe.settle()
+                        self._get_ready(results)
                     self._run.watch(results)
                 if self._run.is_building:
                     self._pins.stats.save()
                 target = "" if names is not None else pattern.format(**wildcards)
-                self._run.targets.add(target)
+                if not os.path.lexists(target):
+                    self._run.new_targets.add(target)
                 wanted = [result.path for result in found]
                 return [*wanted, *self._overdue(target, wanted)]
 
@@ -231,12 +262,13 @@ class Flow:
         if not variants:
             raise BuildError("Nothing to release. List entries under `release:` in the config.")
         members = list(map(recipe, variants.values()))
-        return members[0].but(name="release", members=members, names=[*variants]).to(_CHECKSUMS)
+        return members[0].but(name="release", members=members, names=[*variants]).to(str(CHECKSUMS))
 
     def release(self, wildcards: Any) -> list[str]:
         """An input: what is made of the entries under `release:` together."""
         with self._stopping():
             self._run.watch(found := self._keys.find(self.released, self._together(self._recipe)))
+            self._get_ready(found)
             return [result.path for result in found]
 
     def hint(self, wildcards: Any) -> NoReturn:

@@ -67,10 +67,11 @@ def assemble(
         ),
         *files.members(wrappers),
         *files.members(stages),
-        *(tokenizer / member for member in token_ids.FILES),
-        *matching(checkpoint, LICENCES),
     ):
         files.link(path, output / path.name)
+    # Through a link, damage to these would reach the user's folder, or all that is calibrated.
+    for path in (*(tokenizer / name for name in token_ids.FILES), *matching(checkpoint, LICENCES)):
+        files.copy(path, output / path.name)
     files.link(genai_config, output / CONFIG)
     tools = tool_versions(RUNTIMES)
     manifest = Manifest(

@@ -77,4 +77,4 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
         config["model"]["decoder"]["pipeline"][0][stage.name]["filename"] = stage.binary
     files.write_json(output / CONFIG, config)
     for name in token_ids.FILES:
-        files.link(tokenizer / name, output / name)
+        files.copy(tokenizer / name, output / name)

@@ -8,15 +8,14 @@ from npu_assets.base.errors import BuildError
 from npu_assets.hub.delivery import ESSENTIAL, GENIE_CONFIG, opened
 
 
-def collect(*, source: Path, member: str, borrowed: bool, output: Path) -> None:
+def collect(*, source: Path, member: str, output: Path) -> None:
     """Write each context binary as `<stem>.bin`.
 
-    Files that are `borrowed` from the user are copied, so that editing them changes no result.
+    They are copies, so that no damage to a result reaches an export or the user's own files.
     """
     with opened(source / member) as delivery:
         binaries = delivery.binaries()
-        linking = not borrowed and (source / member).is_dir()
-        needed = 0 if linking else sum(item.size for item in binaries.values())
+        needed = sum(item.size for item in binaries.values())
         if needed > (free := shutil.disk_usage(output.parent).free):
             raise BuildError(
                 f"The binaries take {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB"
@@ -24,10 +23,7 @@ def collect(*, source: Path, member: str, borrowed: bool, output: Path) -> None:
             )
         output.mkdir()
         for stem, item in binaries.items():
-            if linking and isinstance(item.place, Path):
-                files.link(item.place, output / f"{stem}.bin")
-            else:
-                delivery.extract(item, output / f"{stem}.bin")
+            delivery.extract(item, output / f"{stem}.bin")
 
 
 def _keep_genie_eos(folder: Path) -> None:

@@ -9,6 +9,7 @@ import jinja2
 
 from npu_assets.base import files
 from npu_assets.bundle.manifest import Manifest, read_manifest
+from npu_assets.bundle.ownership import replacing
 from npu_assets.bundle.results import MEANING, Check, Report, read_report
 from npu_assets.report import figures
 
@@ -175,5 +176,5 @@ def write_page(
 
 def write_unbuilt_page(summary: Path) -> None:
     """Replace the page beside `summary`, which tells of a build that never reached its checks."""
-    with files.staged(summary.with_name("report.html")) as draft:
+    with replacing(summary.with_name("report.html")) as draft:
         _write(draft, summary.parent.name, read_report(summary), manifest=None)

@@ -1,6 +1,6 @@
 """The twin level: the quantised pipeline, run by GenAI on the CPU, against the float model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +29,9 @@ _SAMPLE_PROMPT, _SAMPLE_TOKENS = "What is the capital of France?", 12
 Tokens = list[int]
 
 
-def _evaluation_tokens(model: Model, tokenizer: Tokenizer, text: Path) -> Tokens:
+def evaluation_tokens(tokenizer: Tokenizer, eos: Collection[int], text: Path) -> Tokens:
     content = files.read_text(text, MAX_TEXT_BYTES)[:_READ_CHARACTERS]
-    tokens = [token for token in tokenizer.encode(content) if token not in model.eos]
+    tokens = [token for token in tokenizer.encode(content) if token not in eos]
     if len(tokens) < MIN_POSITIONS:
         raise BuildError(
             f"The evaluation text {text} has {len(tokens)} tokens. Give at least {MIN_POSITIONS}."
@@ -133,7 +133,7 @@ def check(
 ) -> None:
     """`brief` scores the fewest positions, plays one scenario and asks only configured prompts."""
     model, tokenizer = Model(twin), Tokenizer(twin)
-    tokens, context = _evaluation_tokens(model, tokenizer, text), model.capacity
+    tokens, context = evaluation_tokens(tokenizer, model.eos, text), model.capacity
     scored = tokens[: MIN_POSITIONS if brief else _MAX_POSITIONS]
     size = min(_TEXT_WINDOW, model.capacity - 1) - len(opening := tokenizer.opening)
     texts = [opening + scored[start : start + size] for start in range(0, len(scored), size)]

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from npu_assets.config.model_files import external_names, sample_files
 from npu_assets.config.runtime import Runtime
-from npu_assets.flow.pins import Pinned
+from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.recipes.common import Recipe
 from npu_assets.flow.upgrade import earlier_compiles
 from npu_assets.qnn.sdk import compiler_files
@@ -44,7 +44,7 @@ class BoardRecipe(Recipe):
 
     def _samples(self, setting: str, path: Path | None) -> Pinned | None:
         members = sample_files(path) if path and path.is_dir() else None
-        return self.pin(setting, path, members) if path else None
+        return self.pin(setting, path, members, ["**/*"]) if path else None
 
     def _own(self, path: Path) -> None:
         if path.is_dir():

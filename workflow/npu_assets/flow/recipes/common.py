@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,8 @@ from npu_assets.config import devices
 from npu_assets.config.entry import Entry
 from npu_assets.config.settings import Variant
 from npu_assets.flow.fingerprint import definitions_in
-from npu_assets.flow.pins import INTERPRETER, Pinboard, Pinned
+from npu_assets.flow.pinned import Pinned
+from npu_assets.flow.pins import INTERPRETER, Pinboard
 from npu_assets.qnn.sdk import UTILITY
 
 
@@ -80,8 +81,14 @@ class Recipe:
     def refusal(self, cause: str) -> BuildError:
         return BuildError(f"{self.variant.entry_name}: {cause}")
 
-    def pin(self, setting: str, path: Path, members: Iterable[Path] | None = None) -> Pinned:
-        return self.pins.pin(self.variant.entry_name, setting, path, members)
+    def pin(
+        self,
+        setting: str,
+        path: Path,
+        members: Iterable[Path] | None = None,
+        sought: Sequence[str] = (),
+    ) -> Pinned:
+        return self.pins.pin(self.variant.entry_name, setting, path, members, sought)
 
     def settle(self) -> None:
         _ = self.commit

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.config.entry import is_hub_id
-from npu_assets.config.model_files import NOTICES, matching
-from npu_assets.flow.pins import Pinned
+from npu_assets.config.model_files import NOTICES, SETTINGS, matching
+from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.recipes.llm import LlmRecipe
 from npu_assets.hub.checksums import CHECKSUMS, read_checksums
 from npu_assets.hub.delivery import ESSENTIAL, Item, opened
@@ -31,10 +31,6 @@ class DeliveredRecipe(LlmRecipe):
         self.skipped["twin"] = _NO_TWIN
         self.emulator_answers = self.validation.answers
         self.chosen_context = self.context_length
-
-    @property
-    def borrowed(self) -> bool:
-        return self.delivery is not None
 
 
 class ExportRecipe(DeliveredRecipe):
@@ -109,7 +105,7 @@ class BinariesRecipe(DeliveredRecipe):
                 f"{path} has no {', '.join(missing)}. Set `checkpoint` to the Hugging Face id or"
                 " folder of the model that the binaries were made from."
             )
-        self.delivery = self.pin("path", path, _paths(binaries.values()))
+        self.delivery = self.pin("path", path, _paths(binaries.values()), ["**/*.bin"])
         self.origin = {"path": path.resolve().name, "binaries_sha256": self.delivery.sha256}
         self.model = path.resolve().stem
         # A folder is the user's choice of files. An id only names the model, and may be gated.
@@ -122,4 +118,4 @@ class BinariesRecipe(DeliveredRecipe):
             found = _paths(own.values())
             self._with_notices = {"beside": self.pin("checkpoint", path, found)}
             notices = {notice for file in found for notice in matching(file.parent, NOTICES)}
-            self.beside = self.pins.hashed(path, set(found) - notices)
+            self.beside = self.pins.hashed(path, set(found) - notices, SETTINGS)

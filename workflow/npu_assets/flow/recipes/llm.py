@@ -1,13 +1,21 @@
 """The settings that language models of every source have."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from npu_assets.config.entry import is_hub_id
-from npu_assets.config.model_files import NOTICES, SETTINGS, WEIGHTS, matching, weight_files
+from npu_assets.config.model_files import (
+    DESCRIPTIVE,
+    NOTICES,
+    SETTINGS,
+    WEIGHTS,
+    matching,
+    weight_files,
+)
 from npu_assets.config.runtime import Runtime
-from npu_assets.flow.pins import Pinned
+from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.recipes.common import Recipe
 from npu_assets.qnn.sdk import find_utility
 
@@ -45,7 +53,9 @@ class LlmRecipe(Recipe):
         read = {*matching(folder, SETTINGS), *shards}
         listed = matching(folder, (*NOTICES, *(WEIGHTS if weights else ())))
         whole = self.pin("checkpoint", folder, read.union(listed))
-        self.checkpoint, self._with_notices = self.pins.hashed(folder, read), {"checkpoint": whole}
+        self.checkpoint = self.pins.hashed(folder, read, (*SETTINGS, *(WEIGHTS if weights else ())))
+        described = self.pins.hashed(folder, matching(folder, DESCRIPTIVE), DESCRIPTIVE)
+        self._with_notices = {"checkpoint": replace(described, sha256=whole.sha256)}
         self.model = folder.absolute().name
         self.origin |= {"checkpoint": self.model, "sha256": whole.sha256}
 

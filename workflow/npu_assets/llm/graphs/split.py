@@ -38,6 +38,19 @@ def check_sizes(decoder: Decoder, groups: list[tuple[int, int]], precision: str)
         )
 
 
+def plan_parts(
+    decoder: Decoder, precision: str, context: int, window: int, layers_per_part: int | None
+) -> list[tuple[int, int]]:
+    """The groups of layers, if the model can be built so. It needs no weights."""
+    decoder.check_context(context)
+    rope_tables(decoder.config, decoder.head_size, context)
+    if not 1 < window < context:
+        raise BuildError("prompt_window must be at least 2 and less than context_length.")
+    groups = group_layers(decoder, layers_per_part)
+    check_sizes(decoder, groups, precision)
+    return groups
+
+
 def split(
     *,
     checkpoint: Path,
@@ -49,10 +62,5 @@ def split(
 ) -> None:
     """Check the checkpoint and plan its parts: the embedding, groups of layers, then the head."""
     decoder = Weights(checkpoint).decoder
-    decoder.check_context(context_length)
-    rope_tables(decoder.config, decoder.head_size, context_length)
-    if not 1 < prompt_window < context_length:
-        raise BuildError("prompt_window must be at least 2 and less than context_length.")
-    groups = group_layers(decoder, layers_per_part)
-    check_sizes(decoder, groups, precision)
+    groups = plan_parts(decoder, precision, context_length, prompt_window, layers_per_part)
     write_json(output, {"layers": groups})

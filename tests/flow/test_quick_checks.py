@@ -1,0 +1,66 @@
+"""What `doctor` finds, and a build finds before it downloads anything large."""
+
+import numpy as np
+import pytest
+
+from npu_assets.base.errors import BuildError
+from npu_assets.config.load import load_config
+from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.quick_checks import check_quickly
+from npu_assets.flow.recipes import recipe_of
+from support.board_rig import CNN, IMAGE, LITE, normal, write_cnn
+from support.projects import TOY
+from support.toys import write_toy
+
+
+@pytest.fixture
+def folder(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    write_toy(project / "toy")
+    write_toy(project / "odd", rope_scaling={"rope_type": "dynamic"})
+    write_cnn(project / "net.onnx")
+    np.savez(project / "samples.npz", image=normal(4, *IMAGE))
+    (project / "junk").write_text("junk")
+    return project
+
+
+def check(entry):
+    config = load_config(overrides={"models": {"m": entry}})
+    check_quickly(recipe_of(config.variants["m"], Pinboard(config, recording=False)))
+
+
+@pytest.mark.parametrize(
+    ("entry", "removed", "words"),
+    [
+        (TOY, "toy/model.safetensors", "has neither model.safetensors"),
+        (TOY, "toy/tokenizer.json", "has no tokenizer.json"),
+        (TOY | {"checkpoint": "odd"}, None, "RoPE scaling 'dynamic' is not supported"),
+        (TOY | {"calibration": "junk"}, None, "calibration text junk has only"),
+        (TOY | {"validation": {"text": "junk"}}, None, "evaluation text junk has"),
+        (CNN | {"path": "junk"}, None, "junk is not an ONNX model"),
+        (CNN | {"shapes": {}}, None, "batch"),
+        (CNN | {"calibration": "junk"}, None, "junk is not a .npz file"),
+        (CNN | {"calibration": None}, None, "A float model runs as fp16"),
+        (LITE | {"path": "junk", "calibration": "samples.npz"}, None, "junk is not"),
+    ],
+)
+def test_a_fault_is_found(folder, entry, removed, words):
+    if removed:
+        (folder / removed).unlink()
+    with pytest.raises(BuildError, match=words):
+        check({key: value for key, value in entry.items() if value is not None})
+
+
+def test_doctor_tells_the_ready_from_the_faulty(folder):
+    folder.configure({"toy": TOY, "net": CNN, "bad": CNN | {"path": "junk"}})
+    said = folder.cli("doctor", "toy", "net", "bad", succeeds=False)
+    assert "toy: ready" in said and "net: ready" in said and "bad: junk is not an ONNX" in said
+
+
+def test_no_weights_are_fetched_for_a_checkpoint_with_no_tokenizer(project):
+    snapshot = write_toy(project / "cache/models--owner--toy/snapshots" / ("c" * 40))
+    (snapshot / "tokenizer.json").unlink()
+    project.configure({"toy": {**TOY, "checkpoint": "owner/toy", "revision": snapshot.name}})
+    offline = {"HF_HUB_CACHE": str(project / "cache"), "HF_HUB_OFFLINE": "1"}
+    assert "has no tokenizer.json" in project.fail("assets/toy", env=offline).splitlines()[-1]
+    assert not (project / "build/fetch").exists()

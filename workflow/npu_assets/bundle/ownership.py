@@ -1,0 +1,110 @@
+"""Replacing published files. What is not provably ours is moved aside, and never removed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+from npu_assets.base import files, progress
+from npu_assets.base.errors import BuildError
+from npu_assets.base.seal import Hashes, hashes_of
+from npu_assets.bundle.manifest import MANIFEST, read_manifest
+
+_LEDGERS = Path("build/.published")
+_FIRST_RECEIPTS = "[0-9a-f]" * 16 + ".json"
+
+
+def _ledger_of(target: Path) -> Path:
+    return _LEDGERS / f"{files.digest(str(target))}.json"
+
+
+class Ownership:
+    """What is known to have been written at `target` by this workflow."""
+
+    def __init__(self, target: Path) -> None:
+        self._target = target
+        self._ledger = _ledger_of(target)
+        self._written: set[tuple[str, str]] = set()
+        with suppress(BuildError, KeyError, TypeError, ValueError):
+            self._written = {(n, sha256) for n, sha256 in files.read_json(self._ledger)["files"]}
+        with suppress(BuildError):
+            listed = {name: record.sha256 for name, record in read_manifest(target).files.items()}
+            if not self._written:  # a manifest cannot list itself
+                listed[MANIFEST] = files.sha256(target / MANIFEST)
+            self._written.update(listed.items())
+
+    @cached_property
+    def _first_receipts(self) -> list[dict[str, list[int]]]:
+        """The first layout kept no hashes, but the signatures of what it published."""
+        found = []
+        for rule in ("gate", "publish"):
+            for path in Path("build", rule).glob(_FIRST_RECEIPTS):
+                with suppress(BuildError, KeyError):
+                    found.append(files.read_json(path)["files"])
+        return found
+
+    def wrote(self, path: Path) -> bool:
+        if path.is_symlink() or not path.is_file():
+            return False
+        name = str(path.relative_to(self._target))
+        if any(name == known for known, _ in self._written):
+            with suppress(PermissionError):
+                if (name, files.sha256(path)) in self._written:
+                    return True
+        return any(known.get(str(path)) == files.signature(path) for known in self._first_receipts)
+
+    def claim(self, hashes: Hashes, *, only: bool = False) -> None:
+        self._written = {*hashes.items(), *(() if only else self._written)}
+        entry = {"format_version": 1, "target": str(self._target), "files": sorted(self._written)}
+        files.write_json(self._ledger, entry)
+
+    def _foreign(self, path: Path) -> Iterator[Path]:
+        if path.is_symlink() or not path.is_dir():
+            if os.path.lexists(path) and not self.wrote(path):
+                yield path
+        elif children := sorted(path.iterdir()):
+            for child in children:
+                yield from self._foreign(child)
+        elif path != self._target:
+            yield path
+
+    def make_way(self) -> None:
+        """Move all else to `<target>~added`, or to `~added2` and so on where a name is taken."""
+        names = [path.relative_to(self._target) for path in self._foreign(self._target)]
+        refuges = (Path(f"{self._target}~added{n if n > 1 else ''}") for n in count(1))
+        refuge = next(r for r in refuges if all(_is_free(r, name) for name in names))
+        for name in names:
+            (refuge / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._target / name).rename(refuge / name)
+        if len(names) == 1:
+            old, new = self._target / names[0], refuge / names[0]
+            progress.say(f"  {old} is not as npu-assets wrote it; it is now {new}")
+        elif names:
+            progress.say(f"  {len(names)} files of yours in {self._target} are now in {refuge}")
+
+
+def _is_free(refuge: Path, name: Path) -> bool:
+    above = (refuge / parent for parent in name.parents)
+    is_barred = any(p.is_symlink() or (p.exists() and not p.is_dir()) for p in above)
+    return not (is_barred or os.path.lexists(refuge / name))
+
+
+@contextmanager
+def replacing(target: Path, hashes: Hashes | None = None) -> Iterator[Path]:
+    """As `files.staged`, for a place where users look. The block may fill in `hashes`."""
+    with files.locked(_ledger_of(target).with_suffix(".lock")):
+        ownership = Ownership(target)
+        with files.staged(target) as draft:
+            yield draft
+            new = hashes or hashes_of(draft)
+            ownership.claim(new)  # before the swap, so that a crash leaves either copy ours
+            ownership.make_way()
+        ownership.claim(new, only=True)
+
+
+def withdraw(target: Path) -> None:
+    with files.locked(_ledger_of(target).with_suffix(".lock")):
+        Ownership(target).make_way()
+        files.remove(target)
