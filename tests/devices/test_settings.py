@@ -36,7 +36,7 @@ def runtime_of(**runtime):
         ({"qnn_context_priority": "urgent"}, "not one of 'low'"),
         ({"temperature": 0.7}, "under `runtime.sampling`"),
         ({"sampling": {"top_p": 1.5}}, "less than or equal to 1"),
-        ({"sampling": {"max_length": 100}}, "can crash GenAI"),
+        ({"sampling": {"max_length": 100}}, "The application sets it"),
         ({"device_filtering_options": {"hardware_device_type": "gpu"}}, "not one of 'npu'"),
     ],
 )

@@ -120,7 +120,7 @@ def test_an_interrupted_build_says_how_to_go_on(rebuilt, send, number):
     assert is_whole(rebuilt / "assets/toy")
 
 
-@pytest.mark.parametrize("room", ["bundle / 2", "0"])
+@pytest.mark.parametrize("room", ["bundle / 2", "16", "0"])
 def test_full_disk(rebuilt, undisturbed, tmp_path, room):
     """On a real, small file system, with room for the work but not its copy, or with none."""
     private = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
@@ -142,5 +142,6 @@ def test_full_disk(rebuilt, undisturbed, tmp_path, room):
     assert result.returncode == 0, result.stdout
     said = (tmp_path / "first.log").read_text()
     assert "The disk is full" in said.splitlines()[-1] and "Traceback" not in said, said
+    assert said.count("error:") == 1, said
     assert hashes(tmp_path / "after_failure") == before and is_whole(tmp_path / "after_failure")
     assert hashes(tmp_path / "after_rerun") == hashes(undisturbed(RECONFIGURED) / "assets/toy")

@@ -127,6 +127,7 @@ def run_job(
         return 0
     with suppress(OSError), log.open("a", errors="replace") as text:
         print(f"error: {cause}", file=text)
-    if not progress.send(ended=True, failed=cause):
+    is_noticed = cause == DISK_FULL and progress.EVENTS in os.environ  # the run sees that itself
+    if not (progress.send(ended=True, failed=cause) or is_noticed):
         raise BuildError(cause)
     return 1
