@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -73,6 +75,12 @@ def test_a_config_with_few_accents_keeps_them(tmp_path, encoding, word):
 def test_a_config_in_utf_8_is_taken_for_nothing_else(tmp_path_factory, text):
     text = f"models:\n  net:\n    source: onnx\n    path: {text}\n    chip: x-elite\n"
     assert read(tmp_path_factory.getbasetemp(), text.encode()) == text
+
+
+def test_a_checkpoints_config_may_come_from_a_windows_editor(tmp_path):
+    content = {"_name_or_path": "C:/Users/José/model", "model_type": "llama"}
+    (tmp_path / "config.json").write_bytes(json.dumps(content, ensure_ascii=False).encode("cp1252"))
+    assert files.read_json(tmp_path / "config.json") == content
 
 
 def test_json_keeps_a_name_that_is_not_utf_8(tmp_path):

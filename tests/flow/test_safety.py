@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 
 from npu_assets.base import files
+from npu_assets.flow.damage import Inspector
+from npu_assets.flow.keys import Result, Settings
+from npu_assets.flow.statcache import StatCache
 from support.board_rig import CNN, IMAGE, normal, write_cnn
 from support.projects import TOY, Project, hashes, rules_in
 from support.toys import write_toy
@@ -114,6 +117,28 @@ def test_the_checksums_are_right_or_gone(net):
     assert (net / "dist/SHA256SUMS").read_text().startswith(files.sha256(net / "dist/net.tar"))
 
 
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_with_no_cached_work_a_manifest_is_ours_only_as_its_report_saw_it(net, is_edited):
+    shutil.rmtree(net / "build")
+    if is_edited:
+        with (net / "assets/net/manifest.json").open("a") as manifest:
+            manifest.write(" ")
+    configure(net, MODES[1])
+    net.build("assets/net")
+    assert list(hashes(net / "assets/net~added")) == ["manifest.json"] * is_edited
+
+
+def test_a_costly_result_is_trusted_at_first_and_only_ever_set_aside(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files.write_json(binary := tmp_path / "build/export/a/kept/part.bin", {})
+    export = Result("export", "a", "build/export/a/receipt.json", None, Settings(), ())
+    for change in (list, binary.with_name("notes").touch, lambda: truncate(binary)):
+        assert binary.exists()
+        change()
+        Inspector(StatCache(tmp_path / "hashes")).discard_damaged([export])
+    assert not binary.exists() and (tmp_path / "build/export/a/damaged-1/notes").exists()
+
+
 def test_touch_leaves_an_empty_file_of_the_users(net):
     (net / "dist/net.tar").write_bytes(b"")
     net.build("dist/net.tar", "--touch")
@@ -139,13 +164,16 @@ def test_prune_deletes_nothing_when_in_doubt(project):
         return said
 
     said = refusal()
-    assert "own was built here" in said and "hub was last built with more.yaml" in said
+    assert "own was built here" in said and "hub was built with more.yaml" in said
     for away, words in (
         ("drive", "was a folder, which is not there now"),
-        ("drive/toy/model.safetensors", "Its checkpoint is not as in npu-assets.lock"),
-        ("npu-assets.lock", "has no commit for it"),
+        ("drive/toy/model.safetensors", "has neither model.safetensors"),
+        ("drive/toy/generation_config.json", "Its checkpoint is not as in npu-assets.lock"),
+        ("npu-assets.lock", "has no record of its inputs"),
     ):
         (project / away).rename(project / "away")
+        if away.endswith("safetensors"):  # a build that fails must not settle the doubt
+            project.fail("twins/own", *more)
         assert words in refusal(*more)
         (project / "away").rename(project / away)
     project.cli("prune", *more)

@@ -62,7 +62,7 @@ def build(
         with tempfile.TemporaryDirectory() as scratch:
             files.write_json(added := Path(scratch, "config.json"), overrides)
             words = [*(f"assets/{name}" for name in wanted), f"--cores={cores or 'all'}"]
-            command, variables = snakemake_command(words, [*given, added])
+            command, variables = snakemake_command(words, [*given, *([added] if overrides else [])])
             env, remedy = os.environ | variables, "Install npu-assets again."
             done = run_tool(command, remedy, env=env, cwd=folder, on_line=_shown)
     except OSError as error:

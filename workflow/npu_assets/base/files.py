@@ -44,7 +44,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _read_bytes(path: Path, limit: int) -> bytes:
+def _read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -67,11 +67,10 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a file that holds one JSON object."""
+    """Read a file that holds one JSON object. People edit a config; all else is Unicode."""
+    is_config = path.name.endswith("config.json")
     try:
-        value = json.loads(_read_bytes(path, MAX_JSON_BYTES))
-    except UnicodeDecodeError as error:
-        raise BuildError(f"{path} is not valid JSON ({error}). Save it as UTF-8.") from error
+        value = json.loads(read_text(path, MAX_JSON_BYTES) if is_config else _read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise BuildError(f"{path} is not valid JSON ({error}). Get a whole copy of it.") from error
     if not isinstance(value, dict):

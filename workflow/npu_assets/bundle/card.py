@@ -2,12 +2,11 @@
 
 import re
 import shlex
-from contextlib import suppress
 from pathlib import Path
 
 import jinja2
 
-from npu_assets.base import files
+from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.config.model_files import LICENCES, matching
@@ -18,9 +17,11 @@ _MAX_CARD_BYTES = 16 << 20
 def declared_licence(checkpoint: Path) -> str | None:
     """The licence that the front matter of the checkpoint's own card names."""
     card = checkpoint / "README.md"
-    text = ""
-    with suppress(BuildError):  # no card, or none that can be read, declares nothing
-        text = files.read_text(card, _MAX_CARD_BYTES)
+    try:
+        text = files.read_text(card, _MAX_CARD_BYTES) if card.is_file() else ""
+    except BuildError as error:
+        progress.say(f"  The checkpoint's licence is not known. {error}")
+        return None
     front = re.match(r"---\s*\n(.*?)\n---", text, re.DOTALL)
     found = front and re.search(r"^license:\s*['\"]?([\w.+-]+)", front[1], re.MULTILINE)
     return found[1] if found else None

@@ -10,7 +10,7 @@ from pathlib import Path
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.seal import Hashes, hashes_of
-from npu_assets.bundle.manifest import MANIFEST, read_manifest
+from npu_assets.bundle.manifest import read_manifest
 
 _LEDGERS = Path("build/.published")
 _FIRST_RECEIPTS = "[0-9a-f]" * 16 + ".json"
@@ -30,10 +30,8 @@ class Ownership:
         with suppress(BuildError, KeyError, TypeError, ValueError):
             self._written = {(n, sha256) for n, sha256 in files.read_json(self._ledger)["files"]}
         with suppress(BuildError):
-            listed = {name: record.sha256 for name, record in read_manifest(target).files.items()}
-            if not self._written:  # a manifest cannot list itself
-                listed[MANIFEST] = files.sha256(target / MANIFEST)
-            self._written.update(listed.items())
+            listed = read_manifest(target).files
+            self._written.update((name, record.sha256) for name, record in listed.items())
 
     @cached_property
     def _first_receipts(self) -> list[dict[str, list[int]]]:

@@ -3,13 +3,15 @@
 import filecmp
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.seal import Hashes, hashes_of, require_sealed
+from npu_assets.bundle.manifest import MANIFEST
 from npu_assets.bundle.ownership import Ownership, replacing, withdraw
-from npu_assets.bundle.results import read_checks
+from npu_assets.bundle.results import read_checks, read_report
 
 CHECKSUMS = Path("dist/SHA256SUMS")
 
@@ -73,6 +75,9 @@ def gate(*, results: list[Path], name: str, reports: list[str], output: Path) ->
     """Publish `results` as `reports`, then fail if the first holds a failed check."""
     targets = [Path("reports", name, report) for report in reports]
     with files.locked(Path("build/.reports.lock")):  # two jobs may bring one device's result
+        with suppress(BuildError):  # a manifest cannot vouch for itself, but its report can
+            if checked := read_report(Path("reports", name, "validation.json")).manifest_sha256:
+                Ownership(Path("assets", name)).claim({MANIFEST: checked})
         for source, target in zip(results, targets, strict=True):
             if target.is_file() and filecmp.cmp(source, target, shallow=False):
                 require_sealed(source, hashes_of(target))

@@ -41,6 +41,17 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / INDEX, *(folder / name for name in sorted(set(map(str, shards.values()))))]
 
 
+def require_weights(folder: Path) -> list[Path]:
+    """`weight_files`, all of which must be there."""
+    if not (found := weight_files(folder))[0].is_file():
+        fault = f"{folder} has neither model.safetensors nor {INDEX}."
+        raise BuildError(f"{fault} Use a checkpoint saved as safetensors.")
+    for path in found:
+        if not path.is_file():
+            raise BuildError(f"The weight file {path} is missing. Download the checkpoint again.")
+    return found
+
+
 def external_names(model: Path) -> list[str]:
     """The external data that an ONNX model seems to name, relative to its folder and within it."""
     if not model.stat().st_size:

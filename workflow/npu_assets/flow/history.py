@@ -27,6 +27,12 @@ def _read(name: str) -> list[str] | None:
     return None
 
 
+def add(name: str, used: Sequence[str]) -> None:
+    """A file that is gone cannot be given again, so it counts as overrides do."""
+    before = (layer for layer in _read(name) or () if layer != _FORGOTTEN)
+    note(name, sorted({*(layer if Path(layer).exists() else OVERRIDES for layer in before), *used}))
+
+
 def note(name: str, used: Sequence[str]) -> None:
     if _read(name) != list(used):
         files.write_json(_NOTES / f"{name}.json", {"format_version": 1, "layers": used})
@@ -37,7 +43,7 @@ def forget(name: str) -> None:
 
 
 def built() -> dict[str, list[str]]:
-    """Each with its last build's layers. Published files tell of builds that left no note."""
+    """Each with the layers of its builds. Published files tell of builds that left no note."""
     marks = ("reports/*/validation.json", "assets/*/manifest.json", "twins/*/genai_config.json")
     names = {path.parent.name for mark in marks for path in Path().glob(mark)}
     names |= {path.parent.name.rpartition("-")[0] for path in Path().glob("kits/*/run_kit.py")}

@@ -122,7 +122,9 @@ class Pinboard:
             return f"Its {min(changed)} is not as in {LOCK}. {fix}"
         if commit == UNRESOLVED and "checkpoint" in locked:  # drive/model reads as an id too
             return f"Its checkpoint was a folder, which is not there now. {fix}"
-        return f"{LOCK} has no commit for it. {fix}" if commit == UNRESOLVED else ""
+        if commit == UNRESOLVED or (now and entry not in self._lock.models):
+            return f"{LOCK} has no record of its inputs. {fix}"
+        return ""
 
     def settle(self, entry: str) -> None:
         """Hold `entry` to the lock file, or bring the lock file up to date."""

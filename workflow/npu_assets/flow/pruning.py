@@ -44,7 +44,7 @@ def doubts(config: Config, configfiles: Sequence[Path]) -> dict[str, str]:
         if name not in config.variants:
             found[name] = f"{name} was built here but is not in the config"
         elif missing := [layer for layer in used if layer not in given]:
-            found[name] = f"{name} was last built with {', '.join(missing)}"
+            found[name] = f"{name} was built with {', '.join(missing)}"
     return found
 
 

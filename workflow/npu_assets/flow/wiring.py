@@ -110,7 +110,7 @@ class Flow:
         if variant.name not in self._recipes:
             self._recipes[variant.name] = recipe_of(variant, self._pins)
             if self._run.is_building:
-                history.note(variant.name, self._layers)
+                history.add(variant.name, self._layers)
         return self._recipes[variant.name]
 
     @cached_property

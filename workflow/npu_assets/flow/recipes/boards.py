@@ -44,6 +44,10 @@ class BoardRecipe(Recipe):
 
     def _samples(self, setting: str, path: Path | None) -> Pinned | None:
         members = sample_files(path) if path and path.is_dir() else None
+        if members == []:
+            raise self.refusal(
+                f"{path} holds no .npy files and no images. Name a folder that does."
+            )
         return self.pin(setting, path, members, ["**/*"]) if path else None
 
     def _own(self, path: Path) -> None:

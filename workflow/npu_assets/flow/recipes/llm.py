@@ -12,7 +12,7 @@ from npu_assets.config.model_files import (
     SETTINGS,
     WEIGHTS,
     matching,
-    weight_files,
+    require_weights,
 )
 from npu_assets.config.runtime import Runtime
 from npu_assets.flow.pinned import Pinned
@@ -49,7 +49,7 @@ class LlmRecipe(Recipe):
                 f"the checkpoint '{checkpoint}' is neither a folder that holds config.json nor a"
                 " Hugging Face id such as owner/model. Correct `checkpoint`."
             )
-        shards = filter(Path.is_file, weight_files(folder) if weights else ())
+        shards = require_weights(folder) if weights else ()  # or the lock would take their absence
         read = {*matching(folder, SETTINGS), *shards}
         listed = matching(folder, (*NOTICES, *(WEIGHTS if weights else ())))
         whole = self.pin("checkpoint", folder, read.union(listed))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from npu_assets.base.errors import BuildError
-from npu_assets.config.model_files import INDEX, weight_files
+from npu_assets.config.model_files import INDEX, require_weights
 from npu_assets.llm.model.architecture import Decoder, read_decoder
 
 Floats = NDArray[np.float32]
@@ -58,8 +58,6 @@ def tensor_shapes(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...]]]:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     """Each read maps the file afresh, so that pages already used leave the process."""
-    if not path.is_file():
-        raise BuildError(f"The weight file {path} is missing. Download the checkpoint again.")
     try:
         with safe_open(path, framework="numpy") as file:
             yield file
@@ -67,13 +65,6 @@ def _opened(path: Path) -> Iterator[Any]:
         raise BuildError(
             f"The weight file {path} is truncated or corrupt ({error}). Download it again."
         ) from error
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if not (found := weight_files(folder))[0].exists():
-        fault = f"{folder} has neither model.safetensors nor {INDEX}."
-        raise BuildError(f"{fault} Use a checkpoint saved as safetensors.")
-    return [path for path in found if path.name != INDEX]
 
 
 class Weights:
@@ -84,7 +75,7 @@ class Weights:
         self.head = EMBEDDING if self.decoder.tied_embeddings else _HEAD
         self._files: dict[str, Path] = {}
         found = {}
-        for path in _weight_files(checkpoint):
+        for path in (path for path in require_weights(checkpoint) if path.name != INDEX):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a mapping)
                     tensor = file.get_slice(name)
