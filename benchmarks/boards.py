@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 
 from measure import REPOSITORY, Cost, measure, print_table, snakemake
 from npu_assets.base.onnx_graph import Builder
-from npu_assets.boards.litert.packages import site_of
+from npu_assets.fetch.environments import site_of
 
 Entry = dict[str, Any]
 

@@ -70,7 +70,15 @@ def _figures(folder: Path, config: dict[str, Any], layers: int, chip: str) -> st
     write_graphs(
         quantized=quantized, split=split, context_length=4096, prompt_window=128, output=graphs
     )
-    compile_part(graphs=graphs, part="part2_of_3", chip=find_chip(chip), output=binary)
+    compile_part(
+        graphs=[graphs],
+        split=split,
+        contexts=[4096],
+        prompt_window=128,
+        part="part2_of_3",
+        chip=find_chip(chip),
+        output=binary,
+    )
     compiled = parse_metadata(describe(binary), binary).graphs
     token, prompt = sorted(compiled, key=lambda graph: sum(x.nbytes for x in graph.outputs))
 

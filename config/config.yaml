@@ -10,6 +10,14 @@ models:
     context_length: 1024
     prompt_window: 64
 
+  smollm2_360m_phone: # for Genie on Android, which moves up through the contexts
+    source: local
+    checkpoint: HuggingFaceTB/SmolLM2-360M-Instruct
+    precision: w8a16
+    chip: 8-elite
+    context_length: [512, 1024, 4096]
+    prompt_window: 64
+
   qwen3_0_6b_local:
     source: local
     checkpoint: Qwen/Qwen3-0.6B

@@ -1,10 +1,18 @@
-# Context binaries of any source -> a staged ONNX Runtime GenAI bundle.
+# Context binaries of any source -> a staged bundle for ONNX Runtime GenAI and Genie.
 # It needs a folder of context binaries, the checkpoint's config and its tokenizer files.
 
 
 def binaries(entry):
     """The one place where the sources of language models meet."""
     return rules.gather if entry.source == "local" else rules.collect
+
+
+def for_genai(entry):
+    return "genai" in entry.runtimes and [rules.wrap, rules.cpu_stages, rules.genai_config]
+
+
+def for_genie(entry):
+    return "genie" in entry.runtimes and rules.genie_config
 
 
 def matched(entry):
@@ -88,15 +96,33 @@ rule genai_config:
         "--tokenizer {input.tokenizer:q} --stages {input.stages:q}"
 
 
+rule genie_config:
+    """Write genie_config.json, if Genie can run the binaries."""
+    input:
+        metadata=need(rules.inspect),
+        layout=need(rules.layout),
+        tokenizer=need(rules.tokenizer),
+        checkpoint=need(checkpoint_of),
+    output:
+        directory(f"build/genie_config/{FOR_CHIP}"),
+    log:
+        f"logs/genie_config/{FOR_CHIP}.log",
+    params:
+        settings("checkpoint chip runtime required=needs_genie"),
+    shell:
+        STEP + "genie.genie_config:write_config {params:q} --metadata {input.metadata:q} "
+        "--layout {input.layout:q} --tokenizer {input.tokenizer:q} "
+        "--checkpoint {input.checkpoint:q}"
+
+
 rule assemble:
     """Assemble the bundle, with its model card and manifest."""
     input:
         binaries=need(binaries),
         metadata=need(rules.inspect),
         layout=need(rules.layout),
-        wrappers=need(rules.wrap),
-        stages=need(rules.cpu_stages),
-        genai_config=need(rules.genai_config),
+        genai=need(for_genai),
+        genie=need(for_genie),
         tokenizer=need(rules.tokenizer),
         checkpoint=need(checkpoint_of, of="with_notices"),
     output:
@@ -108,7 +134,7 @@ rule assemble:
             "checkpoint=with_notices.checkpoint chip settings name=title source=provenance +tools"
         ),
     shell:
-        STEP + "genai.assemble:assemble {params:q} --binaries {input.binaries:q} "
-        "--metadata {input.metadata:q} --layout {input.layout:q} --wrappers {input.wrappers:q} "
-        "--stages {input.stages:q} --genai-config {input.genai_config:q} "
+        STEP + "runtimes.assemble:assemble {params:q} --binaries {input.binaries:q} "
+        "--metadata {input.metadata:q} --layout {input.layout:q} --genai {input.genai:q} "
+        "--genie {input.genie:q} "
         "--tokenizer {input.tokenizer:q} --checkpoint {input.checkpoint:q}"

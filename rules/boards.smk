@@ -35,6 +35,7 @@ rule compile_onnx:
     """Compile the model for the NPU."""
     input:
         prepared=need(rules.prepare_onnx),
+        environment=need(environment),
     output:
         directory(f"build/compile_onnx/{BOARD}"),
     log:
@@ -46,7 +47,8 @@ rule compile_onnx:
     params:
         settings("chip allow_cpu_fallback"),
     shell:
-        STEP + "boards.onnx.compile:compile_model {params:q} --prepared {input.prepared:q}"
+        STEP + "boards.onnx.compile:compile_model {params:q} --prepared {input.prepared:q} "
+        "--environment {input.environment:q}"
 
 
 rule compile_on_hub:
@@ -71,6 +73,7 @@ rule assemble_onnx:
     input:
         prepared=need(rules.prepare_onnx),
         compiled=need(compiled_onnx),
+        environment=need(environment),
         checkpoint=need(fetched),
     output:
         directory(f"build/assemble_onnx/{NAMED}"),
@@ -82,7 +85,8 @@ rule assemble_onnx:
         settings("label io embed provider_options +tools +readers", unkeyed="sdk"),
     shell:
         STEP + "boards.onnx.assemble:assemble {params:q} --prepared {input.prepared:q} "
-        "--compiled {input.compiled:q} --checkpoint {input.checkpoint:q}"
+        "--compiled {input.compiled:q} --checkpoint {input.checkpoint:q} "
+        "--environment {input.environment:q}"
 
 
 rule record_onnx:

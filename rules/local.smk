@@ -3,13 +3,15 @@
 
 QUANTIZED = "{model}-{precision}-ctx{context_length}-{key}"
 SHAPED = "{model}-{precision}-ctx{context_length}-window{prompt_window}-{key}"
+GRAPHS = "{model}-{precision}-ctx{graph_context}-window{prompt_window}-{key}"
 COMPILED = "{model}-{precision}-ctx{context_length}-window{prompt_window}-{chip}-{key}"
 
 
 def part_names(entry):
     at = glob_wildcards(rules.split.output[0], [flow.path(rules.split, entry)])._asdict()
     split = checkpoints.split.get(**{name: value for name, (value,) in at.items()})
-    return binary_names(split.output[0], entry.shared)
+    parts = count_parts(Path(split.output[0]))
+    return binaries_for(parts, entry.prompt_window, entry.contexts, shared=entry.shared)
 
 
 checkpoint split:
@@ -63,16 +65,16 @@ rule quantize:
 
 
 rule write_graphs:
-    """Write the prompt and token graphs of every part."""
+    """Write the prompt and token graphs of every part, for one context."""
     input:
         quantized=need(rules.quantize),
         split=need(rules.split),
     output:
-        directory(f"build/write_graphs/{SHAPED}"),
+        directory(f"build/write_graphs/{GRAPHS}"),
     log:
-        f"logs/write_graphs/{SHAPED}.log",
+        f"logs/write_graphs/{GRAPHS}.log",
     params:
-        settings("context_length prompt_window"),
+        settings("context_length=graph_context longest prompt_window"),
     shell:
         STEP + "llm.graphs.writer:write_graphs {params:q} --quantized {input.quantized:q} "
         "--split {input.split:q}"
@@ -81,7 +83,9 @@ rule write_graphs:
 rule compile:
     """Compile the graphs for the NPU."""
     input:
-        graphs=need(rules.write_graphs),
+        graphs=need(rules.write_graphs, of="for_each_context"),
+        split=need(rules.split),
+        environment=need(environment),
     output:
         f"build/compile/{COMPILED}/{{part}}.bin",
     log:
@@ -92,10 +96,10 @@ rule compile:
     resources:
         mem_mb=memory(700, graphs=8, largest="*.data"),
     params:
-        settings("chip"),
+        settings("chip contexts prompt_window"),
     shell:
         STEP + "llm.graphs.compile:compile_part {params:q} --graphs {input.graphs:q} "
-        "--part {wildcards.part:q}"
+        "--split {input.split:q} --environment {input.environment:q} --part {wildcards.part:q}"
 
 
 rule gather:

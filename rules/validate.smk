@@ -19,11 +19,13 @@ def recorded(entry):
 
 
 def checks(entry):
-    emulator = rules.check_emulator
     if entry.source in ("onnx", "litert"):
         emulator = rules.check_board
     elif entry.source == "local" and entry.brief:
         emulator = rules.check_first_layers
+    else:
+        by_runtime = {"genai": rules.check_emulator, "genie": rules.check_genie}
+        emulator = [by_runtime[runtime] for runtime in entry.runtimes]
     return [
         rules.check_structure,
         entry.source == "local" and "twin" not in entry.skipped and rules.check_twin,
@@ -41,7 +43,7 @@ rule check_structure:
     log:
         f"logs/check_structure/{NAMED}.log",
     params:
-        settings("max_memory_mb sdk +readers"),
+        settings("max_memory_mb sdk +readers +genie_script"),
     shell:
         STEP + "validate.structure_level:check_structure {params:q} --bundle {input.bundle:q}"
 
@@ -74,7 +76,7 @@ rule check_twin:
 
 
 rule check_emulator:
-    """Run every graph on Qualcomm's emulator."""
+    """Run every graph through GenAI on Qualcomm's emulator."""
     input:
         bundle=need(rules.assemble, of="trial"),
         expected=need(recorded),
@@ -93,12 +95,34 @@ rule check_emulator:
         "--expected {input.expected:q}"
 
 
+rule check_genie:
+    """Run every graph through Genie, on the emulator of the release that compiled it."""
+    input:
+        bundle=need(rules.assemble, of="trial"),
+        expected=need(recorded),
+        environment=need(lambda entry: entry.source == "local" and environment),
+    output:
+        f"build/check_genie/{FOR_CHIP}.json",
+    log:
+        f"logs/check_genie/{FOR_CHIP}.log",
+    benchmark:
+        f"logs/check_genie/{FOR_CHIP}.tsv"
+    resources:
+        mem_mb=memory(800, bundle=2),
+    params:
+        settings("scripts max_kl=max_emulator_kl shipped=ships_unshared"),
+    shell:
+        STEP + "validate.emulator_level:check_genie {params:q} --bundle {input.bundle:q} "
+        "--expected {input.expected:q} --environment {input.environment:q}"
+
+
 rule check_first_layers:
     """Run the first layers on Qualcomm's emulator."""
     input:
         graphs=need(rules.write_graphs),
         checkpoint=need(checkpoint_of),
         tokenizer=need(rules.tokenizer),
+        environment=need(environment),
     output:
         f"build/check_first_layers/{COMPILED}.json",
     log:
@@ -111,7 +135,8 @@ rule check_first_layers:
         settings("checkpoint chip min_sqnr_db=min_emulator_sqnr_db"),
     shell:
         STEP + "validate.parts:emulate_sample {params:q} --graphs {input.graphs:q} "
-        "--checkpoint {input.checkpoint:q} --tokenizer {input.tokenizer:q}"
+        "--checkpoint {input.checkpoint:q} --tokenizer {input.tokenizer:q} "
+        "--environment {input.environment:q}"
 
 
 rule check_board:

@@ -161,7 +161,7 @@ class Pipeline:
         }
 
 
-def _log_softmax(logits: Logits) -> NDArray[np.float64]:
+def log_softmax(logits: Logits) -> NDArray[np.float64]:
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
@@ -180,8 +180,8 @@ def agreement(wanted: Logits, got: Logits, prompt: int, max_kl: float) -> Check:
     """The first `prompt` rows come from the prompt graphs, and the rest from the token graphs."""
     if faults := logit_faults(got):
         return judged("agreement", faults, "")
-    twin = _log_softmax(wanted)
-    kl = (np.exp(twin) * (twin - _log_softmax(got))).sum(axis=1)
+    twin = log_softmax(wanted)
+    kl = (np.exp(twin) * (twin - log_softmax(got))).sum(axis=1)
     chosen = got.argmax(axis=1)
     regret = twin.max(axis=1) - twin[np.arange(len(twin)), chosen]
     metrics = {
@@ -240,7 +240,7 @@ def _second_turn(pipeline: Pipeline, max_kl: float) -> Check:
     tokens = (usable * _TURN_TOKENS)[:_TURN_TOKENS]
     pipeline.restart()
     pipeline.append(tokens)
-    at_once = _log_softmax(pipeline.logits())
+    at_once = log_softmax(pipeline.logits())
     pipeline.restart()
     pipeline.append(tokens[:3])
     pipeline.force(tokens[3])
@@ -254,7 +254,7 @@ def _second_turn(pipeline: Pipeline, max_kl: float) -> Check:
             "GenAI refuses a second turn, as it does with enable_htp_shared_memory_allocator."
             " Make a new generator for each turn, or turn that setting off.",
         )
-    kl = float((np.exp(at_once) * (at_once - _log_softmax(pipeline.logits()))).sum())
+    kl = float((np.exp(at_once) * (at_once - log_softmax(pipeline.logits()))).sum())
     limit = _ONE_ROW_ALLOWANCE * max_kl
     found = f"A second turn is KL {kl:.4f} from the same text as one prompt (limit {limit:g})."
     return judged("second_turn", [] if kl <= limit else [found], found, metrics={"kl": kl})

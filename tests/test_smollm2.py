@@ -13,6 +13,7 @@ def test_the_shipped_entry_builds_and_its_twin_talks(project, tmp_path):
     assert "smollm2_135m: verdict emulated-recompile" in output
     checks = {check["name"]: check for check in project.report("smollm2_135m")["checks"]}
     assert {check["status"] for check in checks.values()} == {"passed"}
+    assert checks["agreement"]["evidence"] == checks["genie_agreement"]["evidence"]
     assert checks["quality"]["metrics"]["positions"] >= 512
     config = json.loads((project / "assets/smollm2_135m/genai_config.json").read_text())["model"]
     assert config["eos_token_id"] == [2] and config["context_length"] == 1024
@@ -23,12 +24,15 @@ def test_the_shipped_entry_builds_and_its_twin_talks(project, tmp_path):
 
 
 @pytest.mark.opt_in("smollm2")
-def test_the_unshared_bundle_talks_on_the_emulator_from_another_folder(project, tmp_path):
+@pytest.mark.parametrize("runtime", ["genai", "genie"])
+def test_the_unshared_bundle_talks_on_the_emulator_from_another_folder(project, tmp_path, runtime):
     unchecked = {"twin": False, "emulator": False}
     project.configure({"smollm2_135m": {"weight_sharing": False, "validation": unchecked}})
     project.build("assets/smollm2_135m", timeout=3600)
     bundle = shutil.move(project / "assets/smollm2_135m", tmp_path / "elsewhere")
     shutil.rmtree(project / "build")
-    output = project.cli("chat", bundle, *QUESTIONS, "--max-tokens", 9, timeout=3600)
+    output = project.cli(
+        "chat", bundle, *QUESTIONS, "--max-tokens=9", "--runtime", runtime, timeout=3600
+    )
     first, second = output.splitlines()[-2:]
     assert "Paris" in first and "Rome" in second, output

@@ -6,8 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from npu_assets.boards.litert import packages
-from npu_assets.devices.running import SCRIPTS, load_script, run_here
+from npu_assets.base.scripts import SCRIPTS, load_script
+from npu_assets.devices.running import run_here
+from npu_assets.fetch.environments import site_of
 from support import device_rig
 from support.board_rig import CNN, LITE, write_cnn, write_inputs
 from support.projects import Project, hashes
@@ -45,7 +46,7 @@ def test_both_kinds_rebuild_to_the_same_bytes_and_validate_over_ssh(boards, lite
     write_inputs(project.folder, litert)
     (tmp_path / "sshd").mkdir()
     with device_rig.sshd(tmp_path / "sshd") as board:
-        board["env"] = {"PYTHONPATH": str(packages.site_of(litert))}
+        board["env"] = {"PYTHONPATH": str(site_of(litert))}
         entries = {"cnn": {**CNN, "devices": "board"}, "lite": {**LITE, "devices": "board"}}
         project.configure(entries, devices={"board": board})
         project.build("assets/cnn", "assets/lite", env={"XDG_CACHE_HOME": str(tmp_path)})
@@ -62,7 +63,7 @@ def test_both_kinds_rebuild_to_the_same_bytes_and_validate_over_ssh(boards, lite
 
 
 def test_each_delegates_latency_is_side_by_side_in_the_report(bench, litert):
-    startup = DISGUISE.format(site=str(packages.site_of(litert)))
+    startup = DISGUISE.format(site=str(site_of(litert)))
     python = device_rig.far_python(bench / "board", startup, arm=True)
     board = {"transport": "local", "python": python, "performance_modes": ["burst", "balanced"]}
     validation = {"delegates": DELEGATES, "emulator": False}
@@ -101,7 +102,7 @@ def test_a_delegate_gets_its_options_and_fails_if_it_is_idle_or_absent(boards, l
         "gpu_delegate": str(tmp_path / "absent.so"),
         "qnn_delegate": str(library),
         "qnn_options": {"log_level": "1"},
-        "litert_folder": str(packages.site_of(litert)),
+        "litert_folder": str(site_of(litert)),
     }
     (tmp_path / "settings.json").write_text(json.dumps(settings))
     command = [sys.executable, "-B", SCRIPTS / "check_board.py", boards / "assets/lite"]

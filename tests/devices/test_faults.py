@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 from npu_assets.base import files
+from npu_assets.base.scripts import load_script
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.config.validation import Answer
 from npu_assets.devices import walk
 from npu_assets.devices.cases import Case, read_recording, write_recording
-from npu_assets.devices.running import load_script
 from npu_assets.qnn.metadata import Graph, Tensor
 from npu_assets.validate import emulator_level
 from support.device_rig import altered, by_name, failures, graphs_of, spoil_weights

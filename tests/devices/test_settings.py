@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_assets.base.errors import BuildError
+from npu_assets.base.scripts import load_script
 from npu_assets.bundle.manifest import Target
 from npu_assets.config.chips import find_chip
 from npu_assets.config.load import load_config
 from npu_assets.config.runtime import PerformanceMode
 from npu_assets.devices.advice import with_advice
 from npu_assets.devices.readiness import Facts, chips_named, readiness
-from npu_assets.devices.running import load_script
 from support.projects import TOY
 
 

@@ -63,7 +63,7 @@ def test_an_input_counts_by_content_not_by_name_or_time(rebuilt):
         ("config/chips.yaml", "\nx-elite:", "\n# A remark.\nx-elite:", set()),
         ("llm/quantize/quantizer.py", '"Quantising"', '"Rounding"', set()),
         ("llm/quantize/rounding.py", "\nimport numpy", "\nprint()\nimport numpy", HEAVY),
-        ("genai/assemble.README.md.j2", "Licence", "Terms", {"check_emulator"}),
+        ("runtimes/card.README.md.j2", "Licence", "Terms", {"check_emulator"}),
         ("../../scripts/device_agent.py", "\nimport json", "\n# A remark.\nimport json", set()),
         ("report/page.css", "{", "{ top: 0;", set()),
     ],
@@ -117,7 +117,7 @@ def test_paths_can_be_read_and_slow_rules_are_timed(built):
     part = "toy-w8a16-ctx64-window8-x-elite-*"
     for pattern in (f"build/compile/{part}/part2_of_3.bin", f"logs/compile/{part}.part2_of_3.tsv"):
         assert len(list(built.folder.glob(pattern))) == 1
-    names = [path.name for top in ("build", "logs") for path in (built / top).glob("*/[!.]*")]
+    names = [path.name for top in ("build", "logs") for path in (built / top).glob("[!.]*/[!.]*")]
     assert all(re.match("toy-|plain-", name) for name in names)
 
 

@@ -63,7 +63,9 @@ def test_exports_and_adopted_jobs_are_taken_up(first_release, service, built, pr
     assert service.requests == []
     project.cli("prune")
     assert not rules_in(project.build("assets/m", "assets/adopted"))
-    assert not [path for path in project.folder.glob("build/*/[0-9a-f]*") if "-" not in path.name]
+    assert not [
+        path for path in project.folder.glob("build/[!.]*/[0-9a-f]*") if "-" not in path.name
+    ]
 
 
 def test_a_compile_on_ai_hub_is_taken_up(first_release, service, project):

@@ -9,10 +9,11 @@ import pytest
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import read_manifest
+from npu_assets.config.chips import find_chip
 from npu_assets.config.runtime import Runtime
-from npu_assets.genai.assemble import write_card
 from npu_assets.genai.genai_config import CONFIG, write_config
 from npu_assets.llm.layout import read_layout
+from npu_assets.runtimes.card import write_card
 from support.device_rig import AWKWARD, altered, by_name, failures
 from support.projects import TOY, Project, rules_in
 
@@ -50,7 +51,7 @@ def configured(built, tmp_path):
             )
             manifest.settings["runtime"] = runtime.model_dump()
             manifest.source["checkpoint"] = f"{AWKWARD}|\n# x"
-            write_card(bundle, manifest, built / "toy")
+            write_card(bundle, manifest, find_chip("x-elite"), built / "toy")
         return bundle
 
     return make

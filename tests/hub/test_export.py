@@ -85,6 +85,17 @@ def test_jobs_that_missed_the_journal_are_found_on_the_service(service, wanted):
     assert service.counts == (4, 2)
 
 
+def test_an_export_is_whole_only_with_every_context(service, wanted, monkeypatch):
+    several = wanted.model_copy(update={"context_length": (512, 4096)})
+    assert "512,4096" in several.arguments(Path()) and several.journal != wanted.journal
+    monkeypatch.setenv("STOP_AFTER_JOBS", "4")
+    with pytest.raises(BuildError, match="4 of 8 compile jobs"):
+        export(several)
+    monkeypatch.setenv("STOP_AFTER_JOBS", "8")
+    assert export(several).keys() == WHOLE.keys()
+    assert service.counts == (12, 2)
+
+
 def test_too_little_to_resume_is_said_and_exported_again(service, wanted, monkeypatch, capfd):
     monkeypatch.setenv("STOP_AFTER_JOBS", "3")
     with pytest.raises(BuildError, match=r"(?s)IndexError.*3 of 4 compile jobs.*too little"):

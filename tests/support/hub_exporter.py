@@ -13,6 +13,7 @@ import json
 import os
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import qai_hub as hub
@@ -52,9 +53,9 @@ def main():
     source.write_bytes(b"weights")
     uploads = {part: hub.upload_model(str(source)) for part in parts}
     compiles = {part: [] for part in parts}
-    for part, place in parts.items():
+    for context, (part, place) in product(args.context_lengths.split(","), parts.items()):
         for window in map(int, args.sequence_lengths.split(",")):
-            graph = f"{'token' if window == 1 else 'prompt'}_ar{window}_cl{args.context_lengths}"
+            graph = f"{'token' if window == 1 else 'prompt'}_ar{window}_cl{context}"
             print(f"Optimizing model {part} to run on-device")
             job = hub.submit_compile_job(
                 model=uploads[part],

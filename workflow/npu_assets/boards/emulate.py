@@ -6,10 +6,10 @@ from typing import Any
 
 from onnxruntime_qnn.build_and_package_info import qnn_version
 
-from npu_assets.boards.litert import packages
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.results import not_run, write_checks
 from npu_assets.devices.running import run_here
+from npu_assets.fetch.environments import ahead, site_of
 
 LEVEL = "emulator"
 
@@ -39,6 +39,7 @@ def check(
     if reason := obstacle(manifest):
         write_checks(output, [not_run(LEVEL, LEVEL, f"{reason} Only a device can confirm it.")])
         return
-    if environment:
-        settings = {**settings, "litert_folder": str(packages.site_of(environment))}
-    write_checks(output, run_here(scripts[0], bundle, recorded, settings, output.parent))
+    if environment and manifest.kind == "litert":
+        settings = {**settings, "litert_folder": str(site_of(environment))}
+    env = ahead(environment) if manifest.kind == "onnx" else {}  # the compiler's own release
+    write_checks(output, run_here(scripts[0], bundle, recorded, settings, output.parent, env=env))

@@ -38,7 +38,10 @@ def _cell(value: object) -> str:
 def render(template: Path, folder: Path, manifest: Manifest, **values: object) -> None:
     """Write `<module>.<name>.j2` as `folder/<name>`. The rest of the bundle is there already."""
     jinja = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+        loader=jinja2.FileSystemLoader(template.parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
     )
     jinja.filters |= {"cell": _cell, "quote": shlex.quote}
     text = jinja.from_string(template.read_text("utf-8")).render(

@@ -52,6 +52,11 @@ class Manifest(BaseModel):
     """Facts for whoever loads the bundle; they depend on `kind`."""
     files: dict[str, FileRecord] = Field(default_factory=dict)
 
+    @property
+    def runtimes(self) -> list[str]:
+        """Those that run a language model. The first bundles were all for GenAI alone."""
+        return list(self.model.get("runtimes", ["genai"])) if self.kind == "llm" else []
+
 
 def tool_versions(packages: Iterable[str]) -> dict[str, str]:
     return {"npu-assets": __version__, **{name: metadata.version(name) for name in packages}}

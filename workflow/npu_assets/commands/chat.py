@@ -1,18 +1,28 @@
 """Talk to a twin or a bundle."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
+from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import CrashError, isolated
+from npu_assets.config.entry import RuntimeName
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, help="such as twins/NAME or assets/NAME")
     parser.add_argument(
         "--prompt", action="append", help="answer this and leave; repeat it for further turns"
+    )
+    parser.add_argument(
+        "--runtime",
+        type=str.lower,
+        choices=get_args(RuntimeName),
+        help="by default, GenAI if it can",
     )
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--max-tokens", type=int, default=256, help="the longest reply")
@@ -29,23 +39,34 @@ def _typed(fd: int) -> Iterator[str]:
                 yield line.strip()
 
 
-def _talk(folder: Path, prompts: list[str] | None, system: str | None, max_tokens: int) -> None:
-    from npu_assets.genai.chat import Chat
-    from npu_assets.genai.generation import Model
+def _talk(args: argparse.Namespace) -> None:
+    from npu_assets.runtimes.table import RUNTIMES
 
-    chat = Chat(Model(folder), system)
+    present = (
+        name for name, runtime in RUNTIMES.items() if (args.folder / runtime.config).exists()
+    )
+    runtime = RUNTIMES[args.runtime or next(present, "genai")]
+    if not (args.folder / runtime.config).is_file():
+        raise BuildError(
+            f"{args.folder} has no {runtime.config}. Name a language model's bundle that is for"
+            f" {runtime.title}; its README says so. Twins are for GenAI."
+        )
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)  # Qualcomm's libraries print their own messages there
+    chat, prompts, max_tokens = runtime.chat(args.folder, args.system), args.prompt, args.max_tokens
     for prompt in prompts or _typed(0):
         for piece in chat.reply(prompt, max_tokens):
             print(piece, end="", flush=True)
         print()
         if chat.is_full:
-            print(
-                f"[stopped: the context of {chat.model.capacity} tokens is full]", file=sys.stderr
-            )
+            print(f"[stopped: the context of {chat.capacity} tokens is full]", file=sys.stderr)
 
 
 def run(args: argparse.Namespace) -> int:
-    talk = partial(_talk, args.folder, args.prompt, args.system, args.max_tokens)
+    if args.max_tokens < 1:
+        raise BuildError("--max-tokens must be at least 1.")
+    names = ("folder", "runtime", "prompt", "system", "max_tokens")
+    talk = partial(_talk, argparse.Namespace(**{name: getattr(args, name) for name in names}))
     try:
         isolated(talk, f"Running {args.folder}")
     except CrashError as error:

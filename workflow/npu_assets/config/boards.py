@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from npu_assets.base.resources import ROOT
+from npu_assets.config.compilers import CompilerRelease
 from npu_assets.config.entry import Entry
 from npu_assets.config.fields import AnyCase, OneOrMore, Settings, Text, UserPath, fault_at
 from npu_assets.config.validation import Validation
@@ -129,6 +130,8 @@ class OnnxEntry(BoardEntry):
     """Put the context binary inside model_ctx.onnx too, so that it needs no other file."""
     compiler: Annotated[Literal["builtin", "qairt", "hub"], AnyCase] = "builtin"
     """`qairt` runs the SDK at `qnn_sdk_root`; `hub` compiles on Qualcomm AI Hub."""
+    qairt_version: CompilerRelease | None = None
+    """An older release of the built-in compiler, for an older runtime."""
     qairt_route: Annotated[Literal["dlc", "library"], AnyCase] = "dlc"
     """What the SDK makes the context binary from: a DLC file, or a model library."""
     qairt_python: UserPath | None = None
@@ -142,6 +145,12 @@ class OnnxEntry(BoardEntry):
             raise fault_at(
                 "allow_cpu_fallback",
                 f"`compiler: {self.compiler}` compiles whole models only. Use `compiler: builtin`.",
+            )
+        if self.compiler != "builtin" and self.qairt_version:
+            raise fault_at(
+                "qairt_version",
+                "`qairt_version` is for the built-in compiler. An SDK has its own release, and AI"
+                " Hub takes one in `hub_options`.",
             )
         if self.compiler == "qairt" and self.ranges:
             raise fault_at("ranges", "The SDK calibrates by itself. Give it `calibration` instead.")

@@ -2,12 +2,21 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from npu_assets.config.chips import Chip, find_chip
-from npu_assets.config.fields import ChipName, Name, OneOrMore, Settings, Text, fault_at, host_path
+from npu_assets.config.fields import (
+    AnyCase,
+    ChipName,
+    Name,
+    OneOrMore,
+    Settings,
+    Text,
+    fault_at,
+    host_path,
+)
 from npu_assets.config.runtime import Runtime
 from npu_assets.config.validation import LlmValidation, Validation
 
@@ -15,6 +24,23 @@ MAX_CONTEXT = 131_072
 
 Checkpoint = Annotated[Text, AfterValidator(lambda text: str(host_path(text)))]
 ContextLength = Annotated[int, Field(ge=8, le=MAX_CONTEXT)]
+RuntimeName = Literal["genai", "genie"]
+_MOST_CONTEXTS = 8
+
+
+def _as_list(value: object) -> object:
+    """A list may also be typed as 512, 1024."""
+    if isinstance(value, str) and ", " in value:
+        return value.split(", ")
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Contexts = Annotated[
+    tuple[ContextLength, ...],
+    Field(min_length=1, max_length=_MOST_CONTEXTS),
+    BeforeValidator(_as_list, json_schema_input_type=ContextLength | list[ContextLength]),
+    AfterValidator(lambda contexts: tuple(sorted(set(contexts)))),
+]
 
 
 def is_hub_id(checkpoint: str) -> bool:
@@ -48,4 +74,9 @@ class LlmEntry(Entry):
     """A Hugging Face id or a folder."""
     revision: Text | None = None
     """A branch, tag or commit of the Hugging Face checkpoint."""
+    runtimes: (
+        Annotated[tuple[Annotated[RuntimeName, AnyCase], ...], Field(min_length=1), OneOrMore]
+        | None
+    ) = None
+    """What must be able to run the bundle. The default is each that can."""
     validation: LlmValidation = LlmValidation()

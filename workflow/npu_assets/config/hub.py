@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from npu_assets.base.errors import did_you_mean
-from npu_assets.config.entry import ContextLength, LlmEntry, require_two_windows
+from npu_assets.config.entry import ContextLength, Contexts, LlmEntry, require_two_windows
 from npu_assets.config.fields import AnyCase, OneOrMore, Text, UserPath, fault_at, host_path
 from npu_assets.config.hub_models import HubModel, hub_models
 
@@ -73,8 +73,9 @@ class _HubEntry(LlmEntry):
 
 class HubExportEntry(_HubEntry):
     source: Literal["hub_export"]
-    context_length: ContextLength = 4096
-    """The context that is compiled in: the tokens that a conversation can hold."""
+    context_length: Contexts = (4096,)
+    """The context that is compiled in: the tokens that a conversation can hold. Of a list,
+    Genie moves up through all, and GenAI takes the longest."""
     prompt_window: int = Field(default=128, ge=2, le=4096)
     """Tokens that the prompt graph takes at once."""
     qairt_version: QairtVersion | None = None
@@ -109,7 +110,7 @@ class HubExportEntry(_HubEntry):
         if not self.tokenizer_source:
             raise fault_at("hub_model", f"Set `checkpoint` for {self.hub_model}'s tokenizer.")
         if not self.hub_jobs:
-            require_two_windows(self.context_length, self.prompt_window)
+            require_two_windows(self.context_length[0], self.prompt_window)
         if self.hub_jobs and len(self.chips) > 1:
             raise fault_at("hub_jobs", "Jobs are for one chip. Give each chip its own entry.")
         for chip in () if self.hub_jobs else self.chips:

@@ -5,9 +5,17 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from npu_assets.config.chips import OLDEST_SHARING_HEXAGON, Chip
-from npu_assets.config.entry import Checkpoint, ContextLength, LlmEntry, require_two_windows
+from npu_assets.config.compilers import WITHOUT_BLOCK_SCALES, CompilerRelease
+from npu_assets.config.entry import (
+    Checkpoint,
+    Contexts,
+    LlmEntry,
+    require_two_windows,
+)
 from npu_assets.config.fields import AnyCase, UserPath, fault_at
 from npu_assets.config.validation import LlmValidation
+
+_OLDEST_BLOCK_SCALES_HEXAGON = 69
 
 
 class LocalValidation(LlmValidation):
@@ -25,8 +33,9 @@ class LocalEntry(LlmEntry):
     """A Hugging Face id or a folder."""
     precision: Annotated[Literal["w8a16", "w4a16"], AnyCase] = "w8a16"
     """Bits for weights and for activations."""
-    context_length: ContextLength = 1024
-    """The context that is compiled in: the tokens that a conversation can hold."""
+    context_length: Contexts = (1024,)
+    """The context that is compiled in: the tokens that a conversation can hold. Of a list,
+    Genie moves up through all, and GenAI takes the longest."""
     prompt_window: int = Field(default=64, ge=2, le=4096)
     """Tokens that the prompt graph takes at once."""
     weight_sharing: bool | None = None
@@ -37,15 +46,26 @@ class LocalEntry(LlmEntry):
     """The most tokens to calibrate on. Time grows with it, and memory does not."""
     layers_per_part: int | None = Field(default=None, ge=1)
     """The most layers in one context binary. The default compiles in about 3 GB of memory."""
+    qairt_version: CompilerRelease | None = None
+    """An older compiler's release, for an older runtime. The default is the installed one."""
     validation: LocalValidation = LocalValidation()
 
     def shares_weights(self, chip: Chip) -> bool:
         return chip.can_share_weights if self.weight_sharing is None else self.weight_sharing
 
+    def has_block_scales(self, chip: Chip) -> bool:
+        return self.precision == "w4a16" and chip.hexagon >= _OLDEST_BLOCK_SCALES_HEXAGON
+
     @model_validator(mode="after")
     def _possible(self) -> Self:
-        require_two_windows(self.context_length, self.prompt_window)
+        require_two_windows(self.context_length[0], self.prompt_window)
         for chip in self.chips:
+            if self.has_block_scales(chip) and self.qairt_version in WITHOUT_BLOCK_SCALES:
+                raise fault_at(
+                    "qairt_version",
+                    f"QAIRT {self.qairt_version} compiles the block scales of w4a16 wrongly. Use a"
+                    " later release, or `precision: w8a16`.",
+                )
             if self.weight_sharing and not chip.can_share_weights:
                 raise fault_at(
                     "weight_sharing",

@@ -12,6 +12,7 @@ from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.devices.running import command
 
 REPLAY_SCRIPT = "check_replay.py"
+LLM_SCRIPTS = {"genai": "check_llm.py", "genie": "check_genie.py"}
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,11 @@ class Job:
 
     @property
     def commands(self) -> list[list[str]]:
-        own = command(self.scripts[0].name, "bundle", "recorded" if self.recorded else None)
-        return [own, command(REPLAY_SCRIPT, "bundle", "replay")] if self.replay else [own]
+        names = [self.scripts[0].name]
+        if self.manifest.kind == "llm":
+            names = [LLM_SCRIPTS[runtime] for runtime in self.manifest.runtimes]
+        own = [command(name, "bundle", "recorded" if self.recorded else None) for name in names]
+        return [*own, command(REPLAY_SCRIPT, "bundle", "replay")] if self.replay else own
 
     def describe(self) -> dict[str, Any]:
         """All that decides whether the job passes."""

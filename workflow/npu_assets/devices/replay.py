@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from npu_assets.base.errors import BuildError
+from npu_assets.base.scripts import load_script
 from npu_assets.devices.cases import RunGraph, Tensors
 from npu_assets.devices.job import Job
-from npu_assets.devices.running import Run, load_script
+from npu_assets.devices.running import Run
 from npu_assets.devices.walk import PROMPT, walk
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.divergence import kl_divergence

@@ -1,21 +1,18 @@
 """Running the standalone check scripts, and reading what they report."""
 
-import importlib.util
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from npu_assets.base.isolation import describe_exit
-from npu_assets.base.resources import ROOT
+from npu_assets.base.scripts import SCRIPTS, load_script
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.config.validation import Evidence
 from npu_assets.devices.advice import with_advice
 
-SCRIPTS = ROOT / "scripts"
 AGENT = SCRIPTS / "device_agent.py"
 _LAST_LINES, _LONGEST_QUOTE = 3, 600
 
@@ -38,17 +35,6 @@ class Run(BaseModel):
     finished: bool = True
     checks: list[Finding]
     log: str = ""
-
-
-def load_script(name: str) -> ModuleType:
-    """Import a file of scripts/, which is outside the package because it travels alone."""
-    for needed in ("device_support", name):
-        if needed not in sys.modules:
-            spec = importlib.util.spec_from_file_location(needed, SCRIPTS / f"{needed}.py")
-            assert spec and spec.loader
-            sys.modules[needed] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[needed])
-    return sys.modules[name]
 
 
 def last_words(log: str) -> str:
@@ -109,9 +95,11 @@ def run_here(
     scratch: Path,
     evidence: Evidence = "emulated",
     timeout: float | None = None,
+    env: Mapping[str, str] | None = None,
 ) -> list[Check]:
     """The emulator level: a device's script, on this host, with the files where they are."""
     words = command(str(script), str(bundle.resolve()), recorded and recorded.resolve())
-    run = load_script(AGENT.stem).run_script(scratch, [*words, "--emulator"], settings, timeout, {})
+    words.append("--emulator")
+    run = load_script(AGENT.stem).run_script(scratch, words, settings, timeout, dict(env or {}))
     checks = checks_of(Run.model_validate(run), "emulator", evidence)
     return [check for check in checks if check.name != "speed"]

@@ -63,15 +63,19 @@ def _past(tensor: Tensor, earlier: Tensors) -> NDArray[Any]:
     return past
 
 
-def walk(bundle: Path, run: Callable[[Stage, Tensors], Tensors]) -> Iterator[Case]:
+def walk(
+    bundle: Path, run: Callable[[Stage, Tensors], Tensors], cpu_stages: Path | None = None
+) -> Iterator[Case]:
+    """`cpu_stages` is a folder with GenAI's, for a bundle that may lack them."""
     manifest = read_manifest(bundle)
     names = [name for name in manifest.files if name.endswith(".bin")]
     binaries = {name: read_metadata((bundle / name).with_suffix(".json")) for name in names}
     layout = arrange(binaries, manifest.model["context_length"])
-    prompt = (Tokenizer(bundle).ask(PROMPT) * layout.window)[-layout.window :]
+    cpu_stages = cpu_stages or bundle
+    prompt = (Tokenizer(cpu_stages).ask(PROMPT) * layout.window)[-layout.window :]
     earlier: Tensors = {}
     for chain, appends in ((layout.prompt, [prompt]), (layout.token, [prompt[:-1], prompt[-1:]])):
-        values = _positions(bundle, layout, *appends)
+        values = _positions(cpu_stages, layout, *appends)
         for stage in chain:
             inputs = {
                 t.name: _past(t, earlier) if CACHE.fullmatch(t.name) else values[t.name]
@@ -115,4 +119,4 @@ def record(*, bundle: Path, twin: Path, min_sqnr_db: float, output: Path) -> Non
             _bare_graph(twin / pipeline[stage.name]["filename"], stage), inputs, twin
         )
 
-    write_recording(output, walk(bundle, run), min_sqnr_db, by_row=True)
+    write_recording(output, walk(bundle, run, twin), min_sqnr_db, by_row=True)

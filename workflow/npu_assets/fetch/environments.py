@@ -2,6 +2,8 @@
 
 import os
 import sys
+import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -15,6 +17,24 @@ _REINSTALL = "Install npu-assets again."
 
 def python_of(environment: Path) -> Path:
     return environment.absolute() / "bin" / "python"
+
+
+def site_of(environment: Path) -> Path:
+    base = str(environment.absolute())
+    return Path(sysconfig.get_path("purelib", "venv", {"base": base, "platbase": base}))
+
+
+def versions_in(environment: Path) -> dict[str, str]:
+    found = metadata.distributions(path=[str(site_of(environment))])
+    return dict(sorted((package.name.replace("_", "-"), package.version) for package in found))
+
+
+def ahead(environment: Path | None) -> dict[str, str]:
+    """Variables that make a child of this Python take the environment's packages before its own."""
+    if not environment:
+        return {}
+    paths = (str(site_of(environment)), os.environ.get("PYTHONPATH"))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def variables_for(environment: Path) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """A conversation with a twin or a bundle."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.genai.generation import Model
@@ -10,7 +11,7 @@ from npu_assets.llm.chat_template import Message
 
 class Chat:
     def __init__(self, model: Model, system: str | None = None) -> None:
-        self.model = model
+        self.model, self.capacity = model, model.capacity
         self._tokenizer = Tokenizer(model.folder, dated=True)
         self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self._session = model.start()
@@ -40,3 +41,7 @@ class Chat:
             yield (piece := stream.decode(token))
             text += piece
         self._messages = [*messages, {"role": "assistant", "content": text}]
+
+
+def start(folder: Path, system: str | None) -> Chat:
+    return Chat(Model(folder), system)

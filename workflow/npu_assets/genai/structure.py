@@ -1,4 +1,4 @@
-"""Structure checks on a language model's bundle."""
+"""Structure checks on the files with which GenAI runs a bundle."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,18 +10,13 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check, judged, not_run
-from npu_assets.genai.cache import cache_bytes
 from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genai.text_fidelity import fidelity_checks
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.chat_template import Conversation
-from npu_assets.llm.fit import link_faults
-from npu_assets.llm.layout import Layout, arrange
+from npu_assets.llm.layout import Layout
 from npu_assets.qnn.binary_checks import (
     LEVEL,
-    binary_checks,
-    memory_check,
-    read_back,
     wrapper_faults,
 )
 from npu_assets.qnn.readback import Binaries
@@ -81,14 +76,9 @@ def _chat_check(tokenizer: Tokenizer, eos: list[int]) -> Check:
     return judged("chat_template", LEVEL, faults, "GenAI renders it, and a turn ends in an EOS.")
 
 
-def llm_checks(
-    bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
+def genai_checks(
+    bundle: Path, manifest: Manifest, layout: Layout, binaries: Binaries
 ) -> Iterator[Check]:
-    binaries = read_back(bundle, (name for name in manifest.files if name.endswith(".bin")), sdk)
-    yield from binary_checks(bundle, manifest, binaries)
-    layout = arrange(binaries, manifest.model.get("context_length"))
-    success = "Type, shape, scale and offset agree across every link and cache pair."
-    yield judged("links", LEVEL, link_faults(layout), success)
     try:
         model = files.read_json(bundle / CONFIG)["model"]
         pipeline, eos = model["decoder"]["pipeline"][0], model["eos_token_id"]
@@ -101,4 +91,3 @@ def llm_checks(
     tokenizer = Tokenizer(bundle, dated=True)
     yield _chat_check(tokenizer, eos)
     yield from fidelity_checks(tokenizer, strict=not is_first_format)  # those passed without them
-    yield memory_check(bundle, manifest, binaries, cache_bytes(layout), max_memory_mb)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from qai_hub import CompileJob, LinkJob, SourceModelType
@@ -18,9 +19,9 @@ from npu_assets.hub.request import Request
 from npu_assets.hub.resume import Submitted
 
 
-def _journalled(hub: Hub, journal: Journal) -> Submitted:
+def _journalled(hub: Hub, journal: Journal, contexts: Collection[int] = ()) -> Submitted:
     try:
-        return Submitted(hub, journal)
+        return Submitted(hub, journal, contexts)
     except BuildError as error:
         if "could not be found" not in str(error):
             raise
@@ -51,7 +52,7 @@ def export(
 ) -> None:
     """Take up the journalled jobs if they are a whole export; otherwise run the exporter."""
     hub, journal = Hub(), Journal(request.journal)
-    submitted = _journalled(hub, journal)
+    submitted = _journalled(hub, journal, request.contexts)
     if submitted.is_whole:
         progress.say(f"  taking up the jobs in {journal.path}; delete it to export afresh")
     else:
@@ -69,7 +70,7 @@ def export(
             folder.rename(output)
             return
         failure = failure or "The exporter wrote no context binary."
-        submitted = _journalled(hub, journal)
+        submitted = _journalled(hub, journal, request.contexts)
         if not submitted.is_whole:
             raise BuildError(
                 f"{failure}\nIt had submitted {submitted}, which is too little to resume from, so"

@@ -16,11 +16,17 @@ class Request(BaseModel):
 
     hub_model: str
     device: str
-    context_length: int
+    context_length: int | tuple[int, ...]
+    """One context is a number, as in the names of all journals that have only one."""
     prompt_window: int
     qairt_version: str | None
     exporter: tuple[str, ...]
     """The user's command, or the locked exporter's name and release."""
+
+    @property
+    def contexts(self) -> tuple[int, ...]:
+        given = self.context_length
+        return (given,) if isinstance(given, int) else given
 
     @property
     def journal(self) -> Path:
@@ -32,7 +38,7 @@ class Request(BaseModel):
             "checkpoint": "DEFAULT_W4A16",  # Llama 3.2 1B would default to float activations
             "runtime": "geniex_qairt",
             "device": self.device,
-            "context-lengths": self.context_length,
+            "context-lengths": ",".join(map(str, self.contexts)),
             "sequence-lengths": f"{self.prompt_window},1",
             "output-dir": folder,
         }

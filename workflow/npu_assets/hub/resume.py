@@ -1,31 +1,21 @@
 """Finishing an export from its jobs: wait for the compiles, link each part, and download."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from qai_hub import CompileJob, LinkJob
 
 from npu_assets.hub.client import Hub, Job, Model
 from npu_assets.hub.journal import Journal
+from npu_assets.qnn.graph_names import GraphName
 
 
-class _Graph(NamedTuple):
-    part: int
-    parts: int
-    window: int
-    context: int
-
-
-def _graph_of(job: Job) -> _Graph | None:
+def _graph_of(job: Job) -> GraphName | None:
     """The graph that a compile job makes, as its options name it."""
-    found = re.search(r"ar(\d+)_cl(\d+)_(\d+)_of_(\d+)", job.options)
-    if not (found and isinstance(job, CompileJob)):
-        return None
-    window, context, part, parts = map(int, found.groups())
-    return _Graph(part, parts, window, context)
+    names = filter(None, map(GraphName.parse, re.split(r"\W+", job.options)))
+    return next(names, None) if isinstance(job, CompileJob) else None
 
 
 def _qairt_option(job: Job) -> str:
@@ -36,7 +26,7 @@ def _qairt_option(job: Job) -> str:
 def _export_of(job: Job) -> object:
     """What all the compile jobs of one export have in common."""
     graph, model = _graph_of(job), re.sub(r"_part_?\d+_of_\d+.*", "", job.name)
-    return model, job.device.name, _qairt_option(job), graph and (graph.parts, graph.context)
+    return model, job.device.name, _qairt_option(job), graph and graph.parts
 
 
 class Submitted:
@@ -45,15 +35,17 @@ class Submitted:
     The list covers the moment between a job's submission and its entry in the journal.
     """
 
-    def __init__(self, hub: Hub, journal: Journal) -> None:
+    def __init__(self, hub: Hub, journal: Journal, contexts: Collection[int] = ()) -> None:
         self._hub, self._journal = hub, journal
         self._jobs = [hub.job(job_id) for job_id in journal.record.jobs.values()]
         self._compiles = {graph: job for job in self._jobs if (graph := _graph_of(job))}
+        self._contexts = {*contexts, *(graph.context for graph in self._compiles)}
         if self._compiles and not self.is_whole:
             export = _export_of(next(iter(self._compiles.values())))
             for job in self._unjournalled("compile"):
                 graph = _graph_of(job)
-                if graph and graph not in self._compiles and _export_of(job) == export:
+                is_new = graph and graph.context in self._contexts and graph not in self._compiles
+                if graph and is_new and _export_of(job) == export:
                     journal.note(job.job_id, job.job_id)
                     self._compiles[graph] = job
 
@@ -66,17 +58,17 @@ class Submitted:
 
     @property
     def is_whole(self) -> bool:
-        """Whether every part has its token graph and its prompt graph."""
-        shapes = {(graph.window, graph.context) for graph in self._compiles}
+        """Whether every part has its token graph and its prompt graph, for every context."""
+        shapes = {(graph.window, context) for graph in self._compiles for context in self._contexts}
         parts = max((graph.parts for graph in self._compiles), default=0)
-        wanted = {_Graph(part + 1, parts, *shape) for part in range(parts) for shape in shapes}
+        wanted = {GraphName(*shape, part + 1, parts) for part in range(parts) for shape in shapes}
         return len({window > 1 for window, _ in shapes}) == 2 and wanted == set(self._compiles)
 
     def __str__(self) -> str:
         parts = max((graph.parts for graph in self._compiles), default=0)
-        return f"{len(self._compiles)} of {2 * parts or 'the'} compile jobs"
+        return f"{len(self._compiles)} of {2 * parts * len(self._contexts) or 'the'} compile jobs"
 
-    def _live(self, graph: _Graph) -> Job:
+    def _live(self, graph: GraphName) -> Job:
         """The graph's job; a new one from the same upload if its failure has been reported."""
         job, client = self._compiles[graph], self._hub.client
         if job.job_id not in self._journal.record.failed:
@@ -115,7 +107,9 @@ class Submitted:
 
     def finish(self, folder: Path) -> None:
         """Leave each part's binary in `folder`, named as the exporter would. Some may be there."""
-        graphs = sorted(self._compiles, key=lambda graph: (graph.part, -graph.window))
+        graphs = sorted(
+            self._compiles, key=lambda graph: (graph.part, -graph.window, graph.context)
+        )
         done = self._hub.wait([self._live(graph) for graph in graphs], self._journal)
         parts = graphs[0].parts
         links = [

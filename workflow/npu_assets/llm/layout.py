@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from npu_assets.base.errors import BuildError
+from npu_assets.qnn.graph_names import GraphName, Phase, Place
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
 
 TOKENS, LOGITS = "input_ids", "logits"
@@ -113,8 +114,21 @@ def _context_of(stage: Stage) -> int | None:
     return next((t.shape[-1] for t in stage.graph.inputs if t.name == MASK and t.shape), None)
 
 
-def _choose_context(graphs: Sequence[Stage], wanted: int | None) -> int:
-    contexts = sorted({context for stage in graphs if (context := _context_of(stage))})
+def _stages(binaries: Mapping[str, Metadata]) -> list[Stage]:
+    pairs = ((name, graph) for name in sorted(binaries) for graph in binaries[name].graphs)
+    return [Stage(name=graph.name, binary=name, graph=graph) for name, graph in pairs]
+
+
+def contexts_of(binaries: Mapping[str, Metadata]) -> list[int]:
+    return sorted({context for stage in _stages(binaries) if (context := _context_of(stage))})
+
+
+def _is_named_for(stage: Stage, context: int) -> bool:
+    name = GraphName.parse(stage.graph.name)
+    return name is not None and name.context == context
+
+
+def _choose_context(contexts: Sequence[int], wanted: int | None) -> int:
     if not contexts:
         raise BuildError(f"No graph takes an {MASK}, so a part is missing. {_WHOLE_SET}")
     if wanted and wanted not in contexts:
@@ -136,12 +150,12 @@ def _follow(graphs: Sequence[Stage], context: int, window: int) -> Iterator[Stag
                 f"A part is missing: no graph for a window of {window} takes {wanted}{after}."
                 f" {_WHOLE_SET}"
             )
-        if len({stage.binary for stage in takers}) > 1:
-            names = " and ".join(sorted({stage.binary for stage in takers}))
+        # The embedding and the head are repeated for each context, and only names differ.
+        own = [stage for stage in takers if _is_named_for(stage, context)] or takers
+        if len(holders := {stage.binary for stage in own}) > 1:
+            names = " and ".join(sorted(holders))
             raise BuildError(f"{names} hold the same part of the model. {_WHOLE_SET}")
-        # An export repeats the embedding and the head for each context, and only names differ.
-        stage = max(takers, key=lambda taker: f"cl{context}_" in taker.graph.name)
-        yield stage
+        yield (stage := own[0])
         if any(tensor.name == LOGITS for tensor in stage.graph.outputs):
             return
         links = hidden_states(stage.graph.outputs)
@@ -154,10 +168,10 @@ def _follow(graphs: Sequence[Stage], context: int, window: int) -> Iterator[Stag
         wanted, after = links[0].name, f", which {stage.binary} gives"
 
 
-def _phase(graphs: Sequence[Stage], phase: str, context: int, window: int) -> tuple[Stage, ...]:
+def _phase(graphs: Sequence[Stage], phase: Phase, context: int, window: int) -> tuple[Stage, ...]:
     chain = list(_follow(graphs, context, window))
     return tuple(
-        stage.model_copy(update={"name": f"{phase}_{number}_of_{len(chain)}"})
+        stage.model_copy(update={"name": str(Place(phase, number, len(chain)))})
         for number, stage in enumerate(chain, 1)
     )
 
@@ -168,12 +182,7 @@ def arrange(binaries: Mapping[str, Metadata], context_length: int | None = None)
     if len(builds) > 1:
         listed = ", ".join(f"{name} by {build}" for build, name in builds.items())
         raise BuildError(f"Different SDK builds made the binaries: {listed}. {_WHOLE_SET}")
-    every = [
-        Stage(name=graph.name, binary=name, graph=graph)
-        for name, metadata in sorted(binaries.items())
-        for graph in metadata.graphs
-    ]
-    context = _choose_context(every, context_length)
+    every, context = _stages(binaries), _choose_context(contexts_of(binaries), context_length)
     graphs = [stage for stage in every if _context_of(stage) in (None, context)]
     window = max(_feed(stage).shape[1] for stage in graphs if _context_of(stage))
     if not 1 < window < context:

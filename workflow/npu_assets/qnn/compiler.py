@@ -11,7 +11,8 @@ import onnxruntime
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
 from npu_assets.config.chips import Chip
-from npu_assets.qnn.provider import session_options
+from npu_assets.fetch.environments import ahead
+from npu_assets.qnn.provider import PROVIDER, session_options
 
 # The compiler copies uninitialised heap bytes into its output. These make glibc clear every
 # allocation; its per-thread cache would hand memory back uncleared.
@@ -30,10 +31,15 @@ def compile_options(chip: Chip) -> dict[str, str]:
 
 
 def _compile(
-    models: Sequence[Path], chip: Chip, options: Mapping[str, str], folder: Path, whole: bool
+    models: Sequence[Path],
+    names: Sequence[str],
+    chip: Chip,
+    options: Mapping[str, str],
+    folder: Path,
+    whole: bool,
 ) -> None:
     sessions = []
-    for number, model in enumerate(models, 1):
+    for number, (model, name) in enumerate(zip(models, names, strict=True), 1):
         entries = {
             "ep.context_enable": "1",
             "ep.context_embed_mode": "0",
@@ -43,7 +49,7 @@ def _compile(
         if len(models) > 1:
             entries["ep.share_ep_contexts"] = "1"
             entries["ep.stop_share_ep_contexts"] = str(int(number == len(models)))
-        settings = session_options(options, entries)
+        settings = session_options(options, entries, name)
         settings.intra_op_num_threads = 1
         # A graph is named after a hash of its model's path. This one is the same in every folder.
         os.chdir(model.parent)
@@ -66,10 +72,14 @@ def compile_graphs(
     output: Path,
     options: Mapping[str, str] | None = None,
     provider_model: Path | None = None,
+    *,
+    names: Sequence[str] = (),
+    environment: Path | None = None,
 ) -> None:
     """Write one context binary with a graph for each model, all on the NPU, sharing weights.
 
-    A graph is named after a hash of its model's file name, so those must differ.
+    A graph's name is one of `names`, then a hash of its model's file name. They must not all agree.
+    `environment` holds the wheels of another release to compile with.
     `options` adds to the provider options. With `provider_model`, operators may stay on the CPU:
     the provider's own model, which shows them, goes there. If all stay, nothing is written.
     """
@@ -77,8 +87,11 @@ def compile_graphs(
         folder = Path(scratch).resolve()
         models = [model.absolute() for model in models]
         options = {**compile_options(chip), **(options or {})}
-        job = partial(_compile, models, chip, options, folder, whole=not provider_model)
-        isolated(job, f"Compiling {output.name} for {chip.name}", env=CLEAN_HEAP)
+        names = names or [PROVIDER] * len(models)
+        job = partial(_compile, models, names, chip, options, folder, whole=not provider_model)
+        isolated(
+            job, f"Compiling {output.name} for {chip.name}", env=CLEAN_HEAP | ahead(environment)
+        )
         binaries = list(folder.glob("*.bin"))
         if provider_model:
             if not binaries:

@@ -13,22 +13,27 @@ PROVIDER = "QNNExecutionProvider"
 
 
 @cache
-def _devices() -> list[Any]:
-    onnxruntime.register_execution_provider_library(PROVIDER, onnxruntime_qnn.get_library_path())
-    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDER]
+def _devices(name: str) -> list[Any]:
+    onnxruntime.register_execution_provider_library(name, onnxruntime_qnn.get_library_path())
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == name]
     if not devices:
         raise BuildError("The QNN provider offers no device on this host. Run `npu-assets doctor`.")
     return devices
 
 
 def session_options(
-    options: Mapping[str, str] | None = None, entries: Mapping[str, str] | None = None
+    options: Mapping[str, str] | None = None,
+    entries: Mapping[str, str] | None = None,
+    name: str = PROVIDER,
 ) -> Any:
-    """`SessionOptions` for the HTP backend: the compiler and emulator on x86, else the NPU."""
+    """`SessionOptions` for the HTP backend: the compiler and emulator on x86, else the NPU.
+
+    The provider is registered as `name`, and starts the name of each graph that it compiles so.
+    """
     session = onnxruntime.SessionOptions()
     session.log_severity_level = 3
     for key, value in (entries or {}).items():
         session.add_session_config_entry(key, value)
     backend = {"backend_path": onnxruntime_qnn.get_qnn_htp_path()}
-    session.add_provider_for_devices(_devices()[:1], {**backend, **(options or {})})
+    session.add_provider_for_devices(_devices(name)[:1], {**backend, **(options or {})})
     return session

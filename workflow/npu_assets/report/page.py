@@ -10,8 +10,9 @@ import jinja2
 from npu_assets.base import files
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.ownership import replacing
-from npu_assets.bundle.results import MEANING, Check, Report, read_report
+from npu_assets.bundle.results import MEANING, Check, Report, read_report, verdict_of
 from npu_assets.report import figures
+from npu_assets.runtimes.table import RUNTIMES, runtime_of
 
 _LEVELS = {
     "structure": "Do the files fit together and suit the chip?",
@@ -65,6 +66,18 @@ def _ladder(checks: Sequence[Check], emulators: Sequence[str], kind: str) -> Ite
             yield Group(level.capitalize(), shows, members)
 
 
+def _runtimes(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str, str, str]]:
+    """For each: its title, the verdict that it earns alone, and what that rests on."""
+    for name in manifest.runtimes:
+        own = [c for c in checks if runtime_of(c) == name and c.level not in ("twin", "policy")]
+        own = [check for check in own if not check.name.endswith("/replay")]  # no runtime's
+        verdict = verdict_of(own)
+        telling = (c for c in own if c.status == "failed" or c.evidence == verdict)
+        yield RUNTIMES[name].title, verdict, next((c.detail for c in telling), MEANING[verdict])
+    for name, reason in manifest.model.get("without", {}).items():
+        yield RUNTIMES[name].title, "goes without", reason
+
+
 def _stage_label(name: str) -> str:
     """It can wrap after its first word only, so that "1 of 6" stays together."""
     return name.replace("_", " ", 1).replace("_", "\N{NO-BREAK SPACE}")
@@ -88,11 +101,15 @@ def _single_model(manifest: Manifest) -> list[dict[str, Any]]:
 def _pipeline(bundle: Path, manifest: Manifest) -> list[dict[str, Any]]:
     """Columns in running order. Each has one or more named lanes of stages."""
     config = bundle / "genai_config.json"
-    if not config.is_file():
+    if manifest.kind != "llm":
         return _single_model(manifest)
+    if not config.is_file():
+        return [{"unit": "NPU", "lanes": {"": [n for n in manifest.files if n.endswith(".bin")]}}]
     columns: list[dict[str, Any]] = []
     for name, stage in files.read_json(config)["model"]["decoder"]["pipeline"][0].items():
         unit, lane = "CPU", ""
+        if not stage["inputs"]:
+            continue  # another context's graph
         if stage["filename"].endswith("_ctx.onnx"):
             window = f"Prompt, {manifest.model['prompt_window']} tokens at a time"
             unit, lane = "NPU", window if stage["run_on_prompt"] else "Each generated token"
@@ -162,6 +179,7 @@ def write_page(
         manifest=manifest,
         groups=_groups(checks, devices),
         ladder=list(_ladder(checks, emulators, manifest.kind)),
+        runtimes=list(_runtimes(manifest, checks)),
         headlines=list(figures.headlines(manifest, checks)),
         pipeline=_pipeline(bundle, manifest),
         speeds=list(figures.speeds(checks)),

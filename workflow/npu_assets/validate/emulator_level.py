@@ -8,13 +8,16 @@ from npu_assets.base import progress
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.results import Check, not_run, write_checks
 from npu_assets.config.validation import Answer, Evidence
+from npu_assets.devices.job import LLM_SCRIPTS
 from npu_assets.devices.running import run_here
+from npu_assets.fetch.environments import ahead
 
 LEVEL = "emulator"
 MAX_SECONDS = 900
 
 _BYTES_A_SECOND = 30e6  # of unshared binaries, for one pass through the prompt or token graphs
 _TEMPLATE_TOKENS, _CHARACTERS_A_TOKEN = 40, 3
+_NAMES = {"genai": LEVEL, "genie": "genie_agreement"}
 _ONLY_A_DEVICE = "Only a device can confirm the result."
 
 
@@ -28,6 +31,7 @@ def estimated_seconds(manifest: Manifest, answers: list[Answer]) -> float:
         for answer in answers
     )
     size = sum(record.bytes for name, record in manifest.files.items() if name.endswith(".bin"))
+    size //= len(manifest.model.get("contexts", [0]))
     return float(passes * size / _BYTES_A_SECOND)
 
 
@@ -43,12 +47,12 @@ def _obstacle(manifest: Manifest, has_twin: bool, answers: list[Answer]) -> str 
     return None
 
 
-def _as_loaded(checks: list[Check]) -> list[Check]:
+def _as_loaded(checks: list[Check], runtime: str) -> list[Check]:
     """Another compiler's binaries may be sound, though this emulator cannot load them."""
-    if any(check.name == "load" and check.status == "passed" for check in checks):
+    if any(check.name != "run" for check in checks):
         return checks
     reason = f"The emulator cannot load the binaries. {_ONLY_A_DEVICE} ({checks[-1].detail})"
-    return [not_run(LEVEL, LEVEL, reason)]
+    return [not_run(_NAMES[runtime], LEVEL, reason)]
 
 
 def check(
@@ -59,20 +63,57 @@ def check(
     shipped: bool,
     answers: list[Answer],
     scripts: list[Path],
+    runtime: str = "genai",
+    environment: Path | None = None,
     output: Path,
 ) -> None:
-    """`expected` holds the twin's results. Without it, sane logits and `answers` must do."""
+    """`expected` holds the twin's results. Without it, sane logits and `answers` must do.
+
+    `environment` holds the release that compiled the binaries, if that is not the installed one.
+    """
+    if runtime not in read_manifest(bundle).runtimes:
+        write_checks(output, [])
+        return
     if reason := _obstacle(read_manifest(bundle), expected is not None, answers):
-        write_checks(output, [not_run(LEVEL, LEVEL, f"{reason} {_ONLY_A_DEVICE}")])
+        write_checks(output, [not_run(_NAMES[runtime], LEVEL, f"{reason} {_ONLY_A_DEVICE}")])
         return
     progress.send(doing="emulating", left=estimated_seconds(read_manifest(bundle), answers))
     settings = {"max_kl": max_kl, "answers": [a.model_dump() for a in answers], "sample": False}
     evidence: Evidence = "emulated" if shipped else "emulated-recompile"
-    checks = run_here(scripts[0], bundle, expected, settings, output.parent, evidence)
+    script, env = scripts[0].with_name(LLM_SCRIPTS[runtime]), ahead(environment)
+    checks = run_here(script, bundle, expected, settings, output.parent, evidence, env=env)
     for found in checks:
         if found.evidence:
+            on = " on the emulator of their own release" if environment else ""
             subject = (
                 "The shipped binaries" if shipped else "An unshared compile of the same graphs"
             )
-            found.detail = f"{subject} ran. {found.detail}"
-    write_checks(output, checks if expected else _as_loaded(checks))
+            found.detail = f"{subject} ran{on}. {found.detail}"
+    checks = checks if expected else _as_loaded(checks, runtime)
+    for found in checks:
+        if found.name == "run" and runtime != "genai":
+            found.name = f"{runtime}_run"
+    write_checks(output, checks)
+
+
+def check_genie(
+    *,
+    bundle: Path,
+    expected: Path | None,
+    max_kl: float,
+    shipped: bool,
+    scripts: list[Path],
+    environment: Path | None,
+    output: Path,
+) -> None:
+    check(
+        bundle=bundle,
+        expected=expected,
+        max_kl=max_kl,
+        shipped=shipped,
+        answers=[],
+        scripts=scripts,
+        runtime="genie",
+        environment=environment,
+        output=output,
+    )

@@ -21,6 +21,7 @@ from npu_assets.base.isolation import isolated
 from npu_assets.base.progress import say, track
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.config.chips import Chip
+from npu_assets.fetch.environments import ahead
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.genai.twin import describe
 from npu_assets.llm.graphs.compile import PROVIDER_OPTIONS
@@ -32,10 +33,10 @@ from npu_assets.llm.model.weights import Floats
 from npu_assets.llm.quantize.forward import relative_error
 from npu_assets.llm.quantize.rotation import rotate
 from npu_assets.qnn.compiler import compile_options
+from npu_assets.qnn.graph_names import PHASES, Phase, Place
 from npu_assets.qnn.metadata import Tensor
 from npu_assets.qnn.provider import session_options
 
-_GRAPHS = ("prompt", "token")
 _SAMPLE_PROMPT = "What is the capital of France, and which river runs through it?"
 _FIRST_LAYERS = 2
 
@@ -68,12 +69,16 @@ def _cache(past: Tensor, filled: NDArray[Any] | None) -> NDArray[Any]:
     return slots
 
 
+def _count(graphs: Path) -> int:
+    return len(list(graphs.glob("*.onnx"))) // len(PHASES)
+
+
 class Part:
     """The prompt and token graphs of part `number`, which counts from 1."""
 
     def __init__(self, graphs: Path, checkpoint: Path, number: int) -> None:
         self._decoder = read_decoder(checkpoint)
-        self._paths = [next(graphs.glob(f"{kind}_{number}_of_*.onnx")) for kind in _GRAPHS]
+        self._paths = [graphs / Place(phase, number, _count(graphs)).file for phase in PHASES]
         models = (onnx.load(path, load_external_data=False) for path in self._paths)
         self._graphs = [describe(model.graph).graphs[0] for model in models]
         prompt = self._graphs[0]
@@ -111,11 +116,11 @@ class Part:
         return np.concatenate(rows)
 
 
-def _ratios(wanted: Floats, got: Floats) -> dict[str, float]:
+def _ratios(wanted: Floats, got: Floats) -> dict[Phase, float]:
     """Signal to noise in dB, for the prompt graph's rows and for the token graph's."""
     errors = (relative_error(wanted[rows], got[rows]) for rows in (slice(-1), slice(-1, None)))
     decibels = (round(-10 * math.log10(max(error, 1e-12)), 2) for error in errors)
-    return dict(zip(_GRAPHS, decibels, strict=True))
+    return dict(zip(PHASES, decibels, strict=True))
 
 
 def _judge(name: str, level: str, ratios: dict[str, float], least: float, against: str) -> Check:
@@ -136,7 +141,7 @@ def _against_float(
     graphs: Path, checkpoint: Path, tokens: Sequence[int], context_length: int
 ) -> Iterator[tuple[str, float]]:
     """Layers are judged by what they add to the hidden state, which would else drown them."""
-    count = len(list(graphs.glob("prompt_*.onnx")))
+    count = _count(graphs)
     trace = float_trace(checkpoint, tokens, context_length)
     given: NDArray[Any] = np.array(tokens)
     for number in track(range(1, count + 1), "Checking each part"):
@@ -144,8 +149,8 @@ def _against_float(
         *_, wanted = (next(trace) for _ in range(part.layers or 1))
         wanted = wanted if number == count else rotate(wanted)
         base = given if part.layers else 0
-        for kind, ratio in _ratios(wanted - base, part.run(given) - base).items():
-            yield f"{kind}_{number}_of_{count}", ratio
+        for phase, ratio in _ratios(wanted - base, part.run(given) - base).items():
+            yield str(Place(phase, number, count)), ratio
         given = wanted
 
 
@@ -163,7 +168,14 @@ def _emulate(graphs: Path, checkpoint: Path, chip: Chip, given: Floats) -> Float
 
 
 def emulate_sample(
-    *, graphs: Path, checkpoint: Path, tokenizer: Path, chip: Chip, min_sqnr_db: float, output: Path
+    *,
+    graphs: Path,
+    checkpoint: Path,
+    tokenizer: Path,
+    chip: Chip,
+    min_sqnr_db: float,
+    environment: Path | None = None,
+    output: Path,
 ) -> None:
     """The emulator level, cut down to the first part with layers. It earns no verdict."""
     level = "emulator"
@@ -175,7 +187,8 @@ def emulate_sample(
     given = embedding.run(tokens)
     wanted = Part(graphs, checkpoint, _FIRST_LAYERS).run(given)
     try:
-        got = isolated(partial(_emulate, graphs, checkpoint, chip, given), "The emulator")
+        emulate = partial(_emulate, graphs, checkpoint, chip, given)
+        got = isolated(emulate, "The emulator", env=ahead(environment))
     except BuildError as error:
         check = judged("first_layers", level, [str(error)], "")
     else:

@@ -8,7 +8,7 @@ from npu_assets.boards.structure import litert_checks, onnx_checks
 from npu_assets.bundle.archive import opened
 from npu_assets.bundle.manifest import Manifest, file_faults, read_manifest
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
-from npu_assets.genai.structure import llm_checks
+from npu_assets.runtimes.structure import llm_checks
 
 _BY_KIND: dict[str, Callable[[Path, Manifest, int | None, Path | None], Iterable[Check]]] = {
     "llm": llm_checks,

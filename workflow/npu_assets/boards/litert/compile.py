@@ -12,6 +12,7 @@ from npu_assets.base.tools import run_tool
 from npu_assets.boards.interface import Offload, check_fp16, read_prepared
 from npu_assets.boards.litert import packages, tflite
 from npu_assets.config.chips import Chip
+from npu_assets.fetch.environments import site_of
 from npu_assets.qnn.compiler import CLEAN_HEAP
 
 COMPILED = "model_npu.tflite"
@@ -32,7 +33,7 @@ def _offload(environment: Path, plain: tflite.Model, compiled: tflite.Model) -> 
 
 
 def _apply_plugin(environment: Path, model: Path, chip: Chip, target: Path) -> None:
-    litert = packages.site_of(environment) / "ai_edge_litert"
+    litert = site_of(environment) / "ai_edge_litert"
     libraries = [litert, Path(onnxruntime_qnn.get_library_path()).parent]
     done = run_tool(
         [

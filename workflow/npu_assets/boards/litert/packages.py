@@ -1,14 +1,9 @@
 """Reaching LiteRT's packages, which are installed apart and only when an entry needs them."""
 
 import sys
-import sysconfig
-from importlib import metadata
 from pathlib import Path
 
-
-def site_of(environment: Path) -> Path:
-    base = str(environment.absolute())
-    return Path(sysconfig.get_path("purelib", "venv", {"base": base, "platbase": base}))
+from npu_assets.fetch.environments import site_of, versions_in
 
 
 def attach(environment: Path) -> None:
@@ -18,6 +13,5 @@ def attach(environment: Path) -> None:
 
 
 def versions(environment: Path) -> dict[str, str]:
-    found = metadata.distributions(path=[str(site_of(environment))])
-    named = {package.name.replace("_", "-"): package.version for package in found}
+    named = versions_in(environment)
     return {name: named[name] for name in ("ai-edge-litert", "ai-edge-quantizer")}

@@ -21,6 +21,7 @@ from npu_assets.boards.interface import (
 )
 from npu_assets.boards.onnx.compile import PARTIAL, offload_of
 from npu_assets.bundle.manifest import tool_versions
+from npu_assets.fetch.environments import versions_in
 from npu_assets.qnn.metadata import Metadata, Tensor
 from npu_assets.qnn.readback import runtime_needs
 from npu_assets.qnn.wrap import plain_wrapper
@@ -97,6 +98,7 @@ def assemble(
     embed: bool,
     provider_options: dict[str, str],
     sdk: Path | None = None,
+    environment: Path | None = None,
     output: Path,
 ) -> None:
     about, binary = read_prepared(prepared), compiled / BINARY
@@ -116,6 +118,7 @@ def assemble(
         interface, offload = about.model.model_copy(update={"file": path.name}), offload_of(model)
     else:
         interface, offload = _wrap_whole(metadata, context, about.model, float_io, path), Offload()
+    wheels = versions_in(environment) if environment else {}  # they compile it, and check it
     examples = ("example.py", "example.cpp")
     packing.finish(
         output,
@@ -125,7 +128,7 @@ def assemble(
         settings={"precision": about.precision},
         build_id=metadata.build_id,
         tools=tool_versions(_TOOLS),
-        runtime=runtime_needs(metadata.build_id),
+        runtime=runtime_needs(metadata.build_id) | wheels,
         templates=[Path(__file__).with_suffix(f".{name}.j2") for name in examples],
         values={"provider_options": provider_options},
     )

@@ -42,12 +42,19 @@ def _refusal(model: onnx.ModelProto, chip: Chip, precision: str) -> str:
     )
 
 
-def compile_model(*, prepared: Path, chip: Chip, allow_cpu_fallback: bool, output: Path) -> None:
+def compile_model(
+    *,
+    prepared: Path,
+    chip: Chip,
+    allow_cpu_fallback: bool,
+    environment: Path | None = None,
+    output: Path,
+) -> None:
     about = read_prepared(prepared)
     check_fp16(about.precision, chip)
     output.mkdir()
     source, partial = prepared / about.model.file, output / PARTIAL
-    compile_graphs([source], chip, output / BINARY, provider_model=partial)
+    compile_graphs([source], chip, output / BINARY, provider_model=partial, environment=environment)
     if not (output / BINARY).exists():
         refusal = _refusal(onnx.load(source, load_external_data=False), chip, about.precision)
         raise BuildError(f"{refusal} That is all of them. Try another precision or chip.")

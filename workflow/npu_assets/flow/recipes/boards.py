@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from npu_assets.config.compilers import environment_for
 from npu_assets.config.model_files import external_names, sample_files
 from npu_assets.config.runtime import Runtime
 from npu_assets.flow.pinned import Pinned
@@ -111,6 +112,8 @@ class OnnxRecipe(BoardRecipe):
                 )
             self.asked = {"hub_options": entry.hub_options}
             self.earlier_compiles = earlier_compiles(self.chip.name, entry.hub_options)
+        if environment := environment_for(entry.qairt_version):
+            self.environment, self.asked["qairt_version"] = environment, entry.qairt_version
         form = entry.model_dump(include={"shapes", "per_channel", "io", "embed", "compiler"})
         self.asked = form | self.asked
 

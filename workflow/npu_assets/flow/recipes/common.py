@@ -36,6 +36,7 @@ class Recipe:
     """What a device must have, in the versions of the manifest's `runtime` or later."""
     device_lock = "device"
     """Kits hold the wheels of envs/<device_lock>-<platform>.txt."""
+    genie_script: Any = None
     shared = False
     """Whether the binaries are known to share weights before they exist."""
 

@@ -54,7 +54,7 @@ class ExportRecipe(DeliveredRecipe):
                 hub_model=entry.hub_model,
                 device=self.chip.hub_device or "",
                 exporter=exporter,
-                **entry.model_dump(include=shape),
+                **entry.model_dump(include=shape) | {"context_length": self.asked_contexts},
             )
             self.asked |= self.request.model_dump(include=shape)
             if fault := too_new(entry.qairt_version or "", self.sdk):

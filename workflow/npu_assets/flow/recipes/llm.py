@@ -3,9 +3,9 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-from npu_assets.config.entry import is_hub_id
+from npu_assets.config.entry import RuntimeName, is_hub_id
 from npu_assets.config.model_files import (
     DESCRIPTIVE,
     NOTICES,
@@ -21,7 +21,7 @@ from npu_assets.qnn.sdk import find_utility
 
 
 class LlmRecipe(Recipe):
-    check_scripts = ("check_llm.py",)
+    check_scripts = ("check_llm.py", "check_genie.py", "genie_dialog.py")
     packages = (*Recipe.packages, "onnxruntime-genai")
     checkpoint: Pinned | None = None
     """The user's folder, without its README and licences."""
@@ -29,7 +29,15 @@ class LlmRecipe(Recipe):
     """Which context to take where the binaries hold several; by default the longest."""
 
     def read_entry(self) -> None:
-        self.title = self.name
+        self.title, self.required = self.name, self.entry.runtimes or ()
+        self.runtimes = self.required or get_args(RuntimeName)
+        self.needs_genie = "genie" in self.required
+        if "genai" not in self.runtimes:
+            self.packages = Recipe.packages
+        if isinstance(contexts := self.entry.context_length, tuple):
+            self.context_length = contexts[-1]
+            self.contexts = list(contexts if "genie" in self.runtimes else contexts[-1:])
+            self.asked_contexts = self.contexts if self.contexts[1:] else self.context_length
         self.asked: dict[str, Any] = {}
         self.utility = self.sdk and self.pins.hashed(find_utility(self.sdk))
         self._with_notices: dict[str, Pinned] = {}
@@ -37,6 +45,10 @@ class LlmRecipe(Recipe):
             "max_kl": self.validation.max_emulator_kl,
             "answers": self.validation.answers,
         }
+
+    @property
+    def genie_script(self) -> Pinned:
+        return next(script for script in self.scripts if script.path.stem == "genie_dialog")
 
     def use_checkpoint(self, checkpoint: str, *, weights: bool = False) -> None:
         if is_hub_id(checkpoint):

@@ -1,6 +1,10 @@
 """The settings of `source: local`."""
 
+from functools import cached_property
+from typing import Self
+
 from npu_assets.base.resources import PACKAGE
+from npu_assets.config.compilers import environment_for
 from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED
 from npu_assets.flow.recipes.llm import LlmRecipe
 
@@ -10,12 +14,13 @@ _GATES = {
     "w4a16": {"max_kl": 0.25, "max_generation_kl": 0.6, "min_part_sqnr_db": 5},
 }
 _OPTIMIZATION_LEVEL = 3
-_OLDEST_BLOCK_SCALES_HEXAGON = 69
 _TEXTS = PACKAGE / "llm/quantize/texts"
 
 
 class LocalRecipe(LlmRecipe):
     emulator_answers = ()  # the twin gives them
+    longest: int | None = None
+    """For the graphs of a shorter context: the one that was quantised for."""
 
     def read_entry(self) -> None:
         super().read_entry()
@@ -25,12 +30,13 @@ class LocalRecipe(LlmRecipe):
         self.ships_unshared = not self.shared
         if entry.runtime.low_memory and self.shared:
             raise self.refusal(LOW_MEMORY_NEEDS_UNSHARED)
-        has_blocks = self.chip.hexagon >= _OLDEST_BLOCK_SCALES_HEXAGON
-        self.block_scales = entry.precision == "w4a16" and has_blocks
+        self.graph_context = self.context_length
+        self.block_scales = entry.has_block_scales(self.chip)
+        self.environment = environment_for(entry.qairt_version)
         own = entry.calibration and self.pin("calibration", entry.calibration)
         self.calibration = own or hashed(_TEXTS / "calibration.txt")
         self.chats = hashed(_TEXTS / "calibration_chats.json")
-        self.calibration_length = min(entry.context_length, 256)
+        self.calibration_length = min(self.context_length, 256)
         own_text = checks.text and self.pin("validation.text", checks.text)
         self.evaluation = own_text or hashed(PACKAGE / "validate" / "evaluation.txt")
         self.brief = checks.depth == "brief"
@@ -39,7 +45,7 @@ class LocalRecipe(LlmRecipe):
         if not checks.twin:
             self.skipped["twin"] = "validation.twin is false"
         self.asked = {
-            "context_length": entry.context_length,
+            "context_length": self.asked_contexts,
             "prompt_window": entry.prompt_window,
             "precision": entry.precision,
             "weight_sharing": self.shared,
@@ -49,3 +55,12 @@ class LocalRecipe(LlmRecipe):
             "vtcm_mb": self.chip.vtcm_mb,
             "optimization_level": _OPTIMIZATION_LEVEL,
         }
+        if self.environment:
+            self.asked["qairt_version"] = entry.qairt_version
+
+    @cached_property
+    def for_each_context(self) -> list[Self]:
+        shorter = (
+            self.but(graph_context=n, longest=self.context_length) for n in self.contexts[:-1]
+        )
+        return [*shorter, self]

@@ -6,15 +6,17 @@ import numpy as np
 
 from npu_assets.base.files import read_json
 from npu_assets.base.progress import track
+from npu_assets.llm.graphs.binaries import count_parts
 from npu_assets.llm.graphs.npu_decoder import MASK_GAP, Block, Positions
 from npu_assets.llm.graphs.qdq import Encoding, Graph, Store, Tensor, wide
 from npu_assets.llm.model.architecture import read_decoder
 from npu_assets.llm.model.rope import rope_tables
 from npu_assets.llm.quantize.quantized import Piece, read_limits
+from npu_assets.qnn.graph_names import Place
 
 
 class _Writer:
-    def __init__(self, quantized: Path, context_length: int) -> None:
+    def __init__(self, quantized: Path, context_length: int, longest: int) -> None:
         self._folder, self._context_length = quantized, context_length
         self._decoder = decoder = read_decoder(quantized)
         limits = [read_limits(self._path(f"layer_{i}")) for i in range(decoder.layers)]
@@ -24,7 +26,7 @@ class _Writer:
         # The floor takes the highest score of any layer to the bottom of that layer's range.
         floor = 2 * max(layer["scores"] for layer in limits) + MASK_GAP
         self._mask = Encoding(floor / 65535, 65535)
-        cos, _ = rope_tables(decoder.config, decoder.head_size, context_length)
+        cos, _ = rope_tables(decoder.config, decoder.head_size, longest)
         self._rope = wide(float(np.abs(cos).max()))
 
     def _path(self, piece: str) -> Path:
@@ -72,17 +74,26 @@ class _Writer:
 
 
 def write_graphs(
-    *, quantized: Path, split: Path, context_length: int, prompt_window: int, output: Path
+    *,
+    quantized: Path,
+    split: Path,
+    context_length: int,
+    prompt_window: int,
+    longest: int | None = None,
+    output: Path,
 ) -> None:
-    """Write `prompt_<i>_of_<n>.onnx`, `token_<i>_of_<n>.onnx` and the weights that they share."""
-    writer, groups = _Writer(quantized, context_length), read_json(split)["layers"]
-    count = len(groups) + 2
+    """Write a graph for each `Place`, and the weights that a part's two graphs share.
+
+    The graphs of all contexts take the encodings of the `longest`.
+    """
+    writer = _Writer(quantized, context_length, longest or context_length)
+    groups, count = read_json(split)["layers"], count_parts(split)
     output.mkdir()
     for number in track(range(1, count + 1), "Writing graphs"):
-        names = {prompt_window: f"prompt_{number}_of_{count}", 1: f"token_{number}_of_{count}"}
+        names = {prompt_window: Place("prompt", number, count), 1: Place("token", number, count)}
         with (output / f"weights_{number}_of_{count}.data").open("wb") as file:
             store = Store(file)
-            graphs = {window: Graph(name, store) for window, name in names.items()}
+            graphs = {window: Graph(str(name), store) for window, name in names.items()}
             if number == 1:
                 writer.embedding(graphs)
             elif number == count:
@@ -90,4 +101,4 @@ def write_graphs(
             else:
                 writer.layers(graphs, *groups[number - 2])
         for window, name in names.items():
-            graphs[window].save(output / f"{name}.onnx")
+            graphs[window].save(output / name.file)

@@ -1,0 +1,1 @@
+"""All that is particular to Genie, the runtime of Qualcomm's that phones use."""

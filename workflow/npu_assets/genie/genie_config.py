@@ -1,0 +1,125 @@
+"""The genie_config step: the files with which Genie runs the binaries, or why it cannot."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.config.chips import Chip
+from npu_assets.config.runtime import Runtime, Sampling
+from npu_assets.genai.token_ids import TokenIds, read_token_ids
+from npu_assets.genie.graphs import graph_faults
+from npu_assets.genie.rope import to_genie
+from npu_assets.llm.layout import Layout, read_layout
+from npu_assets.qnn.metadata import read_metadata
+
+CONFIG, BACKEND = "genie_config.json", "htp_backend_ext_config.json"
+OBSTACLE = "obstacle.txt"
+"""What the step writes in place of the others."""
+
+_TOKENIZER, _OWN_TOKENIZER = "tokenizer.json", "genie_tokenizer.json"
+_DEFAULT_TOP_K, _RPC_LATENCY = 50, 100
+
+
+def _versioned(**values: Any) -> dict[str, Any]:
+    return {"version": 1, **{key.replace("_", "-"): value for key, value in values.items()}}
+
+
+def _sampler(sampling: Sampling, layout: Layout) -> dict[str, Any]:
+    sampler = _versioned(greedy=True, temp=0.0, top_k=1)  # with `greedy` alone it samples
+    if sampling.temperature or sampling.top_k or sampling.top_p:
+        sampler = _versioned(
+            temp=sampling.temperature or 1.0,
+            top_k=min(sampling.top_k or _DEFAULT_TOP_K, layout.vocab_size),
+            top_p=sampling.top_p or 1.0,
+        )
+    if sampling.random_seed is not None:
+        sampler["seed"] = sampling.random_seed
+    if factor := sampling.repetition_penalty:
+        sampler["token-penalty"] = _versioned(
+            penalize_last_n=layout.context, repetition_penalty=factor
+        )
+    return sampler
+
+
+def _dialog(
+    layout: Layout,
+    binaries: Sequence[str],
+    rope: Mapping[str, Any],
+    ids: TokenIds,
+    sampling: Sampling,
+    tokenizer: str,
+) -> dict[str, Any]:
+    """Threads, cores and polling are as in the configs that AI Hub writes."""
+    htp = _versioned(use_mmap=True, spill_fill_bufsize=0, mmap_budget=0, poll=True, cpu_mask="0xe0")
+    htp |= {"kv-dim": layout.head_size, "allow-async-init": False}
+    model = _versioned(
+        type="binary", binary=_versioned(ctx_bins=binaries), positional_encoding=rope
+    )
+    backend = _versioned(type="QnnHtp", QnnHtp=htp, extensions=BACKEND)
+    # Genie would put a BOS before every turn. The prompt format has it once.
+    tokens = {"bos_token": -1, "eos_token": ids.eos}
+    return _versioned(
+        type="basic",
+        context=_versioned(size=layout.context, n_vocab=layout.vocab_size, **tokens),
+        sampler=_sampler(sampling, layout),
+        tokenizer=_versioned(path=tokenizer),
+        engine=_versioned(n_threads=3, backend=backend, model=model),
+    )
+
+
+def _backend(chip: Chip, runtime: Runtime, shared: bool) -> dict[str, Any]:
+    latency = _RPC_LATENCY if runtime.rpc_control_latency is None else runtime.rpc_control_latency
+    core = {"perf_profile": runtime.htp_performance_mode, "rpc_control_latency": latency}
+    device = {"soc_model": chip.soc_model, "dsp_arch": f"v{chip.hexagon}"}
+    if runtime.device_id is not None:
+        device["device_id"] = runtime.device_id
+    return {
+        "devices": [{**device, "cores": [{"core_id": 0, **core}]}],
+        "memory": {"mem_type": "shared_buffer"},
+        "context": {"weight_sharing_enabled": shared},
+    }
+
+
+def _write_tokenizer(source: Path, folder: Path) -> str:
+    """Genie decodes a token at a time, so a step that strips a leading space would strip all."""
+    content = files.read_json(source / _TOKENIZER)
+    steps = (content.get("decoder") or {}).get("decoders", [])
+    if (kept := [step for step in steps if step.get("type") != "Strip"]) == steps:
+        return _TOKENIZER
+    content["decoder"]["decoders"] = kept
+    files.write_json(folder / _OWN_TOKENIZER, content)
+    return _OWN_TOKENIZER
+
+
+def write_config(
+    *,
+    metadata: Path,
+    layout: Path,
+    tokenizer: Path,
+    checkpoint: Path,
+    chip: Chip,
+    runtime: Runtime,
+    required: bool,
+    output: Path,
+) -> None:
+    plan, config = read_layout(layout), files.read_json(checkpoint / "config.json")
+    binaries = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
+    output.mkdir()
+    try:
+        rope = to_genie(config, plan.head_size, plan.context)
+        if fault := next(graph_faults(binaries), None):
+            raise BuildError(fault)
+    except BuildError as error:
+        if required:
+            raise BuildError(
+                f"`runtimes` asks for genie, which cannot run this model. {error} Take it out."
+            ) from error
+        (output / OBSTACLE).write_text(str(error), encoding="utf-8")
+        return
+    ids, words = read_token_ids(tokenizer), _write_tokenizer(tokenizer, output)
+    dialog = _dialog(plan, sorted(binaries), rope, ids, runtime.sampling, words)
+    files.write_json(output / CONFIG, {"dialog": dialog})
+    shared = any(binary.shares_weights for binary in binaries.values())
+    files.write_json(output / BACKEND, _backend(chip, runtime, shared))

@@ -1,0 +1,47 @@
+"""A checkpoint's RoPE settings in Genie's words, and back. Genie computes the tables itself."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from npu_assets.base.errors import BuildError
+from npu_assets.llm.model.rope import rope_settings, rope_tables
+
+_ORIGINAL = "original_max_position_embeddings"
+_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
+}
+
+
+def _longrope(rope: Mapping[str, Any], gain: float, context: int) -> dict[str, Any]:
+    """One list of factors serves every context. Genie works the gain out from `factor`."""
+    original = rope.get(_ORIGINAL) or rope["max_position_embeddings"]
+    if gain < 1:
+        raise BuildError("Genie cannot scale long RoPE by an attention_factor under 1.")
+    factors = rope["long_factor" if context > original else "short_factor"]
+    stretch = float(f"{math.exp((gain**2 - 1) * math.log(original)):.5g}")
+    return {"factor": stretch, _ORIGINAL: original, "short_factor": factors, "long_factor": factors}
+
+
+def to_genie(config: Mapping[str, Any], head_size: int, context: int) -> dict[str, Any]:
+    """Raises a `BuildError` for settings that Genie has no words for."""
+    rope, cos = rope_settings(config), rope_tables(config, head_size, 1)[0]
+    if (kind := rope["rope_type"]) == "longrope":
+        scaling = _longrope(rope, float(cos[0, 0]), context)
+    elif kind in _KEYS:
+        scaling = {key: rope[key] for key in _KEYS[kind]}
+    else:
+        raise BuildError(
+            f"Genie does not compute the RoPE scaling '{kind}' as the checkpoint does."
+        )
+    encoding = {"type": "rope", "rope-dim": cos.shape[1], "rope-theta": rope.get("rope_theta", 1e4)}
+    worded = {key.replace("_", "-"): value for key, value in scaling.items()}
+    return encoding | ({"rope-scaling": {"rope-type": kind, **worded}} if worded else {})
+
+
+def from_genie(encoding: Mapping[str, Any]) -> dict[str, Any]:
+    """As a config.json would have them."""
+    given = {"rope-theta": encoding["rope-theta"], **encoding.get("rope-scaling", {})}
+    return {"rope_parameters": {key.replace("-", "_"): value for key, value in given.items()}}

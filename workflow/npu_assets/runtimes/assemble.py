@@ -1,0 +1,90 @@
+"""The assemble step: one folder with all that a language model's bundle holds."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.bundle.manifest import RUNTIMES, Manifest, Target, tool_versions, write_manifest
+from npu_assets.config.chips import Chip
+from npu_assets.config.model_files import LICENCES, matching
+from npu_assets.genai import token_ids
+from npu_assets.genai.genai_config import CONFIG
+from npu_assets.genie.genie_config import OBSTACLE
+from npu_assets.llm.layout import contexts_of, read_layout
+from npu_assets.llm.model.rope import rope_settings
+from npu_assets.qnn.metadata import read_metadata
+from npu_assets.qnn.readback import chip_faults, runtime_needs
+from npu_assets.runtimes.card import write_card
+
+
+def _needs(build_id: str, runtimes: Sequence[str], tools: Mapping[str, str]) -> dict[str, str]:
+    """Genie needs only a QAIRT as new as the compiler. The wrappers need the checked provider."""
+    needs = {**runtime_needs(build_id), "onnxruntime-genai": tools["onnxruntime-genai"]}
+    return {name: v for name, v in needs.items() if name == "qairt" or "genai" in runtimes}
+
+
+def assemble(
+    *,
+    binaries: Path,
+    metadata: Path,
+    layout: Path,
+    genai: list[Path],
+    genie: Path | None,
+    tokenizer: Path,
+    checkpoint: Path,
+    name: str,
+    chip: Chip,
+    source: dict[str, Any],
+    settings: dict[str, Any],
+    output: Path,
+) -> None:
+    """`genai` and `genie` hold each runtime's own files, if the entry wants it."""
+    plan, target = read_layout(layout), Target.of(chip)
+    without = {}
+    if genie and (genie / OBSTACLE).exists():
+        without, genie = {"genie": (genie / OBSTACLE).read_text("utf-8")}, None
+    runtimes = [runtime for runtime, given in (("genai", genai), ("genie", genie)) if given]
+    described = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
+    if not genie:  # only Genie has a use for the other contexts
+        described = {n: described[n] for n in sorted({stage.binary for stage in plan.stages})}
+    if faults := chip_faults(described, target):
+        raise BuildError(f"{faults[0]} Correct `chip`, or get binaries for that chip.")
+    output.mkdir()
+    for binary in map(Path, described):
+        files.link(binaries / binary, output / binary)
+        files.copy(metadata / binary.with_suffix(".json"), output / binary.with_suffix(".json"))
+    for made in (*genai, *([genie] if genie else [])):
+        for path in files.members(made) if made.is_dir() else [made]:
+            files.link(path, output / (path.name if made.is_dir() else CONFIG))
+    # Through a link, damage to these would reach the user's folder, or all that is calibrated.
+    for path in (*(tokenizer / name for name in token_ids.FILES), *matching(checkpoint, LICENCES)):
+        files.copy(path, output / path.name)
+    tools = tool_versions(RUNTIMES)
+    config = files.read_json(checkpoint / "config.json")
+    manifest = Manifest(
+        kind="llm",
+        name=name,
+        source=source,
+        settings=settings,
+        chip=target,
+        qairt_build=plan.build_id,
+        tools=tools,
+        runtime=_needs(plan.build_id, runtimes, tools),
+        model={
+            "runtimes": runtimes,
+            **({"without": without} if without else {}),
+            "context_length": plan.context,
+            "contexts": [context for context in contexts_of(described) if context <= plan.context],
+            "max_tokens": plan.context,
+            "prompt_window": plan.window,
+            "layers": plan.layers,
+            "vocab_size": plan.vocab_size,
+            "eos_token_ids": token_ids.read_token_ids(tokenizer).eos,
+            "rope": {"rope_parameters": rope_settings(config)},
+            "weight_sharing": any(binary.shares_weights for binary in described.values()),
+        },
+    )
+    write_card(output, manifest, chip, checkpoint)
+    write_manifest(output, manifest)
