@@ -19,7 +19,7 @@ from npu_assets.genai.generation import Model
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.divergence import kl_divergence
 from npu_assets.llm.model.reference import float_logits
-from npu_assets.llm.model.weights import Floats
+from npu_assets.llm.model.tensors import Floats
 
 _STARTS, _LENGTH, _CHARACTERS = (0, 4000, 8000), 256, 200_000
 

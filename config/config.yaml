@@ -44,6 +44,24 @@ models:
     prompt_window: 128
     validation: {depth: brief}
 
+  gemma3_1b: # needs Google's licence on Hugging Face
+    source: local
+    checkpoint: google/gemma-3-1b-it
+    precision: w8a16
+    chip: x-elite
+    context_length: 2048
+    prompt_window: 64
+    validation: {depth: brief}
+
+  phi4_mini:
+    source: local
+    checkpoint: microsoft/Phi-4-mini-instruct
+    precision: w4a16
+    chip: x-elite
+    context_length: 4096
+    prompt_window: 128
+    validation: {depth: brief}
+
   llama32_3b: # needs an AI Hub token, Meta's licence on Hugging Face, and 80 GB of RAM and swap
     source: hub_export
     hub_model: llama_v3_2_3b_instruct

@@ -124,7 +124,7 @@ rule assemble:
         genai=need(for_genai),
         genie=need(for_genie),
         tokenizer=need(rules.tokenizer),
-        checkpoint=need(checkpoint_of, of="with_notices"),
+        checkpoint=need(base_of, of="with_notices"),
     output:
         directory(f"build/assemble/{NAMED}"),
     log:

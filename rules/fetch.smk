@@ -12,9 +12,13 @@ def fetched(entry):
     return rules.fetch if entry.repository else None
 
 
-def checkpoint_of(entry):
+def base_of(entry):
     """From Hugging Face; or the user's folder, which no rule makes; or what came with binaries."""
     return fetched(entry) or (None if entry.checkpoint else rules.model_files)
+
+
+def checkpoint_of(entry):
+    return rules.adapt if entry.lora or entry.hub_lora else base_of(entry)
 
 
 rule environment:
@@ -41,10 +45,28 @@ rule fetch:
     localrule: True
     params:
         settings(
-            "repository commit weights file=remote_file", code=False, first=check_before_weights
+            "repository commit weights file=remote_file adapter=is_adapter",
+            code=False,
+            first=check_before_weights,
         ),
     shell:
         STEP + "fetch.huggingface:fetch {params:q}"
+
+
+rule adapt:
+    """Set the adapter beside the model's weights."""
+    input:
+        checkpoint=need(fetched),
+        adapter=need(rules.fetch, of="hub_lora"),
+    output:
+        directory(f"build/adapt/{MODEL}"),
+    log:
+        f"logs/adapt/{MODEL}.log",
+    params:
+        settings("checkpoint adapter=lora"),
+    shell:
+        STEP + "llm.model.adapted:adapt {params:q} --checkpoint {input.checkpoint:q} "
+        "--adapter {input.adapter:q}"
 
 
 rule tokenizer:

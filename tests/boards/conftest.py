@@ -9,8 +9,8 @@ def litert(once):
     """LiteRT's packages, installed as the workflow does it."""
 
     def install(folder):
-        (folder / "net.tflite").touch()
-        Project(folder).configure({"lite": {**rig.LITE, "calibration": None}})
+        never_fetched = {"checkpoint": "owner/net", "revision": "c" * 40, "calibration": None}
+        Project(folder).configure({"lite": rig.LITE | never_fetched})
         Project(folder).build("assets/lite", "--until", "environment")
 
     return next(once("litert", install).glob("build/environment/litert-*"))

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npu_assets.llm.model.architecture import PROJECTIONS, read_decoder
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.llm.model.families import PROJECTIONS
 from npu_assets.llm.quantize.arithmetic import Workers
 from npu_assets.llm.quantize.quantized import stored_bits
 from npu_assets.llm.quantize.rotation import rotate

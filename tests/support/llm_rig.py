@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from npu_assets.llm.graphs.split import split
 from npu_assets.llm.graphs.writer import write_graphs
 from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.model.rope import ropes_of
 from npu_assets.llm.quantize.quantizer import quantize
 from npu_assets.qnn.provider import session_options
 
@@ -74,7 +74,13 @@ class Runner:
     def __init__(self, checkpoint, graphs, context=64, window=16, emulator=False):
         self.context, self.window = context, window
         self.decoder = decoder = read_decoder(checkpoint)
-        self.rope = rope_tables(decoder.config, decoder.head_size, context)
+        ropes = ropes_of(decoder.config, decoder.head_size).values()
+        names = ("position_ids_cos", "position_ids_sin")
+        self.rope = {
+            rope.prefix + name: table
+            for rope in ropes
+            for name, table in zip(names, rope.tables(context), strict=True)
+        }
         self.encodings, self.sessions = {}, {}
         for size, kind in ((window, "prompt"), (1, "token")):
             paths = sorted(graphs.glob(f"{kind}_*.onnx"), key=lambda p: int(p.stem.split("_")[1]))
@@ -87,7 +93,10 @@ class Runner:
         visible = np.hstack([np.tile(np.arange(past) < start, (size, 1)), np.tri(size, dtype=bool)])
         feed = {"input_ids": np.array([ids], np.int32)}
         feed["attention_mask"] = (visible * 65535).astype(np.uint16)[None, None]
-        for name, table in zip(("position_ids_cos", "position_ids_sin"), self.rope, strict=True):
+        places = np.concatenate([np.arange(past), start + np.arange(size)])
+        oldest = start + np.arange(size)[:, None] - (self.decoder.config.get("sliding_window") or 0)
+        feed["swa_attention_mask"] = feed["attention_mask"] * (places > oldest)
+        for name, table in (pair for pair in self.rope.items() if pair[0] in self.encodings):
             scale, zero = self.encodings[name]
             stored = np.rint(table[None, None, start : start + size] / scale) + zero
             feed[name] = stored.astype(np.uint16)

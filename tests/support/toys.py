@@ -10,8 +10,10 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from npu_assets.llm.model.architecture import FAMILIES, read_decoder
-from npu_assets.llm.model.weights import EMBEDDING, FINAL_NORM, tensor_shapes
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.llm.model.families import FAMILIES
+from npu_assets.llm.model.tensors import EMBEDDING, FINAL_NORM
+from npu_assets.llm.model.weights import tensor_shapes
 
 SPECIAL_TOKENS = ["<|bos|>", "<|eos|>", "<|start|>", *(f"<|reserved_{i}|>" for i in range(5))]
 CHAT_TEMPLATE = (
@@ -63,6 +65,39 @@ ARCHITECTURES = {
     },
     "qwen2": {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False},
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "rms_norm_eps": 1e-6},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "hidden_size": 192,
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 40,
+        "sliding_window": 12,
+        "sliding_window_pattern": 2,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 100.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        "tie_word_embeddings": True,
+    },
+    "granite": {
+        "model_type": "granite",
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.125,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 12},
+    "phi4": {
+        "model_type": "phi3",
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 256,
+        "tie_word_embeddings": True,
+        "rope_scaling": {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6},
+    },
+    "smollm3": {
+        "model_type": "smollm3",
+        "no_rope_layers": [0, 1],
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+    },
 }
 
 
@@ -118,19 +153,22 @@ def write_tokenizer(folder, vocab_size):
     _write_json(folder / "tokenizer_config.json", settings)
 
 
-def _draw(name, shape, seed, hidden_size):
+def _draw(name, shape, seed, decoder):
     """Values at a scale that makes attention selective and logits peaked."""
     noise = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(
         shape, np.float32
     )
+    offset, norms = decoder.family.gain_offset, decoder.family.norms
     if name == FINAL_NORM:
-        return 2.5 + 0.25 * noise
+        return 2.5 + 0.25 * noise - offset
+    if any(f".{norms[ending]}." in name for ending in ("o", "down") if ending in norms):
+        return 0.6 + 0.1 * noise - offset
     if name.endswith("norm.weight"):
-        return 1.1 + 0.2 * noise
+        return 1.1 + 0.2 * noise - offset
     if name.endswith(".bias"):
         return 0.5 * noise
     if name == EMBEDDING:
-        return noise * hidden_size**-0.5
+        return noise * decoder.hidden_size**-0.5
     return noise * (0.15 if "o_proj" in name or "down_proj" in name else 1.1) * shape[1] ** -0.5
 
 
@@ -142,8 +180,7 @@ def write_weights(folder, *, seed=0, dtype=ml_dtypes.bfloat16, shards=1):
     for number, names in enumerate(np.array_split(list(shapes), shards), 1):
         file = f"model-{number:05}-of-{shards:05}" if shards > 1 else "model"
         tensors = {
-            name: _draw(name, shapes[name], seed, decoder.hidden_size).astype(dtype)
-            for name in names.tolist()
+            name: _draw(name, shapes[name], seed, decoder).astype(dtype) for name in names.tolist()
         }
         save_file(tensors, folder / f"{file}.safetensors", metadata={"format": "pt"})
         weight_map |= dict.fromkeys(tensors, f"{file}.safetensors")

@@ -12,7 +12,7 @@ from npu_assets.config.entry import (
     LlmEntry,
     require_two_windows,
 )
-from npu_assets.config.fields import AnyCase, UserPath, fault_at
+from npu_assets.config.fields import AnyCase, Text, UserPath, fault_at
 from npu_assets.config.validation import LlmValidation
 
 _OLDEST_BLOCK_SCALES_HEXAGON = 69
@@ -30,7 +30,11 @@ class LocalValidation(LlmValidation):
 class LocalEntry(LlmEntry):
     source: Literal["local"]
     checkpoint: Checkpoint
-    """A Hugging Face id or a folder."""
+    """A Hugging Face id or a folder. An adapter's folder finds its base model."""
+    adapter: Checkpoint | None = None
+    """A PEFT LoRA, as a Hugging Face id or a folder. It is merged as the weights are read."""
+    adapter_revision: Text | None = None
+    """A branch, tag or commit of the Hugging Face adapter."""
     precision: Annotated[Literal["w8a16", "w4a16"], AnyCase] = "w8a16"
     """Bits for weights and for activations."""
     context_length: Contexts = (1024,)
@@ -41,7 +45,7 @@ class LocalEntry(LlmEntry):
     weight_sharing: bool | None = None
     """Store weights once for the prompt and token graphs. The default is on where possible."""
     calibration: UserPath | None = None
-    """A text file to calibrate on, in place of the built-in text."""
+    """A text file, or a .jsonl file of chats and texts, in place of the built-in text."""
     calibration_tokens: int = Field(default=4096, ge=256, le=1 << 20)
     """The most tokens to calibrate on. Time grows with it, and memory does not."""
     layers_per_part: int | None = Field(default=None, ge=1)

@@ -20,7 +20,12 @@ SETTINGS = (
 )
 DESCRIPTIVE = (*SETTINGS, *NOTICES)
 INDEX = "model.safetensors.index.json"
-WEIGHTS = ("model*.safetensors", INDEX)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+WEIGHTS = ("model*.safetensors", INDEX, *ADAPTER)
+GGUF = (
+    "is GGUF, llama.cpp's quantised format. Use the float checkpoint that it was made from: the"
+    " build quantises for itself."
+)
 # A StringStringEntryProto whose key is "location", up to the tag of its value.
 _LOCATION = b"\x0a\x08location\x12"
 
@@ -44,6 +49,8 @@ def weight_files(folder: Path) -> list[Path]:
 def require_weights(folder: Path) -> list[Path]:
     """`weight_files`, all of which must be there."""
     if not (found := weight_files(folder))[0].is_file():
+        if ggufs := matching(folder, ["*.gguf"]):
+            raise BuildError(f"{ggufs[0]} {GGUF}")
         fault = f"{folder} has neither model.safetensors nor {INDEX}."
         raise BuildError(f"{fault} Use a checkpoint saved as safetensors.")
     for path in found:

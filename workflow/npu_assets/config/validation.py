@@ -31,7 +31,7 @@ class LlmValidation(Validation):
     twin: bool = True
     """Run the twin level, where the source has a twin."""
     text: UserPath | None = None
-    """Evaluation text of at least 512 tokens, not used for calibration."""
+    """Evaluation text of at least 512 tokens, not used for calibration; or a .jsonl file."""
     max_kl: PositiveFloat | None = None
     """Twin against float: mean KL divergence over the text. The default depends on precision."""
     max_generation_kl: PositiveFloat | None = None

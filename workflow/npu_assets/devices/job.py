@@ -49,9 +49,11 @@ class Job:
 
     @property
     def commands(self) -> list[list[str]]:
-        names = [self.scripts[0].name]
-        if self.manifest.kind == "llm":
-            names = [LLM_SCRIPTS[runtime] for runtime in self.manifest.runtimes]
+        names = [script.name for script in self.scripts[:1]]
+        if runtimes := self.manifest.runtimes:
+            travelling = {script.name for script in self.scripts}
+            by_runtime = LLM_SCRIPTS | {"genai": names[0]}
+            names = [by_runtime[name] for name in runtimes if by_runtime[name] in travelling]
         own = [command(name, "bundle", "recorded" if self.recorded else None) for name in names]
         return [*own, command(REPLAY_SCRIPT, "bundle", "replay")] if self.replay else own
 

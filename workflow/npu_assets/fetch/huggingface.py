@@ -16,9 +16,13 @@ from huggingface_hub import constants, errors
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.model_files import (
+    ADAPTER,
+    ADAPTER_CONFIG,
     DESCRIPTIVE,
+    GGUF,
     INDEX,
     LICENCES,
+    SETTINGS,
     WEIGHTS,
     external_names,
     is_within,
@@ -29,8 +33,21 @@ from npu_assets.config.model_files import (
 _TIMEOUT_SECONDS = 10
 
 
+def _lacking(repository: str, file: str) -> str:
+    if file == "config.json" and "gguf" in repository.lower():
+        return f"{repository} {GGUF}"
+    if file == "config.json":
+        return (
+            f"{repository} has no config.json. If it is an adapter, name it as `adapter`, and its"
+            " base as `checkpoint`. If it holds GGUF files, use the float checkpoint."
+        )
+    if file == ADAPTER_CONFIG:
+        return f"{repository} has no {file}. Name a PEFT adapter as `adapter`."
+    return f"{repository} lacks a file that the entry needs. Check its name and `path`."
+
+
 @contextmanager
-def explained(repository: str, revision: str | None) -> Iterator[None]:
+def explained(repository: str, revision: str | None, file: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -45,7 +62,7 @@ def explained(repository: str, revision: str | None) -> Iterator[None]:
         elif isinstance(error, errors.RevisionNotFoundError):
             message = f"{repository} has no revision '{revision}'. Correct or remove `revision`."
         elif isinstance(error, errors.RemoteEntryNotFoundError):
-            message = f"{repository} lacks a file that the entry needs. Check its name and `path`."
+            message = _lacking(repository, file)
         elif statuses & {401, 403, 404} or isinstance(error, errors.HFValidationError):
             message = (
                 f"The checkpoint '{repository}' is neither a folder here nor a Hugging Face model"
@@ -63,7 +80,7 @@ def explained(repository: str, revision: str | None) -> Iterator[None]:
 
 
 def download(repository: str, revision: str | None, file: str) -> Path:
-    with explained(repository, revision):
+    with explained(repository, revision, file):
         return Path(
             hub.hf_hub_download(repository, file, revision=revision, etag_timeout=_TIMEOUT_SECONDS)
         )
@@ -117,9 +134,15 @@ def _shards(folder: Path) -> list[str]:
 
 
 def fetch(
-    *, repository: str, commit: str, weights: bool = False, file: str | None = None, output: Path
+    *,
+    repository: str,
+    commit: str,
+    weights: bool = False,
+    file: str | None = None,
+    adapter: bool = False,
+    output: Path,
 ) -> None:
-    """A checkpoint's files; or the model `file`, with its external data and the licences.
+    """A checkpoint's or adapter's files; or the model `file`, with its data and the licences.
 
     They are hard links into the cache where that is possible, so damage to one is damage to both.
     """
@@ -134,9 +157,12 @@ def fetch(
             )
 
     patterns = LICENCES if file else (*DESCRIPTIVE, *(WEIGHTS if weights else ()))
+    patterns, first = (
+        ((*SETTINGS, *ADAPTER), ADAPTER_CONFIG) if adapter else (patterns, "config.json")
+    )
     cached = snapshot(*patterns, *([escape(file)] if file else []))
     wanted = {path.name: path for path in matching(cached, patterns)}
-    if not (model := cached / (file or "config.json")).is_file():
+    if not (model := cached / (file or first)).is_file():
         raise BuildError(
             f"{repository} has no file {file or model.name}. Correct `checkpoint` or `path`; the"
             f" files are listed at https://huggingface.co/{repository}/tree/{commit}."

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
+from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.flow.pins import UNRESOLVED
 from npu_assets.flow.recipes.boards import BoardRecipe
 from npu_assets.flow.recipes.common import Recipe
@@ -17,9 +18,8 @@ from npu_assets.flow.recipes.local import LocalRecipe
 
 def _check_tokenizer(recipe: Recipe, checkpoint: Path, scratch: Path) -> None:
     from npu_assets.genai import calibration_tokens, tokenizer_files
-    from npu_assets.genai.token_ids import read_token_ids
     from npu_assets.genai.tokenizer import Tokenizer
-    from npu_assets.validate.twin_level import evaluation_tokens
+    from npu_assets.validate.twin_level import evaluation_pieces
 
     tokenizer_files.write(checkpoint=checkpoint, output=(folder := scratch / "tokenizer"))
     if isinstance(recipe, LocalRecipe):
@@ -32,7 +32,7 @@ def _check_tokenizer(recipe: Recipe, checkpoint: Path, scratch: Path) -> None:
             output=scratch / "tokens.json",
         )
         if "twin" not in recipe.skipped:
-            evaluation_tokens(Tokenizer(folder), read_token_ids(folder).eos, recipe.evaluation.path)
+            evaluation_pieces(Tokenizer(folder), recipe.evaluation.path)
 
 
 def _check_shape(recipe: Recipe, folder: Path, *, weights: bool) -> None:
@@ -44,6 +44,21 @@ def _check_shape(recipe: Recipe, folder: Path, *, weights: bool) -> None:
         decoder = Weights(folder).decoder if weights else read_decoder(folder)
         shape = recipe.context_length, recipe.prompt_window, recipe.layers_per_part
         plan_parts(decoder, recipe.precision, *shape)
+
+
+def _adapted(recipe: Recipe, checkpoint: Path, scratch: Path) -> Path:
+    from npu_assets.fetch import huggingface
+    from npu_assets.llm.model.adapted import adapt
+
+    adapter = recipe.lora and recipe.lora.path
+    if remote := recipe.hub_lora:
+        asked = remote.revision if remote.commit == UNRESOLVED else remote.commit
+        commit = huggingface.resolve_commit(remote.repository, asked, ADAPTER_CONFIG)
+        adapter = scratch / "adapter"
+        huggingface.fetch(repository=remote.repository, commit=commit, adapter=True, output=adapter)
+    if adapter:
+        adapt(checkpoint=checkpoint, adapter=adapter, output=scratch / "adapted")
+    return scratch / "adapted" if adapter else checkpoint
 
 
 def _check_repository(recipe: Recipe, repository: str, scratch: Path) -> None:
@@ -58,7 +73,7 @@ def _check_repository(recipe: Recipe, repository: str, scratch: Path) -> None:
     if recipe.weights:
         huggingface.require_weights(repository, config.parent.name)
     huggingface.fetch(repository=repository, commit=config.parent.name, output=scratch / "small")
-    _check_tokenizer(recipe, scratch / "small", scratch)
+    _check_tokenizer(recipe, _adapted(recipe, scratch / "small", scratch), scratch)
 
 
 def _check_board(recipe: BoardRecipe, scratch: Path) -> None:
@@ -92,8 +107,9 @@ def _check(recipe: Recipe) -> None:
         elif recipe.repository:
             _check_repository(recipe, recipe.repository, Path(scratch))
         elif recipe.checkpoint:  # or else its files come with the binaries
-            _check_shape(recipe, recipe.checkpoint.path, weights=True)
-            _check_tokenizer(recipe, recipe.checkpoint.path, Path(scratch))
+            folder = _adapted(recipe, recipe.checkpoint.path, Path(scratch))
+            _check_shape(recipe, folder, weights=True)
+            _check_tokenizer(recipe, folder, Path(scratch))
 
 
 def check_quickly(recipe: Recipe) -> None:

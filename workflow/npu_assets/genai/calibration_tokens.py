@@ -6,13 +6,16 @@ from pathlib import Path
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.examples import MAX_TEXT_BYTES, Example, is_jsonl, read_examples
 
-MAX_TEXT_BYTES = 64 << 20
 _FEWEST_TOKENS = 64
 _CHARACTERS_A_TOKEN = 12  # more than any tokenizer averages
+_RUNS_AN_EXAMPLE, _GOLDEN_RATIO = 4, 0.6180339887
+
+Runs = list[list[int]]
 
 
-def _windows(tokenizer: Tokenizer, text: str, length: int, count: int) -> list[list[int]]:
+def _windows(tokenizer: Tokenizer, text: str, length: int, count: int) -> Runs:
     """Up to `count` runs of `length` tokens, spread over the whole text."""
     span = length * _CHARACTERS_A_TOKEN
     if len(text) >= count * span:
@@ -23,6 +26,18 @@ def _windows(tokenizer: Tokenizer, text: str, length: int, count: int) -> list[l
     return [tokens[start : start + length] for start in range(0, len(tokens), step)][:count]
 
 
+def _packed(tokenizer: Tokenizer, examples: list[Example], length: int, count: int) -> Runs:
+    """The same of examples from all over the file, end to end. Each gives a few runs at most."""
+    tokens: list[int] = []
+    for number in sorted(range(len(examples)), key=lambda number: number * _GOLDEN_RATIO % 1):
+        if len(tokens) < length * count:
+            most = length * max(_RUNS_AN_EXAMPLE, -(-count // len(examples)))
+            tokens += tokenizer.example(examples[number], most * _CHARACTERS_A_TOKEN)[:most]
+    runs = [tokens[start : start + length] for start in range(0, len(tokens), length)][:count]
+    opening = tokenizer.opening
+    return [run[len(opening) :] if run[: len(opening)] == opening else run for run in runs]
+
+
 def write_tokens(
     *, tokenizer: Path, text: Path, chats: Path, length: int, total: int, output: Path
 ) -> None:
@@ -31,8 +46,11 @@ def write_tokens(
     count = -(-total // length)
     conversations = json.loads(chats.read_bytes())[: count // 4] if encoder.template else []
     sequences = [encoder.chat(chat, ask=False)[:length] for chat in conversations]
-    content = files.read_text(text, MAX_TEXT_BYTES)
-    windows = _windows(encoder, content, length - len(encoder.opening), count - len(sequences))
+    room = length - len(encoder.opening), count - len(sequences)
+    if is_jsonl(text):
+        windows = _packed(encoder, read_examples(text), *room)
+    else:
+        windows = _windows(encoder, files.read_text(text, MAX_TEXT_BYTES), *room)
     if (found := sum(map(len, windows))) < _FEWEST_TOKENS:
         raise BuildError(
             f"The calibration text {text} has only {found} tokens. Give at least {_FEWEST_TOKENS},"

@@ -12,12 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from npu_assets.base import files
 from npu_assets.base.onnx_graph import Builder, Shape, element_type
 from npu_assets.genai import cache
 from npu_assets.llm.fit import mask_floor
-from npu_assets.llm.layout import COS, LOGITS, MASK, POSITIONAL, SIN, TOKENS, Layout, read_layout
-from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.layout import (
+    COS,
+    LOGITS,
+    MASK,
+    MASKS,
+    SIN,
+    TOKENS,
+    Layout,
+    read_layout,
+)
+from npu_assets.llm.model.checkpoint_config import read_config
+from npu_assets.llm.model.rope import SLIDING, ropes_of
 from npu_assets.qnn.wrap import encoding_of
 
 GENAI_TOKENS, GENAI_LOGITS = "token_ids", "logits_dequantized"
@@ -54,14 +63,23 @@ def _write(builder: Builder, buffer: cache.Buffer, start: str, numbers: str) -> 
     buffer.update(builder, stored, op("Mul", start, len(_DIGITS)))
 
 
-def _add_mask(builder: Builder, layout: Layout, start: str, window: str, steps: str) -> None:
-    """A token sees the slots below the window's start, and the window up to itself."""
+def _add_masks(
+    builder: Builder, layout: Layout, start: str, window: str, steps: str, reach: int
+) -> None:
+    """A token sees the slots below the window's start, and the window up to itself.
+
+    In a sliding layer it sees only the last `reach` of those.
+    """
     op, columns = builder.op, builder.constant(np.arange(layout.context))
     in_window = op("Sub", columns, op("Sub", layout.context, window))
-    so_far = op("LessOrEqual", in_window, op("Reshape", steps, [1, 1, -1, 1]))
-    causal = op("And", op("GreaterOrEqual", in_window, 0), so_far)
+    rows, is_new = op("Reshape", steps, [1, 1, -1, 1]), op("GreaterOrEqual", in_window, 0)
+    causal = op("And", is_new, op("LessOrEqual", in_window, rows))
     visible = op("Or", op("Less", columns, start), causal)
-    op("Where", visible, np.float32(0), np.float32(mask_floor(layout)), out=_real(MASK))
+    for name in (name for name in MASKS if name in layout.positional):
+        if name != MASK:
+            place = op("Where", is_new, in_window, op("Sub", columns, start))
+            visible = op("And", visible, op("Greater", place, op("Sub", rows, reach)))
+        op("Where", visible, np.float32(0), np.float32(mask_floor(layout, name)), out=_real(name))
 
 
 def position_processor(layout: Layout, config: Mapping[str, Any]) -> Builder:
@@ -98,18 +116,21 @@ def position_processor(layout: Layout, config: Mapping[str, Any]) -> Builder:
     dtype = layout.tensor(TOKENS).dtype
     fed = builder.output(TOKENS, dtype, (1, "window"))
     op("Cast", op("Reshape", tokens, [1, -1]), to=element_type(dtype), out=fed)
-    _add_mask(builder, layout, start, window, steps)
-    tables = rope_tables(config, layout.head_size, layout.context)
-    for name, table in zip((COS, SIN), tables, strict=True):
-        op("Gather", table, op("Reshape", positions, [1, 1, -1]), out=_real(name))
-    for name in POSITIONAL:
+    _add_masks(builder, layout, start, window, steps, config.get("sliding_window") or 0)
+    ropes, rows = ropes_of(config, layout.head_size), op("Reshape", positions, [1, 1, -1])
+    for prefix in ("", SLIDING):
+        if prefix + COS in layout.positional:
+            tables = ropes.get(prefix, ropes[""]).tables(layout.context)
+            for name, table in zip((COS, SIN), tables, strict=True):
+                op("Gather", table, rows, out=_real(prefix + name))
+    for name in layout.positional:
         builder.output(_real(name), "float32", _any_window(layout, name))
     return builder
 
 
 def quantizer(layout: Layout) -> Builder:
     builder = Builder("quantizer")
-    for name in POSITIONAL:
+    for name in layout.positional:
         tensor, shape = layout.tensor(name), _any_window(layout, name)
         real = builder.input(_real(name), "float32", shape)
         stored = builder.output(name, tensor.dtype, shape)
@@ -131,7 +152,7 @@ def dequantizer(layout: Layout) -> Builder:
 
 
 def save_stages(layout: Layout, checkpoint: Path, folder: Path) -> None:
-    config = files.read_json(checkpoint / "config.json")
+    config = read_config(checkpoint)
     position_processor(layout, config).save(folder / POSITIONS_FILE)
     quantizer(layout).save(folder / QUANTIZER_FILE)
     dequantizer(layout).save(folder / DEQUANTIZER_FILE)

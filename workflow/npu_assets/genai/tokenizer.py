@@ -11,7 +11,8 @@ import tokenizers
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.llm.chat_template import Conversation, Message, undated
-from npu_assets.llm.vocabulary import opening_ids, own_tokenizer
+from npu_assets.llm.examples import Example
+from npu_assets.llm.vocabulary import opening_ids, own_tokenizer, special_tokens
 
 ORIGINAL = "original_chat_template"
 """In tokenizer_config.json, beside a template that is not the checkpoint's own. Empty for none."""
@@ -74,6 +75,12 @@ class Tokenizer:
         if self.template:
             return self.encode(self.apply(self.template, Conversation("", messages, ask=ask)))
         return self.opening + self.encode("\n".join(message["content"] for message in messages))
+
+    def example(self, example: Example, characters: int | None = None) -> list[int]:
+        """The tokens of its first `characters`, with a chat as Jinja renders the original."""
+        text = example.as_text(self.original, special_tokens(self.settings))
+        is_marked = self.original and not isinstance(example.content, str)
+        return ([] if is_marked else self.opening) + self.encode(text[:characters])
 
     def ask(self, prompt: str) -> list[int]:
         """The tokens of a conversation in which the user has said `prompt`."""

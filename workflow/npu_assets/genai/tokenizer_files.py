@@ -14,6 +14,7 @@ from npu_assets.genai.text_fidelity import prompt_differences, template_differen
 from npu_assets.genai.token_ids import FILES, IDS, TokenIds
 from npu_assets.genai.tokenizer import ORIGINAL, Tokenizer
 from npu_assets.llm.chat_template import conversations, render
+from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.llm.vocabulary import content_of, special_tokens
 
 _MAX_TEMPLATE_BYTES = 1 << 20
@@ -43,7 +44,7 @@ def _vocabulary(tokenizer: Mapping[str, Any]) -> dict[str, int]:
 def _token_ids(checkpoint: Path, settings: Mapping[str, Any], roles: Mapping[str, Any]) -> TokenIds:
     tokenizer = files.read_json(checkpoint / "tokenizer.json")
     vocabulary = _vocabulary(tokenizer)
-    config = files.read_json(checkpoint / "config.json")
+    config = read_config(checkpoint)
     generation = _optional(checkpoint / "generation_config.json")
 
     def ids_of(role: str) -> list[int]:

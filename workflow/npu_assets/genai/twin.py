@@ -14,6 +14,7 @@ from npu_assets.genai.cache import with_cache
 from npu_assets.genai.genai_config import CONFIG, genai_config
 from npu_assets.genai.stages import save_stages
 from npu_assets.llm.fit import plan_layout
+from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
 
 # Optimisation would fuse QDQ groups into CPU kernels that round otherwise, and unpack every weight.
@@ -67,7 +68,7 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
         else:
             files.link(path, output / path.name)
     described = {name: describe(graph) for name, graph in models.items()}
-    layout = plan_layout(described, files.read_json(checkpoint / "config.json"))
+    layout = plan_layout(described, read_config(checkpoint))
     save_stages(layout, checkpoint, output)
     config = genai_config(layout, token_ids.read_token_ids(tokenizer), output, _SESSION)
     for stage in layout.stages:

@@ -12,6 +12,7 @@ from npu_assets.genai.token_ids import TokenIds, read_token_ids
 from npu_assets.genie.graphs import graph_faults
 from npu_assets.genie.rope import to_genie
 from npu_assets.llm.layout import Layout, read_layout
+from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.qnn.metadata import read_metadata
 
 CONFIG, BACKEND = "genie_config.json", "htp_backend_ext_config.json"
@@ -104,7 +105,7 @@ def write_config(
     required: bool,
     output: Path,
 ) -> None:
-    plan, config = read_layout(layout), files.read_json(checkpoint / "config.json")
+    plan, config = read_layout(layout), read_config(checkpoint)
     binaries = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
     output.mkdir()
     try:

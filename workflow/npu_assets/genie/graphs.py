@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from npu_assets.base.errors import BuildError
 from npu_assets.llm.fit import link_faults
 from npu_assets.llm.layout import CACHE, COS, SIN, Layout, arrange, contexts_of
+from npu_assets.llm.model.rope import SLIDING
 from npu_assets.qnn.graph_names import GraphName
 from npu_assets.qnn.readback import Binaries
 
@@ -21,7 +22,14 @@ def _context_faults(layout: Layout, longest: Layout) -> Iterator[str]:
             wanted = GraphName(window, layout.context, number, len(stages))
             if GraphName.parse(stage.graph.name) != wanted:
                 yield f"The graph {stage.graph.name} would have to be called {wanted}."
-    if layout.tensor(COS).encoding != layout.tensor(SIN).encoding:
+    if own := [name for name in layout.positional if name.startswith(SLIDING)]:
+        yield (
+            f"The sliding layers take {own[0]}. Genie fills that only for a cache that it slides"
+            " itself, and these graphs keep a whole one."
+        )
+    elif COS not in layout.positional:
+        yield f"No graph takes {COS}."
+    elif layout.tensor(COS).encoding != layout.tensor(SIN).encoding:
         yield f"{COS} and {SIN} are encoded differently."
     if _cache_encodings(layout) != _cache_encodings(longest):
         yield f"The contexts {layout.context} and {longest.context} encode the cache differently."

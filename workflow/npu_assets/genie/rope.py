@@ -25,11 +25,28 @@ def _longrope(rope: Mapping[str, Any], gain: float, context: int) -> dict[str, A
     return {"factor": stretch, _ORIGINAL: original, "short_factor": factors, "long_factor": factors}
 
 
+def _yarn(rope: Mapping[str, Any], gain: float, size: int) -> dict[str, Any]:
+    """Genie multiplies `attn-factor` by YaRN's usual gain."""
+    original = rope.get(_ORIGINAL) or rope["max_position_embeddings"]
+    factor = rope["factor"] or rope["max_position_embeddings"] / original
+    if factor <= 1 or not rope.get("truncate", True):
+        raise BuildError("Genie's YaRN needs a factor over 1, and truncates its ramp.")
+    ramp = {"beta_fast": rope.get("beta_fast") or 32, "beta_slow": rope.get("beta_slow") or 1}
+    own = {"dim": size, "extrapolation_factor": 1.0, "attn_factor": round(gain / _gain(factor), 6)}
+    return {"factor": factor, _ORIGINAL: original, **ramp, **own}
+
+
+def _gain(factor: float) -> float:
+    return 1 + 0.1 * math.log(factor)
+
+
 def to_genie(config: Mapping[str, Any], head_size: int, context: int) -> dict[str, Any]:
     """Raises a `BuildError` for settings that Genie has no words for."""
     rope, cos = rope_settings(config), rope_tables(config, head_size, 1)[0]
     if (kind := rope["rope_type"]) == "longrope":
         scaling = _longrope(rope, float(cos[0, 0]), context)
+    elif kind == "yarn":
+        scaling = _yarn(rope, float(cos[0, 0]), 2 * cos.shape[1])
     elif kind in _KEYS:
         scaling = {key: rope[key] for key in _KEYS[kind]}
     else:
@@ -38,10 +55,14 @@ def to_genie(config: Mapping[str, Any], head_size: int, context: int) -> dict[st
         )
     encoding = {"type": "rope", "rope-dim": cos.shape[1], "rope-theta": rope.get("rope_theta", 1e4)}
     worded = {key.replace("_", "-"): value for key, value in scaling.items()}
+    kind = "yarnrope" if kind == "yarn" else kind
     return encoding | ({"rope-scaling": {"rope-type": kind, **worded}} if worded else {})
 
 
 def from_genie(encoding: Mapping[str, Any]) -> dict[str, Any]:
     """As a config.json would have them."""
     given = {"rope-theta": encoding["rope-theta"], **encoding.get("rope-scaling", {})}
+    if given.get("rope-type") == "yarnrope":
+        gain = given["attn-factor"] * _gain(given["factor"])
+        given |= {"rope-type": "yarn", "attention-factor": gain}
     return {"rope_parameters": {key.replace("-", "_"): value for key, value in given.items()}}

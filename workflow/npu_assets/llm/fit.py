@@ -14,6 +14,7 @@ from npu_assets.llm.layout import (
     COS,
     LOGITS,
     MASK,
+    MASKS,
     POSITIONAL,
     SIN,
     TOKENS,
@@ -22,7 +23,8 @@ from npu_assets.llm.layout import (
     arrange,
     hidden_states,
 )
-from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.model.checkpoint_config import read_config
+from npu_assets.llm.model.rope import ropes_of
 from npu_assets.qnn.metadata import Metadata, Tensor, read_metadata
 
 _MAX_FAULTS_SHOWN = 5
@@ -39,13 +41,11 @@ def _expected_shape(layout: Layout, name: str, window: int) -> tuple[int, ...] |
     if cache := CACHE.fullmatch(name):
         slots = layout.context - window if cache["end"] == "in" else window
         return (heads, 1, size, slots) if cache["kind"] == "key" else (heads, 1, slots, size)
-    return {
-        TOKENS: (1, window),
-        LOGITS: (1, window, layout.vocab_size),
-        MASK: (1, 1, window, layout.context),
-        COS: (1, 1, window, size // 2),
-        SIN: (1, 1, window, size // 2),
-    }.get(name)
+    if name in MASKS:
+        return 1, 1, window, layout.context
+    if name in POSITIONAL:  # a part of each head may turn
+        return 1, 1, window, min(layout.tensor(name).shape[-1], size // 2)
+    return {TOKENS: (1, window), LOGITS: (1, window, layout.vocab_size)}.get(name)
 
 
 def _tensor_faults(layout: Layout, stage: Stage, window: int) -> Iterator[str]:
@@ -87,7 +87,9 @@ def _phase_faults(layout: Layout, stages: Sequence[Stage], window: int) -> Itera
             if odd := wanted ^ {tensor.name for tensor in tensors if CACHE.fullmatch(tensor.name)}:
                 yield f"{min(odd)} of {stage.name} in {stage.binary} has no partner."
                 return
-        lacking = set(POSITIONAL) - {tensor.name for tensor in stage.graph.inputs}
+        fed = {tensor.name for tensor in stage.graph.inputs}
+        partners = {name.replace(*swap) for name in fed for swap in ((COS, SIN), (SIN, COS))}
+        lacking = partners - fed or (set() if fed & {*MASKS} else {MASK})
         if stage.layers and lacking:
             yield f"{stage.name} in {stage.binary} has layers, but takes no {min(lacking)}."
         yield from _tensor_faults(layout, stage, window)
@@ -99,8 +101,8 @@ def _limits(tensor: Tensor) -> tuple[float, float]:
     return (stored.min - tensor.zero_point) * scale, (stored.max - tensor.zero_point) * scale
 
 
-def mask_floor(layout: Layout) -> float:
-    return _limits(layout.tensor(MASK))[0]
+def mask_floor(layout: Layout, name: str = MASK) -> float:
+    return _limits(layout.tensor(name))[0]
 
 
 def link_faults(layout: Layout) -> list[str]:
@@ -111,9 +113,24 @@ def link_faults(layout: Layout) -> list[str]:
         *_phase_faults(layout, layout.token, 1),
         *_phase_faults(layout, layout.prompt, layout.window),
     ]
-    if not faults and mask_floor(layout) > _HIGHEST_MASK_FLOOR:
-        faults.append(f"{MASK} only reaches {mask_floor(layout):.3g}, which hides no position.")
+    for name in () if faults else set(MASKS).intersection(layout.positional):
+        if (floor := mask_floor(layout, name)) > _HIGHEST_MASK_FLOOR:
+            faults.append(f"{name} only reaches {floor:.3g}, which hides no position.")
     return faults
+
+
+def _position_faults(layout: Layout, config: Mapping[str, Any]) -> Iterator[str]:
+    ropes = ropes_of(config, layout.head_size)
+    for name in (name for name in layout.positional if name.endswith(COS)):
+        tensor, rope = layout.tensor(name), ropes.get(name.removesuffix(COS), ropes[""])
+        # Long RoPE scales its tables up, and the quantizer would clip them in silence.
+        peak, room = rope.tables(1)[0].max(), _limits(tensor)[1]
+        if rope.size != 2 * tensor.shape[-1]:
+            yield f"RoPE turns {rope.size} channels, not {2 * tensor.shape[-1]}"
+        elif peak > room * (1 + _CLIPPING_ALLOWED):
+            yield f"the RoPE settings make {name} reach {peak:.3f}, not at most {room:.3f}"
+    if MASKS[1] in layout.positional and type(config.get("sliding_window")) is not int:
+        yield f"there is no sliding_window for {MASKS[1]}"
 
 
 def checkpoint_faults(layout: Layout, config: Mapping[str, Any]) -> list[str]:
@@ -129,11 +146,7 @@ def checkpoint_faults(layout: Layout, config: Mapping[str, Any]) -> list[str]:
     }
     if faults := [f"{key} is {a}, not {b}" for key, (a, b) in pairs.items() if a != b]:
         return faults
-    # Long RoPE scales its tables up, and the quantizer would clip them in silence.
-    peak, room = rope_tables(config, layout.head_size, 1)[0].max(), _limits(layout.tensor(COS))[1]
-    if peak > room * (1 + _CLIPPING_ALLOWED):
-        return [f"the RoPE settings make {COS} reach {peak:.3f}, not at most {room:.3f}"]
-    return []
+    return list(_position_faults(layout, config))
 
 
 def plan_layout(
@@ -158,5 +171,5 @@ def write_layout(
     *, metadata: Path, checkpoint: Path, context_length: int | None, output: Path
 ) -> None:
     binaries = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
-    layout = plan_layout(binaries, files.read_json(checkpoint / "config.json"), context_length)
+    layout = plan_layout(binaries, read_config(checkpoint), context_length)
     files.write_json(output, layout.model_dump())

@@ -7,11 +7,14 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from npu_assets.base.errors import BuildError
+from npu_assets.llm.model.rope import SLIDING
 from npu_assets.qnn.graph_names import GraphName, Phase, Place
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
 
 TOKENS, LOGITS = "input_ids", "logits"
-MASK, COS, SIN = POSITIONAL = ("attention_mask", "position_ids_cos", "position_ids_sin")
+MASK, COS, SIN = "attention_mask", "position_ids_cos", "position_ids_sin"
+MASKS = (MASK, SLIDING + MASK)
+POSITIONAL = tuple(prefix + name for prefix in ("", SLIDING) for name in (MASK, COS, SIN))
 CACHE = re.compile(r"past_(?P<kind>key|value)_(?P<layer>\d+)_(?P<end>in|out)")
 
 _WHOLE_SET = "Give all the binaries of one export, and no others."
@@ -64,6 +67,12 @@ class Layout(BaseModel):
         raise BuildError(f"No graph has the tensor {name}. {_WHOLE_SET}")
 
     @property
+    def positional(self) -> list[str]:
+        """The masks and RoPE rows that some graph takes."""
+        taken = {tensor.name for stage in self.token for tensor in stage.graph.inputs}
+        return [name for name in POSITIONAL if name in taken]
+
+    @property
     def layers(self) -> int:
         return sum(len(stage.layers) for stage in self.token)
 
@@ -111,7 +120,7 @@ def _feed(stage: Stage) -> Tensor:
 
 def _context_of(stage: Stage) -> int | None:
     """`None` for the embedding and the head, which fit any context."""
-    return next((t.shape[-1] for t in stage.graph.inputs if t.name == MASK and t.shape), None)
+    return next((t.shape[-1] for t in stage.graph.inputs if t.name in MASKS and t.shape), None)
 
 
 def _stages(binaries: Mapping[str, Metadata]) -> list[Stage]:

@@ -9,6 +9,7 @@ import numpy as np
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.hub.delivery import GENIE_CONFIG, opened
+from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.llm.model.rope import rope_settings
 
 _STATING = ("config.json", GENIE_CONFIG, "tokenizer.json")
@@ -46,7 +47,7 @@ def _setting_faults(own: Path, checkpoint: Path) -> Iterator[str]:
     if not name:
         return
     stated = (_of_genie if name == GENIE_CONFIG else _of_config)(files.read_json(own / name))
-    given = _of_config(files.read_json(checkpoint / "config.json"))
+    given = _of_config(read_config(checkpoint))
     for key in ("vocab_size", *_SHAPING, *_LONG):
         ours, theirs = given.get(key), stated.get(key)
         if ours is not None and theirs is not None and not _is_same(ours, theirs):

@@ -8,11 +8,12 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import RUNTIMES, Manifest, Target, tool_versions, write_manifest
 from npu_assets.config.chips import Chip
-from npu_assets.config.model_files import LICENCES, matching
+from npu_assets.config.model_files import ADAPTER_CONFIG, LICENCES, matching
 from npu_assets.genai import token_ids
 from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genie.genie_config import OBSTACLE
 from npu_assets.llm.layout import contexts_of, read_layout
+from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.llm.model.rope import rope_settings
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.readback import chip_faults, runtime_needs
@@ -62,7 +63,13 @@ def assemble(
     for path in (*(tokenizer / name for name in token_ids.FILES), *matching(checkpoint, LICENCES)):
         files.copy(path, output / path.name)
     tools = tool_versions(RUNTIMES)
-    config = files.read_json(checkpoint / "config.json")
+    config = read_config(checkpoint)
+    if (
+        source.get("revision")
+        and source["kind"] == "local"
+        and (checkpoint / ADAPTER_CONFIG).exists()
+    ):
+        source = {**source, "adapter": source["checkpoint"], "adapter_revision": source["revision"]}
     manifest = Manifest(
         kind="llm",
         name=name,

@@ -25,11 +25,11 @@ from npu_assets.fetch.environments import ahead
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.genai.twin import describe
 from npu_assets.llm.graphs.compile import PROVIDER_OPTIONS
-from npu_assets.llm.layout import CACHE, COS, MASK, SIN
+from npu_assets.llm.layout import CACHE, COS, MASK, MASKS, POSITIONAL, SIN
 from npu_assets.llm.model.architecture import read_decoder
 from npu_assets.llm.model.reference import float_trace
-from npu_assets.llm.model.rope import rope_tables
-from npu_assets.llm.model.weights import Floats
+from npu_assets.llm.model.rope import ropes_of
+from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.quantize.forward import relative_error
 from npu_assets.llm.quantize.rotation import rotate
 from npu_assets.qnn.compiler import compile_options
@@ -86,11 +86,14 @@ class Part:
         self.layers = sum(bool(CACHE.fullmatch(tensor.name)) for tensor in prompt.inputs) // 2
 
     def _positional(self, name: str, start: int, count: int, context: int) -> NDArray[Any]:
-        if name == MASK:
-            past = np.tile(np.arange(context - count) < start, (count, 1))
-            return np.where(np.hstack([past, np.tri(count, dtype=bool)]), 0, -np.inf)
-        tables = rope_tables(self._decoder.config, self._decoder.head_size, context)
-        return tables[name == SIN][start : start + count]
+        if name in MASKS:
+            places = np.concatenate([np.arange(context - count), start + np.arange(count)])
+            is_filled = (places < start) | (np.arange(context) >= context - count)
+            age = start + np.arange(count)[:, None] - places
+            reach = context if name == MASK else self._decoder.config["sliding_window"]
+            return np.where(is_filled & (age >= 0) & (age < reach), 0, -np.inf)
+        rope = ropes_of(self._decoder.config, self._decoder.head_size)[name[: -len(COS)]]
+        return rope.tables(context)[name.endswith(SIN)][start : start + count]
 
     def run(self, given: NDArray[Any], options: Callable[[], Any] = _on_cpu) -> Floats:
         """The output rows for a window of input rows, and for one more on the token graph."""
@@ -101,8 +104,9 @@ class Part:
             for name, tensor in inputs.items():
                 if CACHE.fullmatch(name):
                     feed[name] = _cache(tensor, stored.get(name.replace("_in", "_out")))
-                elif name in (MASK, COS, SIN):
-                    real = self._positional(name, start, count, inputs[MASK].shape[-1])
+                elif name in POSITIONAL:
+                    mask = next(inputs[mask] for mask in MASKS if mask in inputs)
+                    real = self._positional(name, start, count, mask.shape[-1])
                     feed[name] = _encoded(real, tensor)
                 else:
                     feed[name] = _encoded(given[start : start + count], tensor)

@@ -1,6 +1,6 @@
 """The twin level: the quantised pipeline, run by GenAI on the CPU, against the float model."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,10 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.config.validation import Answer
-from npu_assets.genai.calibration_tokens import MAX_TEXT_BYTES
 from npu_assets.genai.generation import Logits, Model
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.divergence import kl_divergence, surprise
+from npu_assets.llm.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
 from npu_assets.llm.model.reference import float_logits, greedy
 from npu_assets.validate import parts
 from npu_assets.validate.scenarios import SECOND_TURN, Scenario, overflow_faults, play, scenarios
@@ -29,24 +29,45 @@ _SAMPLE_PROMPT, _SAMPLE_TOKENS = "What is the capital of France?", 12
 Tokens = list[int]
 
 
-def evaluation_tokens(tokenizer: Tokenizer, eos: Collection[int], text: Path) -> Tokens:
-    content = files.read_text(text, MAX_TEXT_BYTES)[:_READ_CHARACTERS]
-    tokens = [token for token in tokenizer.encode(content) if token not in eos]
-    if len(tokens) < MIN_POSITIONS:
+def evaluation_pieces(tokenizer: Tokenizer, text: Path) -> list[Tokens]:
+    """The tokens of a text's start, or of a .jsonl file's first examples."""
+    if is_jsonl(text):
+        pieces, count = [], 0
+        for example in read_examples(text):
+            if count < _MAX_POSITIONS:
+                pieces.append(tokenizer.example(example, _READ_CHARACTERS))
+                count += len(pieces[-1])
+    else:
+        pieces = [tokenizer.encode(files.read_text(text, MAX_TEXT_BYTES)[:_READ_CHARACTERS])]
+    if (count := sum(map(len, pieces))) < MIN_POSITIONS:
         raise BuildError(
-            f"The evaluation text {text} has {len(tokens)} tokens. Give at least {MIN_POSITIONS}."
+            f"The evaluation text {text} has {count} tokens. Give at least {MIN_POSITIONS}."
         )
-    return tokens
+    return pieces
 
 
-def _held_out(tokens: Tokens, calibration: Path) -> Check:
+def _windows(pieces: list[Tokens], opening: Tokens, size: int, positions: int) -> list[Tokens]:
+    """Each piece starts a window of its own, and every window starts with `opening`."""
+    found, step = list[Tokens](), size - len(opening)
+    for piece in pieces:
+        rest = (piece[len(opening) :] if piece[: len(opening)] == opening else piece)[:positions]
+        found += (opening + rest[start : start + step] for start in range(0, len(rest), step))
+        positions -= len(rest)
+    return found
+
+
+def _held_out(scored: list[Tokens], calibration: Path, *, chats: bool) -> Check:
+    """Chats share their system prompt, so one counts as seen only if its end is."""
+
     def runs(sequence: Tokens) -> set[tuple[int, ...]]:
         return set(zip(*(sequence[i:] for i in range(_OVERLAP_TOKENS)), strict=False))
 
     seen = set().union(*map(runs, files.read_json(calibration)["sequences"]))
+    is_seen = any(runs(piece[-_OVERLAP_TOKENS:] if chats else piece) & seen for piece in scored)
     fault = "The evaluation text was used for calibration. Set validation.text to other text."
-    success = f"No run of {_OVERLAP_TOKENS} tokens is also in the calibration data."
-    return judged("held_out_text", LEVEL, [fault] if runs(tokens) & seen else [], success)
+    subject = "No example's last" if chats else "No run of"
+    success = f"{subject} {_OVERLAP_TOKENS} tokens are also in the calibration data."
+    return judged("held_out_text", LEVEL, [fault] if is_seen else [], success)
 
 
 def _quality(model: Model, texts: list[Tokens], floats: Sequence[Logits], max_kl: float) -> Check:
@@ -133,10 +154,10 @@ def check(
 ) -> None:
     """`brief` scores the fewest positions, plays one scenario and asks only configured prompts."""
     model, tokenizer = Model(twin), Tokenizer(twin)
-    tokens, context = evaluation_tokens(tokenizer, model.eos, text), model.capacity
-    scored = tokens[: MIN_POSITIONS if brief else _MAX_POSITIONS]
-    size = min(_TEXT_WINDOW, model.capacity - 1) - len(opening := tokenizer.opening)
-    texts = [opening + scored[start : start + size] for start in range(0, len(scored), size)]
+    pieces, context, opening = evaluation_pieces(tokenizer, text), model.capacity, tokenizer.opening
+    positions = MIN_POSITIONS if brief else _MAX_POSITIONS
+    texts = _windows(pieces, opening, min(_TEXT_WINDOW, context - 1), positions)
+    tokens = [token for piece in pieces for token in piece if token not in model.eos]
     cases = scenarios(model.window, model.capacity)
     if brief:
         cases = [case for case in cases if case.name == SECOND_TURN] or cases[:1]
@@ -157,7 +178,7 @@ def check(
     )
     by_row = dict(zip(rows, forced, strict=True))
     checks = [
-        _held_out(scored, calibration),
+        _held_out(pieces if is_jsonl(text) else texts, calibration, chats=is_jsonl(text)),
         _quality(model, texts, floats, max_kl),
         *_generation(model, cases, conversation, by_row, max_generation_kl),
     ]

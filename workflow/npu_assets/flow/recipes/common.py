@@ -13,6 +13,7 @@ from npu_assets.base.resources import ROOT
 from npu_assets.bundle.manifest import RUNTIMES, tool_versions
 from npu_assets.config import devices
 from npu_assets.config.entry import Entry
+from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.config.settings import Variant
 from npu_assets.flow.fingerprint import definitions_in
 from npu_assets.flow.pinned import Pinned
@@ -29,6 +30,7 @@ class Recipe:
     repository: str | None = None
     remote_file: str | None = None
     weights: bool | None = None
+    is_adapter: bool | None = None
     """The Hugging Face repository to fetch, and what of it."""
     check_scripts: tuple[str, ...] = ()
     """In scripts/: the check for the emulator and devices, then what it imports."""
@@ -99,7 +101,7 @@ class Recipe:
     def commit(self) -> str | None:
         if not self.repository:
             return None
-        file = self.remote_file or "config.json"
+        file = self.remote_file or (ADAPTER_CONFIG if self.is_adapter else "config.json")
         return self.pins.commit(self.variant.entry_name, self.repository, self.revision, file)
 
     @property

@@ -7,7 +7,9 @@ from typing import Any, Self, get_args
 
 from npu_assets.config.entry import RuntimeName, is_hub_id
 from npu_assets.config.model_files import (
+    ADAPTER,
     DESCRIPTIVE,
+    GGUF,
     NOTICES,
     SETTINGS,
     WEIGHTS,
@@ -25,6 +27,9 @@ class LlmRecipe(Recipe):
     packages = (*Recipe.packages, "onnxruntime-genai")
     checkpoint: Pinned | None = None
     """The user's folder, without its README and licences."""
+    lora: Pinned | None = None
+    hub_lora: "LlmRecipe | None" = None
+    """An adapter that is not in the checkpoint: the user's folder, or what fetches it."""
     chosen_context: int | None = None
     """Which context to take where the binaries hold several; by default the longest."""
 
@@ -46,23 +51,31 @@ class LlmRecipe(Recipe):
             "answers": self.validation.answers,
         }
 
+    def settle(self) -> None:
+        _ = self.hub_lora and self.hub_lora.commit
+        super().settle()
+
     @property
     def genie_script(self) -> Pinned:
         return next(script for script in self.scripts if script.path.stem == "genie_dialog")
 
     def use_checkpoint(self, checkpoint: str, *, weights: bool = False) -> None:
+        if checkpoint.lower().endswith(".gguf"):
+            raise self.refusal(f"{checkpoint} {GGUF}")
         if is_hub_id(checkpoint):
             self.repository, self.weights = checkpoint, weights
             self.model = checkpoint.partition("/")[2]
             return
         folder = Path(checkpoint)
         if not (folder / "config.json").is_file():
+            if ggufs := folder.is_dir() and matching(folder, ["*.gguf"]):
+                raise self.refusal(f"{ggufs[0]} {GGUF}")
             raise self.refusal(
                 f"the checkpoint '{checkpoint}' is neither a folder that holds config.json nor a"
                 " Hugging Face id such as owner/model. Correct `checkpoint`."
             )
         shards = require_weights(folder) if weights else ()  # or the lock would take their absence
-        read = {*matching(folder, SETTINGS), *shards}
+        read = {*matching(folder, (*SETTINGS, *(ADAPTER if weights else ()))), *shards}
         listed = matching(folder, (*NOTICES, *(WEIGHTS if weights else ())))
         whole = self.pin("checkpoint", folder, read.union(listed))
         self.checkpoint = self.pins.hashed(folder, read, (*SETTINGS, *(WEIGHTS if weights else ())))
@@ -89,7 +102,8 @@ class LlmRecipe(Recipe):
         if self.title != self.name:
             return {"kind": self.source}
         fetched = {"checkpoint": self.repository, "revision": self.commit}
-        return {"kind": self.source, **self.origin, **(fetched if self.repository else {})}
+        lora = {"adapter_revision": self.hub_lora.commit} if self.hub_lora else {}
+        return {"kind": self.source, **self.origin, **(fetched if self.repository else {}), **lora}
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """The settings of `source: local`."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
+from npu_assets.base import files
 from npu_assets.base.resources import PACKAGE
 from npu_assets.config.compilers import environment_for
+from npu_assets.config.entry import is_hub_id
+from npu_assets.config.model_files import ADAPTER, ADAPTER_CONFIG, SETTINGS, matching, weight_files
 from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED
 from npu_assets.flow.recipes.llm import LlmRecipe
 
@@ -25,7 +29,7 @@ class LocalRecipe(LlmRecipe):
     def read_entry(self) -> None:
         super().read_entry()
         entry, checks, hashed = self.entry, self.entry.validation, self.pins.hashed
-        self.use_checkpoint(entry.checkpoint, weights=True)
+        self._use_model(entry.checkpoint, entry.adapter)
         self.shared = entry.shares_weights(self.chip)
         self.ships_unshared = not self.shared
         if entry.runtime.low_memory and self.shared:
@@ -57,6 +61,39 @@ class LocalRecipe(LlmRecipe):
         }
         if self.environment:
             self.asked["qairt_version"] = entry.qairt_version
+
+    def _base_of(self, adapter: Path) -> str:
+        settings = files.read_json(adapter / ADAPTER_CONFIG)
+        named = str(settings.get("base_model_name_or_path") or "")
+        self.revision = self.entry.revision or settings.get("revision")
+        for folder in (Path(named), adapter / named) if named else ():
+            if (folder / "config.json").is_file():
+                return str(folder)
+        if not is_hub_id(named):
+            raise self.refusal(
+                f"{adapter} is an adapter, and its base model '{named}' is not here. Name it as"
+                " `adapter`, and the base as `checkpoint`."
+            )
+        return named
+
+    def _use_model(self, checkpoint: str, adapter: str | None) -> None:
+        has_adapter = (folder := Path(checkpoint)).is_dir() and (folder / ADAPTER_CONFIG).is_file()
+        if has_adapter and adapter:
+            raise self.refusal(f"{folder} has an adapter of its own. Remove that, or `adapter`.")
+        if has_adapter and not weight_files(folder)[0].exists():
+            checkpoint, adapter = self._base_of(folder), checkpoint
+        self.use_checkpoint(checkpoint, weights=True)
+        if adapter and is_hub_id(adapter):
+            remote = {"repository": adapter, "revision": self.adapter_revision, "weights": None}
+            self.hub_lora = self.but(**remote, is_adapter=True, model=adapter.partition("/")[2])
+            self.origin["adapter"] = adapter
+        elif adapter or has_adapter:
+            if not ((folder := Path(adapter or checkpoint)) / ADAPTER_CONFIG).is_file():
+                raise self.refusal(f"{folder} has no {ADAPTER_CONFIG}. Correct `adapter`.")
+            read = (*ADAPTER, *SETTINGS) if adapter else ADAPTER
+            pinned = self.pin("adapter", folder, matching(folder, read), read)
+            self.lora = pinned if adapter else None
+            self.origin |= {"adapter": folder.absolute().name, "adapter_sha256": pinned.sha256}
 
     @cached_property
     def for_each_context(self) -> list[Self]:

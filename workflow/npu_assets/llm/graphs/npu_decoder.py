@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from npu_assets.llm.graphs.qdq import UNIT, Encoding, Graph, Tensor, narrow, wide
-from npu_assets.llm.model.architecture import Decoder
-from npu_assets.llm.model.weights import Floats
-from npu_assets.llm.quantize.quantized import SPIKE, Piece
+from npu_assets.llm.model.architecture import Activation, Decoder
+from npu_assets.llm.model.tensors import Floats
+from npu_assets.llm.quantize.quantized import LOUD, SPIKE, Piece
+from npu_assets.llm.quantize.rotation import factors
+from npu_assets.llm.quantize.rounding import round_to_bytes
 
 # How far below every real score a hidden one lies. exp(-24) is nothing, even 100,000 times over.
 MASK_GAP = 24
@@ -31,10 +33,9 @@ def attention_slices(decoder: Decoder, window: int, context_length: int) -> tupl
 
 @dataclass(frozen=True)
 class Positions:
-    """The inputs that all layers of a graph share."""
+    """What a layer is told of positions. One with no RoPE gets no `rows` of cosines and sines."""
 
-    cos: Tensor
-    sin: Tensor
+    rows: tuple[Tensor, ...]
     mask: Tensor
     context_length: int
 
@@ -91,19 +92,24 @@ class Block:
         y = graph.reshape(y, outer, each, self.window, size)
         if name in self.piece.gains:
             gains = self.piece.gains[name].reshape(outer, each, 1, size)
-            factors = [self._norm(y, size, wide(size**0.5)), self._vector(f"{name}_gain", gains)]
-            y = graph.op("Mul", factors, self._wide(f"{name}_turned"))
+            pair = [self._norm(y, size, wide(size**0.5)), self._vector(f"{name}_gain", gains)]
+            y = graph.op("Mul", pair, self._wide(f"{name}_turned"))
         return y
 
-    def _turn(self, x: Tensor, at: Positions, encoding: Encoding) -> Tensor:
-        graph = self.graph
-        first, second = graph.split(x, 3, self.decoder.head_size, 2)
+    def _turn(self, x: Tensor, turning: int, at: Positions, encoding: Encoding) -> Tensor:
+        graph, size, half = self.graph, self.decoder.head_size, turning // 2
+        if not turning:
+            return x
 
-        def combine(kind: str, by_cos: Tensor, by_sin: Tensor) -> Tensor:
-            pairs = ((by_cos, at.cos), (by_sin, at.sin))
+        def combine(kind: str, *halves: Tensor) -> Tensor:
+            pairs = zip(halves, at.rows, strict=True)
             return graph.op(kind, [graph.op("Mul", pair, encoding) for pair in pairs], encoding)
 
-        return graph.concat([combine("Sub", first, second), combine("Add", second, first)], 3)
+        first, second = graph.slice(x, 3, 0, half), graph.slice(x, 3, half, turning)
+        parts = [combine("Sub", first, second), combine("Add", second, first)]
+        if turning < size:
+            parts.append(graph.convert(graph.slice(x, 3, turning, size), encoding))
+        return graph.concat(parts, 3)
 
     def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, at: Positions) -> Tensor:
         graph, limit = self.graph, self.piece.limits["scores"]
@@ -119,10 +125,13 @@ class Block:
         key, value = narrow(self.piece.limits["key"]), narrow(self.piece.limits["value"])
         past_keys = graph.input(f"past_key_{index}_in", [heads, 1, size, past], key)
         past_values = graph.input(f"past_value_{index}_in", [heads, 1, past, size], value)
-        keys = self._turn(self._heads("k", x, 1), at, self._wide("k_turned"))
+        turning = rope.size if (rope := decoder.specs[index].rope) else 0
+        keys = self._turn(self._heads("k", x, 1), turning, at, self._wide("k_turned"))
         keys = graph.transpose(graph.convert(keys, key), 0, 1, 3, 2)
         values = graph.convert(self._heads("v", x, 1), value)
-        queries = self._turn(self._heads("q", x, decoder.group), at, self._wide("q_turned"))
+        queries = self._turn(
+            self._heads("q", x, decoder.group), turning, at, self._wide("q_turned")
+        )
         outer, inner = attention_slices(decoder, window, at.context_length)
         tensors = (queries, past_keys, keys, past_values, values)
         mixed = []
@@ -138,19 +147,49 @@ class Block:
         return graph.concat(mixed, 2)
 
     def layer(self, hidden: Tensor, index: int, at: Positions) -> Tensor:
-        graph, size = self.graph, self.decoder.hidden_size
+        size = self.decoder.hidden_size
         x = self._attend(self._norm(hidden, size, self._wide("attention_norm")), index, at)
-        hidden = graph.op("Add", [hidden, self._project("o", x)], self._wide("after_o"))
+        hidden = self._add("o", hidden, [self._project("o", x)])
         x = self._norm(hidden, size, self._wide("mlp_norm"))
-        terms = [self._mlp(x)]
-        if f"{SPIKE}down" in self.piece.matrices:
-            hidden = graph.op("Add", [hidden, *terms], self._wide("before_spikes"))
-            terms = [self._mlp(x, SPIKE)]
-        return graph.op("Add", [hidden, *terms], self._wide("after_down"))
+        branches = ("", SPIKE) if f"{SPIKE}down" in self.piece.matrices else ("",)
+        activation = self.decoder.specs[index].activation
+        return self._add("down", hidden, [self._mlp(x, activation, branch) for branch in branches])
 
-    def _mlp(self, x: Tensor, branch: str = "") -> Tensor:
+    def _add(self, name: str, hidden: Tensor, terms: list[Tensor]) -> Tensor:
+        """End a branch. A second term is the spike branch's."""
+        graph, between = self.graph, "before_spikes"
+        if name in self.piece.gains:
+            y = graph.op("Add", terms, self._wide(f"{name}_whole")) if terms[1:] else terms[0]
+            y = self._norm(y, self.decoder.hidden_size, self._wide(f"{name}_norm"))
+            branches = (branch for branch in (name, LOUD + name) if branch in self.piece.gains)
+            terms, between = [self._rotated(branch, y) for branch in branches], f"with_{name}"
+        if terms[1:]:
+            hidden = graph.op("Add", [hidden, terms[0]], self._wide(between))
+        return graph.op("Add", [hidden, terms[-1]], self._wide(f"after_{name}"))
+
+    def _rotated(self, name: str, normed: Tensor) -> Tensor:
+        """Apply a gain, then the stream's rotation by its two small factors."""
+        graph, (signs, outer, inner) = self.graph, factors(self.decoder.hidden_size)
+
+        def mix(x: Tensor, matrix: Floats, encoding: Encoding) -> Tensor:
+            weights = graph.weights(f"rotation_{len(matrix)}", round_to_bytes(matrix))
+            return graph.op("MatMul", [graph.reshape(x, 1, -1, len(matrix)), weights], encoding)
+
+        gain = self._vector(f"{name}_gain", self.piece.gains[name] * signs)
+        x = graph.op("Mul", [normed, gain], self._wide(f"{name}_scaled"))
+        x = mix(x, inner, self._wide(f"{name}_mixed"))
+        if len(outer) > 1:
+            x = graph.transpose(graph.reshape(x, 1, -1, len(outer), len(inner)), 0, 1, 3, 2)
+            x = mix(x, outer, self._wide(f"{name}_rotated"))
+            x = graph.transpose(graph.reshape(x, 1, -1, len(inner), len(outer)), 0, 1, 3, 2)
+        return graph.reshape(x, 1, self.window, -1)
+
+    def _mlp(self, x: Tensor, activation: Activation, branch: str) -> Tensor:
         graph, gate = self.graph, self._project(f"{branch}gate", x)
-        gate = graph.op("Mul", [gate, graph.op("Sigmoid", [gate], UNIT)], gate.encoding)
+        if activation == "silu":
+            gate = graph.op("Mul", [gate, graph.op("Sigmoid", [gate], UNIT)], gate.encoding)
+        else:
+            gate = graph.op("Gelu", [gate], gate.encoding, approximate="tanh")
         x = graph.op("Mul", [gate, self._project(f"{branch}up", x)], self._wide(f"{branch}gated"))
         return self._project(f"{branch}down", x)
 

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from npu_assets.llm.model.weights import Floats
+from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.quantize.quantized import BLOCK, Matrix
 
 _IR_VERSION, _OPSET = 10, 21
@@ -127,7 +127,8 @@ class Graph:
         return name
 
     def input(self, name: str, shape: Sequence[int], encoding: Encoding) -> Tensor:
-        self._proto.input.append(helper.make_tensor_value_info(name, encoding.onnx_type, shape))
+        if all(value.name != name for value in self._proto.input):
+            self._proto.input.append(helper.make_tensor_value_info(name, encoding.onnx_type, shape))
         return Tensor(name, encoding)
 
     def output(self, x: Tensor, name: str, shape: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import write_json
 from npu_assets.llm.model.architecture import Decoder
-from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.model.rope import ropes_of
 from npu_assets.llm.model.weights import Weights
 
 # The compiler takes about six bytes of memory for each weight. The limit is fixed, and not read
@@ -42,8 +42,8 @@ def plan_parts(
     decoder: Decoder, precision: str, context: int, window: int, layers_per_part: int | None
 ) -> list[tuple[int, int]]:
     """The groups of layers, if the model can be built so. It needs no weights."""
-    decoder.check_context(context)
-    rope_tables(decoder.config, decoder.head_size, context)
+    for rope in ropes_of(decoder.config, decoder.head_size).values():
+        rope.tables(context)
     if not 1 < window < context:
         raise BuildError("prompt_window must be at least 2 and less than context_length.")
     groups = group_layers(decoder, layers_per_part)

@@ -2,15 +2,14 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from npu_assets.base.files import read_json
 from npu_assets.base.progress import track
 from npu_assets.llm.graphs.binaries import count_parts
 from npu_assets.llm.graphs.npu_decoder import MASK_GAP, Block, Positions
 from npu_assets.llm.graphs.qdq import Encoding, Graph, Store, Tensor, wide
-from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.layout import COS, MASK, SIN
+from npu_assets.llm.model.architecture import LayerSpec, read_decoder
+from npu_assets.llm.model.rope import SLIDING, ropes_of
 from npu_assets.llm.quantize.quantized import Piece, read_limits
 from npu_assets.qnn.graph_names import Place
 
@@ -26,8 +25,9 @@ class _Writer:
         # The floor takes the highest score of any layer to the bottom of that layer's range.
         floor = 2 * max(layer["scores"] for layer in limits) + MASK_GAP
         self._mask = Encoding(floor / 65535, 65535)
-        cos, _ = rope_tables(decoder.config, decoder.head_size, longest)
-        self._rope = wide(float(np.abs(cos).max()))
+        ropes = ropes_of(decoder.config, decoder.head_size).values()
+        self._rope = {rope.prefix: wide(float(rope.tables(1)[0].max())) for rope in ropes}
+        self._longest = longest
 
     def _path(self, piece: str) -> Path:
         return self._folder / f"{piece}.safetensors"
@@ -48,22 +48,22 @@ class _Writer:
             ids = block.graph.integer_input("input_ids", [1, block.window])
             block.graph.output(block.embedding(ids), *self._boundary(0, block.window))
 
-    def _positions(self, graph: Graph, window: int) -> Positions:
-        rope = [1, 1, window, self._decoder.head_size // 2]
-        return Positions(
-            graph.input("position_ids_cos", rope, self._rope),
-            graph.input("position_ids_sin", rope, self._rope),
-            graph.input("attention_mask", [1, 1, window, self._context_length], self._mask),
-            self._context_length,
-        )
+    def _positions(self, graph: Graph, window: int, spec: LayerSpec) -> Positions:
+        rows = []
+        if rope := spec.rope:
+            shape, encoding = [1, 1, window, rope.size // 2], self._rope[rope.prefix]
+            rows = [graph.input(rope.prefix + name, shape, encoding) for name in (COS, SIN)]
+        name = SLIDING + MASK if spec.slides_in(self._longest) else MASK
+        mask = graph.input(name, [1, 1, window, self._context_length], self._mask)
+        return Positions(tuple(rows), mask, self._context_length)
 
     def layers(self, graphs: dict[int, Graph], start: int, stop: int) -> None:
         hidden = {window: self._enter(graph, start, window) for window, graph in graphs.items()}
-        positions = {window: self._positions(graph, window) for window, graph in graphs.items()}
         for index in range(start, stop):
             for block in self._blocks(f"layer_{index}", graphs):
                 window = block.window
-                hidden[window] = block.layer(hidden[window], index, positions[window])
+                at = self._positions(block.graph, window, self._decoder.specs[index])
+                hidden[window] = block.layer(hidden[window], index, at)
         for window, graph in graphs.items():
             graph.output(hidden[window], *self._boundary(stop, window))
 

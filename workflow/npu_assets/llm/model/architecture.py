@@ -1,64 +1,45 @@
-"""The supported model families, each described as data over one decoder."""
+"""A decoder, layer by layer, as data: what its family's row makes of its config.json."""
 
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.files import read_json
+from npu_assets.llm.model.checkpoint_config import read_config
+from npu_assets.llm.model.families import FAMILIES, Config, Family, Scales
+from npu_assets.llm.model.refusals import refusal
+from npu_assets.llm.model.rope import SLIDING, Rope, ropes_of
 
-PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
-_ATTENTION, _MLP = PROJECTIONS[:4], PROJECTIONS[4:]
+Activation = Literal["silu", "gelu_tanh"]
 
-# Checkpoint module -> the projections that its rows hold, in order.
-_SEPARATE = {
-    **{f"self_attn.{name}_proj": (name,) for name in _ATTENTION},
-    **{f"mlp.{name}_proj": (name,) for name in _MLP},
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
 }
-_FUSED = {
-    "self_attn.qkv_proj": ("q", "k", "v"),
-    "self_attn.o_proj": ("o",),
-    "mlp.gate_up_proj": ("gate", "up"),
-    "mlp.down_proj": ("down",),
-}
+_MOST_LAYERS = 1024
 
 
 @dataclass(frozen=True)
-class Family:
-    """How one `model_type` departs from the plain decoder."""
+class LayerSpec:
+    """All that a layer computes with, besides its weights. Its norms are those it has gains for."""
 
-    model_class: str
-    modules: Mapping[str, tuple[str, ...]]
-    biased: tuple[str, ...] = ()
-    bias_switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    head_norms: bool = False
-    default_head_size: int | None = None
-    default_epsilon: float = 1e-6
-    always_slides: bool = False
+    activation: Activation
+    score_scale: float
+    branch_scale: float
+    window: int | None
+    """How many positions a token sees, itself included."""
+    rope: Rope | None
 
-
-FAMILIES = {
-    "llama": Family(
-        "LlamaForCausalLM",
-        _SEPARATE,
-        bias_switches={"attention_bias": _ATTENTION, "mlp_bias": _MLP},
-    ),
-    "phi3": Family("Phi3ForCausalLM", _FUSED, default_epsilon=1e-5, always_slides=True),
-    "qwen2": Family("Qwen2ForCausalLM", _SEPARATE, biased=("q", "k", "v")),
-    "qwen3": Family(
-        "Qwen3ForCausalLM",
-        _SEPARATE,
-        bias_switches={"attention_bias": _ATTENTION},
-        head_norms=True,
-        default_head_size=128,
-    ),
-}
+    def slides_in(self, context: int) -> bool:
+        return self.window is not None and self.window < context
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A pre-norm decoder with rotary grouped-query attention and a SiLU-gated MLP."""
+    """A pre-norm decoder with grouped-query attention and a gated MLP."""
 
     family: Family
     layers: int
@@ -71,7 +52,9 @@ class Decoder:
     epsilon: float
     tied_embeddings: bool
     biased: tuple[str, ...]
-    sliding_window: int | None
+    embedding_scale: float
+    logit_scale: float
+    specs: tuple[LayerSpec, ...]
     config: dict[str, Any] = field(repr=False)
 
     @property
@@ -97,41 +80,42 @@ class Decoder:
     def layer_weights(self) -> int:
         return sum(rows * columns for rows, columns in self.shapes.values())
 
-    def check_context(self, context_length: int) -> None:
-        """Refuse a context over which the model would not attend in full."""
-        if self.sliding_window is not None and context_length > self.sliding_window:
-            raise BuildError(
-                f"The checkpoint uses sliding-window attention over {self.sliding_window} tokens, "
-                f"which is not supported. Set context_length to {self.sliding_window} or less."
-            )
 
-
-def _unsupported(path: Path, what: str, fix: str = "") -> BuildError:
-    fix = fix or f"Use a checkpoint of one of these types: {', '.join(FAMILIES)}."
+def _unsupported(path: Path, what: str, fix: str) -> BuildError:
     return BuildError(f"{path}: {what} is not supported by `source: local`. {fix}")
 
 
-def _find_family(config: Mapping[str, Any], path: Path) -> Family:
-    model_type, classes = config.get("model_type"), config.get("architectures")
-    family = FAMILIES.get(str(model_type))
-    if family is None or classes not in (None, [family.model_class]):
-        named = ", ".join(map(str, classes)) if isinstance(classes, list) else "unnamed"
-        raise _unsupported(path, f"the architecture {named} (model_type '{model_type}')")
-    if config.get("quantization_config"):
-        fix = "Use the model's float checkpoint."
-        raise _unsupported(path, "a quantised checkpoint (quantization_config)", fix)
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise _unsupported(path, f"hidden_act '{config['hidden_act']}'", "Only silu is.")
-    if config.get("rope_interleaved"):
-        raise _unsupported(path, "rope_interleaved", "Use a checkpoint in the usual layout.")
-    return family
+def _specs(config: Config, path: Path, head_size: int, scales: Scales) -> tuple[LayerSpec, ...]:
+    family, window = FAMILIES[config["model_type"]], config.get("sliding_window")
+    if (named := config.get(family.activation_key, "silu")) not in tuple(_ACTIVATIONS):
+        fix = f"Only {', '.join(_ACTIVATIONS)} are."
+        raise _unsupported(path, f"{family.activation_key} '{named}'", fix)
+    ropes, found = ropes_of(config, head_size), []
+    if ropes[""].size != head_size and not family.turns_a_share:
+        share = ropes[""].settings["partial_rotary_factor"]
+        raise _unsupported(path, f"partial_rotary_factor {share}", "Only phi3 turns a share.")
+    for index in range(config["num_hidden_layers"]):
+        slides = family.slides(config, index)
+        if slides and window is not None and (type(window) is not int or window < 1):
+            raise ValueError(f"sliding_window is {window!r}")
+        rope = ropes.get(SLIDING if slides else "", ropes[""])
+        spec = LayerSpec(
+            activation=_ACTIVATIONS[named],
+            score_scale=scales.scores or head_size**-0.5,
+            branch_scale=scales.branch,
+            window=window if slides else None,
+            rope=rope if family.turns(config, index) else None,
+        )
+        found.append(spec)
+    return tuple(found)
 
 
 def read_decoder(checkpoint: Path) -> Decoder:
     """Describe a checkpoint from its config.json alone."""
-    path = checkpoint / "config.json"
-    config = read_json(path)
-    family = _find_family(config, path)
+    path, config = checkpoint / "config.json", read_config(checkpoint)
+    if refused := refusal(config):
+        raise _unsupported(path, *refused)
+    family = FAMILIES[config["model_type"]]
 
     def count(key: str, default: int | None = None) -> int:
         value = default if config.get(key) is None else config[key]
@@ -141,16 +125,27 @@ def read_decoder(checkpoint: Path) -> Decoder:
 
     hidden, heads = count("hidden_size"), count("num_attention_heads")
     kv_heads = count("num_key_value_heads", heads)
-    head_size = count("head_dim", family.default_head_size or hidden // heads)
+    head_size = count("head_dim", hidden // heads)
     if heads % kv_heads:
         raise BuildError(f"{path}: num_key_value_heads must divide num_attention_heads.")
     if head_size % 2:
         raise BuildError(f"{path}: rotary embeddings need an even head size, not {head_size}.")
-    epsilon = config.get("rms_norm_eps", family.default_epsilon)
+    epsilon = config.get("rms_norm_eps", 1e-6)
     if type(epsilon) not in (int, float) or not 0 < epsilon < 1:
         raise BuildError(f"{path}: rms_norm_eps must lie between 0 and 1, not {epsilon!r}.")
     switched = (names for key, names in family.bias_switches.items() if config.get(key))
-    slides = family.always_slides or config.get("use_sliding_window")
+    if count("num_hidden_layers") > _MOST_LAYERS:
+        raise _unsupported(path, f"a model of over {_MOST_LAYERS} layers", "Correct the number.")
+    try:
+        scales = family.scales(config)
+        if not all(0 < scale < math.inf for scale in scales if scale is not None):
+            raise ValueError(f"they give {scales}")
+        specs = _specs(config, path, head_size, scales)
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        raise BuildError(
+            f"{path}: its multipliers, windows or lists of layers are not valid ({error})."
+            " Get the model's own config.json."
+        ) from error
     return Decoder(
         family=family,
         layers=count("num_hidden_layers"),
@@ -163,6 +158,8 @@ def read_decoder(checkpoint: Path) -> Decoder:
         epsilon=epsilon,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         biased=family.biased + tuple(name for names in switched for name in names),
-        sliding_window=count("sliding_window") if slides and config.get("sliding_window") else None,
+        embedding_scale=scales.embedding,
+        logit_scale=scales.logits,
+        specs=specs,
         config=config,
     )

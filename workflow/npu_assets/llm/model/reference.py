@@ -3,6 +3,7 @@
 BLAS is held to one thread, because its idle threads spin, which stalls a host with busy cores.
 """
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -12,12 +13,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from npu_assets.base.progress import track
-from npu_assets.llm.model.architecture import Decoder
-from npu_assets.llm.model.rope import rope_tables
-from npu_assets.llm.model.weights import FINAL_NORM, Floats, Layer, Weights
+from npu_assets.llm.model.architecture import Activation, Decoder, LayerSpec
+from npu_assets.llm.model.rope import Tables
+from npu_assets.llm.model.tensors import FINAL_NORM, HEAD, Floats
+from npu_assets.llm.model.weights import Layer, Weights
 
 Cache = dict[str, Floats]
 
+_GELU = 2 * math.sqrt(2 / math.pi)
 _QUERY_ROWS = 256
 _RESIDENT_BYTES = 1 << 30
 
@@ -29,6 +32,12 @@ def rms_norm(x: Floats, epsilon: float) -> Floats:
 
 def sigmoid(x: Floats) -> Floats:
     result: Floats = 1 / (1 + np.exp(np.minimum(-x, 80)))
+    return result
+
+
+def activate(x: Floats, kind: Activation) -> Floats:
+    """Both are x times a sigmoid: (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    result: Floats = x * sigmoid(x if kind == "silu" else _GELU * x * (1 + 0.044715 * x * x))
     return result
 
 
@@ -48,60 +57,80 @@ def join_heads(x: Floats) -> Floats:
 
 
 def turn(x: Floats, cos: Floats, sin: Floats) -> Floats:
-    """Apply rotary embeddings; a channel is paired with the one half a head away."""
-    first, second = np.split(x, 2, axis=-1)
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    """Turn as many channels as the tables cover. Each is paired with the one half of those away."""
+    first, second, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def hide_future(scores: Floats) -> Floats:
-    """Mask scores whose queries are the last of their keys."""
+def hide(scores: Floats, window: int | None) -> Floats:
+    """Mask the future, and all before the window. The queries are the last of the keys."""
     queries, keys = scores.shape[-2:]
-    return scores + np.triu(np.full((queries, keys), -np.inf, np.float32), keys - queries + 1)
+    age = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+    return scores + np.where((age >= 0) & (age < (window or keys)), 0, -np.inf).astype(np.float32)
+
+
+def tables_of(spec: LayerSpec, length: int) -> Tables:
+    """With no RoPE, tables that turn no channel."""
+    nothing = np.empty((length, 0), np.float32)
+    return spec.rope.tables(length) if spec.rope else (nothing, nothing)
 
 
 class _Model:
     def __init__(self, checkpoint: Path, context_length: int, *, resident: bool = False) -> None:
         self.weights = Weights(checkpoint)
         self.decoder = decoder = self.weights.decoder
-        decoder.check_context(context_length)
-        self.cos, self.sin = rope_tables(decoder.config, decoder.head_size, context_length)
+        self._tables = cache(lambda index: tables_of(decoder.specs[index], context_length))
         fits = 4 * decoder.layers * decoder.layer_weights <= _RESIDENT_BYTES
         self.layer = cache(self.weights.layer) if resident and fits else self.weights.layer
 
-    def _attend(self, layer: Layer, projected: dict[str, Floats], past: Cache) -> Floats:
+    def _attend(
+        self, index: int, layer: Layer, projected: dict[str, Floats], past: Cache
+    ) -> Floats:
+        spec, (cos, sin) = self.decoder.specs[index], self._tables(index)
         start = past["k"].shape[2] if past else 0
         positions = slice(start, start + len(projected["q"]))
         heads = {name: split_heads(x, self.decoder) for name, x in projected.items()}
         for name in "qk":
             if name in layer.gains:
                 heads[name] = rms_norm(heads[name], self.decoder.epsilon) * layer.gains[name]
-            heads[name] = turn(heads[name], self.cos[positions], self.sin[positions])
+            heads[name] = turn(heads[name], cos[positions], sin[positions])
         for name in "kv":
             past[name] = np.concatenate([past[name], heads[name]], 2) if start else heads[name]
         mixed = []
         for row in range(0, len(projected["q"]), _QUERY_ROWS):
-            queries = heads["q"][:, :, row : row + _QUERY_ROWS] * self.decoder.head_size**-0.5
+            queries = heads["q"][:, :, row : row + _QUERY_ROWS] * spec.score_scale
             keys, values = (past[name][:, :, : start + row + _QUERY_ROWS] for name in "kv")
-            mixed.append(softmax(hide_future(queries @ keys.swapaxes(2, 3))) @ values)
+            mixed.append(softmax(hide(queries @ keys.swapaxes(2, 3), spec.window)) @ values)
         return join_heads(np.concatenate(mixed, axis=2))
 
-    def run_layer(self, layer: Layer, hidden: Floats, past: Cache | None = None) -> Floats:
+    def run_layer(
+        self, index: int, layer: Layer, hidden: Floats, past: Cache | None = None
+    ) -> Floats:
+        spec = self.decoder.specs[index]
+
         def project(name: str, x: Floats) -> Floats:
             result: Floats = x @ layer.matrices[name].T + layer.biases.get(name, 0)
             return result
 
-        x = rms_norm(hidden, self.decoder.epsilon) * layer.gains["attention"]
+        def norm(name: str, x: Floats) -> Floats:
+            return (
+                rms_norm(x, self.decoder.epsilon) * layer.gains[name] if name in layer.gains else x
+            )
+
+        x = norm("attention", hidden)
         projected = {name: project(name, x) for name in "qkv"}
-        hidden = hidden + project("o", self._attend(layer, projected, {} if past is None else past))
-        x = rms_norm(hidden, self.decoder.epsilon) * layer.gains["mlp"]
-        gate = project("gate", x)
-        return hidden + project("down", gate * sigmoid(gate) * project("up", x))
+        x = self._attend(index, layer, projected, {} if past is None else past)
+        hidden = hidden + spec.branch_scale * norm("o", project("o", x))
+        x = norm("mlp", hidden)
+        x = activate(project("gate", x), spec.activation) * project("up", x)
+        return hidden + spec.branch_scale * norm("down", project("down", x))
 
     def logits(self, hidden: Floats) -> Floats:
-        x = rms_norm(hidden, self.decoder.epsilon) * self.weights.read(FINAL_NORM)
+        x = rms_norm(hidden, self.decoder.epsilon) * self.weights.gain(FINAL_NORM)
+        x *= self.decoder.logit_scale
         logits = np.empty((len(x), self.decoder.vocab_size), np.float32)
         for rows in self.weights.vocabulary_chunks():
-            logits[:, rows] = x @ self.weights.read(self.weights.head, rows).T
+            logits[:, rows] = x @ self.weights.read(HEAD, rows).T
         return logits
 
 
@@ -117,7 +146,7 @@ def float_logits(
     states = [model.weights.embed(sequence) for sequence in sequences]
     with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
         for index in track(range(model.decoder.layers), "Running the float model"):
-            states = list(pool.map(partial(model.run_layer, model.layer(index)), states))
+            states = list(pool.map(partial(model.run_layer, index, model.layer(index)), states))
         asked = [hidden[list(positions)] for hidden, positions in zip(states, rows, strict=True)]
         logits = model.logits(np.concatenate(asked))
     return np.split(logits, np.cumsum([len(x) for x in asked])[:-1])
@@ -129,7 +158,7 @@ def float_trace(checkpoint: Path, tokens: Sequence[int], context_length: int) ->
     yield (hidden := model.weights.embed(tokens))
     for index in range(model.decoder.layers):
         with threadpool_limits(1):
-            hidden = model.run_layer(model.layer(index), hidden)
+            hidden = model.run_layer(index, model.layer(index), hidden)
         yield hidden
     with threadpool_limits(1):
         logits = model.logits(hidden)
@@ -159,7 +188,9 @@ def greedy(
         with threadpool_limits(1):
             for index in range(model.decoder.layers):
                 layer = model.layer(index)
-                states = {i: model.run_layer(layer, x, caches[i][index]) for i, x in states.items()}
+                states = {
+                    i: model.run_layer(index, layer, x, caches[i][index]) for i, x in states.items()
+                }
             best = model.logits(np.stack([x[-1] for x in states.values()])).argmax(axis=1).tolist()
         unread = {i: [t] for i, t in zip(states, best, strict=True) if t not in stop_ids}
         for i, ids in unread.items():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from npu_assets.base.errors import BuildError
 Frequencies = NDArray[np.float64]
 Settings = Mapping[str, Any]
 Scaled = tuple[Frequencies, float]
+Tables = tuple[NDArray[np.float32], NDArray[np.float32]]
+
+SLIDING = "swa_"
+"""Starts the names of the tensors that sliding layers take, where theirs differ."""
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -42,35 +47,95 @@ def _longrope(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
     return frequencies / np.array(rope[key], np.float64), rope.get("attention_factor") or usual
 
 
+def _yarn(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
+    """Slow channels are slowed by the factor, fast ones kept, and a ramp lies between."""
+    count, original = len(frequencies), rope.get(_ORIGINAL) or rope["max_position_embeddings"]
+    factor = rope["factor"] or rope["max_position_embeddings"] / original
+
+    def channel_of(turns: float) -> float:
+        return count * math.log(original / (2 * math.pi * turns), rope.get("rope_theta", 10000))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = channel_of(rope.get("beta_fast") or 32), channel_of(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * count - 1)
+    slowed = np.clip((np.arange(count) - first) / (last - first or 0.001), 0, 1)
+    weights = rope.get("mscale"), rope.get("mscale_all_dim")
+    usual = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if all(weights) else gain(1)
+    return frequencies * (1 - slowed + slowed / factor), rope.get("attention_factor") or usual
+
+
 _SCALINGS: dict[str, Callable[[Frequencies, Settings, int], Scaled]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "yarn": _yarn,
 }
 
 
-def rope_settings(config: Settings) -> dict[str, Any]:
-    """All that config.json says of RoPE, in either of its forms, with the kind as `rope_type`."""
-    shared = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL)
-    own = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if not isinstance(own, dict) or any(isinstance(value, dict) for value in own.values()):
-        raise BuildError("config.json: RoPE settings that differ by layer are not supported.")
-    rope = {**{key: config[key] for key in shared if config.get(key) is not None}, **own}
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise BuildError(
-            f"config.json: partial_rotary_factor {rope['partial_rotary_factor']} is not supported. "
-            "Use a model that rotates the whole of each head."
-        )
-    kind = str(rope.get("rope_type") or rope.get("type") or "default")
-    return rope | {"rope_type": "longrope" if kind == "su" else kind}
+def _of_kind(config: Settings, kind: str) -> dict[str, Any]:
+    """What is said of RoPE for one of `layer_types`, in either of config.json's forms."""
+    given, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+    if not (isinstance(given, dict) and isinstance(scaling, dict)):
+        raise BuildError("config.json: the RoPE settings are not a mapping. Get the model's own.")
+    if "rope_local_base_freq" not in config:
+        if any(isinstance(value, dict) for value in (scaling or given).values()):
+            raise BuildError(
+                "config.json: RoPE that differs by layer is supported for Gemma 3 only."
+            )
+        return scaling or given
+    if kind == "sliding_attention":
+        return {"rope_theta": config["rope_local_base_freq"], **(given.get(kind) or {})}
+    return {**(given.get(kind) or {}), **scaling}
 
 
-def rope_tables(
-    config: Settings, head_size: int, length: int
-) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Cosines and sines, each [length, head_size / 2], times any attention factor."""
-    rope = rope_settings(config)
+def rope_settings(config: Settings, kind: str = "full_attention") -> dict[str, Any]:
+    """All that config.json says of RoPE, with its kind as `rope_type`."""
+    shared = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+    rope = {key: config[key] for key in shared if config.get(key) is not None}
+    rope |= _of_kind(config, kind) | (
+        {_ORIGINAL: config[_ORIGINAL]} if config.get(_ORIGINAL) else {}
+    )
+    named = str(rope.get("rope_type") or rope.get("type") or "default")
+    is_long = named == "su" or (named == "yarn" and "long_factor" in rope)  # Phi's earlier names
+    return rope | {"rope_type": "longrope" if is_long else named}
+
+
+@dataclass(frozen=True)
+class Rope:
+    settings: Settings
+    size: int
+    """How many of a head's channels turn, from its first on."""
+    prefix: str = ""
+    """Of the names of the tensors that hold its rows."""
+
+    def tables(self, length: int) -> Tables:
+        """Cosines and sines, each [length, size / 2], times any attention factor."""
+        return _tables(self.settings, self.size, length)
+
+
+def ropes_of(config: Settings, head_size: int) -> dict[str, Rope]:
+    """By prefix: the model's own, and that of its sliding layers if it is another."""
+    found: dict[str, Rope] = {}
+    for prefix, kind in (("", "full_attention"), (SLIDING, "sliding_attention")):
+        settings = rope_settings(config, kind)
+        share = settings.get("partial_rotary_factor", 1)
+        if type(share) not in (int, float) or not 0 < share <= 1 or int(head_size * share) % 2:
+            raise BuildError(f"config.json: partial_rotary_factor {share!r} turns no whole pairs.")
+        if not found or settings != found[""].settings:
+            found[prefix] = Rope(settings, int(head_size * share), prefix)
+    return found
+
+
+def rope_tables(config: Settings, head_size: int, length: int) -> Tables:
+    return ropes_of(config, head_size)[""].tables(length)
+
+
+def _tables(rope: Settings, head_size: int, length: int) -> Tables:
     kind = rope["rope_type"]
     if kind not in _SCALINGS:
         raise BuildError(
@@ -80,6 +145,8 @@ def rope_tables(
     try:
         with np.errstate(divide="raise", invalid="raise", over="raise"):
             theta = float(rope.get("rope_theta", 10000))
+            if not 0 < theta < math.inf:
+                raise ValueError(f"rope_theta is {theta}")
             plain = np.array([math.pow(theta, -i / head_size) for i in range(0, head_size, 2)])
             frequencies, gain = _SCALINGS[kind](plain, rope, length)
             # NumPy has no vector kernel for a complex exponential, so every CPU gives the same.

@@ -1,35 +1,33 @@
-"""Reading a decoder's weights, a piece at a time, from memory-mapped safetensors files."""
+"""Reading a decoder's weights a piece at a time, as `transformers` would load them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from npu_assets.base.errors import BuildError
-from npu_assets.config.model_files import INDEX, require_weights
+from npu_assets.config.model_files import ADAPTER_CONFIG, INDEX, require_weights
+from npu_assets.llm.model.adapter import Adapter
 from npu_assets.llm.model.architecture import Decoder, read_decoder
+from npu_assets.llm.model.tensors import (
+    ALL,
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    Floats,
+    Stored,
+    canonical,
+    stored_tensors,
+)
 
-Floats = NDArray[np.float32]
-
-EMBEDDING = "model.embed_tokens.weight"
-FINAL_NORM = "model.norm.weight"
-_HEAD = "lm_head.weight"
-
-_FLOAT_TYPES = ("BF16", "F16", "F32")
 _CHUNK_VALUES = 1 << 22
-_NORMS = {"attention": "input_layernorm", "mlp": "post_attention_layernorm"}
-_HEAD_NORMS = {"q": "self_attn.q_norm", "k": "self_attn.k_norm"}
+_ROWS_TOGETHER = 64
 
 
 @dataclass
 class Layer:
-    """Matrices are [outputs, inputs]. Norm gains are keyed `attention`, `mlp`, `q` and `k`."""
+    """Matrices are [outputs, inputs]. Gains are keyed as `Family.norms`, and hold its offset."""
 
     matrices: dict[str, Floats]
     biases: dict[str, Floats]
@@ -46,62 +44,64 @@ def tensor_shapes(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...]]]:
             yield f"{prefix}.{module}.weight", (rows, decoder.shapes[names[0]][1])
             if names[0] in decoder.biased:
                 yield f"{prefix}.{module}.bias", (rows,)
-        for module in _NORMS.values():
-            yield f"{prefix}.{module}.weight", (decoder.hidden_size,)
-        for module in _HEAD_NORMS.values() if decoder.family.head_norms else ():
-            yield f"{prefix}.{module}.weight", (decoder.head_size,)
+        for name, module in decoder.family.norms.items():
+            size = decoder.head_size if name in ("q", "k") else decoder.hidden_size
+            yield f"{prefix}.{module}.weight", (size,)
     yield FINAL_NORM, (decoder.hidden_size,)
     if not decoder.tied_embeddings:
-        yield _HEAD, (decoder.vocab_size, decoder.hidden_size)
+        yield HEAD, (decoder.vocab_size, decoder.hidden_size)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """Each read maps the file afresh, so that pages already used leave the process."""
-    try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
-    except SafetensorError as error:
-        raise BuildError(
-            f"The weight file {path} is truncated or corrupt ({error}). Download it again."
-        ) from error
+def _stored_in(checkpoint: Path) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
+    for path in (path for path in require_weights(checkpoint) if path.name != INDEX):
+        for stored in stored_tensors(path):
+            if (name := canonical(stored.name)) and found.setdefault(name, stored) != stored:
+                raise BuildError(f"{stored} repeats {found[name]}. Save the checkpoint again.")
+    return found
 
 
 class Weights:
-    """A checkpoint whose files have been checked against its config.json."""
+    """A checkpoint that has been checked against its config.json, with any adapter in it."""
 
     def __init__(self, checkpoint: Path) -> None:
-        self.decoder = read_decoder(checkpoint)
-        self.head = EMBEDDING if self.decoder.tied_embeddings else _HEAD
-        self._files: dict[str, Path] = {}
-        found = {}
-        for path in (path for path in require_weights(checkpoint) if path.name != INDEX):
-            with _opened(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a mapping)
-                    tensor = file.get_slice(name)
-                    found[name] = tuple(tensor.get_shape()), tensor.get_dtype()
-                    self._files[name] = path
+        self.decoder = decoder = read_decoder(checkpoint)
+        self._stored = found = _stored_in(checkpoint)
+        self._adapter = Adapter(checkpoint) if (checkpoint / ADAPTER_CONFIG).exists() else None
+        # Where both are stored, each is taken as it is, whatever the config says.
+        if decoder.tied_embeddings and (either := found.get(EMBEDDING) or found.get(HEAD)):
+            found |= {name: found.get(name, either) for name in (EMBEDDING, HEAD)}
+            if self._adapter:
+                self._adapter.tie()
+        found |= self._adapter.saved if self._adapter else {}
+        shapes = dict(tensor_shapes(decoder))
+        shapes[HEAD] = shapes[EMBEDDING]
         fix = "Check that config.json and the weights belong to one model."
-        for name, wanted in tensor_shapes(self.decoder):
+        for name, wanted in shapes.items():
             if name not in found:
-                raise BuildError(f"{checkpoint} lacks the tensor {name}. {fix}")
-            shape, dtype = found.pop(name)
-            where = f"{name} in {self._files[name]}"
-            if shape != wanted:
-                raise BuildError(f"{where} has shape {list(shape)}, not {list(wanted)}. {fix}")
-            if dtype not in _FLOAT_TYPES:
-                raise BuildError(f"{where} is {dtype}. Use a bf16, fp16 or fp32 checkpoint.")
-        for name in found:
-            if name.startswith("model.layers.") and not name.endswith("inv_freq"):
-                raise BuildError(f"{checkpoint} holds {name}, which is not supported. {fix}")
+                tie = "If it is the embedding, set tie_word_embeddings to true in config.json."
+                raise BuildError(
+                    f"{checkpoint} lacks the tensor {name}. {tie if name == HEAD else fix}"
+                )
+            found[name].require_float()
+            if (shape := found[name].shape) != wanted:
+                raise BuildError(
+                    f"{found[name]} has shape {list(shape)}, not {list(wanted)}. {fix}"
+                )
+        for name in found.keys() - shapes.keys():
+            raise BuildError(
+                f"{found[name].file} holds {min(found.keys() - shapes.keys())}, which this model"
+                f" would not use. {fix}"
+            )
+        if self._adapter:
+            self._adapter.check(shapes)
 
-    def read(self, name: str, rows: slice | None = None) -> Floats:
-        with _opened(self._files[name]) as file:
-            stored = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
-        values: Floats = stored.astype(np.float32)
-        if not np.isfinite(values).all():
-            raise BuildError(f"{name} in {self._files[name]} holds NaN or infinite values.")
-        return values
+    def read(self, name: str, rows: slice = ALL) -> Floats:
+        base = self._stored[name].read
+        return self._adapter.merged(name, base, rows) if self._adapter else base(rows)
+
+    def gain(self, name: str) -> Floats:
+        return self.read(name) + np.float32(self.decoder.family.gain_offset)
 
     def vocabulary_chunks(self) -> list[slice]:
         """Row ranges in which to read the embedding or the head."""
@@ -109,15 +109,24 @@ class Weights:
         return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
     def embed(self, ids: Sequence[int]) -> Floats:
-        for token in ids:
-            if not 0 <= token < self.decoder.vocab_size:
+        """The hidden states that enter the first layer."""
+        size, rows = self.decoder.vocab_size, dict[int, Floats]()
+        start, block = 0, np.empty((0, 0), np.float32)
+        for token in sorted(set(map(int, ids))):
+            if not 0 <= token < size:
                 raise BuildError(
-                    f"Token {token} is outside the model's vocabulary of "
-                    f"{self.decoder.vocab_size}. Use the tokenizer that belongs to the checkpoint."
+                    f"Token {token} is outside the model's vocabulary of {size}. Use the tokenizer"
+                    " that belongs to the checkpoint."
                 )
-        with _opened(self._files[EMBEDDING]) as file:
-            table = file.get_slice(EMBEDDING)
-            return np.concatenate([table[int(i) : int(i) + 1] for i in ids]).astype(np.float32)
+            if token >= start + len(block):
+                start, block = (
+                    token,
+                    self.read(EMBEDDING, slice(token, min(token + _ROWS_TOGETHER, size))),
+                )
+            rows[token] = block[token - start].copy()
+        return np.stack([rows[int(token)] for token in ids]) * np.float32(
+            self.decoder.embedding_scale
+        )
 
     def layer(self, index: int) -> Layer:
         decoder, prefix = self.decoder, f"model.layers.{index}"
@@ -129,6 +138,6 @@ class Weights:
             if names[0] in decoder.biased:
                 biases = np.split(self.read(f"{prefix}.{module}.bias"), edges)
                 layer.biases.update(zip(names, biases, strict=True))
-        for name, module in (_NORMS | (_HEAD_NORMS if decoder.family.head_norms else {})).items():
-            layer.gains[name] = self.read(f"{prefix}.{module}.weight")
+        for name, module in decoder.family.norms.items():
+            layer.gains[name] = self.gain(f"{prefix}.{module}.weight")
         return layer

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from npu_assets.base.progress import say
-from npu_assets.llm.model.weights import Floats
+from npu_assets.llm.model.tensors import Floats
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from npu_assets.llm.model.reference import rms_norm
-from npu_assets.llm.model.weights import Floats, Layer
+from npu_assets.llm.model.tensors import Floats
+from npu_assets.llm.model.weights import Layer
 from npu_assets.llm.quantize.arithmetic import Workers, tiles
 from npu_assets.llm.quantize.forward import Forward, relative_error
 from npu_assets.llm.quantize.limits import (
@@ -21,6 +22,7 @@ from npu_assets.llm.quantize.limits import (
     balance,
     layer_limits,
     rounding_probe,
+    separate_loud,
     separate_spikes,
 )
 from npu_assets.llm.quantize.quantized import SPIKE, Matrix, Piece
@@ -79,7 +81,10 @@ class LayerCalibration:
         """The quantised layer, and the signal-to-noise ratio of its output in dB."""
         layer = self.exact.layer
         seen = Peaks.merge(self.workers.map(self._observe, range(self.sequences)))
-        if separate_spikes(layer, seen):
+        has_spikes = separate_spikes(layer, seen)
+        if separate_loud(layer, seen) or (has_spikes and "down" in layer.gains):
+            seen = Peaks.merge(self.workers.map(self._observe, range(self.sequences)))
+        elif has_spikes:
             seen = Peaks.merge([seen, *self.workers.map(self._spikes, range(self.sequences))])
         balance(layer, seen, self.exact.decoder)
         self._piece = Piece({}, layer.biases, layer.gains, layer_limits(seen))
@@ -100,7 +105,7 @@ class LayerCalibration:
         return self._piece, -10 * math.log10(max(sum(errors) / len(errors), 1e-12))
 
     def _observe(self, i: int) -> Peaks:
-        seen = Peaks()
+        seen = Peaks(2 * self.exact.cos.shape[1])
         forward, hidden = replace(self.exact, probe=seen), self.before.read("exact", i)
         middle = forward.add("o", hidden, forward.attend(hidden))
         self.scratch.write("exact", i, middle)
@@ -138,6 +143,9 @@ class LayerCalibration:
 
         def writer_sample(i: int) -> list[Floats]:
             x, wanted = self.scratch.read("inner", i), target.read("exact", i)
+            if writer in self.exact.layer.gains:  # its own norm follows, so no shortfall is linear
+                y = self.exact.project(writer, x)
+                return [x / np.sqrt(np.square(y).mean(axis=1, keepdims=True) + 1e-12)]
             # Whatever reads the stream normalises it, so an error counts against a token's size.
             weight = 1 / np.sqrt(np.square(wanted).mean(axis=1, keepdims=True) + 1e-12)
             missing = wanted - self.exact.add(writer, source.read("noisy", i), x)

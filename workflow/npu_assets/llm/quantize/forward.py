@@ -5,18 +5,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from npu_assets.llm.model.architecture import Decoder
+from npu_assets.llm.model.architecture import Decoder, LayerSpec
 from npu_assets.llm.model.reference import (
-    hide_future,
+    activate,
+    hide,
     join_heads,
     rms_norm,
-    sigmoid,
     softmax,
     split_heads,
     turn,
 )
-from npu_assets.llm.model.weights import Floats, Layer
-from npu_assets.llm.quantize.quantized import SPIKE
+from npu_assets.llm.model.tensors import Floats
+from npu_assets.llm.model.weights import Layer
+from npu_assets.llm.quantize.quantized import LOUD, SPIKE
+from npu_assets.llm.quantize.rotation import factors, rotate
 
 # Takes an activation's name and values, and returns the values to go on with.
 Probe = Callable[[str, Floats], Floats]
@@ -31,6 +33,7 @@ class Forward:
     """Every method takes one sequence, [tokens, channels]."""
 
     decoder: Decoder
+    spec: LayerSpec
     layer: Layer
     cos: Floats
     sin: Floats
@@ -58,24 +61,38 @@ class Forward:
         x = self.norm("attention_norm", hidden)
         queries, keys = self._turned("q", x), self._turned("k", x)
         values = split_heads(self.project("v", x), self.decoder)
-        weights = softmax(hide_future(queries @ keys.swapaxes(2, 3)))
+        weights = softmax(hide(queries @ keys.swapaxes(2, 3), self.spec.window))
         return self.probe("attended", join_heads(weights @ values))
 
     def expand(self, middle: Floats, branch: str = "") -> Floats:
         """The input of the `down` projection."""
         x = self.norm("mlp_norm", middle)
-        gate = self.project(f"{branch}gate", x)
-        return self.probe(f"{branch}gated", gate * sigmoid(gate) * self.project(f"{branch}up", x))
+        gate = activate(self.project(f"{branch}gate", x), self.spec.activation)
+        return self.probe(f"{branch}gated", gate * self.project(f"{branch}up", x))
 
     def spikes(self, middle: Floats) -> Floats:
         return self.project(f"{SPIKE}down", self.expand(middle, SPIKE))
 
     def add(self, name: str, hidden: Floats, x: Floats) -> Floats:
         """Add the `o` or `down` projection of `x` to the residual stream."""
+        if name in self.layer.gains:
+            return self._add_normed(name, hidden, self.project(name, x))
         total = hidden + self.project(name, x)
         if f"{SPIKE}{name}" in self.layer.matrices:
             total = self.probe("before_spikes", total) + self.spikes(hidden)
         return self.probe(f"after_{name}", total)
+
+    def _add_normed(self, name: str, hidden: Floats, y: Floats) -> Floats:
+        """The loud channels, if any are set apart, are scaled and rotated by themselves."""
+        if f"{SPIKE}{name}" in self.layer.matrices:
+            y = self.probe(f"{name}_whole", y + self.spikes(hidden))
+        normed, (signs, _, inner) = self.norm(f"{name}_norm", y), factors(y.shape[1])
+        for branch in (branch for branch in (name, LOUD + name) if branch in self.layer.gains):
+            scaled = self.probe(f"{branch}_scaled", normed * self.layer.gains[branch])
+            self.probe(f"{branch}_mixed", (scaled * signs).reshape(-1, len(inner)) @ inner)
+            rotated = self.probe(f"{branch}_rotated", rotate(scaled))
+            hidden = self.probe(f"with_{branch}", hidden + rotated)
+        return self.probe(f"after_{name}", hidden)
 
     def run(self, hidden: Floats) -> Floats:
         middle = self.add("o", hidden, self.attend(hidden))

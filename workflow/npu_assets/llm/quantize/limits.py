@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from npu_assets.llm.model.architecture import Decoder
-from npu_assets.llm.model.weights import Floats, Layer
+from npu_assets.llm.model.tensors import Floats
+from npu_assets.llm.model.weights import Layer
 from npu_assets.llm.quantize.forward import Probe
-from npu_assets.llm.quantize.quantized import BLOCK, SPIKE
+from npu_assets.llm.quantize.quantized import BLOCK, LOUD, SPIKE
 from npu_assets.llm.quantize.rotation import scale_outputs
 
 # Room for text unlike the calibration's. It costs 16-bit activations little, and the cache more.
@@ -27,16 +28,18 @@ class Peaks:
     measured by that length, so their limits hold at positions that calibration never reaches.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, turning: int = 0) -> None:
+        self._turning = turning
         self.peaks: dict[str, Floats] = {}
         self.energy: dict[str, Floats] = {}
         self._queries: Floats
 
     def __call__(self, name: str, x: Floats) -> Floats:
         if name.endswith("_turned"):
-            first, second = np.split(np.square(x), 2, axis=-1)
-            lengths = np.sqrt(first + second)
-            self.peaks[name] = np.tile(lengths.max(axis=2), 2).ravel()
+            first, second, rest = np.split(np.square(x), [self._turning // 2, self._turning], -1)
+            lengths = np.sqrt(np.concatenate([first + second, rest], axis=-1))
+            peaks = lengths.max(axis=2)
+            self.peaks[name] = np.concatenate([peaks[..., : first.shape[-1]], peaks], -1).ravel()
             if name == "q_turned":
                 self._queries = lengths
             else:
@@ -60,10 +63,10 @@ class Peaks:
         return whole
 
 
-def _relative(sizes: Floats) -> Floats:
+def _relative(sizes: Floats, bound: float = _WIDEST_RATIO) -> Floats:
     """Sizes over their median, kept within bounds so that a dead channel does no harm."""
     typical = max(float(np.median(sizes)), 1e-12)
-    relative: Floats = np.clip(sizes / typical, 1 / _WIDEST_RATIO, _WIDEST_RATIO)
+    relative: Floats = np.clip(sizes / typical, 1 / bound, bound)
     return relative
 
 
@@ -91,6 +94,18 @@ def separate_spikes(layer: Layer, seen: Peaks) -> bool:
     del seen.peaks["down"]
     seen.peaks.pop("down_unbiased", None)
     return True
+
+
+def separate_loud(layer: Layer, seen: Peaks) -> bool:
+    """Do the same for the norms that end a branch, whose gains can lie thousands of times apart."""
+    for name in ("o", "down"):
+        if (gain := layer.gains.get(name)) is not None:
+            sizes = (_relative(x, np.inf) for x in (seen.peaks[f"{name}_scaled"], np.abs(gain)))
+            size = np.maximum(*sizes)
+            if size.max() > _WIDEST_RATIO:
+                is_loud = size > np.sqrt(size.max())
+                layer.gains[name], layer.gains[LOUD + name] = gain * ~is_loud, gain * is_loud
+    return any(name.startswith(LOUD) for name in layer.gains)
 
 
 def balance(layer: Layer, seen: Peaks, decoder: Decoder) -> None:

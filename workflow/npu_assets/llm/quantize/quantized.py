@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from npu_assets.llm.model.weights import Floats
+from npu_assets.llm.model.tensors import Floats
 
 BLOCK = 32
 LARGEST_BLOCK_STEP = 16
-# Opens the names of the matrices and activations of an MLP's spike branch (see ranges.py).
+# Opens the names of the matrices and activations of an MLP's spike branch (see limits.py).
 SPIKE = "spike_"
+# The same for the loudest channels of a norm that ends a branch.
+LOUD = "loud_"
 
 
 @dataclass

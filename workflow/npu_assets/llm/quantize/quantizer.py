@@ -12,9 +12,9 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
 from npu_assets.base.progress import say, track
 from npu_assets.llm.model.architecture import Decoder
-from npu_assets.llm.model.reference import rms_norm
-from npu_assets.llm.model.rope import rope_tables
-from npu_assets.llm.model.weights import EMBEDDING, FINAL_NORM, Floats, Weights
+from npu_assets.llm.model.reference import rms_norm, tables_of
+from npu_assets.llm.model.tensors import EMBEDDING, FINAL_NORM, HEAD, Floats
+from npu_assets.llm.model.weights import Weights
 from npu_assets.llm.quantize.arithmetic import Workers, pinned_environment
 from npu_assets.llm.quantize.calibration import LayerCalibration, Spool, fit
 from npu_assets.llm.quantize.forward import Forward
@@ -69,20 +69,22 @@ class _Run:
     def __init__(self, job: _Job) -> None:
         self.job, self.workers = job, Workers(job.threads)
         self.weights = Weights(job.checkpoint)
-        self.decoder = decoder = self.weights.decoder
-        self.cos, self.sin = rope_tables(decoder.config, decoder.head_size, job.context_length)
+        self.decoder = self.weights.decoder
         self.count = len(job.sequences)
         self.followed = self.count if job.precision == "w4a16" else _REPORTED_SEQUENCES
         self.followed = min(self.followed, self.count)
 
     def forward(self, index: int) -> Forward:
-        layer = rotate_layer(self.weights.layer(index), self.decoder)
-        return Forward(self.decoder, layer, self.cos, self.sin)
+        spec = self.decoder.specs[index]
+        layer = rotate_layer(self.weights.layer(index), self.decoder, spec)
+        return Forward(self.decoder, spec, layer, *tables_of(spec, self.job.context_length))
 
     def embedding(self, folder: Path) -> None:
-        table = _vocabulary_matrix(
-            self.weights, lambda rows: round_to_bytes(rotate(self.weights.read(EMBEDDING, rows)))
-        )
+        def part(rows: slice) -> Matrix:
+            floats = self.weights.read(EMBEDDING, rows) * self.decoder.embedding_scale
+            return round_to_bytes(rotate(floats))
+
+        table = _vocabulary_matrix(self.weights, part)
         limits = {"embedded": limit(127 * float(table.scales.max()), 1)}
         Piece({"embedding": table}, limits=limits).save(folder / "embedding.safetensors")
         for i, ids in enumerate(self.job.sequences):
@@ -125,10 +127,11 @@ class _Run:
             return [rms_norm(Spool(before).read("exact", i), self.decoder.epsilon)]
 
         def part(rows: slice) -> Matrix:
-            floats = rotate(self.weights.read(self.weights.head, rows) * gain)
+            floats = rotate(self.weights.read(HEAD, rows) * gain)
             return gptq.round(floats, 8, block_scales=False)
 
-        gain, gptq = self.weights.read(FINAL_NORM), fit(sample, self.count, self.workers)
+        gain = self.weights.gain(FINAL_NORM) * self.decoder.logit_scale
+        gptq = fit(sample, self.count, self.workers)
         head = _vocabulary_matrix(self.weights, part)
         each = -(-_LOGIT_ROWS // self.count)
         states = (Spool(before).read("exact", i) for i in range(self.count))
@@ -182,8 +185,7 @@ def quantize(
     sequences = [ids[:context_length] for ids in files.read_json(tokens)["sequences"] if ids]
     if max(map(len, sequences), default=0) < 2:
         raise BuildError("The calibration text is empty. Give it a few thousand words.")
-    stamps = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files.members(checkpoint)]
-    folder = work / files.digest([stamps, sequences, precision, context_length, block_scales])
+    folder = work / files.digest([sequences, precision, context_length, block_scales])
     job = _Job(checkpoint, sequences, precision, context_length, block_scales, folder, threads)
     isolated(partial(_calibrate, job), "Quantising", env=pinned_environment())
 

@@ -5,8 +5,9 @@ from functools import cache
 
 import numpy as np
 
-from npu_assets.llm.model.architecture import Decoder
-from npu_assets.llm.model.weights import Floats, Layer
+from npu_assets.llm.model.architecture import Decoder, LayerSpec
+from npu_assets.llm.model.tensors import Floats
+from npu_assets.llm.model.weights import Layer
 
 _READERS = {"attention": ("q", "k", "v"), "mlp": ("gate", "up")}
 _LARGEST_FACTOR = 64
@@ -24,7 +25,8 @@ def _flat_matrix(size: int) -> Floats:
 
 
 @cache
-def _factors(size: int) -> tuple[Floats, Floats, Floats]:
+def factors(size: int) -> tuple[Floats, Floats, Floats]:
+    """The signs; then the symmetric matrices that mix across runs of channels, and within each."""
     inner = min(size & -size, _LARGEST_FACTOR)
     coins = np.frombuffer(hashlib.shake_128(b"signs").digest(size), np.uint8) & 1
     return 1 - 2 * coins.astype(np.float32), _flat_matrix(size // inner), _flat_matrix(inner)
@@ -35,7 +37,7 @@ def rotate(x: Floats, size: int | None = None) -> Floats:
 
     The matrix is random signs and a Kronecker product, so it is never written out.
     """
-    signs, outer, inner = _factors(size or x.shape[-1])
+    signs, outer, inner = factors(size or x.shape[-1])
     mixed = (x.reshape(-1, len(signs)) * signs).reshape(-1, len(inner)) @ inner
     if len(outer) > 1:
         mixed = outer @ mixed.reshape(-1, len(outer), len(inner))
@@ -48,21 +50,22 @@ def _rotate_outputs(layer: Layer, name: str, size: int | None = None) -> None:
         layer.biases[name] = rotate(layer.biases[name], size)
 
 
-def scale_outputs(layer: Layer, name: str, factors: Floats) -> None:
-    """Multiply each output channel of a projection, after its head norm if it has one."""
+def scale_outputs(layer: Layer, name: str, by: Floats) -> None:
+    """Multiply each output channel of a projection, after its norm if it has one."""
     if name in layer.gains:
-        layer.gains[name] = layer.gains[name] * factors
+        layer.gains[name] = layer.gains[name] * by
         return
-    layer.matrices[name] *= factors[:, None]
+    layer.matrices[name] *= by[:, None]
     if name in layer.biases:
-        layer.biases[name] *= factors
+        layer.biases[name] *= by
 
 
-def rotate_layer(layer: Layer, decoder: Decoder) -> Layer:
+def rotate_layer(layer: Layer, decoder: Decoder, spec: LayerSpec) -> Layer:
     """Rotate the residual stream and each value head, in place.
 
-    Norm gains and the attention scale move into the matrices. Head norms keep a gain, which now
-    has a value for every channel of every head.
+    Norm gains and multipliers move into the matrices. Head norms keep a gain, which now has a value
+    for every channel of every head. A norm that ends a branch keeps its gain too, and the branch is
+    rotated after it, as it runs.
     """
     for norm, names in _READERS.items():
         gain = layer.gains.pop(norm)
@@ -71,8 +74,10 @@ def rotate_layer(layer: Layer, decoder: Decoder) -> Layer:
     _rotate_outputs(layer, "v", decoder.head_size)
     layer.matrices["o"] = rotate(layer.matrices["o"], decoder.head_size)
     for name in ("o", "down"):
-        _rotate_outputs(layer, name)
-    for name, gain in layer.gains.items():
-        layer.gains[name] = np.tile(gain, decoder.shapes[name][0] // decoder.head_size)
-    scale_outputs(layer, "q", np.full(decoder.shapes["q"][0], decoder.head_size**-0.5, np.float32))
+        scale_outputs(layer, name, np.full(decoder.hidden_size, spec.branch_scale, np.float32))
+        if name not in layer.gains:
+            _rotate_outputs(layer, name)
+    for name in {"q", "k"} & layer.gains.keys():
+        layer.gains[name] = np.tile(layer.gains[name], decoder.shapes[name][0] // decoder.head_size)
+    scale_outputs(layer, "q", np.full(decoder.shapes["q"][0], spec.score_scale, np.float32))
     return layer

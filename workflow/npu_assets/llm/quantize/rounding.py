@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
-from npu_assets.llm.model.weights import Floats
+from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.quantize.arithmetic import Workers, tiles
 from npu_assets.llm.quantize.quantized import BLOCK, LARGEST_BLOCK_STEP, Matrix
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from npu_assets.base.progress import track
-from npu_assets.llm.model.architecture import PROJECTIONS, Decoder
-from npu_assets.llm.model.weights import Floats
+from npu_assets.llm.model.architecture import Decoder
+from npu_assets.llm.model.families import PROJECTIONS
+from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.quantize.arithmetic import Workers
 from npu_assets.llm.quantize.forward import Forward, relative_error
 from npu_assets.llm.quantize.quantized import BLOCK, stored_bits

@@ -1,0 +1,86 @@
+"""A .jsonl file of chats and texts, to calibrate or to evaluate on."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.llm.chat_template import Conversation, render
+
+MAX_TEXT_BYTES = 64 << 20
+_FORMS = 'Give {"messages": [{"role": …, "content": …}, …]} or {"text": …}.'
+
+
+class Said(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str | None = ""
+
+
+class _Line(BaseModel):
+    messages: list[Said] | None = Field(default=None, min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    text: str | None = None
+
+
+class Example(NamedTuple):
+    place: str
+    content: Conversation | str
+
+    def as_text(self, template: str, tokens: Mapping[str, str]) -> str:
+        """With no template, a chat is its messages' text."""
+        if isinstance(self.content, str):
+            return self.content
+        if not template:
+            return "\n".join(message["content"] or "" for message in self.content.messages)
+        if (text := render(template, self.content, tokens)) is None:
+            raise BuildError(
+                f"{self.place}: the model's chat template refuses this chat. Check its roles and"
+                " their order."
+            )
+        return text
+
+
+def is_jsonl(path: Path) -> bool:
+    return path.suffix.lower() == ".jsonl"
+
+
+def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each value with its place, as `file:line`."""
+    for number, line in enumerate(files.read_text(path, MAX_TEXT_BYTES).split("\n"), 1):
+        if line.strip():
+            try:
+                yield f"{path}:{number}", json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "nested too deeply")
+                raise BuildError(
+                    f"{path}:{number}: line {number} is not JSON ({cause}). Put one whole object on"
+                    " each line."
+                ) from error
+
+
+def first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    return ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))
+
+
+def read_examples(path: Path) -> list[Example]:
+    found = []
+    for place, value in json_lines(path):
+        try:
+            line = _Line.model_validate(value)
+        except ValidationError as error:
+            raise BuildError(f"{place}: {first_fault(error)}. {_FORMS}") from error
+        if line.messages:
+            messages = [message.model_dump() for message in line.messages]
+            found.append(Example(place, Conversation(place, messages, line.tools, ask=False)))
+        elif line.text is not None:
+            found.append(Example(place, line.text))
+        else:
+            raise BuildError(f"{place}: the line has neither messages nor text. {_FORMS}")
+    return found

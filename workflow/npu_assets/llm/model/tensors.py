@@ -1,0 +1,78 @@
+"""Tensors in memory-mapped safetensors files, under the names that a plain decoder gives them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from npu_assets.base.errors import BuildError
+
+Floats = NDArray[np.float32]
+
+EMBEDDING = "model.embed_tokens.weight"
+FINAL_NORM = "model.norm.weight"
+HEAD = "lm_head.weight"
+ALL = slice(None)
+
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_NO_WEIGHTS = re.compile(
+    r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*rotary_emb\.inv_freq"
+)
+
+
+def canonical(name: str) -> str | None:
+    """`None` for the vision half of a multimodal checkpoint, and for tables that are computed."""
+    if _NO_WEIGHTS.fullmatch(name):
+        return None
+    name = _TEXT_MODEL.sub("", name)
+    return f"model.{name}" if name.startswith(("layers.", "embed_tokens.", "norm.")) else name
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """Each read maps the file afresh, so that pages already used leave the process."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except SafetensorError as error:
+        raise BuildError(
+            f"The weight file {path} is truncated or corrupt ({error}). Download it again."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.file}"
+
+    def require_float(self) -> None:
+        if self.dtype not in _FLOAT_TYPES:
+            raise BuildError(f"{self} is {self.dtype}. Use a bf16, fp16 or fp32 checkpoint.")
+
+    def read(self, rows: slice | tuple[slice, slice] = ALL) -> Floats:
+        self.require_float()
+        with _opened(self.file) as file:
+            stored = file.get_tensor(self.name) if rows == ALL else file.get_slice(self.name)[rows]
+        values: Floats = stored.astype(np.float32)
+        if not np.isfinite(values).all():
+            raise BuildError(f"{self} holds NaN or infinite values.")
+        return values
+
+
+def stored_tensors(path: Path) -> list[Stored]:
+    with _opened(path) as file:
+        slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
+        return [Stored(path, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices]
