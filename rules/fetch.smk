@@ -29,7 +29,7 @@ rule environment:
         f"logs/environment/{ENVIRONMENT}.log",
     localrule: True
     params:
-        settings("lock +interpreter", code=False, sealed=False, first=check_inputs),
+        settings("lock +interpreter", code=False, sealed=False, first=check_before_packages),
     shell:
         STEP + "fetch.environments:create {params:q}"
 

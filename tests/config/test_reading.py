@@ -49,7 +49,7 @@ def test_every_encoding_and_line_ending_reads_the_same(load, encoding, ending):
 def test_letter_case_and_quoted_numbers_are_taken(load):
     text = ENTRY.replace("x-elite", "Snapdragon X ELITE crd").replace("local", "Local")
     entry = load(f"{text}    precision: W8A16\n    context_length: '512'\n").models["mine"]
-    assert (entry.chip, entry.precision, entry.context_length) == ("x-elite", "w8a16", 512)
+    assert (entry.chip, entry.precision, entry.context_length) == ("x-elite", "w8a16", (512,))
 
 
 def test_a_revision_that_looks_like_a_number_stays_as_written(load):

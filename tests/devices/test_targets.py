@@ -35,6 +35,7 @@ def test_a_local_and_an_ssh_emulator_validate_and_gate(rebuilt, board, tmp_path)
         statuses = {name: check["status"] for name, check in by_name(result["checks"]).items()}
         passed = dict.fromkeys(("runtime", "load", "provider", "agreement", "answers"), "passed")
         assert statuses == passed | {
+            "genie_agreement": "passed",
             "replay": "passed",
             "second_turn": "passed",
             "speed": "not_run",

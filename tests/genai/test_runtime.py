@@ -123,7 +123,7 @@ def test_low_memory_is_refused_with_shared_weights(configured, project, built):
 @pytest.mark.parametrize("low_memory", [False, True])
 def test_the_card_opens_with_a_program_that_answers(configured, built, low_memory):
     bundle = configured(low_memory=low_memory)
-    assert "```python" in "".join((bundle / "README.md").read_text().splitlines()[:6])
+    assert "```python" in "".join((bundle / "README.md").read_text().splitlines()[:9])
     reply = built.cli("chat", "twins/toy", "--prompt", "Where is Paris?", "--max-tokens", 1)
     assert reply.strip() and reply.strip() in run_snippet(bundle).stdout
 
@@ -138,8 +138,8 @@ def test_the_cards_switch_reaches_the_provider(configured):
 
 def test_the_card_marks_what_was_not_run_and_keeps_text_as_text(configured):
     card = (configured() / "README.md").read_text()
-    assert "## C#\n\n**Not run.**" in card
-    assert "## Java on Android\n\n**Not run.**" in card
+    assert "## GenAI from C#\n\n**Not run.**" in card
+    assert "## GenAI from Java on Android\n\n**Not run.**" in card
     assert f"| Source: checkpoint | `` {AWKWARD}\\| # x `` |\n" in card
 
 

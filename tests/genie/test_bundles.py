@@ -107,14 +107,14 @@ def test_the_cards_program_compiles_and_answers(phone, tmp_path):
     card = (bundle / "README.md").read_text()
     program, commands = re.search(r"```c\n(.*?)```.*?```sh\n(.*?)```", card, re.DOTALL).groups()
     assert '"<|bos|><|start|>user\\n" : "\\n<|start|>user\\n"' in program
-    (bundle / "chat.c").write_text(program.replace("(dialog, 32)", "(dialog, 2)"))
+    (bundle / "chat.c").write_text(program.replace("(dialog, 32)", "(dialog, 4)"))
     library = {"LIB": str(Path(onnxruntime_qnn.__file__).parent), "PATH": "/usr/bin:/bin"}
     done = subprocess.run(["sh", "-ec", commands], cwd=bundle, env=library, capture_output=True)
     assert not done.returncode, done
-    asked = ["--runtime=genie", "--prompt=Where is Paris?", "--max-tokens=2"]
+    asked = ["--runtime=genie", "--prompt=Where is Paris?", "--max-tokens=4"]
     command = [*phone.command()[:2], "npu_assets", "chat", bundle, *asked]
     first = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    assert first.strip() and first in done.stdout.decode(errors="replace").encode()
+    assert len(first) > 1 and first.decode() in done.stdout.decode(errors="replace")
 
 
 def test_shared_contexts_cost_no_weights_and_survive_delivery(phone, tmp_path):

@@ -5,16 +5,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npu_assets.base.errors import BuildError
 from npu_assets.genie.rope import from_genie, to_genie
 from npu_assets.llm.model.reference import float_logits
-from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.model.rope import rope_tables, ropes_of
 from npu_assets.qnn.graph_names import GraphName
 from support.genie_rig import build_for_genie, scores
 from support.llm_rig import divergence
 from support.toys import write_toy
 
-# Qwen2 stands for plain Llama too, and linear RoPE rides on it.
+# Linear RoPE rides on Qwen2, and YaRN on SmolLM3. Within its window, Mistral is plain Llama.
 FAMILIES = {
+    "gemma3": {"sliding_window": 96},
+    "granite": {},
+    "phi4": {},
+    "smollm3": {},
     "llama3": {},
     "phi3": {"original_max_position_embeddings": 64, "max_position_embeddings": 512},
     "qwen2": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
@@ -35,6 +40,11 @@ def test_across_a_change_of_context_and_after_a_rewind(tmp_path, family):
     assert divergence(wanted[1], got[1]) < 0.02
 
 
+def test_a_window_shorter_than_the_context_is_beyond_genie(tmp_path):
+    with pytest.raises(BuildError, match="sliding window is shorter than the context"):
+        build_for_genie(write_toy(tmp_path / "toy", "mistral"), tmp_path)
+
+
 @given(st.integers(1, 4096), st.integers(8, 131072), st.integers(1, 99), st.text("_0a", max_size=5))
 def test_a_name_reads_back_whatever_the_compiler_adds(window, context, part, ending):
     name = GraphName(window, context, part, 99)
@@ -46,5 +56,5 @@ def test_long_rope_means_the_same_in_genies_words(context, gain, longest):
     factors = {"short_factor": [1.0, 1.5], "long_factor": [2.0, 9.0], "attention_factor": gain}
     config = {"rope_scaling": {"type": "longrope", **factors}, "max_position_embeddings": longest}
     config["original_max_position_embeddings"] = 64
-    theirs = rope_tables(from_genie(to_genie(config, 4, context)), 4, context)
+    theirs = from_genie(to_genie(ropes_of(config, 4)[""], context)).tables(context)
     np.testing.assert_allclose(theirs, rope_tables(config, 4, context), atol=1e-4)

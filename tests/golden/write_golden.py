@@ -31,7 +31,7 @@ ENDS = ["embed_tokens", "lm_head"]
 # Case -> toy, sequence length, arguments of write_toy.
 MODELS = {
     "gemma3": ("gemma3", 48, {}),
-    "gemma3-multimodal": ("gemma3", 48, {"stored": "multimodal"}),
+    "gemma3-multimodal": ("gemma3", 48, {"stored": "multimodal", "tie_word_embeddings": True}),
     "gemma3-newer-config": ("gemma3", 48, GEMMA_ROPES),
     "granite": ("granite", 48, {"attention_bias": True, "mlp_bias": True}),
     "llama": ("llama", 48, {}),
@@ -68,7 +68,8 @@ ADAPTERS = {
         },
     ),
     "dora": ("qwen2", {"use_dora": True, "target_modules": ["q_proj", "down_proj", *ENDS]}),
-    "lora-tied-embedding": ("gemma3", {"target_modules": ["embed_tokens", "q_proj"]}),
+    "lora-scaled-embedding": ("gemma3", {"target_modules": ["embed_tokens"]}),
+    "lora-tied-embedding": ("llama3", {"target_modules": ["embed_tokens", "q_proj"]}),
     "lora-tied-head": ("llama3", {"target_modules": ["lm_head"]}),
     "saved-tied-embedding": ("llama3", {"modules_to_save": ["embed_tokens"]}),
     "saved-ends-and-norm": ("llama3", {"modules_to_save": [*ENDS, "input_layernorm"]}),

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
 
 from npu_assets.base.errors import BuildError
 from npu_assets.llm.graphs.split import GRAPH_BYTES, check_sizes, group_layers, split
 from npu_assets.llm.model.architecture import read_decoder
 from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.model.tensors import FINAL_NORM
 from support.projects import TOY
 from support.toys import write_toy
 
@@ -38,8 +40,17 @@ def decoder(tmp_path_factory):
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"bits": 4}}, "float checkpoint"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "RoPE scaling 'yarn'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with AWQ.*float checkpoint"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with GPTQ"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with FP8"),
+        ({"quantization": {"bits": 4}}, "quantised with MLX"),
+        ({"model_type": "qwen2_vl", "vision_config": {}}, "vision-language model.*text model"),
+        ({"model_type": "whisper"}, "speech model Whisper.*source: onnx"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0"),
+        ({"layer_types": ["mamba"]}, "layer_types 'mamba'"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
+        ({"rope_theta": float("nan")}, "rope_theta is nan"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "RoPE scaling 'dynamic'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "needs the key"),
         ({"partial_rotary_factor": 0.75}, "partial_rotary_factor 0.75"),
         ({"rope_interleaved": True}, "rope_interleaved"),
@@ -56,11 +67,27 @@ def test_what_is_unsupported_is_refused_by_name(changes, message, tmp_path):
         plan(tmp_path)
 
 
-def test_a_sliding_window_is_taken_only_where_the_context_fits_in_it(tmp_path):
-    toy = write_toy(tmp_path, "qwen2", use_sliding_window=True, sliding_window=32)
-    assert plan(toy, context_length=32) == [[0, 2]]
-    with pytest.raises(BuildError, match="Set context_length to 32 or less"):
-        plan(toy)
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda found: found.update({"lm_head.bias": found[FINAL_NORM]}), "holds lm_head.bias"),
+        (lambda found: found.update({"score.weight": found[FINAL_NORM]}), "holds score.weight"),
+        (lambda found: found.pop("lm_head.weight"), "set tie_word_embeddings to true"),
+    ],
+)
+def test_no_tensor_goes_unused_or_is_made_up(edit, message, tmp_path):
+    edit(found := load_file(write_toy(tmp_path) / "model.safetensors"))
+    save_file(found, tmp_path / "model.safetensors")
+    with pytest.raises(BuildError, match=message):
+        plan(tmp_path)
+
+
+@pytest.mark.parametrize("checkpoint", ["q/model.gguf", "q"])
+def test_gguf_is_named(project, checkpoint):
+    (project / "q").mkdir()
+    (project / "q/model.gguf").write_bytes(b"GGUF")
+    project.configure({"m": {**TOY, "checkpoint": checkpoint}})
+    assert "is GGUF, llama.cpp's quantised format. Use the float" in project.fail("assets/m", "-n")
 
 
 def test_integer_weights_are_refused(tmp_path):
@@ -131,6 +158,5 @@ def test_layers_per_part_sets_the_groups(tmp_path):
 def test_published_configs_are_understood(samples, name, head_size, layer_weights):
     model = read_decoder(samples / "hf-config" / name)
     assert (model.head_size, model.layer_weights) == (head_size, layer_weights)
-    model.check_context(4096)
     check_sizes(model, group_layers(model), "w8a16")
     assert rope_tables(model.config, head_size, 4096)[0].shape == (4096, head_size // 2)

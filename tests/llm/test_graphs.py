@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from npu_assets.base.isolation import isolated
 from npu_assets.llm.graphs import npu_decoder
 from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.model.reference import float_logits
+from npu_assets.llm.model.reference import float_logits, float_trace
 from npu_assets.llm.quantize.quantized import Piece
 from support.llm_rig import Runner, build_graphs, divergence, emulated_logits, random_tokens
 from support.projects import REPOSITORY
@@ -79,6 +79,35 @@ def test_a_loud_mlp_channel_gets_its_own_branch(tmp_path):
     from_float, from_cpu = errors(toy, build_graphs(toy, tmp_path))
     assert "spike_down" in Piece.load(tmp_path / "quantized/layer_0.safetensors").matrices
     assert from_float < 0.01
+    assert from_cpu < 0.003
+
+
+def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path):
+    """As in the trained models, a few channels of the stream reach 100,000, and most 1."""
+    toy = write_toy(tmp_path / "toy", "gemma3", dtype=np.float32)
+    weights, loud = load_file(toy / "model.safetensors"), [7, 150]
+    first = "model.layers.0"
+    weights[f"{first}.post_feedforward_layernorm.weight"][loud] = 300, 100
+    weights[f"{first}.mlp.up_proj.weight"][5] *= 3000
+    weights[f"{first}.mlp.down_proj.weight"][:, 5] /= 3000
+    for name, gain in weights.items():
+        if (
+            name.endswith(
+                ("input_layernorm.weight", "pre_feedforward_layernorm.weight", "l.norm.weight")
+            )
+            and first not in name
+        ):
+            gain[:] = (gain + 1) * 10 - 1
+            gain[loud] = -0.99
+    for name in weights:
+        if "post_" in name or "embed" in name:
+            weights[name] = (weights[name] + ("post_" in name)) * 100 - ("post_" in name)
+    save_file(weights, toy / "model.safetensors")
+    assert max(abs(x).max() for x in float_trace(toy, IDS, 64)) > 50_000
+    from_float, from_cpu = errors(toy, build_graphs(toy, tmp_path))
+    piece = Piece.load(tmp_path / "quantized/layer_0.safetensors")
+    assert "loud_down" in piece.gains and "spike_down" in piece.matrices
+    assert from_float < 0.02, (from_float, from_cpu)
     assert from_cpu < 0.003
 
 

@@ -25,9 +25,10 @@ class LinkingService(HubService):
 
     def _link(self, job):
         graphs = b" ".join(self.files[model.model_id] for model in job.models.models)
-        prompt, token = re.findall(rb"(prompt|token)_ar\d+_cl\d+_(\d+)_of", graphs)
-        assert (prompt, token[0]) == ((b"prompt", token[1]), b"token"), "not one part's graphs"
-        self.finish(job, self.binaries[int(token[1]) - 1], "QNN_CONTEXT_BINARY")
+        found = re.findall(rb"(prompt|token)_ar\d+_cl\d+_(\d+)_of", graphs)
+        part, half = found[0][1], len(found) // 2
+        assert found == [(b"prompt", part)] * half + [(b"token", part)] * half, "not one part's"
+        self.finish(job, self.binaries[int(part) - 1], "QNN_CONTEXT_BINARY")
 
     @property
     def exporter(self):

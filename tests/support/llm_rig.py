@@ -1,18 +1,24 @@
 """Building a checkpoint's graphs, and running them without GenAI on the CPU or the emulator."""
 
 import json
+from functools import partial
 
 import numpy as np
 import onnx
 import onnxruntime
 from scipy.special import log_softmax
 
+from npu_assets.base.isolation import isolated
+from npu_assets.genai import tokenizer_files
+from npu_assets.genai.generation import Model
+from npu_assets.genai.twin import write_twin
 from npu_assets.llm.graphs.split import split
 from npu_assets.llm.graphs.writer import write_graphs
 from npu_assets.llm.model.architecture import read_decoder
 from npu_assets.llm.model.rope import ropes_of
 from npu_assets.llm.quantize.quantizer import quantize
 from npu_assets.qnn.provider import session_options
+from support.projects import REPOSITORY
 
 
 def random_tokens(count, length, seed=0):
@@ -128,3 +134,27 @@ class Runner:
 
 def emulated_logits(checkpoint, graphs, ids):
     return Runner(checkpoint, graphs, emulator=True).logits(ids)
+
+
+def isolated_here(function, *arguments):
+    """Call a function of the tests in a process of its own."""
+    env = {"PYTHONPATH": str(REPOSITORY / "tests")}
+    return isolated(partial(function, *arguments), function.__name__, env=env)
+
+
+def twin_of(checkpoint, folder, **options):
+    graphs = build_graphs(checkpoint, folder, **options)
+    tokenizer_files.write(checkpoint=checkpoint, output=folder / "tokenizer")
+    made = {"graphs": graphs, "tokenizer": folder / "tokenizer"}
+    write_twin(**made, checkpoint=checkpoint, output=folder / "twin")
+    return folder / "twin"
+
+
+def genai_logits(twin, tokens):
+    """All but the last few tokens go in as two prompts, and those as generated ones."""
+    session = Model(twin).start()
+    rows = [*session.score(tokens[:21]), *session.score(tokens[21:-4])]
+    for token in tokens[-4:]:
+        session.force(token)
+        rows.append(session.logits())
+    return np.stack(rows)

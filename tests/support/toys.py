@@ -66,7 +66,7 @@ ARCHITECTURES = {
     "qwen2": {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False},
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "rms_norm_eps": 1e-6},
     "gemma3": {
-        "model_type": "gemma3_text",
+        "model_type": "gemma3_text",  # not tied: each token would only ever predict itself
         "hidden_size": 192,
         "num_hidden_layers": 3,
         "head_dim": 32,
@@ -76,7 +76,6 @@ ARCHITECTURES = {
         "rope_theta": 1e6,
         "rope_local_base_freq": 100.0,
         "rope_scaling": {"rope_type": "linear", "factor": 2.0},
-        "tie_word_embeddings": True,
     },
     "granite": {
         "model_type": "granite",

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import file_faults, read_manifest, write_manifest
 from npu_assets.cli import main
-from npu_assets.genai import structure
 from npu_assets.qnn import binary_checks
+from npu_assets.runtimes import structure
 from npu_assets.validate.structure_level import structure_checks
 
 WRAPPER = "token_2_of_3_qnn_ctx.onnx"

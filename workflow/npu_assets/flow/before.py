@@ -28,6 +28,12 @@ def check_before_weights(fetch: Result) -> None:
         check_inputs(fetch)
 
 
+def check_before_packages(environment: Result) -> None:
+    """An export or a download looks for itself, and once finished needs no packages."""
+    if not environment.recipe.source.startswith("hub_"):
+        check_inputs(environment)
+
+
 def read_evaluation_text(check: Result) -> None:
     """The check itself comes only after quantising."""
     if check.recipe.validation.text:

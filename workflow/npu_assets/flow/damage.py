@@ -36,14 +36,16 @@ class Inspector:
             write_seal(made, found)
         return (sealed or {}).items() <= found.items()
 
-    def discard_damaged(self, wanted: Iterable[Result]) -> None:
-        """Look at all that `wanted` is made from."""
+    def discard_damaged(self, wanted: Iterable[Result]) -> list[Result]:
+        """Look at all that `wanted` is made from, and return what must be made again."""
         found = [result for last in wanted for result in last.upstream(self._seen)]
-        outputs = [output for r in found if r.settings.sealed for output in r.outputs()]
-        for output in [output for output in outputs if not self._is_whole(output)]:
+        outputs = {output: r for r in found if r.settings.sealed for output in r.outputs()}
+        damaged = [output for output in outputs if not self._is_whole(output)]
+        for output in damaged:
             made, kept = result_of(output), ""
             if made != output:  # the service may not have it any more
                 places = (made.with_name(f"damaged-{number}") for number in count(1))
                 kept = f" It stays in {made.rename(next(p for p in places if not p.exists()))}."
             progress.say(f"{made} is damaged, and is made again.{kept}")
             files.discard(output)
+        return [outputs[output] for output in damaged]

@@ -41,7 +41,6 @@ class Flow:
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
         self._workflow, self._run = workflow, Run()
         self._recipes: dict[str, Recipe] = {}
-        self._ready: set[str] = set()
         is_module = not workflow.modifier.is_main_snakefile()
         launched = Path(str(workflow.main_snakefile)).resolve()
         self._is_alone = not is_module and launched.parent in (ROOT, ROOT / "workflow")
@@ -91,16 +90,14 @@ class Flow:
         take_up(result)
         if result.step.startswith(("check_", "summarize")) and has_failure(Path(result.path)):
             Path(result.path).unlink(missing_ok=True)  # the host may have been at fault
+        if result.settings.first:
+            result.settings.first(result)
 
     def _get_ready(self, wanted: Sequence[Result]) -> None:
         """Where nothing is to be made, nothing cached is read, so none of it need be hashed."""
-        if not self._run.is_building:
-            return
-        if not all(Path(result.path).exists() for result in wanted):
-            self._inspector.discard_damaged(wanted)
-        for result in (r for last in wanted for r in last.upstream(self._ready)):
-            if result.settings.first:
-                result.settings.first(result)
+        if self._run.is_building and not all(Path(result.path).exists() for result in wanted):
+            for damaged in self._inspector.discard_damaged(wanted):
+                self._prepare(damaged)
 
     @cached_property
     def _inspector(self) -> Inspector:

@@ -11,8 +11,9 @@ from npu_assets.config.runtime import Runtime, Sampling
 from npu_assets.genai.token_ids import TokenIds, read_token_ids
 from npu_assets.genie.graphs import graph_faults
 from npu_assets.genie.rope import to_genie
-from npu_assets.llm.layout import Layout, read_layout
+from npu_assets.llm.layout import COS, Layout, read_layout
 from npu_assets.llm.model.checkpoint_config import read_config
+from npu_assets.llm.model.rope import ropes_of
 from npu_assets.qnn.metadata import read_metadata
 
 CONFIG, BACKEND = "genie_config.json", "htp_backend_ext_config.json"
@@ -47,7 +48,7 @@ def _sampler(sampling: Sampling, layout: Layout) -> dict[str, Any]:
 def _dialog(
     layout: Layout,
     binaries: Sequence[str],
-    rope: Mapping[str, Any],
+    ropes: Sequence[Mapping[str, Any]],
     ids: TokenIds,
     sampling: Sampling,
     tokenizer: str,
@@ -55,6 +56,7 @@ def _dialog(
     """Threads, cores and polling are as in the configs that AI Hub writes."""
     htp = _versioned(use_mmap=True, spill_fill_bufsize=0, mmap_budget=0, poll=True, cpu_mask="0xe0")
     htp |= {"kv-dim": layout.head_size, "allow-async-init": False}
+    rope = ropes if ropes[1:] else ropes[0]
     model = _versioned(
         type="binary", binary=_versioned(ctx_bins=binaries), positional_encoding=rope
     )
@@ -109,7 +111,12 @@ def write_config(
     binaries = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
     output.mkdir()
     try:
-        rope = to_genie(config, plan.head_size, plan.context)
+        taken = (
+            r
+            for r in ropes_of(config, plan.head_size).values()
+            if r.prefix + COS in plan.positional
+        )
+        ropes = [to_genie(rope, plan.context) for rope in taken]
         if fault := next(graph_faults(binaries), None):
             raise BuildError(fault)
     except BuildError as error:
@@ -120,7 +127,7 @@ def write_config(
         (output / OBSTACLE).write_text(str(error), encoding="utf-8")
         return
     ids, words = read_token_ids(tokenizer), _write_tokenizer(tokenizer, output)
-    dialog = _dialog(plan, sorted(binaries), rope, ids, runtime.sampling, words)
+    dialog = _dialog(plan, sorted(binaries), ropes, ids, runtime.sampling, words)
     files.write_json(output / CONFIG, {"dialog": dialog})
     shared = any(binary.shares_weights for binary in binaries.values())
     files.write_json(output / BACKEND, _backend(chip, runtime, shared))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from npu_assets.base.errors import BuildError
 from npu_assets.llm.fit import link_faults
-from npu_assets.llm.layout import CACHE, COS, SIN, Layout, arrange, contexts_of
+from npu_assets.llm.layout import CACHE, COS, MASK, SIN, Layout, arrange, contexts_of
 from npu_assets.llm.model.rope import SLIDING
 from npu_assets.qnn.graph_names import GraphName
 from npu_assets.qnn.readback import Binaries
@@ -22,10 +22,10 @@ def _context_faults(layout: Layout, longest: Layout) -> Iterator[str]:
             wanted = GraphName(window, layout.context, number, len(stages))
             if GraphName.parse(stage.graph.name) != wanted:
                 yield f"The graph {stage.graph.name} would have to be called {wanted}."
-    if own := [name for name in layout.positional if name.startswith(SLIDING)]:
+    if SLIDING + MASK in layout.positional:
         yield (
-            f"The sliding layers take {own[0]}. Genie fills that only for a cache that it slides"
-            " itself, and these graphs keep a whole one."
+            "The model's sliding window is shorter than the context, and Genie's sliding cache does"
+            " not give the model's results. A context no longer than the window needs none."
         )
     elif COS not in layout.positional:
         yield f"No graph takes {COS}."

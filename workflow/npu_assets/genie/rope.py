@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from npu_assets.base.errors import BuildError
-from npu_assets.llm.model.rope import rope_settings, rope_tables
+from npu_assets.llm.model.rope import Rope, rope_settings
+from npu_assets.llm.model.tensors import Floats
 
 _ORIGINAL = "original_max_position_embeddings"
 _KEYS = {
@@ -40,9 +41,13 @@ def _gain(factor: float) -> float:
     return 1 + 0.1 * math.log(factor)
 
 
-def to_genie(config: Mapping[str, Any], head_size: int, context: int) -> dict[str, Any]:
+def to_genie(rope: Rope, context: int) -> dict[str, Any]:
     """Raises a `BuildError` for settings that Genie has no words for."""
-    rope, cos = rope_settings(config), rope_tables(config, head_size, 1)[0]
+    encoding = _encoding(rope.settings, rope.tables(1)[0], context)
+    return {"prefix": rope.prefix, **encoding} if rope.prefix else encoding
+
+
+def _encoding(rope: Mapping[str, Any], cos: Floats, context: int) -> dict[str, Any]:
     if (kind := rope["rope_type"]) == "longrope":
         scaling = _longrope(rope, float(cos[0, 0]), context)
     elif kind == "yarn":
@@ -59,10 +64,11 @@ def to_genie(config: Mapping[str, Any], head_size: int, context: int) -> dict[st
     return encoding | ({"rope-scaling": {"rope-type": kind, **worded}} if worded else {})
 
 
-def from_genie(encoding: Mapping[str, Any]) -> dict[str, Any]:
-    """As a config.json would have them."""
+def from_genie(encoding: Mapping[str, Any]) -> Rope:
     given = {"rope-theta": encoding["rope-theta"], **encoding.get("rope-scaling", {})}
     if given.get("rope-type") == "yarnrope":
         gain = given["attn-factor"] * _gain(given["factor"])
         given |= {"rope-type": "yarn", "attention-factor": gain}
-    return {"rope_parameters": {key.replace("-", "_"): value for key, value in given.items()}}
+    worded = {key.replace("-", "_"): value for key, value in given.items()}
+    settings = rope_settings({"rope_parameters": worded})
+    return Rope(settings, 2 * encoding["rope-dim"], encoding.get("prefix", ""))

@@ -17,8 +17,8 @@ from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.genie.genie_config import BACKEND, CONFIG
 from npu_assets.genie.graphs import graph_faults
 from npu_assets.genie.rope import from_genie
-from npu_assets.llm.layout import Layout, contexts_of
-from npu_assets.llm.model.rope import rope_tables
+from npu_assets.llm.layout import COS, Layout, contexts_of
+from npu_assets.llm.model.rope import Rope
 from npu_assets.qnn.binary_checks import LEVEL
 from npu_assets.qnn.readback import Binaries
 
@@ -63,13 +63,20 @@ def _stated_faults(
             yield f"{CONFIG} refers to '{name}', which is no file here."
 
 
-def _rope_faults(encoding: Mapping[str, Any], manifest: Manifest, layout: Layout) -> Iterator[str]:
-    wanted = np.array(rope_tables(manifest.model["rope"], layout.head_size, layout.context))
-    got = np.array(rope_tables(from_genie(encoding), 2 * encoding["rope-dim"], layout.context))
-    if got.shape != wanted.shape:
-        yield f"Genie's rope-dim is {got.shape[-1]}, not {wanted.shape[-1]}."
-    elif (apart := np.abs(got - wanted).max()) > _TABLE_TOLERANCE:
-        yield f"Genie's RoPE settings give tables up to {apart:.3g} from the checkpoint's."
+def _rope_faults(encodings: Any, manifest: Manifest, layout: Layout) -> Iterator[str]:
+    listed = encodings if isinstance(encodings, list) else [encodings]
+    given = {rope.prefix: rope for rope in map(from_genie, listed)}
+    for wanted in (Rope(**stated) for stated in manifest.model["ropes"]):
+        if wanted.prefix + COS not in layout.positional:
+            continue
+        if (got := given.get(wanted.prefix)) is None:
+            yield f"Genie has no RoPE settings for {wanted.prefix}{COS}."
+        elif got.size != wanted.size:
+            yield f"Genie's rope-dim is {got.size // 2}, not {wanted.size // 2}."
+        else:
+            ours, theirs = (np.array(rope.tables(layout.context)) for rope in (wanted, got))
+            if (apart := np.abs(ours - theirs).max()) > _TABLE_TOLERANCE:
+                yield f"Genie's RoPE settings give tables up to {apart:.3g} from the checkpoint's."
 
 
 def genie_checks(

@@ -1,6 +1,7 @@
 """The assemble step: one folder with all that a language model's bundle holds."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genie.genie_config import OBSTACLE
 from npu_assets.llm.layout import contexts_of, read_layout
 from npu_assets.llm.model.checkpoint_config import read_config
-from npu_assets.llm.model.rope import rope_settings
+from npu_assets.llm.model.rope import ropes_of
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.readback import chip_faults, runtime_needs
 from npu_assets.runtimes.card import write_card
@@ -89,7 +90,7 @@ def assemble(
             "layers": plan.layers,
             "vocab_size": plan.vocab_size,
             "eos_token_ids": token_ids.read_token_ids(tokenizer).eos,
-            "rope": {"rope_parameters": rope_settings(config)},
+            "ropes": list(map(asdict, ropes_of(config, plan.head_size).values())),
             "weight_sharing": any(binary.shares_weights for binary in described.values()),
         },
     )

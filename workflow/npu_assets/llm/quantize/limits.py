@@ -88,6 +88,10 @@ def separate_spikes(layer: Layer, seen: Peaks) -> bool:
         if axis == 0 and name in layer.biases:
             bias = layer.biases[name]
             layer.biases[SPIKE + name], layer.biases[name] = bias[spikes], bias[usual]
+    # With columns of one size, a channel is only as loud as what it adds, and none rounds to zero.
+    columns = _relative(np.linalg.norm(layer.matrices[f"{SPIKE}down"], axis=0) + 1e-20, np.inf)
+    layer.matrices[f"{SPIKE}down"] /= columns
+    scale_outputs(layer, f"{SPIKE}up", columns)
     for name in {"gate", "up", "gate_unbiased", "up_unbiased", "gated"} & set(seen.peaks):
         seen.peaks[name] = seen.peaks[name][usual]
     seen.energy["gated"] = seen.energy["gated"][usual]
