@@ -111,7 +111,7 @@ def test_the_cards_program_compiles_and_answers(phone, tmp_path):
     library = {"LIB": str(Path(onnxruntime_qnn.__file__).parent), "PATH": "/usr/bin:/bin"}
     done = subprocess.run(["sh", "-ec", commands], cwd=bundle, env=library, capture_output=True)
     assert not done.returncode, done
-    asked = ["--runtime=genie", "--prompt=Where is Paris?", "--max-tokens=4"]
+    asked = ["--runtime=genie", "--prompt=Where is Paris?", "--prompt=And Rome?", "--max-tokens=4"]
     command = [*phone.command()[:2], "npu_assets", "chat", bundle, *asked]
     first = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     assert len(first) > 1 and first.decode() in done.stdout.decode(errors="replace")

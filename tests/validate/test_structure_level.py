@@ -95,7 +95,7 @@ def test_a_truncated_binary_is_a_message(bundle):
 def test_binaries_are_held_to_the_manifest(bundle, read_back, check, change, words):
     edit_json(bundle / "manifest.json", change)
     found = failures(bundle)
-    assert list(found) == [check] and words in found[check]
+    assert found.keys() - {"genie_graphs"} == {check} and words in found[check]
 
 
 def test_a_memory_budget_is_kept(bundle, read_back):

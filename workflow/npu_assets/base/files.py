@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-
 from npu_assets.base import progress
 from npu_assets.base.errors import BuildError
 
@@ -57,6 +55,8 @@ def _read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
 
 def read_text(path: Path, limit: int) -> str:
     """Read Unicode or Windows-1252 text of at most `limit` bytes, with LF endings."""
+    from charset_normalizer import from_bytes  # most jobs read no text
+
     readings = from_bytes(_read_bytes(path, limit), cp_isolation=_ENCODINGS, threshold=1.0)
     found = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
     if found is None or "\0" in str(found):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import IO, TypeVar, cast
 
 from npu_assets.base.errors import BuildError
@@ -63,29 +64,53 @@ def isolated(
             ).returncode
         except subprocess.TimeoutExpired:
             raise CrashError(f"{activity} did not finish within {timeout:.0f} s.") from None
-        if status != 0:
-            raise CrashError(f"{activity} {describe_exit(status)}.")
-        exchange.seek(0)
-        result, error = pickle.load(exchange)
+        return cast(T, _outcome(status, exchange, activity))
+
+
+def forked(call: Callable[[], T], activity: str, log: IO[bytes]) -> T:
+    """The same with no new interpreter to start, for a process that has no threads yet."""
+    with tempfile.TemporaryFile() as exchange:
+        if not (child := os.fork()):
+            try:
+                for stream in (sys.stdout, sys.stderr):
+                    os.dup2(log.fileno(), stream.fileno())
+                _serve(lambda: call, exchange)
+            finally:
+                os._exit(1)
+        try:
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        except KeyboardInterrupt:
+            os.waitpid(child, 0)  # it has had the same signal, and is clearing up
+            raise
+        return cast(T, _outcome(status, exchange, activity))
+
+
+def _outcome(status: int, exchange: IO[bytes], activity: str) -> object:
+    if status != 0:
+        raise CrashError(f"{activity} {describe_exit(status)}.")
+    exchange.seek(0)
+    result, error = pickle.load(exchange)
     if error is not None:
         raise error
-    return cast(T, result)
+    return result
 
 
-def _serve(fd: int) -> None:
+def _serve(load: Callable[[], Callable[[], object]], exchange: IO[bytes]) -> None:
     die_with_parent()
-    with os.fdopen(fd, "r+b") as exchange:
-        outcome: tuple[object, BaseException | None]
-        try:
-            outcome = (pickle.load(exchange)(), None)
-        except (BuildError, OSError, MemoryError, KeyboardInterrupt) as error:
-            outcome = (None, error)
-        exchange.seek(0)
-        pickle.dump(outcome, exchange)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    outcome: tuple[object, BaseException | None]
+    try:
+        outcome = (load()(), None)
+    except (BuildError, OSError, MemoryError, KeyboardInterrupt) as error:
+        outcome = (None, error)
+    exchange.seek(0)
+    pickle.dump(outcome, exchange)
+    exchange.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
     os._exit(0)  # the result is safe; native libraries can crash while they unload
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    with os.fdopen(int(sys.argv[1]), "r+b") as _exchange:
+        _serve(lambda: pickle.load(_exchange), _exchange)

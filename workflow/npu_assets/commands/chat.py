@@ -11,6 +11,7 @@ from typing import get_args
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import CrashError, isolated
 from npu_assets.config.entry import RuntimeName
+from npu_assets.runtimes.titles import TITLES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +46,11 @@ def _talk(args: argparse.Namespace) -> None:
     present = (
         name for name, runtime in RUNTIMES.items() if (args.folder / runtime.config).exists()
     )
-    runtime = RUNTIMES[args.runtime or next(present, "genai")]
+    runtime = RUNTIMES[name := args.runtime or next(present, "genai")]
     if not (args.folder / runtime.config).is_file():
         raise BuildError(
             f"{args.folder} has no {runtime.config}. Name a language model's bundle that is for"
-            f" {runtime.title}; its README says so. Twins are for GenAI."
+            f" {TITLES[name]}; its README says so. Twins are for GenAI."
         )
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # Qualcomm's libraries print their own messages there

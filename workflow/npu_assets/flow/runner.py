@@ -13,7 +13,7 @@ from typing import Any, get_origin, get_type_hints
 
 from npu_assets.base import files, progress
 from npu_assets.base.errors import DISK_FULL, BuildError, explain
-from npu_assets.base.isolation import CrashError, die_with_parent, isolated
+from npu_assets.base.isolation import CrashError, die_with_parent, forked
 from npu_assets.base.seal import hashes_of, write_seal
 from npu_assets.flow.pinned import unchanged
 
@@ -114,7 +114,7 @@ def run_job(
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("wb") as file:
             step = partial(_attempt, function, log, settings, output, inputs)
-            isolated(step, f"The step {function}", log=file)
+            forked(step, f"The step {function}", file)
     except CrashError as error:
         cause = f"{error} Its last output is in {log}."
     except (BuildError, OSError) as error:

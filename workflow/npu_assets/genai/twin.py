@@ -1,4 +1,4 @@
-"""The twin step: the bundle's pipeline, with each QDQ graph in the place of its binary."""
+"""The twin step: the bundle's pipeline, with a graph for the CPU in the place of its binary."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -11,17 +11,18 @@ from npu_assets.base import files
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.genai import token_ids
 from npu_assets.genai.cache import with_cache
+from npu_assets.genai.cpu_graph import for_cpu
 from npu_assets.genai.genai_config import CONFIG, genai_config
 from npu_assets.genai.stages import save_stages
 from npu_assets.llm.fit import plan_layout
+from npu_assets.llm.graphs.qdq import Store
 from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
 
-# Optimisation would fuse QDQ groups into CPU kernels that round otherwise, and unpack every weight.
+# Optimisation would fuse QDQ groups into CPU kernels that round otherwise.
 _SESSION = {
     "provider_options": [],
     "graph_optimization_level": "ORT_DISABLE_ALL",
-    "enable_cpu_mem_arena": False,
     "session.intra_op.allow_spinning": "0",
 }
 
@@ -61,21 +62,19 @@ def _inline(builder: Builder, fed: Mapping[str, str], graph: onnx.GraphProto) ->
 
 def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path) -> None:
     output.mkdir()
-    models = {}
-    for path in files.members(graphs):
-        if path.suffix == ".onnx":
-            models[path.name] = onnx.load(path, load_external_data=False).graph
-        else:
-            files.link(path, output / path.name)
+    paths = sorted(graphs.glob("*.onnx"))
+    models = {path.name: onnx.load(path, load_external_data=False).graph for path in paths}
     described = {name: describe(graph) for name, graph in models.items()}
     layout = plan_layout(described, read_config(checkpoint))
     save_stages(layout, checkpoint, output)
     config = genai_config(layout, token_ids.read_token_ids(tokenizer), output, _SESSION)
-    for stage in layout.stages:
-        with_cache(layout, stage, partial(_inline, graph=models[stage.binary])).save(
-            output / stage.binary
-        )
-        config["model"]["decoder"]["pipeline"][0][stage.name]["filename"] = stage.binary
+    for number, pair in enumerate(zip(layout.prompt, layout.token, strict=True), 1):
+        with (output / f"weights_{number}_of_{len(layout.token)}.data").open("wb") as file:
+            store = Store(file)
+            for stage in pair:
+                graph = for_cpu(models[stage.binary], graphs, store)
+                with_cache(layout, stage, partial(_inline, graph=graph)).save(output / stage.binary)
+                config["model"]["decoder"]["pipeline"][0][stage.name]["filename"] = stage.binary
     files.write_json(output / CONFIG, config)
     for name in token_ids.FILES:
         files.copy(tokenizer / name, output / name)

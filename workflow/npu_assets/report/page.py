@@ -12,7 +12,7 @@ from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.ownership import replacing
 from npu_assets.bundle.results import MEANING, Check, Report, read_report, verdict_of
 from npu_assets.report import figures
-from npu_assets.runtimes.table import RUNTIMES, runtime_of
+from npu_assets.runtimes.titles import TITLES, runtime_of
 
 _LEVELS = {
     "structure": "Do the files fit together and suit the chip?",
@@ -73,9 +73,9 @@ def _runtimes(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
         own = [check for check in own if not check.name.endswith("/replay")]  # no runtime's
         verdict = verdict_of(own)
         telling = (c for c in own if c.status == "failed" or c.evidence == verdict)
-        yield RUNTIMES[name].title, verdict, next((c.detail for c in telling), MEANING[verdict])
+        yield TITLES[name], verdict, next((c.detail for c in telling), MEANING[verdict])
     for name, reason in manifest.model.get("without", {}).items():
-        yield RUNTIMES[name].title, "goes without", reason
+        yield TITLES[name], "goes without", reason
 
 
 def _stage_label(name: str) -> str:

@@ -28,7 +28,6 @@ class Chat(Protocol):
 
 @dataclass(frozen=True)
 class LlmRuntime:
-    title: str
     config: str
     """The file by which a folder is known to be for it."""
     structure: Callable[[Path, Manifest, Layout, Binaries], Iterable[Check]]
@@ -36,12 +35,6 @@ class LlmRuntime:
 
 
 RUNTIMES = {
-    "genai": LlmRuntime("ONNX Runtime GenAI", genai_config.CONFIG, genai_checks, genai_chat.start),
-    "genie": LlmRuntime("Genie", genie_config.CONFIG, genie_checks, genie_chat.Chat),
+    "genai": LlmRuntime(genai_config.CONFIG, genai_checks, genai_chat.start),
+    "genie": LlmRuntime(genie_config.CONFIG, genie_checks, genie_chat.Chat),
 }
-
-
-def runtime_of(check: Check) -> str:
-    """The checks of other runtimes than GenAI start with their name."""
-    first = check.name.rpartition("/")[2].partition("_")[0]
-    return first if first in RUNTIMES else "genai"

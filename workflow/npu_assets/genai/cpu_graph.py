@@ -1,0 +1,158 @@
+"""An NPU graph, rewritten to give the same numbers quickly on a CPU.
+
+As it stands it unpacks every weight and the whole cache for each token. Here products take packed
+weights, values move as integers, and attention stops at the last slot that the mask lets through.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+
+from npu_assets.base.onnx_graph import CONTRIB
+from npu_assets.llm.graphs.qdq import Store
+from npu_assets.llm.layout import CACHE, MASKS
+
+_MOVES = ("Reshape", "Transpose", "Slice", "Concat")
+_PLACES = np.array([1 << 12, 1 << 6, 1], np.int32)
+_LARGEST_BLOCK, _SMALLEST_BLOCK = 256, 16
+
+
+def _values(tensor: TensorProto, folder: Path) -> NDArray[Any]:
+    """ONNX's own reader refuses files that have a second name, and is slow at 4 bits."""
+    if place := {entry.key: entry.value for entry in tensor.external_data}:
+        where = folder / place["location"], np.uint8, int(place["length"])
+        data = np.fromfile(*where, offset=int(place["offset"]))
+    else:
+        data = np.frombuffer(tensor.raw_data, np.uint8)
+    if tensor.data_type != TensorProto.INT4:
+        return data.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
+    pairs = np.stack([data << 4, data], axis=1).view(np.int8) >> 4
+    return pairs.ravel()[: np.prod(tensor.dims)].reshape(tensor.dims)
+
+
+class _Rewriter:
+    def __init__(self, graph: onnx.GraphProto, folder: Path, store: Store) -> None:
+        self._graph, self._folder, self._store = graph, folder, store
+        self._constants = {tensor.name: tensor for tensor in graph.initializer}
+        self._makers = {node.output[0]: node for node in graph.node}
+        self._renamed: dict[str, str] = {}
+        self._digits: dict[str, str] = {}
+        self.nodes: list[onnx.NodeProto] = []
+
+    def _op(self, kind: str, *inputs: Any, out: str = "", **attributes: Any) -> str:
+        name = out or f"{self._graph.name}_cpu_{len(self.nodes)}"
+        given = [x if isinstance(x, str) else self._small(np.asarray(x)) for x in inputs]
+        self.nodes.append(helper.make_node(kind, given, [name], **attributes))
+        return name
+
+    def _small(self, values: NDArray[Any]) -> str:
+        return self._store.add(f"{values.dtype}{values.shape}{values.tobytes().hex()}", values)
+
+    def _read(self, name: str) -> NDArray[Any]:
+        return _values(self._constants[name], self._folder)
+
+    def _trim(self) -> None:
+        """Cut the cache, and the masks' columns for it, after the last slot that any row sees."""
+        shapes = {
+            v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in self._graph.input
+        }
+        if not (masks := [name for name in MASKS if name in shapes]):
+            return
+        op, (*_, window, context) = self._op, shapes[masks[0]]
+        past, ends = context - window, []
+        places = self._store.add(f"places_{past}", np.arange(1, past + 1, dtype=np.float32))
+        for name in masks:
+            columns = op("Cast", op("Slice", name, [0], [past], [3]), to=TensorProto.FLOAT)
+            is_seen = op("Sign", op("ReduceMax", columns, [0, 1, 2], keepdims=0))
+            ends.append(op("ReduceMax", op("Mul", is_seen, places)))
+        used = op("Cast", op("Max", *ends, np.ones(1, np.float32)), to=TensorProto.INT64)
+        for name in shapes:
+            if cache := CACHE.fullmatch(name):
+                self._renamed[name] = op("Slice", name, [0], used, [2 + (cache["kind"] == "key")])
+            elif name in masks:
+                spans = ([0], used), ([past], [context])
+                self._renamed[name] = op(
+                    "Concat", *(op("Slice", name, *s, [3]) for s in spans), axis=3
+                )
+
+    def _four_bits(self, x: str, weights: onnx.NodeProto, out: str) -> None:
+        name, scale = weights.input[:2]
+        inputs, outputs = self._constants[name].dims
+        block = helper.get_node_attr_value(weights, "block_size") if weights.attribute[1:] else 0
+        block = block or int(np.clip(inputs & -inputs, _SMALLEST_BLOCK, _LARGEST_BLOCK))
+        if f"{name}_packed" not in self._store.tensors:
+            codes = np.pad(self._read(name).T + 8, ((0, 0), (0, -inputs % block))).view(np.uint8)
+            packed = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(outputs, -1, block // 2)
+            scales = self._read(scale).reshape(-1, outputs).T
+            self._store.add(f"{name}_packed", packed)
+            self._store.add(f"{name}_scales", np.broadcast_to(scales, packed.shape[:2]))
+        sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": block, "domain": CONTRIB}
+        self._op("MatMulNBits", x, f"{name}_packed", f"{name}_scales", out=out, **sizes)
+
+    def _eight_bits(self, x: onnx.NodeProto, weights: onnx.NodeProto, out: str) -> None:
+        """Exact. A 16-bit input goes in as three digits, too small to saturate any CPU's sums."""
+        op, (name, scale) = self._op, weights.input[:2]
+        if (source := x.input[0]) not in self._digits:
+            shifted = op("Div", op("Cast", source, to=TensorProto.INT32), _PLACES[:, None, None])
+            low = op("Cast", shifted, to=TensorProto.UINT8)
+            self._digits[source] = op("BitwiseAnd", low, np.uint8(_PLACES[1] - 1))
+        step, zero = (self._read(number) for number in x.input[1:])
+        sums = self._read(name).sum(axis=0, dtype=np.int64) * self._read(scale) * step
+        bias = (sums * -float(zero) / _PLACES.sum()).astype(np.float32)
+        given = name, x.input[1], scale, "", "", self._store.add(f"{name}_{step}_{zero}", bias)
+        each = op("MatMulIntegerToFloat", self._digits[source], *given, domain=CONTRIB)
+        whole = op("MatMul", _PLACES.astype(np.float32), op("Reshape", each, [len(_PLACES), -1]))
+        op("Reshape", whole, [1, -1, len(bias)], out=out)
+
+    def _rewrite(self, node: onnx.NodeProto) -> bool:
+        makers = [self._makers.get(name) for name in node.input]
+        if node.op_type == "MatMul" and makers[0] and makers[1]:
+            if not (weights := self._constants.get(makers[1].input[0])):
+                return False
+            if weights.data_type == TensorProto.INT4:
+                self._four_bits(node.input[0], makers[1], node.output[0])
+            else:
+                self._eight_bits(makers[0], makers[1], node.output[0])
+            return True
+        if node.op_type == "QuantizeLinear" and (move := makers[0]) and move.op_type in _MOVES:
+            sources = [self._makers.get(name) for name in move.input]
+            if all(made.input[1:] == node.input[1:] for made in sources if made):
+                pairs = zip(sources, move.input, strict=True)
+                self._op(
+                    move.op_type, *(m.input[0] if m else n for m, n in pairs), out=node.output[0]
+                )
+                self.nodes[-1].attribute.extend(move.attribute)
+                return True
+        return False
+
+    def _needed(self) -> Iterator[onnx.NodeProto]:
+        wanted = {value.name for value in self._graph.output}
+        for node in reversed(self.nodes):
+            if node.output[0] in wanted:
+                wanted.update(node.input)
+                yield node
+
+    def result(self) -> onnx.GraphProto:
+        self._trim()
+        for node in self._graph.node:
+            node.input[:] = [self._renamed.get(name, name) for name in node.input]
+            if not self._rewrite(node):
+                self.nodes.append(node)
+        nodes = list(self._needed())[::-1]
+        used = dict.fromkeys(name for node in nodes for name in node.input)
+        for name in (name for name in used if name in self._constants):
+            if name not in self._store.tensors:
+                self._store.add(name, self._read(name))
+        constants = [self._store.tensors[name] for name in used if name in self._store.tensors]
+        sides = self._graph.input, self._graph.output
+        return helper.make_graph(nodes, self._graph.name, *sides, constants)
+
+
+def for_cpu(graph: onnx.GraphProto, folder: Path, store: Store) -> onnx.GraphProto:
+    """`folder` has the graph's weights, and `store` takes their new form. `graph` is used up."""
+    return _Rewriter(graph, folder, store).result()

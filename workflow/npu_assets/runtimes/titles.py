@@ -1,0 +1,11 @@
+"""How reports speak of the runtimes. Unlike their table, it loads none of them."""
+
+from npu_assets.bundle.results import Check
+
+TITLES = {"genai": "ONNX Runtime GenAI", "genie": "Genie"}
+
+
+def runtime_of(check: Check) -> str:
+    """The checks of other runtimes than GenAI start with their name."""
+    first = check.name.rpartition("/")[2].partition("_")[0]
+    return first if first in TITLES else "genai"
