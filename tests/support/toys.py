@@ -112,15 +112,12 @@ def _byte_symbols():
 
 
 def write_tokenizer(folder, vocab_size):
-    """A byte-level BPE tokenizer whose merges are runs of common letters, shortest first."""
+    """A byte-level BPE tokenizer whose merges are pairs of common letters."""
     symbols, letters = _byte_symbols(), "etaoinshrdlucmfwypvbg"
-    runs = (
-        ("".join(run[:-1]), run[-1])
-        for length in itertools.count(1)
-        for run in itertools.product(symbols[ord(" ")] + letters, *[letters] * length)
-    )
-    merges = list(itertools.islice(runs, vocab_size - len(SPECIAL_TOKENS) - len(symbols)))
+    runs = itertools.product(symbols[ord(" ")] + letters, letters)
+    merges = list(itertools.islice(runs, min(vocab_size - len(SPECIAL_TOKENS) - len(symbols), 400)))
     vocabulary = [*SPECIAL_TOKENS, *symbols, *map("".join, merges)]
+    vocabulary += (f"unused{number}" for number in range(len(vocabulary), vocab_size))
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [{"content": token, **flags, "special": True} for token in SPECIAL_TOKENS]
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
