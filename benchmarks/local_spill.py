@@ -13,7 +13,8 @@ from npu_assets.config.chips import find_chip
 from npu_assets.llm.graphs.compile import compile_part
 from npu_assets.llm.graphs.writer import write_graphs
 from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.quantize.quantized import BLOCK, LARGEST_BLOCK_STEP, Matrix, Piece
+from npu_assets.llm.quantize.quantized import LARGEST_BLOCK_STEP, Matrix, Piece
+from npu_assets.llm.quantize.widths import BLOCK
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import parse_metadata
 

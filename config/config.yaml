@@ -18,6 +18,16 @@ models:
     context_length: [512, 1024, 4096]
     prompt_window: 64
 
+  smollm2_1_7b:
+    source: local
+    checkpoint: HuggingFaceTB/SmolLM2-1.7B-Instruct
+    precision: w4a16
+    bits: 4.5
+    chip: x-elite
+    context_length: 4096
+    prompt_window: 128
+    validation: {depth: brief}
+
   qwen3_0_6b_local:
     source: local
     checkpoint: Qwen/Qwen3-0.6B

@@ -24,7 +24,7 @@ checkpoint split:
         f"logs/split/{SHAPED}.log",
     priority: 2  # it finds a bad checkpoint before any slow step starts
     params:
-        settings("checkpoint precision context_length prompt_window layers_per_part"),
+        settings("checkpoint precision context_length prompt_window layers_per_part bits"),
     shell:
         STEP + "llm.graphs.split:split {params:q} --checkpoint {input.checkpoint:q}"
 
@@ -58,7 +58,7 @@ rule quantize:
     resources:
         mem_mb=memory(1000, checkpoint=0.6),
     params:
-        settings("checkpoint precision context_length block_scales"),
+        settings("checkpoint precision context_length block_scales bits head_bits"),
     shell:
         STEP + "llm.quantize.quantizer:quantize {params:q} --checkpoint {input.checkpoint:q} "
         "--tokens {input.tokens:q}"
@@ -143,7 +143,7 @@ rule record:
     log:
         f"logs/record/{SHAPED}.log",
     resources:
-        mem_mb=memory(800, twin=1.2),
+        mem_mb=memory(800, twin=2.3),
     params:
         settings("+tools"),
     shell:

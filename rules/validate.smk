@@ -63,7 +63,7 @@ rule check_twin:
         f"logs/check_twin/{SHAPED}.tsv"
     threads: 2
     resources:
-        mem_mb=memory(1500, twin=1.2),
+        mem_mb=memory(1500, twin=2.3),
     params:
         settings(
             "checkpoint brief max_kl max_generation_kl min_part_sqnr_db answers text=evaluation",

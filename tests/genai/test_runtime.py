@@ -140,7 +140,7 @@ def test_the_card_marks_what_was_not_run_and_keeps_text_as_text(configured):
     card = (configured() / "README.md").read_text()
     assert "## GenAI from C#\n\n**Not run.**" in card
     assert "## GenAI from Java on Android\n\n**Not run.**" in card
-    assert f"| Source: checkpoint | `` {AWKWARD}\\| # x `` |\n" in card
+    assert f"| Source: checkpoint | `` {AWKWARD}\\|\\n# x `` |\n" in card
 
 
 def test_a_second_turn_reloads_released_stages_and_computes_the_same(configured, built):

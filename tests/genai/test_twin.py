@@ -102,7 +102,11 @@ def change_tensor(graph, name, change):
 
 def scale_weights(case, graph, matrix, factor):
     def change(model):
-        change_tensor(model, f"{matrix}_0_scale", lambda scales: scales * np.float32(factor))
+        """Under a new name, since a part's two graphs share what has the same."""
+        name = f"{matrix}_0_scale"
+        change_tensor(model, name, lambda scales: scales * np.float32(factor))
+        next(t for t in model.graph.initializer if t.name == name).name = "planted"
+        next(node for node in model.graph.node if name in node.input).input[1] = "planted"
 
     edit(case.graphs / f"{graph}.onnx", change)
     case.write_twin()

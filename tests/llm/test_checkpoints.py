@@ -131,11 +131,11 @@ def test_parts_hold_every_layer_once_and_are_even(decoder, layers, width, most):
 
 def test_a_part_past_the_compilers_limit_is_refused(decoder):
     large = replace(decoder, layers=32, hidden_size=4096, intermediate_size=16384)
-    check_sizes(large, [(0, 16), (16, 32)], "w4a16")
+    check_sizes(large, [(0, 16), (16, 32)], 5)
     with pytest.raises(BuildError, match="set it to 10 or less"):
-        check_sizes(large, [(0, 16), (16, 32)], "w8a16")
+        check_sizes(large, [(0, 16), (16, 32)], 8)
     with pytest.raises(BuildError, match="The embedding"):
-        check_sizes(replace(large, vocab_size=1 << 19), [(0, 1)], "w4a16")
+        check_sizes(replace(large, vocab_size=1 << 19), [(0, 1)], 5)
 
 
 def test_layers_per_part_sets_the_groups(tmp_path):
@@ -158,5 +158,5 @@ def test_layers_per_part_sets_the_groups(tmp_path):
 def test_published_configs_are_understood(samples, name, head_size, layer_weights):
     model = read_decoder(samples / "hf-config" / name)
     assert (model.head_size, model.layer_weights) == (head_size, layer_weights)
-    check_sizes(model, group_layers(model), "w8a16")
+    check_sizes(model, group_layers(model), 8)
     assert rope_tables(model.config, head_size, 4096)[0].shape == (4096, head_size // 2)

@@ -3,14 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.model.families import PROJECTIONS
 from npu_assets.llm.quantize.arithmetic import Workers
-from npu_assets.llm.quantize.quantized import stored_bits
 from npu_assets.llm.quantize.rotation import rotate
 from npu_assets.llm.quantize.rounding import Gptq
-from npu_assets.llm.quantize.sensitivity import allocate
-from support.toys import write_toy
 
 WORKERS = Workers(1)
 
@@ -59,7 +54,7 @@ def test_block_steps_are_what_the_provider_can_recover():
 
 
 def test_weights_make_up_for_an_error_from_earlier_layers():
-    x, weights, drift = normal(0, 4000, 64), normal(1, 16, 64), normal(2, 16, 64)
+    x, weights, drift = normal(0, 40000, 64), normal(1, 16, 64), normal(2, 16, 64)
     corrected = Gptq([[x, x @ drift.T]], WORKERS).corrected(weights)
     assert output_error(x, weights + drift, corrected) < 0.005
 
@@ -70,13 +65,16 @@ def test_inputs_that_never_vary_do_not_stop_rounding():
     np.testing.assert_allclose(matrix.values(), weights, atol=0.02)
 
 
-def test_the_most_harmed_matrices_get_eight_bits_within_five_bits_a_weight(tmp_path):
-    decoder = read_decoder(write_toy(tmp_path, hidden_size=256, intermediate_size=512))
-    harm = [dict.fromkeys(PROJECTIONS, 1.0) for _ in range(6)]
-    harm[4]["down"] = 100
-    bits = allocate(harm, decoder, block_scales=True)
-    assert [layer["down"] for layer in bits] == [4, 4, 4, 4, 8, 4]
-    size = sum(
-        stored_bits(decoder.shapes[n], b, b == 4) for layer in bits for n, b in layer.items()
-    )
-    assert 4.7 < size / (6 * decoder.layer_weights) <= 5
+def test_weights_make_up_for_an_error_in_their_inputs():
+    x, weights, drift = normal(0, 40000, 64), normal(1, 16, 64), normal(2, 64, 64) / 20
+    adjusted = Gptq([[x, x @ drift.T]], WORKERS).adjusted(weights)
+    wanted = weights + weights @ drift
+    assert output_error(x, wanted, adjusted) < 0.01 * output_error(x, wanted, weights)
+
+
+def test_few_tokens_are_not_trusted_to_predict_noise():
+    x, noise, weights = normal(0, 80, 64), normal(1, 80, 16), normal(2, 16, 64)
+    corrected = Gptq([[x, noise]], WORKERS).corrected(weights)
+    fitted = weights + np.linalg.lstsq(x, noise)[0].T
+    unseen = normal(3, 500, 64)
+    assert output_error(unseen, weights, corrected) < 0.01 * output_error(unseen, weights, fitted)

@@ -37,6 +37,11 @@ class LocalEntry(LlmEntry):
     """A branch, tag or commit of the Hugging Face adapter."""
     precision: Annotated[Literal["w8a16", "w4a16"], AnyCase] = "w8a16"
     """Bits for weights and for activations."""
+    bits: float | None = Field(default=None, gt=4, le=9)
+    """For `w4a16`: the most bits a weight over the decoder layers, scales included. The most
+    sensitive matrices get 8 bits while it lasts. The default is 4.9."""
+    head_bits: Literal[4, 8] = 8
+    """For `w4a16`: the bits of the output head, which is read whole for each token."""
     context_length: Contexts = (1024,)
     """The context that is compiled in: the tokens that a conversation can hold. Of a list,
     Genie moves up through all, and GenAI takes the longest."""
@@ -63,6 +68,9 @@ class LocalEntry(LlmEntry):
     @model_validator(mode="after")
     def _possible(self) -> Self:
         require_two_windows(self.context_length[0], self.prompt_window)
+        if self.precision != "w4a16" and (self.bits or self.head_bits == 4):
+            key = "bits" if self.bits else "head_bits"
+            raise fault_at(key, f"Set `precision: w4a16` too, or remove {key}.")
         for chip in self.chips:
             if self.has_block_scales(chip) and self.qairt_version in WITHOUT_BLOCK_SCALES:
                 raise fault_at(

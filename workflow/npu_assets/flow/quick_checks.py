@@ -43,7 +43,7 @@ def _check_shape(recipe: Recipe, folder: Path, *, weights: bool) -> None:
     if isinstance(recipe, LocalRecipe):
         decoder = Weights(folder).decoder if weights else read_decoder(folder)
         shape = recipe.context_length, recipe.prompt_window, recipe.layers_per_part
-        plan_parts(decoder, recipe.precision, *shape)
+        plan_parts(decoder, recipe.precision, *shape, recipe.bits)
 
 
 def _adapted(recipe: Recipe, checkpoint: Path, scratch: Path) -> Path:

@@ -44,7 +44,7 @@ def _expected_shape(layout: Layout, name: str, window: int) -> tuple[int, ...] |
     if name in MASKS:
         return 1, 1, window, layout.context
     if name in POSITIONAL:  # a part of each head may turn
-        return 1, 1, window, min(layout.tensor(name).shape[-1], size // 2)
+        return 1, 1, window, min((*layout.tensor(name).shape[-1:], size // 2))
     return {TOKENS: (1, window), LOGITS: (1, window, layout.vocab_size)}.get(name)
 
 

@@ -59,6 +59,7 @@ class LocalRecipe(LlmRecipe):
             "vtcm_mb": self.chip.vtcm_mb,
             "optimization_level": _OPTIMIZATION_LEVEL,
         }
+        self.asked |= entry.model_dump(include={"bits", "head_bits"}, exclude_defaults=True)
         if self.environment:
             self.asked["qairt_version"] = entry.qairt_version
 

@@ -1,6 +1,8 @@
 """The decoder as NPU operators, in AI Hub's tensor layout."""
 
+import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,6 +20,7 @@ _ATTENTION_BYTES = 2 << 20
 # A larger matrix is cut by its outputs. Whole, with block scales, it spills on Hexagon v73.
 _PRODUCT_WEIGHTS = 1 << 24
 _ROW_MULTIPLE = 256
+_SHORTEST_ROW = 32
 
 
 def attention_slices(decoder: Decoder, window: int, context_length: int) -> tuple[int, int]:
@@ -206,4 +209,15 @@ class Block:
 
     def head(self, hidden: Tensor) -> Tensor:
         normed = self._norm(hidden, self.decoder.hidden_size, self._wide("norm"))
-        return self._project("head", normed)
+        graph, size = self.graph, self.decoder.vocab_size
+        # Cut by its outputs, like other large matrices, the head spills when they are joined.
+        weights = graph.weights("head", self.piece.matrices["head"])
+        logits = graph.op("MatMul", [normed, weights], self._wide("head"))
+        row = math.gcd(size, _ROW_MULTIPLE)
+        if self.window > 1 or not _SHORTEST_ROW <= row < size:
+            return logits
+        # One long row is written out in tiles that are mostly padding, so fold it first. In halves,
+        # since the compiler would undo a plain pair of reshapes.
+        ends = pairwise((0, size // row // 2 * row, size))
+        halves = [graph.reshape(graph.slice(logits, 2, *span), 1, -1, row) for span in ends]
+        return graph.reshape(graph.concat(halves, 1), 1, 1, size)

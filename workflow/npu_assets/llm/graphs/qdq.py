@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.llm.model.tensors import Floats
-from npu_assets.llm.quantize.quantized import BLOCK, Matrix
+from npu_assets.llm.quantize.quantized import Matrix
+from npu_assets.llm.quantize.widths import BLOCK
 
 _IR_VERSION, _OPSET = 10, 21
 _INLINE_BYTES = 1024

@@ -8,6 +8,7 @@ from npu_assets.base.files import write_json
 from npu_assets.llm.model.architecture import Decoder
 from npu_assets.llm.model.rope import ropes_of
 from npu_assets.llm.model.weights import Weights
+from npu_assets.llm.quantize.widths import check_budget
 
 # The compiler takes about six bytes of memory for each weight. The limit is fixed, and not read
 # from the host, so that every host builds the same bundle.
@@ -23,9 +24,9 @@ def group_layers(decoder: Decoder, most: int | None = None) -> list[tuple[int, i
     return list(pairwise(decoder.layers * i // count for i in range(count + 1)))
 
 
-def check_sizes(decoder: Decoder, groups: list[tuple[int, int]], precision: str) -> None:
+def check_sizes(decoder: Decoder, groups: list[tuple[int, int]], bits: float) -> None:
     """Refuse a part whose weights alone pass the compiler's limit for a graph."""
-    layer = decoder.layer_weights * (5 if precision == "w4a16" else 8) // 8
+    layer = int(decoder.layer_weights * bits / 8)
     most = max(stop - start for start, stop in groups)
     too_large = "more than the 2 GiB that the compiler takes in one graph"
     if max(layer, decoder.vocab_size * decoder.hidden_size) >= GRAPH_BYTES:
@@ -39,7 +40,12 @@ def check_sizes(decoder: Decoder, groups: list[tuple[int, int]], precision: str)
 
 
 def plan_parts(
-    decoder: Decoder, precision: str, context: int, window: int, layers_per_part: int | None
+    decoder: Decoder,
+    precision: str,
+    context: int,
+    window: int,
+    layers_per_part: int | None,
+    bits: float | None = None,
 ) -> list[tuple[int, int]]:
     """The groups of layers, if the model can be built so. It needs no weights."""
     for rope in ropes_of(decoder.config, decoder.head_size).values():
@@ -47,7 +53,8 @@ def plan_parts(
     if not 1 < window < context:
         raise BuildError("prompt_window must be at least 2 and less than context_length.")
     groups = group_layers(decoder, layers_per_part)
-    check_sizes(decoder, groups, precision)
+    check_budget(decoder, bits)
+    check_sizes(decoder, groups, max(bits or 0, 5) if precision == "w4a16" else 8)
     return groups
 
 
@@ -59,8 +66,9 @@ def split(
     prompt_window: int,
     output: Path,
     layers_per_part: int | None = None,
+    bits: float | None = None,
 ) -> None:
     """Check the checkpoint and plan its parts: the embedding, groups of layers, then the head."""
     decoder = Weights(checkpoint).decoder
-    groups = plan_parts(decoder, precision, context_length, prompt_window, layers_per_part)
+    groups = plan_parts(decoder, precision, context_length, prompt_window, layers_per_part, bits)
     write_json(output, {"layers": groups})

@@ -27,6 +27,7 @@ from npu_assets.llm.quantize.limits import (
 )
 from npu_assets.llm.quantize.quantized import SPIKE, Matrix, Piece
 from npu_assets.llm.quantize.rounding import Gptq, round_to_bytes
+from npu_assets.llm.quantize.widths import Width
 
 _BATCH_SEQUENCES = 4
 
@@ -73,8 +74,7 @@ class LayerCalibration:
     scratch: Spool
     sequences: int
     followed: int
-    bits: Mapping[str, int] | None
-    block_scales: bool
+    bits: Mapping[str, Width] | None
     workers: Workers
 
     def run(self) -> tuple[Piece, float]:
@@ -139,7 +139,10 @@ class LayerCalibration:
 
         def reader_sample(i: int) -> list[Floats]:
             hidden = source.read("noisy" if self.bits else "exact", i)
-            return [rms_norm(hidden, self.exact.decoder.epsilon)]
+            x = rms_norm(hidden, self.exact.decoder.epsilon)
+            if not self.bits:
+                return [x]
+            return [x, rms_norm(source.read("exact", i), self.exact.decoder.epsilon) - x]
 
         def writer_sample(i: int) -> list[Floats]:
             x, wanted = self.scratch.read("inner", i), target.read("exact", i)
@@ -157,18 +160,15 @@ class LayerCalibration:
             self._round_together(gptq, {name: floats.pop(name) for name in readers})
         else:
             for name in readers:
-                self._round(name, gptq, floats.pop(name), self.bits[name])
+                self._keep(name, gptq.round(gptq.adjusted(floats.pop(name)), *self.bits[name]))
         self.workers.map(enter, range(self.followed))
         if self.bits is None:
             self._keep(writer, round_to_bytes(floats.pop(writer)))
         else:
             gptq = fit(writer_sample, self.sequences, self.workers)
-            self._round(writer, gptq, gptq.corrected(floats.pop(writer)), self.bits[writer])
+            self._keep(writer, gptq.round(gptq.corrected(floats.pop(writer)), *self.bits[writer]))
         del gptq
         self.workers.map(leave, range(self.followed))
-
-    def _round(self, name: str, gptq: Gptq, weights: Floats, bits: int) -> None:
-        self._keep(name, gptq.round(weights, bits, self.block_scales))
 
     def _round_together(self, gptq: Gptq, floats: Mapping[str, Floats]) -> None:
         """To 8 bits. Rows are rounded independently, so one pass over the inputs serves all."""

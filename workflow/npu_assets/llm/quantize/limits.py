@@ -8,8 +8,9 @@ from npu_assets.llm.model.architecture import Decoder
 from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.model.weights import Layer
 from npu_assets.llm.quantize.forward import Probe
-from npu_assets.llm.quantize.quantized import BLOCK, LOUD, SPIKE
+from npu_assets.llm.quantize.quantized import LOUD, SPIKE
 from npu_assets.llm.quantize.rotation import scale_outputs
+from npu_assets.llm.quantize.widths import BLOCK
 
 # Room for text unlike the calibration's. It costs 16-bit activations little, and the cache more.
 HEADROOM = 2.0

@@ -7,6 +7,7 @@ head.safetensors        the `head` matrix and its limits
 layers.json             error and bit widths by layer, for the report
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,8 +17,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from npu_assets.llm.model.tensors import Floats
+from npu_assets.llm.quantize.widths import stored_bits
 
-BLOCK = 32
 LARGEST_BLOCK_STEP = 16
 # Opens the names of the matrices and activations of an MLP's spike branch (see limits.py).
 SPIKE = "spike_"
@@ -43,19 +44,24 @@ class Matrix:
         """[outputs, blocks]; a whole row is one block where there are no steps."""
         return self.scales[:, None] * (1 if self.steps is None else self.steps)
 
+    @property
+    def stored_bits(self) -> int:
+        return stored_bits(self.codes.shape, self.bits, self.steps is not None)
+
     def values(self) -> Floats:
         scales = self.block_scales
         return (self.codes.reshape(*scales.shape, -1) * scales[..., None]).reshape(self.codes.shape)
 
+    @classmethod
+    def stacked(cls, parts: Sequence["Matrix"]) -> "Matrix":
+        steps = [part.steps for part in parts if part.steps is not None]
+        codes, scales = zip(*((part.codes, part.scales) for part in parts), strict=True)
+        joined = np.concatenate(codes), np.concatenate(scales)
+        return cls(*joined, parts[0].bits, np.concatenate(steps) if steps else None)
+
     def rows(self, rows: slice) -> "Matrix":
         steps = None if self.steps is None else self.steps[rows]
         return Matrix(self.codes[rows], self.scales[rows], self.bits, steps)
-
-
-def stored_bits(shape: tuple[int, ...], bits: int, blocks: bool) -> int:
-    """The size of a matrix with its scales: 32 bits for each output and 8 for each block."""
-    rows, columns = shape
-    return rows * (columns * bits + 32 + (8 * columns // BLOCK if blocks else 0))
 
 
 @dataclass

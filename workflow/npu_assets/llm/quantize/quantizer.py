@@ -19,10 +19,11 @@ from npu_assets.llm.quantize.arithmetic import Workers, pinned_environment
 from npu_assets.llm.quantize.calibration import LayerCalibration, Spool, fit
 from npu_assets.llm.quantize.forward import Forward
 from npu_assets.llm.quantize.limits import limit
-from npu_assets.llm.quantize.quantized import Matrix, Piece, stored_bits
+from npu_assets.llm.quantize.quantized import Matrix, Piece
 from npu_assets.llm.quantize.rotation import rotate, rotate_layer
 from npu_assets.llm.quantize.rounding import round_to_bytes
-from npu_assets.llm.quantize.sensitivity import choose_bits
+from npu_assets.llm.quantize.sensitivity import measure_harm
+from npu_assets.llm.quantize.widths import Width, allocate
 
 # Nearest rounding needs the noisy stream only to report its error.
 _REPORTED_SEQUENCES = 1
@@ -36,25 +37,19 @@ class _Job:
     precision: str
     context_length: int
     block_scales: bool
+    bits: float | None
+    head_bits: int
     folder: Path
     threads: int
 
 
 def _vocabulary_matrix(weights: Weights, part: Callable[[slice], Matrix]) -> Matrix:
-    """An 8-bit matrix with a row for each token, made a few rows at a time."""
-    shape = weights.decoder.vocab_size, weights.decoder.hidden_size
-    matrix = Matrix(np.empty(shape, np.int8), np.empty(shape[0], np.float32), 8)
-    for rows in weights.vocabulary_chunks():
-        made = part(rows)
-        matrix.codes[rows], matrix.scales[rows] = made.codes, made.scales
-    return matrix
+    """A matrix with a row for each token, made a few rows at a time."""
+    return Matrix.stacked([part(rows) for rows in weights.vocabulary_chunks()])
 
 
 def _summary(index: int, piece: Piece, sqnr: float, decoder: Decoder) -> dict[str, object]:
-    size = sum(
-        stored_bits(matrix.codes.shape, matrix.bits, matrix.steps is not None)
-        for matrix in piece.matrices.values()
-    )
+    size = sum(matrix.stored_bits for matrix in piece.matrices.values())
     return {
         "layer": index,
         "sqnr_db": round(sqnr, 2),
@@ -91,19 +86,17 @@ class _Run:
             Spool(folder).write("exact", i, rotate(self.weights.embed(ids)))
             Spool(folder).write("noisy", i, table.codes[ids] * table.scales[ids, None])
 
-    def widths(self) -> list[dict[str, int]] | None:
+    def widths(self) -> list[dict[str, Width]] | None:
         if self.job.precision != "w4a16":
             return None
-        path = self.job.folder / "bits.json"
+        path, blocks = self.job.folder / "harm.json", self.job.block_scales
         if not path.exists():
             states = [rotate(self.weights.embed(ids)) for ids in self.job.sequences[:2]]
-            bits = choose_bits(
-                self.decoder, self.forward, states, self.job.block_scales, self.workers
-            )
-            files.write_json(path, {"bits": bits})
-        return list(files.read_json(path)["bits"])
+            harm = measure_harm(self.decoder, self.forward, states, blocks, self.workers)
+            files.write_json(path, {"harm": harm})
+        return allocate(files.read_json(path)["harm"], self.decoder, blocks, self.job.bits)
 
-    def layer(self, index: int, bits: dict[str, int] | None, before: Path, folder: Path) -> None:
+    def layer(self, index: int, bits: dict[str, Width] | None, before: Path, folder: Path) -> None:
         scratch = folder.with_name("scratch")
         scratch.mkdir()
         piece, sqnr = LayerCalibration(
@@ -114,7 +107,6 @@ class _Run:
             sequences=self.count,
             followed=self.followed,
             bits=bits,
-            block_scales=self.job.block_scales,
             workers=self.workers,
         ).run()
         if not np.isfinite([sqnr, *piece.limits.values()]).all():
@@ -124,11 +116,15 @@ class _Run:
 
     def head(self, before: Path, folder: Path) -> None:
         def sample(i: int) -> list[Floats]:
-            return [rms_norm(Spool(before).read("exact", i), self.decoder.epsilon)]
+            exact = rms_norm(Spool(before).read("exact", i), self.decoder.epsilon)
+            if self.followed < self.count:
+                return [exact]
+            noisy = rms_norm(Spool(before).read("noisy", i), self.decoder.epsilon)
+            return [noisy, exact - noisy]
 
         def part(rows: slice) -> Matrix:
             floats = rotate(self.weights.read(HEAD, rows) * gain)
-            return gptq.round(floats, 8, block_scales=False)
+            return gptq.round(gptq.adjusted(floats), self.job.head_bits, self.job.block_scales)
 
         gain = self.weights.gain(FINAL_NORM) * self.decoder.logit_scale
         gptq = fit(sample, self.count, self.workers)
@@ -178,6 +174,8 @@ def quantize(
     output: Path,
     work: Path,
     block_scales: bool = True,
+    bits: float | None = None,
+    head_bits: int = 8,
     threads: int = 1,
 ) -> None:
     """Write the folder that `quantized.py` describes. `work` lets a killed run resume by layer."""
@@ -185,8 +183,9 @@ def quantize(
     sequences = [ids[:context_length] for ids in files.read_json(tokens)["sequences"] if ids]
     if max(map(len, sequences), default=0) < 2:
         raise BuildError("The calibration text is empty. Give it a few thousand words.")
-    folder = work / files.digest([sequences, precision, context_length, block_scales])
-    job = _Job(checkpoint, sequences, precision, context_length, block_scales, folder, threads)
+    asked = sequences, precision, context_length, block_scales, bits, head_bits
+    folder = work / files.digest(asked)
+    job = _Job(checkpoint, *asked, folder, threads)
     isolated(partial(_calibrate, job), "Quantising", env=pinned_environment())
 
     output.mkdir()

@@ -1,6 +1,7 @@
 """Choosing the integers and scales of a weight matrix."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,14 +9,18 @@ from scipy import linalg
 
 from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.quantize.arithmetic import Workers, tiles
-from npu_assets.llm.quantize.quantized import BLOCK, LARGEST_BLOCK_STEP, Matrix
+from npu_assets.llm.quantize.quantized import LARGEST_BLOCK_STEP, Matrix
+from npu_assets.llm.quantize.widths import BLOCK, has_blocks
 
 _TINY = 1e-12
 _ROW_CLIPS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48)
 _BLOCK_CLIPS = (1.06, 1.0, 0.94, 0.88)
 _FEEDBACK_COLUMNS = 128
 _SEARCH_VALUES = 1 << 16
-_DAMPING = 0.05
+# Both are times the mean input power, and times channels over tokens: the fewer the tokens, the
+# less their statistics are trusted. A prediction overfits far sooner than a rounding does.
+_ROUNDING_DAMPING = 1.2
+_PREDICTION_DAMPING = 24
 
 
 def _round(x: Floats, bits: int) -> Floats:
@@ -59,10 +64,6 @@ def round_to_bytes(weights: Floats) -> Matrix:
     return Matrix(np.rint(weights / scales[:, None]).astype(np.int8), scales, 8)
 
 
-def has_blocks(shape: tuple[int, ...], bits: int, block_scales: bool) -> bool:
-    return block_scales and bits == 4 and shape[1] % BLOCK == 0
-
-
 def _grid(
     weights: Floats, importance: Floats, bits: int, block_scales: bool, workers: Workers
 ) -> Matrix:
@@ -94,21 +95,26 @@ class Gptq:
 
     This is GPTQ in its LDL form, which needs one Cholesky factor and no inverse. A batch holds
     inputs [tokens, channels] and may hold a shortfall: what the outputs lack against the float
-    model's. The same factor then gives its least-squares prediction from the inputs.
+    model's, or the inputs against its inputs. Ridge regression predicts that from the inputs.
     """
 
     def __init__(self, batches: Iterable[Sequence[Floats]], workers: Workers) -> None:
         self._workers = workers
         sums: list[Floats] = []
+        tokens = 0
         for batch in batches:
             x = batch[0]
+            tokens += len(x)
             sums = sums or [np.zeros((y.shape[1], x.shape[1]), np.float32) for y in batch]
             workers.add_gram(sums[0], x)
             for moments, shortfall in zip(sums[1:], batch[1:], strict=True):
                 workers.add_product(moments, shortfall.T, x)
-        self._order = np.argsort(sums[0].diagonal(), kind="stable")
-        lower = _cholesky(sums.pop(0), self._order, _DAMPING)
-        self._prediction = self._solve(lower, sums[0]) if sums else None
+        gram = sums.pop(0)
+        self._order, doubt = np.argsort(gram.diagonal(), kind="stable"), len(gram) / tokens
+        dampings = (doubt * _ROUNDING_DAMPING, doubt * _PREDICTION_DAMPING)[: 1 + len(sums)]
+        lower, *ridge = workers.map(partial(_cholesky, gram, self._order), dampings)
+        del gram
+        self._prediction = self._solve(ridge.pop(), sums[0]) if sums else None
         pivots = lower.diagonal().copy()
         lower /= pivots
         self._feedback = lower.T
@@ -127,6 +133,13 @@ class Gptq:
     def corrected(self, weights: Floats) -> Floats:
         """Weights that make up for the predictable part of a shortfall in their outputs."""
         return weights if self._prediction is None else weights + self._prediction
+
+    def adjusted(self, weights: Floats) -> Floats:
+        """The same for a shortfall in their inputs."""
+        if self._prediction is None:
+            return weights
+        self._workers.add_product(result := weights.copy(), weights, self._prediction)
+        return result
 
     def round(self, weights: Floats, bits: int, block_scales: bool) -> Matrix:
         matrix = _grid(weights, self._importance, bits, block_scales, self._workers)

@@ -1,6 +1,6 @@
 """Measuring which matrices of a 4-bit model need 8 bits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +11,7 @@ from npu_assets.llm.model.families import PROJECTIONS
 from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.quantize.arithmetic import Workers
 from npu_assets.llm.quantize.forward import Forward, relative_error
-from npu_assets.llm.quantize.quantized import BLOCK, stored_bits
-from npu_assets.llm.quantize.rounding import has_blocks
-
-BITS_PER_WEIGHT = 4.9
+from npu_assets.llm.quantize.widths import BLOCK, has_blocks
 
 
 def _coarse(weights: Floats, block_scales: bool) -> Floats:
@@ -49,35 +46,16 @@ def _harm(
     return dict(zip(PROJECTIONS, workers.map(measure, PROJECTIONS), strict=True)), outputs
 
 
-def allocate(
-    harm: Sequence[Mapping[str, float]], decoder: Decoder, block_scales: bool
-) -> list[dict[str, int]]:
-    """Widen the matrices that save the most error for each added bit, while the budget lasts."""
-    narrow = {
-        name: stored_bits(shape, 4, has_blocks(shape, 4, block_scales))
-        for name, shape in decoder.shapes.items()
-    }
-    added = {name: stored_bits(decoder.shapes[name], 8, False) - narrow[name] for name in narrow}
-    spare = len(harm) * (BITS_PER_WEIGHT * decoder.layer_weights - sum(narrow.values()))
-    bits = [dict.fromkeys(PROJECTIONS, 4) for _ in harm]
-    matrices = [(index, name) for index in range(len(harm)) for name in PROJECTIONS]
-    for index, name in sorted(matrices, key=lambda m: -harm[m[0]][m[1]] / added[m[1]]):
-        if added[name] <= spare:
-            bits[index][name] = 8
-            spare -= added[name]
-    return bits
-
-
-def choose_bits(
+def measure_harm(
     decoder: Decoder,
     forward: Callable[[int], Forward],
     states: Sequence[Floats],
     block_scales: bool,
     workers: Workers,
-) -> list[dict[str, int]]:
-    """The width of each matrix of each layer. `states` are a few embedded sequences."""
+) -> list[dict[str, float]]:
+    """For each matrix of each layer. `states` are a few embedded sequences."""
     harm = []
     for index in track(range(decoder.layers), "Measuring sensitivity"):
         errors, states = _harm(forward(index), states, block_scales, workers)
         harm.append(errors)
-    return allocate(harm, decoder, block_scales)
+    return harm

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npu_assets.base.errors import BuildError
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.llm.model.families import PROJECTIONS
+from npu_assets.llm.quantize.widths import allocate, check_budget, stored_bits
+from support.toys import write_toy
+
+LAYERS = 12
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    return read_decoder(write_toy(folder, hidden_size=512, intermediate_size=2048))
+
+
+def reached(decoder, widths):
+    sizes = (stored_bits(decoder.shapes[n], *w) for layer in widths for n, w in layer.items())
+    return sum(sizes) / (LAYERS * decoder.layer_weights)
+
+
+def test_by_default_the_most_harmed_get_eight_bits_and_the_rest_block_scales(decoder):
+    harm = [dict.fromkeys(PROJECTIONS, 1.0) for _ in range(LAYERS)]
+    harm[4]["down"] = 100
+    widths = allocate(harm, decoder, True, None)
+    assert widths[4]["down"] == (8, False)
+    assert {width for layer in widths for width in layer.values()} == {(8, False), (4, True)}
+    assert 4.7 < reached(decoder, widths) <= 4.9
+
+
+@settings(max_examples=50)
+@given(st.floats(4.15, 8), st.booleans(), st.integers(0, 1000))
+def test_a_budget_is_filled_and_never_passed(decoder, budget, block_scales, seed):
+    random = np.random.default_rng(seed)
+    harm = [{name: random.lognormal() for name in PROJECTIONS} for _ in range(LAYERS)]
+    widths = allocate(harm, decoder, block_scales, budget)
+    assert budget - 0.2 < reached(decoder, widths) <= budget
+    by_harm = sorted(range(LAYERS), key=lambda index: harm[index]["up"])
+    ordered = [widths[index]["up"] for index in by_harm]
+    assert ordered == sorted(ordered)
+
+
+def test_a_budget_out_of_reach_names_the_least_that_is_not(decoder):
+    with pytest.raises(BuildError, match=r"Set `bits` to 4\.05 or more"):
+        check_budget(decoder, 4.04)
+    check_budget(decoder, 4.05)
