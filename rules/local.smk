@@ -87,7 +87,7 @@ rule compile:
         split=need(rules.split),
         environment=need(environment),
     output:
-        f"build/compile/{COMPILED}/{{part}}.bin",
+        directory(f"build/compile/{COMPILED}/{{part}}"),
     log:
         f"logs/compile/{COMPILED}.{{part}}.log",
     benchmark:

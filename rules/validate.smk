@@ -28,6 +28,7 @@ def checks(entry):
         emulator = [by_runtime[runtime] for runtime in entry.runtimes]
     return [
         rules.check_structure,
+        entry.source == "local" and rules.check_traffic,
         entry.source == "local" and "twin" not in entry.skipped and rules.check_twin,
         "emulator" not in entry.skipped and emulator,
         (rules.check_device, entry.on_devices),
@@ -46,6 +47,23 @@ rule check_structure:
         settings("max_memory_mb sdk +readers +genie_script"),
     shell:
         STEP + "validate.structure_level:check_structure {params:q} --bundle {input.bundle:q}"
+
+
+rule check_traffic:
+    """Add up what the graphs read from main memory."""
+    input:
+        parts=need(rules.compile, parts=part_names),
+        quantized=need(rules.quantize),
+    output:
+        f"build/check_traffic/{COMPILED}.json",
+    log:
+        f"logs/check_traffic/{COMPILED}.log",
+    localrule: True
+    params:
+        settings("bits +shared"),
+    shell:
+        STEP + "validate.traffic:check {params:q} --parts {input.parts:q} "
+        "--quantized {input.quantized:q}"
 
 
 rule check_twin:

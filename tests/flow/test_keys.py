@@ -115,7 +115,10 @@ def test_chips_share_all_but_compilation_and_what_follows(project):
 
 def test_paths_can_be_read_and_slow_rules_are_timed(built):
     part = "toy-w8a16-ctx64-window8-x-elite-*"
-    for pattern in (f"build/compile/{part}/part2_of_3.bin", f"logs/compile/{part}.part2_of_3.tsv"):
+    for pattern in (
+        f"build/compile/{part}/part2_of_3",
+        f"logs/compile/{part}.part2_of_3.tsv",
+    ):
         assert len(list(built.folder.glob(pattern))) == 1
     names = [path.name for top in ("build", "logs") for path in (built / top).glob("[!.]*/[!.]*")]
     assert all(re.match("toy-|plain-", name) for name in names)

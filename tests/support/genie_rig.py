@@ -30,14 +30,15 @@ def build_for_genie(checkpoint, folder):
     (compiled := folder / "compiled").mkdir()
     for part in binaries(3, WINDOW, CONTEXTS, shared=False):
         each = {"graphs": [folder / "short", graphs], "contexts": CONTEXTS}
-        compile_part(**shape, **each, part=part, chip=CHIP, output=compiled / f"{part}.bin")
+        compile_part(**shape, **each, part=part, chip=CHIP, output=compiled / part)
+        (compiled / part / f"{part}.bin").rename(compiled / f"{part}.bin")
     inspect_all(binaries=compiled, utility=None, output=folder / "metadata")
     found = {"metadata": folder / "metadata", "checkpoint": checkpoint}
     write_layout(**found, context_length=None, output=folder / "layout")
     tokenizer_files.write(checkpoint=checkpoint, output=folder / "tokenizer")
     made = {"layout": folder / "layout", "tokenizer": folder / "tokenizer", "required": True}
     write_config(**found, **made, chip=CHIP, runtime=Runtime(), output=folder / "genie")
-    for path in (*compiled.iterdir(), folder / "tokenizer/tokenizer.json"):
+    for path in (*compiled.glob("*.bin"), folder / "tokenizer/tokenizer.json"):
         path.rename(folder / "genie" / path.name)
     return folder / "genie"
 

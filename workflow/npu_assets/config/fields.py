@@ -14,6 +14,8 @@ from npu_assets.base.host import under_wsl
 from npu_assets.config.chips import find_chip
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}"
+# Reading each field's docstring from the source slows every job, and only the schema needs it.
+DESCRIBING = "NPU_ASSETS_DESCRIBING"
 
 
 class Settings(BaseModel):
@@ -23,7 +25,7 @@ class Settings(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
+        use_attribute_docstrings=DESCRIBING in os.environ,
         defer_build=True,
     )
 

@@ -7,11 +7,20 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 from pydantic import BeforeValidator, Field, model_validator
 
 from npu_assets.base.errors import BuildError, did_you_mean
+from npu_assets.base.isolation import isolated
 from npu_assets.config.boards import LitertEntry, OnnxEntry
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AnyDevice
 from npu_assets.config.entry import Entry
-from npu_assets.config.fields import Name, OneOrMore, Settings, UserPath, fault_at, lower_tag
+from npu_assets.config.fields import (
+    DESCRIBING,
+    Name,
+    OneOrMore,
+    Settings,
+    UserPath,
+    fault_at,
+    lower_tag,
+)
 from npu_assets.config.hub import BinariesEntry, HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry
 
@@ -83,6 +92,10 @@ class Config(Settings):
         return self
 
 
-def json_schema() -> dict[str, Any]:
-    """Top-level keys that start with `x-` are free for YAML anchors."""
+def _described() -> dict[str, Any]:
     return Config.model_json_schema() | {"patternProperties": {"^x-": {}}}
+
+
+def json_schema() -> dict[str, Any]:
+    """For editors."""
+    return isolated(_described, "Describing the config", env={DESCRIBING: "1"})

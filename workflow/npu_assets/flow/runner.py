@@ -1,5 +1,6 @@
 """Running one step: into a scratch place, with a log, in a process of its own."""
 
+import gc
 import importlib
 import inspect
 import os
@@ -20,6 +21,8 @@ from npu_assets.flow.pinned import unchanged
 RECEIPT = "receipt.json"
 INTERRUPTED = "The build was interrupted. Run the same command to resume it."
 _NO_ROOM_BYTES = 1 << 20
+# Most jobs are mostly imports. Spare them a search for plug-ins, and BLAS threads that spin.
+_QUICK_START = {"PYDANTIC_DISABLE_PLUGINS": "1", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 def result_of(output: Path) -> Path:
@@ -59,7 +62,9 @@ def call_step(
     from pydantic import TypeAdapter  # the job's outer process has no use for it
 
     module, _, name = function.partition(":")
+    gc.disable()  # imports make no garbage
     step = getattr(importlib.import_module(f"npu_assets.{module}"), name)
+    gc.enable()
     wanted, types = inspect.signature(step).parameters, get_type_hints(step)
     result = result_of(output)
     given: dict[str, Any] = {key: None for key, p in wanted.items() if p.default is p.empty}
@@ -108,6 +113,7 @@ def run_job(
 ) -> int:
     """Return the exit status. Even a crash or the out-of-memory killer ends with a named cause."""
     die_with_parent()
+    os.environ.update(_QUICK_START)
     os.environ[progress.JOB] = str(output)
     progress.send(started=True)
     try:

@@ -13,6 +13,7 @@ from npu_assets.base.isolation import isolated
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import ahead
 from npu_assets.qnn.provider import PROVIDER, session_options
+from npu_assets.qnn.traffic import Traffic, read_traffic
 
 # The compiler copies uninitialised heap bytes into its output. These make glibc clear every
 # allocation; its per-thread cache would hand memory back uncleared.
@@ -37,7 +38,10 @@ def _compile(
     options: Mapping[str, str],
     folder: Path,
     whole: bool,
+    verbose: bool,
 ) -> None:
+    if verbose:
+        onnxruntime.set_default_logger_severity(0)
     sessions = []
     for number, (model, name) in enumerate(zip(models, names, strict=True), 1):
         entries = {
@@ -51,6 +55,8 @@ def _compile(
             entries["ep.stop_share_ep_contexts"] = str(int(number == len(models)))
         settings = session_options(options, entries, name)
         settings.intra_op_num_threads = 1
+        if verbose:
+            settings.log_severity_level = 0
         # A graph is named after a hash of its model's path. This one is the same in every folder.
         os.chdir(model.parent)
         path = f"/proc/self/cwd/{model.name}"
@@ -75,27 +81,33 @@ def compile_graphs(
     *,
     names: Sequence[str] = (),
     environment: Path | None = None,
-) -> None:
+    traffic: bool = False,
+) -> list[Traffic]:
     """Write one context binary with a graph for each model, all on the NPU, sharing weights.
 
     A graph's name is one of `names`, then a hash of its model's file name. They must not all agree.
     `environment` holds the wheels of another release to compile with.
     `options` adds to the provider options. With `provider_model`, operators may stay on the CPU:
     the provider's own model, which shows them, goes there. If all stay, nothing is written.
+    With `traffic`, return that of each graph; only the compiler's most verbose log has it.
     """
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".compile-") as scratch:
         folder = Path(scratch).resolve()
         models = [model.absolute() for model in models]
         options = {**compile_options(chip), **(options or {})}
         names = names or [PROVIDER] * len(models)
-        job = partial(_compile, models, names, chip, options, folder, whole=not provider_model)
-        isolated(
-            job, f"Compiling {output.name} for {chip.name}", env=CLEAN_HEAP | ahead(environment)
-        )
+        job = partial(_compile, models, names, chip, options, folder, not provider_model, traffic)
+        activity, env = f"Compiling {output.name} for {chip.name}", CLEAN_HEAP | ahead(environment)
+        with tempfile.TemporaryFile(dir=folder) as log:
+            try:
+                isolated(job, activity, env=env, log=log if traffic else None)
+            finally:
+                log.seek(0)
+                moved = read_traffic(log, lambda line: print(line.decode(errors="replace"), end=""))
         binaries = list(folder.glob("*.bin"))
         if provider_model:
             if not binaries:
-                return
+                return []
             (folder / "graph_1.onnx").replace(provider_model)
         if len(binaries) != 1:
             raise BuildError(
@@ -103,3 +115,4 @@ def compile_graphs(
                 "one. Check that the model has operators to run and is not already compiled."
             )
         binaries[0].replace(output)
+        return moved

@@ -90,6 +90,11 @@ def headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
     yield size(sum(record.bytes for record in manifest.files.values())), "bundle size"
     if total := _metrics(checks, "structure", "memory").get("total_bytes"):
         yield size(total), "memory needed, estimated"
+    traffic = _metrics(checks, "structure", "traffic")
+    if bits := traffic.get("bits_per_weight"):
+        yield f"{bits:.2f}", "bits a weight in the layers"
+    if read := traffic.get("token_read_bytes"):
+        yield size(read), "read for each token"
     measured = _metrics(checks, "emulator", "agreement") if manifest.kind != "llm" else {}
     if ratios := measured.get("sqnr_db"):
         yield f"{min(db or 0 for db in ratios.values()):.1f} dB", "signal to noise, worst output"
@@ -121,6 +126,19 @@ def footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
         bars = [Bar(name, values, size(sum(values))) for name, values in amounts.items()]
         series = ("weights and code", "spill-fill", "tensors")
         yield Chart("Memory by part", "As the binaries declare it.", bars, series)
+    if graphs := _metrics(checks, "structure", "traffic").get("graphs"):
+        longest = max(graph["context"] for graph in graphs)
+        bars = [
+            Bar(
+                g["graph"],
+                [g["read"] - g["fill"], g["fill"], g["write"]],
+                size(g["read"] + g["write"]),
+            )
+            for g in sorted(graphs, key=itemgetter("window"))
+            if g["context"] == longest
+        ]
+        note = f"In one run at context {longest}, as the compiler counts it."
+        yield Chart("Main-memory traffic by graph", note, bars, ("read", "read back", "written"))
 
 
 def layer_error(layers: Sequence[Mapping[str, Any]]) -> Chart | None:

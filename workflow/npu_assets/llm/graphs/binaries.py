@@ -28,5 +28,5 @@ def binaries(
 
 def gather(*, parts: list[Path], output: Path) -> None:
     output.mkdir()
-    for path in parts:
+    for path in (binary for part in parts for binary in part.glob("*.bin")):
         files.link(path, output / path.name)
