@@ -6,29 +6,24 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
 import local_olive
 from local_large import Row
+from local_sizes import bits_reached, compared, float_scores, twin_scores, windows_of
 from main_build import NAME, configure
 from measure import REPOSITORY, Cost, measure, snakemake
 from npu_assets.base import files
 from npu_assets.fetch.huggingface import fetch
-from npu_assets.genai.generation import Model
-from npu_assets.genai.tokenizer import Tokenizer
-from npu_assets.llm.divergence import kl_divergence
-from npu_assets.llm.model.reference import float_logits
-from npu_assets.llm.model.tensors import Floats
 
-_STARTS, _LENGTH, _CHARACTERS = (0, 4000, 8000), 256, 200_000
+_RUNS = 3
 
 
 class Comparison:
     """Every build starts in an empty folder under `folder`, and serves all rows that need it."""
 
     def __init__(self, folder: Path, wikitext: Path) -> None:
-        self._folder, self._valid = folder, wikitext / "valid.txt"
+        self._folder, self._wikitext, self._valid = folder, wikitext, wikitext / "valid.txt"
         self._entry = yaml.safe_load((REPOSITORY / "config/config.yaml").read_text())["models"][
             NAME
         ]
@@ -37,7 +32,6 @@ class Comparison:
             with files.staged(self._checkpoint) as draft:
                 repository, commit = self._entry["checkpoint"], self._entry["revision"]
                 fetch(repository=repository, commit=commit, weights=True, output=draft)
-        self._test = (wikitext / "test.txt").read_text(encoding="utf-8")[:_CHARACTERS]
         self._ours, self._olive = cache(self._build), cache(self._build_in_olive)
 
     def _empty(self, name: str) -> Path:
@@ -61,13 +55,20 @@ class Comparison:
         return folder, local_olive.build(programs, self._checkpoint, self._valid, precision, folder)
 
     def cost(self) -> Iterator[Row]:
-        ours, peer = self._ours("w8a16", False)[1], self._olive("w8a16")[1]
+        runs = [
+            (self._build("w8a16", False)[1], self._build_in_olive("w8a16")[1])
+            for _ in range(_RUNS - 1)
+        ]
+        runs.append((self._ours("w8a16", False)[1], self._olive("w8a16")[1]))
         for name, field, unit in (
             ("time up to assembly", "seconds", "s"),
             ("CPU time", "cpu_seconds", "s"),
             ("largest process", "largest_mb", "MB"),
         ):
-            a, b = getattr(ours, field), getattr(peer, field)
+            a, b = (
+                statistics.median(getattr(c, field) for c in side)
+                for side in zip(*runs, strict=True)
+            )
             found = f"{a:.0f} {unit}, {a / b:.2f} of Olive's"
             yield f"SmolLM2 w8a16 build: {name}", found, f"Olive: {b:.0f} {unit}"
 
@@ -77,20 +78,13 @@ class Comparison:
             measure(snakemake("twins/m", cores=2), folder)
             return folder / "twins/m"
 
-        def scores(got: Floats) -> str:
-            same = np.mean(got.argmax(axis=1) == wanted.argmax(axis=1))
-            return f"KL {kl_divergence(wanted, got).mean():.4f}, top-1 {same:.1%}"
-
         twins = {"WikiText-2": twin(False), "the built-in text": twin(True)}
-        tokens = Tokenizer(twins["WikiText-2"]).encode(self._test)
-        windows = [tokens[start : start + _LENGTH] for start in _STARTS]
-        rows = [range(_LENGTH)] * len(windows)
-        wanted = np.concatenate(float_logits(self._checkpoint, windows, rows, _LENGTH))
-        peer = f"Olive: {scores(local_olive.logits(self._olive(precision)[0], windows))}"
+        windows = windows_of(twins["WikiText-2"], self._wikitext)
+        wanted = float_scores(self._checkpoint, windows)
+        theirs = local_olive.logits(self._olive(precision)[0], windows)
+        peer = f"Olive: {compared(wanted, theirs, windows)}"
         for text, folder in twins.items():
-            model = Model(folder)
-            found = scores(np.concatenate([model.start().score(window) for window in windows]))
-            [summary] = folder.parent.parent.glob("build/quantize/*/layers.json")
-            bits = statistics.mean(x["bits_per_weight"] for x in files.read_json(summary)["layers"])
+            found = compared(wanted, twin_scores(folder, windows), windows)
+            bits = bits_reached(folder.parent.parent)
             yield f"SmolLM2 {precision}, calibrated on {text}", f"{found}, {bits:.2f} bits", peer
             peer = ""

@@ -10,12 +10,15 @@ import npu_assets  # noqa: F401 (turns telemetry off before ONNX Runtime loads)
 
 # isort: split
 import local_large
+import local_sizes
 import local_spill
+import main_build
 from local_small import Comparison
 from measure import print_table
 
 _SMALL = ("cost", "w8a16", "w4a16")
-_ALONE = {"spill": local_spill.rows, "large": local_large.rows}
+_SIZES = ("135M", "360M", "1.7B")
+_ALONE = {"first": main_build.against_release, "spill": local_spill.rows, "large": local_large.rows}
 
 
 def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[local_large.Row]:
@@ -23,13 +26,13 @@ def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[local_larg
         comparison = Comparison(folder, wikitext)
         for name in small:
             yield from comparison.cost() if name == "cost" else comparison.quality(name)
-    for name in (name for name in _ALONE if name in names):
-        (folder / name).mkdir(exist_ok=True)
-        yield from _ALONE[name](folder / name)
+    for name in (name for name in (*_SIZES, *_ALONE) if name in names):
+        (own := folder / name).mkdir(exist_ok=True)
+        yield from _ALONE[name](own) if name in _ALONE else local_sizes.rows(name, own, wikitext)
 
 
 def main() -> None:
-    names = [*_SMALL, *_ALONE]
+    names = [*_SMALL, *_SIZES, *_ALONE]
     samples = Path(os.environ.get("NPU_ASSETS_SAMPLES", "."))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=names, default=names, help="default: all")
@@ -46,7 +49,7 @@ def main() -> None:
     missing = [
         name for name in ("valid.txt", "test.txt") if not (arguments.wikitext / name).exists()
     ]
-    if missing and set(_SMALL) & set(arguments.rows):
+    if missing and {*_SMALL, *_SIZES} & set(arguments.rows):
         parser.error(f"{arguments.wikitext} lacks {missing[0]}. Name its folder with --wikitext.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch)).resolve()

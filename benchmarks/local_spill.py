@@ -28,6 +28,7 @@ _QWEN_7B = {
 _CASES = (
     ("Qwen2.5 7B", _QWEN_7B, 6, "x2-elite", "AI Hub: prompt 1.9 MB, token 0; no DDR tensors"),
     ("Llama 3.2 3B", LLAMA_3B, 4, "x-elite", ""),
+    ("Llama 3.2 3B", LLAMA_3B, 0, "x-elite", ""),  # no layers: the head
 )
 _LIMITS = (
     *("attention_norm", "q", "k", "v", "q_unbiased", "k_unbiased", "v_unbiased"),
@@ -65,9 +66,10 @@ def _write_quantized(folder: Path, config: dict[str, Any]) -> None:
 
 
 def _figures(folder: Path, config: dict[str, Any], layers: int, chip: str) -> str:
-    quantized, split, graphs, binary = (folder / name for name in ("q", "s", "g", "part.bin"))
-    _write_quantized(quantized, config | {"num_hidden_layers": layers, "vocab_size": 256})
-    files.write_json(split, {"layers": [[0, layers]]})
+    quantized, split, graphs, binary = (folder / name for name in ("q", "s", "g", "part"))
+    small = {"num_hidden_layers": layers, "vocab_size": 256} if layers else {"num_hidden_layers": 1}
+    _write_quantized(quantized, config | small)
+    files.write_json(split, {"layers": [[0, layers or 1]]})
     write_graphs(
         quantized=quantized, split=split, context_length=4096, prompt_window=128, output=graphs
     )
@@ -76,10 +78,11 @@ def _figures(folder: Path, config: dict[str, Any], layers: int, chip: str) -> st
         split=split,
         contexts=[4096],
         prompt_window=128,
-        part="part2_of_3",
+        part="part2_of_3" if layers else "part3_of_3",
         chip=find_chip(chip),
         output=binary,
     )
+    [binary] = binary.glob("*.bin")
     compiled = parse_metadata(describe(binary), binary).graphs
     token, prompt = sorted(compiled, key=lambda graph: sum(x.nbytes for x in graph.outputs))
 
@@ -96,4 +99,5 @@ def rows(folder: Path) -> Iterator[Row]:
     for name, config, layers, chip, peer in _CASES:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             found = _figures(Path(scratch), config, layers, chip)
-        yield f"Spill-fill of {layers} layers of {name}'s shape for {chip}", found, peer
+        part = f"{layers} layers" if layers else "the head"
+        yield f"Spill-fill of {part} of {name}'s shape for {chip}", found, peer

@@ -97,5 +97,5 @@ def _described() -> dict[str, Any]:
 
 
 def json_schema() -> dict[str, Any]:
-    """For editors."""
+    """Top-level keys that start with `x-` are free for YAML anchors."""
     return isolated(_described, "Describing the config", env={DESCRIBING: "1"})

@@ -1,0 +1,107 @@
+"""The three sizes of SmolLM2 at 4.5 bits: quality beside Q4_0, the twin's speed, and the cost."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from unittest.mock import patch
+
+import numpy as np
+
+import q4_0
+from local_large import Row
+from main_build import configure
+from measure import Cost, measure, snakemake
+from npu_assets.base import files
+from npu_assets.genai import twin as twin_step
+from npu_assets.genai.generation import Model
+from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.divergence import kl_divergence, surprise
+from npu_assets.llm.model.reference import float_logits
+from npu_assets.llm.model.tensors import Floats
+
+_ENTRY = "smollm2_1_7b"
+_STARTS, _LENGTH, _CHARACTERS = (0, 4000, 8000), 256, 200_000
+_SMALL = {"context_length": 1024, "prompt_window": 64}
+_TIMED_SECONDS = 10
+
+
+def windows_of(twin: Path, wikitext: Path) -> list[list[int]]:
+    text = (wikitext / "test.txt").read_text(encoding="utf-8")[:_CHARACTERS]
+    tokens = Tokenizer(twin).encode(text)
+    return [tokens[start : start + _LENGTH] for start in _STARTS]
+
+
+def float_scores(checkpoint: Path, windows: list[list[int]]) -> Floats:
+    rows = [range(_LENGTH)] * len(windows)
+    return np.concatenate(float_logits(checkpoint, windows, rows, _LENGTH))
+
+
+def twin_scores(twin: Path, windows: list[list[int]]) -> Floats:
+    model = Model(twin)
+    return np.concatenate([model.start().score(window) for window in windows])
+
+
+def compared(wanted: Floats, got: Floats, windows: list[list[int]]) -> str:
+    def loss(logits: Floats) -> float:
+        pairs = zip(np.split(logits, len(windows)), windows, strict=True)
+        return fmean(surprise(rows[:-1], tokens[1:]).mean() for rows, tokens in pairs)
+
+    kl, same = kl_divergence(wanted, got).mean(), np.mean(got.argmax(1) == wanted.argmax(1))
+    return f"KL {kl:.4f}, top-1 {same:.1%}, perplexity {np.expm1(loss(got) - loss(wanted)):+.1%}"
+
+
+def bits_reached(folder: Path) -> float:
+    [summary] = folder.glob("build/quantize/*/layers.json")
+    return fmean(layer["bits_per_weight"] for layer in files.read_json(summary)["layers"])
+
+
+def _tokens_a_second(twin: Path) -> float:
+    session = Model(twin).start()
+    session.append([token := Tokenizer(twin).encode("Paris")[-1]])
+    session.force(token)
+    session.logits()
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() - start < _TIMED_SECONDS and count < _LENGTH:
+        session.force(token)
+        session.logits()
+        count += 1
+    return count / (time.perf_counter() - start)
+
+
+def _plain_twin(folder: Path, checkpoint: Path, twin: Path) -> Path:
+    """A twin of the NPU's graphs as they stand, as release 59deb3b made it."""
+    [graphs], output = folder.glob("build/write_graphs/[!.]*"), folder / "plain"
+    files.remove(output)
+    with patch.object(twin_step, "for_cpu", lambda graph, *_: graph):
+        twin_step.write_twin(graphs=graphs, checkpoint=checkpoint, tokenizer=twin, output=output)
+    for weights in graphs.glob("*.data"):
+        (output / weights.name).write_bytes(weights.read_bytes())
+    return output
+
+
+def rows(size: str, folder: Path, wikitext: Path) -> Iterator[Row]:
+    """Only the largest is compiled and published. Its cost is kept, for a run that reuses it."""
+    name, twin, record = f"SmolLM2 {size}", folder / "twins" / _ENTRY, folder / "cost.json"
+    other = {"checkpoint": f"HuggingFaceTB/SmolLM2-{size}-Instruct", "revision": None, **_SMALL}
+    configure(folder, {} if size == "1.7B" else {_ENTRY: other})
+    if size == "1.7B":
+        if not record.exists():
+            files.remove(folder / "build")
+            measure(snakemake(f"assets/{_ENTRY}", "--until", "fetch"), folder)
+            cost = measure(snakemake(f"assets/{_ENTRY}", cores=2), folder)
+            files.write_json(record, asdict(cost))
+        cost = Cost(**files.read_json(record))
+        took = f"{cost.cpu_seconds / 60:.0f} CPU min, {cost.total_mb / 1e3:.1f} GB"
+        yield f"{name} to a published bundle", took, "Qualcomm's recipes: 1 to 2.5 h on a GPU"
+    measure(snakemake(f"twins/{_ENTRY}", cores=2), folder)
+    [checkpoint] = (path.parent for path in folder.glob("build/fetch/*/**/config.json"))
+    windows = windows_of(twin, wikitext)
+    wanted = float_scores(checkpoint, windows)
+    ours = compared(wanted, twin_scores(twin, windows), windows)
+    peer = compared(wanted, q4_0.logits(checkpoint, windows), windows)
+    yield f"{name} with `bits: 4.5`", f"{ours}, {bits_reached(folder):.2f} bits", f"Q4_0: {peer}"
+    fast, plain = _tokens_a_second(twin), _tokens_a_second(_plain_twin(folder, checkpoint, twin))
+    found = f"{fast:.3g}, {fast / plain:.0f} times the peer's"
+    yield f"{name}: the twin's tokens a second", found, f"The graphs as they stand: {plain:.2g}"
