@@ -49,6 +49,7 @@ rule check_device:
         bundle=need(bundle),
         recorded=need(recorded),
         replay=need(replay),
+        tasks=need(tasks),
     output:
         f"build/check_device/{ON_DEVICE}.json",
     log:
@@ -65,7 +66,7 @@ rule check_device:
         ),
     shell:
         STEP + "devices.check:check {params:q} --bundle {input.bundle:q} "
-        "--recorded {input.recorded:q} --replay {input.replay:q}"
+        "--recorded {input.recorded:q} --replay {input.replay:q} --tasks {input.tasks:q}"
 
 
 rule download_wheels:
@@ -87,6 +88,7 @@ rule kit:
         bundle=need(bundle),
         recorded=need(recorded),
         replay=need(replay),
+        tasks=need(tasks),
         wheels=need(rules.download_wheels, of="for_each_python"),
     output:
         directory(f"build/kit/{KIT}"),
@@ -98,4 +100,5 @@ rule kit:
         ),
     shell:
         STEP + "devices.kit:write_kit {params:q} --bundle {input.bundle:q} "
-        "--recorded {input.recorded:q} --replay {input.replay:q} --wheels {input.wheels:q}"
+        "--recorded {input.recorded:q} --replay {input.replay:q} --wheels {input.wheels:q} "
+        "--tasks {input.tasks:q}"

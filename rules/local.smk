@@ -138,6 +138,7 @@ rule record:
     """Record the twin's results, for the emulator and devices to match."""
     input:
         twin=need(rules.twin),
+        checkpoint=need(checkpoint_of),
     output:
         directory(f"build/record/{SHAPED}"),
     log:
@@ -145,6 +146,7 @@ rule record:
     resources:
         mem_mb=memory(800, twin=2.3),
     params:
-        settings("+tools"),
+        settings("checkpoint +tools"),
     shell:
-        STEP + "validate.expected:record {params:q} --twin {input.twin:q}"
+        STEP + "validate.expected:record {params:q} --twin {input.twin:q} "
+        "--checkpoint {input.checkpoint:q}"

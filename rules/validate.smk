@@ -26,10 +26,11 @@ def checks(entry):
     else:
         by_runtime = {"genai": rules.check_emulator, "genie": rules.check_genie}
         emulator = [by_runtime[runtime] for runtime in entry.runtimes]
+    has_twin = entry.source == "local" and "twin" not in entry.skipped
     return [
         rules.check_structure,
         entry.source == "local" and rules.check_traffic,
-        entry.source == "local" and "twin" not in entry.skipped and rules.check_twin,
+        has_twin and [rules.check_twin, bool(entry.tasks) and rules.check_tasks],
         "emulator" not in entry.skipped and emulator,
         (rules.check_device, entry.on_devices),
     ]
@@ -178,21 +179,39 @@ rule check_board:
         "--recorded {input.recorded:q} --environment {input.environment:q}"
 
 
+rule estimate_speed:
+    """Estimate the speed from Qualcomm's published figures."""
+    input:
+        checkpoint=need(checkpoint_of),
+        bundle=need(bundle),
+    output:
+        f"build/estimate_speed/{NAMED}.json",
+    log:
+        f"logs/estimate_speed/{NAMED}.log",
+    localrule: True
+    params:
+        settings("checkpoint"),
+    shell:
+        STEP + "report.speed:write_speed {params:q} --checkpoint {input.checkpoint:q} "
+        "--bundle {input.bundle:q}"
+
+
 rule summarize:
     """Gather all results under one verdict."""
     input:
         bundle=need(bundle),
         results=need(checks),
+        speed=need(lambda entry: entry.source not in ("onnx", "litert") and rules.estimate_speed),
     output:
         f"build/summarize/{NAMED}.json",
     log:
         f"logs/summarize/{NAMED}.log",
     localrule: True
     params:
-        settings("skipped require"),
+        settings("skipped=left_out require"),
     shell:
         STEP + "bundle.results:summarize {params:q} --bundle {input.bundle:q} "
-        "--results {input.results:q}"
+        "--results {input.results:q} --speed {input.speed:q}"
 
 
 rule page:

@@ -1,6 +1,6 @@
 """Run a language model's bundle in Genie, and check its results and its speed.
 
-It needs device_support.py, genie_dialog.py and check_llm.py beside it, and onnxruntime-qnn.
+It needs genie_dialog.py, and check_llm.py with what that needs, beside it.
 """
 
 import copy
@@ -15,7 +15,7 @@ from typing import Any
 import device_support as support
 import genie_dialog as genie
 import numpy as np
-from check_llm import log_softmax, logit_faults
+from check_llm import beside_float, log_softmax, logit_faults
 from device_support import Check, Job, judged, not_run
 
 _FORCED_TOKENS, _SAMPLE_TOKENS = 2, 4
@@ -63,7 +63,8 @@ def _against_twin(job: Job, config: dict[str, Any]) -> Check:
     said = f"Through Genie, mean KL from the twin is {max(found):.4f}{worst} (limit {limit})."
     faults += [] if max(found) <= limit else [said]
     metrics = {"mean_kl": max(found), "max_kl": limit}
-    return judged("genie_agreement", faults, said, metrics=metrics, evidence=True)
+    check = judged("genie_agreement", faults, said, metrics=metrics, evidence=True)
+    return beside_float(check, job.recorded, rows)
 
 
 def _plain_tokens(config: dict[str, Any], count: int) -> list[int]:
@@ -110,6 +111,8 @@ def checks(job: Job) -> Iterator[Check]:
     job.settings.setdefault("max_kl", 0.02)
     config = genie.read_config(job.bundle, emulator=job.emulator)
     yield (result := (_against_twin if job.recorded else _without_twin)(job, config))
+    if job.settings.get("tasks") and not (job.bundle / "genai_config.json").exists():
+        yield not_run("tasks", "Devices score tasks through GenAI, which `runtimes` leaves out.")
     if result["status"] == "passed" and not job.emulator:
         yield _speed(job, config)
 

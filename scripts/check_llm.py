@@ -1,6 +1,7 @@
 """Run a language model's bundle in ONNX Runtime GenAI, and check its results and its speed.
 
 It needs device_support.py beside it, and onnxruntime, onnxruntime-qnn and onnxruntime-genai.
+Tasks need task_scoring.py too.
 """
 
 import gc
@@ -137,10 +138,16 @@ class Pipeline:
         open_ended[self.eos] = -np.inf
         return int(open_ended.argmax())
 
-    def reply(self, prompt: str, max_tokens: int, enough: str | None) -> tuple[str, int]:
+    def rows(self, prompt: Sequence[int], more: Sequence[int]) -> Logits:
+        """In a new conversation, the logits after `prompt` and after each of `more`."""
+        self.restart()
+        self.append(prompt)
+        return np.stack([self.logits(), *map(self.force, more)])
+
+    def reply(self, prompt: Sequence[int], max_tokens: int, enough: str | None) -> tuple[str, int]:
         """The greedy reply, up to where it holds `enough`, and its number of tokens."""
         self.restart()
-        self.append(self.ask(prompt)[-(self.capacity - 1) :])
+        self.append(prompt[-(self.capacity - 1) :])
         stream, text = self.tokenizer.create_stream(), ""
         for count in range(max_tokens):
             self._generator.generate_next_token()
@@ -201,12 +208,25 @@ def agreement(wanted: Logits, got: Logits, prompt: int, max_kl: float) -> Check:
     return judged("agreement", faults, found, metrics=metrics, evidence=True)
 
 
+def beside_float(check: Check, recorded: Path, got: Logits) -> Check:
+    """Add how far the twin and `got`, the recorded conversation's last rows, are from float."""
+    if not ((recorded / "float_logits.npy").exists() and np.isfinite(got).all()):
+        return check
+    ideal, twin = (np.load(recorded / f"{n}.npy")[-len(got) :] for n in ("float_logits", "logits"))
+    ideal = log_softmax(ideal)
+    own, twins = ((np.exp(ideal) * (ideal - log_softmax(x))).sum(1).mean() for x in (got, twin))
+    check["metrics"] |= {"float_kl": float(own), "twin_float_kl": float(twins)}
+    check["detail"] += f" From float it is {own:.4f}, where the twin's is {twins:.4f}."
+    return check
+
+
 def _against_twin(pipeline: Pipeline, recorded: Path, max_kl: float) -> Check:
     tokens = json.loads((recorded / "expected.json").read_bytes())
     rows = pipeline.score(tokens["prompt"])
     rows += [pipeline.force(token) for token in tokens["generated"]]
     wanted = np.load(recorded / "logits.npy")
-    return agreement(wanted, np.stack(rows), len(tokens["prompt"]), max_kl)
+    found = agreement(wanted, np.stack(rows), len(tokens["prompt"]), max_kl)
+    return beside_float(found, recorded, np.stack(rows))
 
 
 def _without_twin(pipeline: Pipeline) -> Check:
@@ -224,7 +244,9 @@ def _answers(pipeline: Pipeline, job: Job) -> Check:
     faults, samples = [], []
     for answer in asked or [{"prompt": _SAMPLE_PROMPT, "contains": "", "max_tokens": length}]:
         prompt, wanted = answer["prompt"], answer["contains"]
-        text, count = pipeline.reply(prompt, answer["max_tokens"], wanted if job.emulator else None)
+        text, count = pipeline.reply(
+            pipeline.ask(prompt), answer["max_tokens"], wanted if job.emulator else None
+        )
         samples.append({"prompt": prompt, "reply": text})
         if not count:
             faults.append(f"The reply to {prompt!r} is empty.")
@@ -232,6 +254,18 @@ def _answers(pipeline: Pipeline, job: Job) -> Check:
             faults.append(f"The reply to {prompt!r} lacks {wanted!r}: {text!r}.")
     success = "Each reply holds its expected text." if asked else "The sample reply is not empty."
     return judged("answers", faults, success, metrics={"samples": samples})
+
+
+def _tasks(pipeline: Pipeline, job: Job) -> Check:
+    import task_scoring
+
+    answers = [
+        task_scoring.likeliest(case, pipeline.rows)
+        if "choices" in case
+        else pipeline.reply(case["tokens"], case["max_tokens"], None)[0]
+        for case in job.settings["tasks"]
+    ]
+    return task_scoring.scored(job.settings["tasks"], answers, job.settings.get("max_task_drop"))
 
 
 def _second_turn(pipeline: Pipeline, max_kl: float) -> Check:
@@ -316,6 +350,8 @@ def checks(job: Job) -> Iterator[Check]:
             results.append(_answers(pipeline, job))
         if job.settings.get("sample", True):
             results.append(_second_turn(pipeline, job.settings.get("max_kl", 0.02)))
+        if job.settings.get("tasks"):
+            results.append(_tasks(pipeline, job))
         pipeline.close()
         faults = [
             f"The QNN provider ran nothing in {stage}: the work fell back to the CPU."

@@ -5,16 +5,22 @@ import shutil
 
 import pytest
 
+import npu_assets
+
 QUESTIONS = ["--prompt", "What is the capital of France?", "--prompt", "And of Italy?"]
 
 
 def test_the_shipped_entry_builds_and_its_twin_talks(project, tmp_path):
-    output = project.build("assets/smollm2_135m", "twins/smollm2_135m", cores=4, timeout=1200)
+    output = project.build("assets/smollm2_135m", "twins/smollm2_135m", cores=4, timeout=2400)
     assert "smollm2_135m: verdict emulated-recompile" in output
     checks = {check["name"]: check for check in project.report("smollm2_135m")["checks"]}
     assert {check["status"] for check in checks.values()} == {"passed"}
     assert checks["agreement"]["evidence"] == checks["genie_agreement"]["evidence"]
     assert checks["quality"]["metrics"]["positions"] >= 512
+    [estimate] = npu_assets.estimate("smollm2_135m", workdir=project.folder)
+    size = sum(path.stat().st_size for path in (project / "assets/smollm2_135m").iterdir())
+    real = size / 1e6, checks["memory"]["metrics"]["total_bytes"] / 1e6
+    assert (estimate.bundle_mb, estimate.memory_mb) == pytest.approx(real, rel=0.05)
     config = json.loads((project / "assets/smollm2_135m/genai_config.json").read_text())["model"]
     assert config["eos_token_id"] == [2] and config["context_length"] == 1024
 

@@ -45,3 +45,14 @@ def test_an_archive_cannot_write_outside_its_folder(built, tmp_path, capsys):
         archive.addfile(tarfile.TarInfo("toy/../../escaped"))
     status, text = diff(capsys, tmp_path / "bad.tar", built / "assets/toy")
     assert status == 1 and "no whole release archive" in text
+
+
+def test_twins_differ_by_their_files(built, capsys, tmp_path):
+    twin = shutil.copytree(built / "twins/toy", tmp_path / "twin")
+    assert diff(capsys, built / "twins/toy", twin) == (0, "The twins are identical.\n")
+    config = json.loads((twin / "genai_config.json").read_text())
+    config["model"]["context_length"] = 7
+    (twin / "genai_config.json").write_text(json.dumps(config))
+    status, text = diff(capsys, built / "twins/toy", twin)
+    assert status == 1 and "model.context_length: 64 -> 7" in text
+    assert "Name two of a kind" in diff(capsys, built / "assets/toy", twin)[1]

@@ -98,7 +98,7 @@ def test_its_bundles_and_twins_still_talk_and_pass(first_release, project, valid
         assert len([line for line in said.splitlines() if "LIBNATIVE" not in line]) >= 2
     bundle, replay = project / "assets/toy", project / "replay"
     walk.record(bundle=bundle, twin=project / "twins/toy", min_sqnr_db=20, output=replay)
-    record(twin=project / "twins/toy", output=project / "recorded")
+    record(twin=project / "twins/toy", checkpoint=project / "toy", output=project / "recorded")
     given = {"bundle": bundle, "replay": replay, "recorded": project / "recorded"}
     result = validate({"transport": "local", "emulator": True}, **given)
     assert result["verdict"] == "emulated", result

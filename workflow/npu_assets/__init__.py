@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from npu_assets.base.errors import BuildError
 
 if TYPE_CHECKING:
-    from npu_assets.api import Built, build, verify
+    from npu_assets.api import Built, Estimate, build, estimate, verify
     from npu_assets.bundle.results import Check
 
-__all__ = ["BuildError", "Built", "Check", "build", "verify"]
+__all__ = ["BuildError", "Built", "Check", "Estimate", "build", "estimate", "verify"]
 __version__ = "0.1.0"
 
 # ONNX Runtime reads this on import. Setting it here covers this process and all its children.

@@ -1,4 +1,4 @@
-"""Building and verifying from Python. `npu_assets` offers these names itself."""
+"""Estimating, building and verifying from Python. `npu_assets` offers these names itself."""
 
 import os
 import sys
@@ -16,6 +16,8 @@ from npu_assets.base.tools import run_tool
 from npu_assets.bundle.results import Check, read_report
 from npu_assets.config.load import load_config
 from npu_assets.flow.launch import snakemake_command
+from npu_assets.report.estimates import Estimate as Estimate
+from npu_assets.report.estimates import estimates
 
 PathLike = str | os.PathLike[str]
 
@@ -36,6 +38,12 @@ def _shown(line: str) -> str:
     return line
 
 
+def _layers(config: Mapping[str, Any] | PathLike | None) -> tuple[list[Path], dict[str, Any]]:
+    if isinstance(config, Mapping):
+        return [], to_jsonable_python(config, fallback=str)
+    return [] if config is None else [Path(config)], {}
+
+
 def build(
     *names: str,
     config: Mapping[str, Any] | PathLike | None = None,
@@ -54,8 +62,7 @@ def build(
         raise BuildError(f"cores is {cores}. Give 1 or more, or None for all.")
     folder = Path(workdir).absolute()
     try:
-        overrides = to_jsonable_python(config, fallback=str) if isinstance(config, Mapping) else {}
-        given = [] if config is None or isinstance(config, Mapping) else [Path(config)]
+        given, overrides = _layers(config)
         settings = load_config(given, overrides, folder)
         wanted = {v.name: None for name in names for v in settings.select(name)}
         folder.mkdir(parents=True, exist_ok=True)
@@ -72,6 +79,22 @@ def build(
         raise BuildError(cause or f"The workflow {done.ending}.{done.last_words}")
     reports = {name: read_report(folder / f"reports/{name}/validation.json") for name in wanted}
     return [Built(n, folder / "assets" / n, r.verdict, r.checks) for n, r in reports.items()]
+
+
+def estimate(
+    *names: str,
+    config: Mapping[str, Any] | PathLike | None = None,
+    workdir: PathLike = ".",
+    cores: int | None = None,
+) -> list[Estimate]:
+    """What `build` would give and take, in seconds. It reads no weights and writes nothing."""
+    if not names or not all(isinstance(name, str) for name in names):
+        raise BuildError('Name at least one entry, as in estimate("a", "b").')
+    folder = Path(workdir).absolute()
+    try:
+        return estimates(load_config(*_layers(config), folder), names, folder, cores)
+    except OSError as error:
+        raise BuildError(explain(error)) from error
 
 
 def verify(path: PathLike, *, qnn_sdk_root: PathLike | None = None) -> list[Check]:

@@ -1,4 +1,4 @@
-"""Explaining how two bundles differ."""
+"""Explaining how two bundles, or two twins, differ."""
 
 import json
 from collections.abc import Iterator
@@ -79,20 +79,37 @@ def _hashes(folder: Path) -> dict[str, str]:
     return {str(path.relative_to(folder)): files.sha256(path) for path in files.members(folder)}
 
 
-def differences(a: Path, b: Path) -> list[str]:
-    """Causes first, from the manifests; then each file, by its content. Empty if they are equal."""
-    manifests = read_manifest(a), read_manifest(b)
-    hashes = _hashes(a), _hashes(b)
-    if hashes[0] == hashes[1]:
-        return []
+def _causes(folders: tuple[Path, Path], hashes: tuple[dict[str, str], ...]) -> list[str]:
+    manifests = [read_manifest(folder) for folder in folders]
     first, second = (manifest.model_dump(exclude={"files"}) for manifest in manifests)
     causes = list(value_changes(first, second))
-    for folder, manifest, found in zip((a, b), manifests, hashes, strict=True):
+    for folder, manifest, found in zip(folders, manifests, hashes, strict=True):
         recorded = {name: record.sha256 for name, record in manifest.files.items()}
         edited = sorted(n for n in recorded | found if recorded.get(n) != found.get(n))
         causes += [f"{folder / n} is not as its manifest says" for n in edited if n != MANIFEST]
     unexplained = "none recorded: source, settings and tools are equal; suspect the code or host"
-    lines = ["Causes", *(f"  {cause}" for cause in causes or [unexplained]), "Files"]
+    return ["Causes", *(f"  {cause}" for cause in causes or [unexplained])]
+
+
+def is_twin(folder: Path) -> bool:
+    has_files = (folder / "genai_config.json").is_file() and any(folder.glob("weights_*.data"))
+    return has_files and not (folder / MANIFEST).exists()
+
+
+def differences(a: Path, b: Path) -> list[str]:
+    """Causes first, from the manifests, which twins lack; then each file, by its content.
+
+    Empty if they are equal.
+    """
+    for folder in (folder for folder in (a, b) if not is_twin(folder)):
+        read_manifest(folder)
+    if is_twin(a) != is_twin(b):
+        twin, bundle = (a, b) if is_twin(a) else (b, a)
+        raise BuildError(f"{twin} is a twin, and {bundle} a bundle. Name two of a kind.")
+    hashes = _hashes(a), _hashes(b)
+    if hashes[0] == hashes[1]:
+        return []
+    lines = [*([] if is_twin(a) else _causes((a, b), hashes)), "Files"]
     for name in sorted(hashes[0] | hashes[1]):
         if name not in hashes[0] or name not in hashes[1]:
             lines.append(f"  {name}: only in {a if name in hashes[0] else b}")

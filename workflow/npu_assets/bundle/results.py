@@ -16,16 +16,6 @@ from npu_assets.config.validation import Evidence
 _STRENGTH: tuple[Evidence, ...] = get_args(Evidence)
 _LEVELS = ("structure", "twin", "emulator", "device")
 _MAX_FAULTS_SHOWN = 5
-MEANING = {
-    "structure-only": "Nothing has run: only a device can confirm the result.",
-    "twin": "The quantised graphs match the float model on the CPU; no NPU kernel has run.",
-    "emulated-recompile": (
-        "Its graphs, compiled without weight sharing, passed on the emulator, not on a device."
-    ),
-    "emulated": "The shipped bytes passed on the emulator, not on a device.",
-    "device": "The shipped bytes passed on a device.",
-    "failed": "Nothing was published.",
-}
 
 
 class Check(BaseModel):
@@ -54,6 +44,8 @@ class Report(BaseModel):
     verdict: Evidence | Literal["failed"]
     manifest_sha256: str | None = None
     """Identifies the bundle that was checked."""
+    estimated_speed: list[dict[str, Any]] = Field(default_factory=list)
+    """For each context that published figures cover. It is left out where there is none."""
     checks: list[Check]
 
 
@@ -97,14 +89,21 @@ def verdict_of(checks: Sequence[Check]) -> Evidence | Literal["failed"]:
     return max(earned, key=_STRENGTH.index, default="structure-only")
 
 
-def _write_report(path: Path, checks: list[Check], manifest_sha256: str | None = None) -> None:
-    report = Report(verdict=verdict_of(checks), manifest_sha256=manifest_sha256, checks=checks)
+def _write_report(path: Path, checks: list[Check], **fields: Any) -> None:
+    report = Report(verdict=verdict_of(checks), checks=checks, **fields)
     report.format_version = 2 if any(check.status == "warning" for check in checks) else 1
-    files.write_json(path, report.model_dump(mode="json"))
+    unknown = None if report.estimated_speed else {"estimated_speed"}
+    files.write_json(path, report.model_dump(mode="json", exclude=unknown))
 
 
 def summarize(
-    *, bundle: Path, results: list[Path], skipped: dict[str, str], require: Evidence, output: Path
+    *,
+    bundle: Path,
+    results: list[Path],
+    skipped: dict[str, str],
+    require: Evidence,
+    speed: Path | None = None,
+    output: Path,
 ) -> None:
     """`skipped` says why each level that has no result was left out."""
     checks = [check for path in results for check in read_checks(path)]
@@ -117,7 +116,10 @@ def summarize(
             " Lower it, or enable the level that earns it."
         )
         checks.append(judged("required_evidence", "policy", [fault], ""))
-    _write_report(output, checks, files.sha256(bundle / MANIFEST))
+    estimated = files.read_json(speed)["speed"] if speed else []
+    _write_report(
+        output, checks, manifest_sha256=files.sha256(bundle / MANIFEST), estimated_speed=estimated
+    )
 
 
 def write_unbuilt(report: Path, cause: str) -> None:

@@ -1,4 +1,4 @@
-"""Explain how two bundles differ. The exit status is 0 if they are equal, else 1."""
+"""Explain how two bundles or twins differ. The exit status is 0 if they are equal, else 1."""
 
 import argparse
 from pathlib import Path
@@ -8,15 +8,16 @@ from npu_assets.bundle.archive import opened
 
 def configure(parser: argparse.ArgumentParser) -> None:
     for name in ("a", "b"):
-        parser.add_argument(name, type=Path, help="a bundle's folder, or its release archive")
+        parser.add_argument(name, type=Path, help="a bundle's folder or archive, or a twin")
 
 
 def run(args: argparse.Namespace) -> int:
-    from npu_assets.bundle.compare import differences
+    from npu_assets.bundle.compare import differences, is_twin
 
     with opened(args.a) as a, opened(args.b) as b:
         text = "\n".join(differences(a, b))
+        kind = "twins" if is_twin(a) else "bundles"
     for folder, given in ((a, args.a), (b, args.b)):
         text = text.replace(str(folder), str(given))
-    print(text or "The bundles are identical.")
+    print(text or f"The {kind} are identical.")
     return int(bool(text))

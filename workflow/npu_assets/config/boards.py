@@ -1,29 +1,28 @@
 """Entries for models other than language models."""
 
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from npu_assets.base.resources import ROOT
 from npu_assets.config.compilers import CompilerRelease
 from npu_assets.config.entry import Entry
-from npu_assets.config.fields import AnyCase, OneOrMore, Settings, Text, UserPath, fault_at
+from npu_assets.config.fields import (
+    AnyCase,
+    MayBeExample,
+    OneOrMore,
+    Settings,
+    Text,
+    UserPath,
+    fault_at,
+)
 from npu_assets.config.validation import Validation
-
-_EXAMPLE = "example:"
-
-
-def _example(path: Path) -> Path:
-    name = str(path).removeprefix(_EXAMPLE)
-    return path if name == str(path) else ROOT / "config" / "examples" / name
 
 
 def _per_channel(value: object) -> object:
     return [value] if isinstance(value, int | float | str) else value
 
 
-DataPath = Annotated[UserPath, AfterValidator(_example)]
+DataPath = Annotated[UserPath, MayBeExample]
 PerChannel = BeforeValidator(_per_channel, json_schema_input_type=float | list[float])
 Size = Annotated[int, Field(ge=1, le=1 << 24)]
 Shapes = dict[Text, Size | tuple[Size, ...]]

@@ -11,6 +11,7 @@ from pydantic_core import PydanticCustomError
 
 from npu_assets.base.errors import BuildError, did_you_mean
 from npu_assets.base.host import under_wsl
+from npu_assets.base.resources import ROOT
 from npu_assets.config.chips import find_chip
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}"
@@ -114,3 +115,12 @@ Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[Text, AfterValidator(_name)]
 ChipName = Annotated[Text, AfterValidator(_chip)]
 UserPath = Annotated[Path, BeforeValidator(_path)]
+
+
+def _example(path: Path) -> Path:
+    name = str(path).removeprefix("example:")
+    return path if name == str(path) else ROOT / "config" / "examples" / name
+
+
+MayBeExample = AfterValidator(_example)
+"""`example:NAME` is a file that ships in config/examples/."""

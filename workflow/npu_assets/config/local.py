@@ -1,18 +1,23 @@
 """`source: local`: quantise and compile a checkpoint on this host."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.config.chips import OLDEST_SHARING_HEXAGON, Chip
 from npu_assets.config.compilers import WITHOUT_BLOCK_SCALES, CompilerRelease
 from npu_assets.config.entry import (
     Checkpoint,
     Contexts,
     LlmEntry,
+    is_hub_id,
     require_two_windows,
 )
 from npu_assets.config.fields import AnyCase, Text, UserPath, fault_at
+from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.config.validation import LlmValidation
 
 _OLDEST_BLOCK_SCALES_HEXAGON = 69
@@ -85,3 +90,18 @@ class LocalEntry(LlmEntry):
                     f" v{OLDEST_SHARING_HEXAGON} or later. Remove weight_sharing or set it false.",
                 )
         return self
+
+
+def base_of(adapter: Path, workdir: Path = Path()) -> tuple[str, str | None]:
+    """The checkpoint that an adapter's folder names, and its revision."""
+    settings = files.read_json(adapter / ADAPTER_CONFIG)
+    named, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+    for folder in (workdir / named, adapter / named) if named else ():
+        if (folder / "config.json").is_file():
+            return str(folder), revision
+    if not is_hub_id(named):
+        raise BuildError(
+            f"{adapter} is an adapter, and its base model '{named}' is not here. Name it as"
+            " `adapter`, and the base as `checkpoint`."
+        )
+    return named, revision

@@ -1,10 +1,10 @@
 """`validation:` settings: which checks gate publishing, and their thresholds."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
-from npu_assets.config.fields import AnyCase, Settings, Text, UserPath
+from npu_assets.config.fields import AnyCase, MayBeExample, Settings, Text, UserPath, fault_at
 
 Evidence = Literal["structure-only", "twin", "emulated-recompile", "emulated", "device"]
 
@@ -42,3 +42,13 @@ class LlmValidation(Validation):
     """Device against twin: the signal-to-noise ratio of each output of each graph."""
     answers: tuple[Answer, ...] = ()
     """Prompts, and what their replies must contain."""
+    tasks: Annotated[UserPath, MayBeExample] | None = None
+    """A .jsonl file of questions and right answers, scored in float, on the twin and on devices."""
+    max_task_drop: float | None = Field(default=None, ge=0, le=1)
+    """The share of `tasks` by which the score may fall short of the float model's."""
+
+    @model_validator(mode="after")
+    def _gates_something(self) -> Self:
+        if self.max_task_drop is not None and not self.tasks:
+            raise fault_at("max_task_drop", "Name a file under `tasks`, or remove max_task_drop.")
+        return self

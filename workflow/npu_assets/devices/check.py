@@ -14,7 +14,7 @@ from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AdbDevice, AnyDevice, HubDevice, KitDevice
 from npu_assets.devices.advice import with_advice
 from npu_assets.devices.agent import AgentTransport
-from npu_assets.devices.job import Job
+from npu_assets.devices.job import Job, with_tasks
 from npu_assets.devices.kit import KitTransport
 from npu_assets.devices.outcome import DeviceResult
 from npu_assets.devices.readiness import LEVEL, readiness
@@ -108,10 +108,13 @@ def check(
     packages: list[str],
     performance_modes: list[str],
     output: Path,
+    tasks: Path | None = None,
     brought_back: Path | None = None,
 ) -> None:
     """`brought_back` is a kit's result, and is there to put its content in the step's key."""
-    job = Job(bundle, recorded, replay, scripts, settings, packages, performance_modes)
+    job = Job(
+        bundle, recorded, replay, scripts, with_tasks(settings, tasks), packages, performance_modes
+    )
     result = DeviceResult(
         device=name,
         transport=device.transport,

@@ -15,6 +15,10 @@ REPLAY_SCRIPT = "check_replay.py"
 LLM_SCRIPTS = {"genai": "check_llm.py", "genie": "check_genie.py"}
 
 
+def with_tasks(settings: dict[str, Any], tasks: Path | None) -> dict[str, Any]:
+    return settings | {"tasks": files.read_json(tasks)["cases"]} if tasks else settings
+
+
 @dataclass(frozen=True)
 class Job:
     bundle: Path

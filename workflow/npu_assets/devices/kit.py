@@ -12,7 +12,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
 from npu_assets.base.tools import run_tool
 from npu_assets.config.devices import KitDevice
-from npu_assets.devices.job import Job
+from npu_assets.devices.job import Job, with_tasks
 from npu_assets.devices.readiness import Facts
 from npu_assets.devices.running import Run
 from npu_assets.devices.transport import Transport
@@ -94,9 +94,12 @@ def write_kit(
     pythons: list[str],
     wheels: list[Path],
     output: Path,
+    tasks: Path | None = None,
 ) -> None:
     """`wheels` has a folder for each of `pythons`."""
-    job = Job(bundle, recorded, replay, scripts, settings, packages, performance_modes)
+    job = Job(
+        bundle, recorded, replay, scripts, with_tasks(settings, tasks), packages, performance_modes
+    )
     by_python = {
         python: {f"wheels/{path.name}": path for path in files.members(folder)}
         for python, folder in zip(pythons, wheels, strict=True)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from npu_assets.base import progress
 from npu_assets.base.errors import DISK_FULL, BuildError
+from npu_assets.bundle.headline import findings, meaning
 from npu_assets.bundle.publish import is_stale
-from npu_assets.bundle.results import MEANING, read_report, write_unbuilt
+from npu_assets.bundle.results import read_report, write_unbuilt
 from npu_assets.flow.keys import Result
 from npu_assets.flow.pins import BUILD, LOGS
 from npu_assets.flow.runner import INTERRUPTED, is_full
@@ -109,8 +110,8 @@ class Run:
         page, made = report_of(name).with_name("report.html"), f"assets/{name}"
         is_out = report.verdict != "failed" and made in self._published()
         where = f" The bundle is {seen_from / made}." if is_out else ""
-        meaning = MEANING[report.verdict]
-        yield f"{name}: verdict {report.verdict}. {meaning} See {seen_from / page}.{where}"
+        said = f"{meaning(report)} {findings(report)}".strip()
+        yield f"{name}: verdict {report.verdict}. {said} See {seen_from / page}.{where}"
 
     def _last_words(self, seen_from: Path) -> Iterator[str]:
         failures = self.terminal.failures

@@ -76,9 +76,13 @@ class Tokenizer:
             return self.encode(self.apply(self.template, Conversation("", messages, ask=ask)))
         return self.opening + self.encode("\n".join(message["content"] for message in messages))
 
+    def text_of(self, example: Example) -> str:
+        """A chat as Jinja renders the original template."""
+        return example.as_text(self.original, special_tokens(self.settings))
+
     def example(self, example: Example, characters: int | None = None) -> list[int]:
-        """The tokens of its first `characters`, with a chat as Jinja renders the original."""
-        text = example.as_text(self.original, special_tokens(self.settings))
+        """The tokens of its first `characters`."""
+        text = self.text_of(example)
         is_marked = self.original and not isinstance(example.content, str)
         return ([] if is_marked else self.opening) + self.encode(text[:characters])
 

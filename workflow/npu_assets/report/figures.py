@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+from npu_assets.bundle.headline import metrics_of, right_of
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check
 
@@ -56,10 +57,6 @@ def number(value: float | None) -> str:
     return f"{value:,.{min(max(digits, 0), 4)}f}"
 
 
-def _metrics(checks: Sequence[Check], level: str, name: str) -> Mapping[str, Any]:
-    return next((c.metrics for c in checks if (c.level, c.name) == (level, name)), {})
-
-
 def where(check: Check) -> str:
     """The device that ran a check, or else its level."""
     return check.name.partition("/")[0] if check.level == "device" else check.level
@@ -87,20 +84,22 @@ def headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
             best = max(rows, key=lambda row: row["tokens_per_s"])
             place = chart.title.removeprefix("Speed ")
             yield number(best["tokens_per_s"]), f"tokens/s {place}, {best['label']}"
+    if tasks := metrics_of(checks, "twin", "tasks"):
+        yield right_of(tasks, "quantized"), f"tasks right; {right_of(tasks, 'float')} in float"
     yield size(sum(record.bytes for record in manifest.files.values())), "bundle size"
-    if total := _metrics(checks, "structure", "memory").get("total_bytes"):
+    if total := metrics_of(checks, "structure", "memory").get("total_bytes"):
         yield size(total), "memory needed, estimated"
-    traffic = _metrics(checks, "structure", "traffic")
+    traffic = metrics_of(checks, "structure", "traffic")
     if bits := traffic.get("bits_per_weight"):
         yield f"{bits:.2f}", "bits a weight in the layers"
     if read := traffic.get("token_read_bytes"):
         yield size(read), "read for each token"
-    measured = _metrics(checks, "emulator", "agreement") if manifest.kind != "llm" else {}
+    measured = metrics_of(checks, "emulator", "agreement") if manifest.kind != "llm" else {}
     if ratios := measured.get("sqnr_db"):
         yield f"{min(db or 0 for db in ratios.values()):.1f} dB", "signal to noise, worst output"
     if measured.get("top1") is not None:
         yield f"{measured['top1']:.1%}", "top-1 agreement"
-    quality = _metrics(checks, "twin", "quality")
+    quality = metrics_of(checks, "twin", "quality")
     if {"kl", "top1", "perplexity", "float_perplexity"} <= quality.keys():
         yield number(quality["kl"]), "mean KL from the float model"
         yield f"{quality['top1']:.1%}", "same best token as in float"
@@ -117,7 +116,7 @@ def footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
     if rest := ranked[shown:]:
         sizes[f"{len(rest)} more"] = sum(record.bytes for _, record in rest)
     yield Chart("Size by file", "On disk.", [Bar(k, [v], size(v)) for k, v in sizes.items()])
-    memory = _metrics(checks, "structure", "memory")
+    memory = metrics_of(checks, "structure", "memory")
     if parts := memory.get("parts"):
         keys = ("bytes", "spill_fill_bytes", "ddr_tensor_bytes")
         amounts = {part["binary"]: [part.get(key) or 0 for key in keys] for part in parts}
@@ -126,7 +125,7 @@ def footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
         bars = [Bar(name, values, size(sum(values))) for name, values in amounts.items()]
         series = ("weights and code", "spill-fill", "tensors")
         yield Chart("Memory by part", "As the binaries declare it.", bars, series)
-    if graphs := _metrics(checks, "structure", "traffic").get("graphs"):
+    if graphs := metrics_of(checks, "structure", "traffic").get("graphs"):
         longest = max(graph["context"] for graph in graphs)
         bars = [
             Bar(

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from npu_assets.base import files
+from npu_assets.bundle.headline import MEANING, findings, meaning
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.ownership import replacing
-from npu_assets.bundle.results import MEANING, Check, Report, read_report, verdict_of
+from npu_assets.bundle.results import Check, Report, read_report, verdict_of
 from npu_assets.report import figures
+from npu_assets.report.html import write_html
 from npu_assets.runtimes.titles import TITLES, runtime_of
 
 _LEVELS = {
@@ -73,7 +73,10 @@ def _runtimes(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
         own = [check for check in own if not check.name.endswith("/replay")]  # no runtime's
         verdict = verdict_of(own)
         telling = (c for c in own if c.status == "failed" or c.evidence == verdict)
-        yield TITLES[name], verdict, next((c.detail for c in telling), MEANING[verdict])
+        otherwise = (
+            "It has not run this bundle." if verdict == "structure-only" else MEANING[verdict]
+        )
+        yield TITLES[name], verdict, next((c.detail for c in telling), otherwise)
     for name, reason in manifest.model.get("without", {}).items():
         yield TITLES[name], "goes without", reason
 
@@ -141,18 +144,9 @@ def _provenance(manifest: Manifest) -> dict[str, list[tuple[str, str]]]:
 
 
 def _write(output: Path, name: str, report: Report, **content: Any) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"size": figures.size, "number": figures.number}
-    page = environment.get_template("page.html.j2").render(
-        name=name, report=report, meaning=MEANING[report.verdict], **content
-    )
-    output.write_text(page, encoding="utf-8", errors="replace")
+    said = {"meaning": meaning(report), "findings": findings(report)}
+    template = Path(__file__).with_name("page.html.j2")
+    write_html(output, template, name=name, report=report, **said, **content)
 
 
 def write_page(
@@ -184,6 +178,7 @@ def write_page(
         pipeline=_pipeline(bundle, manifest),
         speeds=list(figures.speeds(checks)),
         speed_columns=figures.SPEED_COLUMNS,
+        tasks=[check for check in checks if "cases" in check.metrics],
         footprint=list(figures.footprint(manifest, checks)),
         layer_error=figures.layer_error(measured),
         agreement=list(figures.agreement(checks)),

@@ -7,13 +7,15 @@ import numpy as np
 from npu_assets.base import files
 from npu_assets.genai.generation import Model
 from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.model.reference import float_logits
 
 _PROMPT = "What is the capital of France?"
 GENERATED = 2
 
 
-def record(*, twin: Path, output: Path) -> None:
-    """Write `expected.json` (prompt and generated tokens) and `logits.npy` (a row for each)."""
+def record(*, twin: Path, checkpoint: Path, output: Path) -> None:
+    """Write `expected.json` (prompt and generated tokens), and a row for each in `logits.npy`
+    and `float_logits.npy`."""
     model = Model(twin)
     prompt = Tokenizer(twin).ask(_PROMPT)[-min(model.window, model.capacity - GENERATED - 1) :]
     session = model.start()
@@ -26,3 +28,5 @@ def record(*, twin: Path, output: Path) -> None:
     generated = session.tokens[len(prompt) :]
     files.write_json(output / "expected.json", {"prompt": prompt, "generated": generated})
     np.save(output / "logits.npy", np.stack(rows))
+    [ideal] = float_logits(checkpoint, [session.tokens], [range(len(rows))], model.capacity)
+    np.save(output / "float_logits.npy", ideal)

@@ -84,6 +84,7 @@ class Part:
         prompt = self._graphs[0]
         self.window: int = prompt.inputs[0].shape[1]
         self.layers = sum(bool(CACHE.fullmatch(tensor.name)) for tensor in prompt.inputs) // 2
+        self.context = max((t.shape[-1] for t in prompt.inputs if t.name in MASKS), default=0)
 
     def _positional(self, name: str, start: int, count: int, context: int) -> NDArray[Any]:
         if name in MASKS:
@@ -105,8 +106,7 @@ class Part:
                 if CACHE.fullmatch(name):
                     feed[name] = _cache(tensor, stored.get(name.replace("_in", "_out")))
                 elif name in POSITIONAL:
-                    mask = next(inputs[mask] for mask in MASKS if mask in inputs)
-                    real = self._positional(name, start, count, mask.shape[-1])
+                    real = self._positional(name, start, count, self.context)
                     feed[name] = _encoded(real, tensor)
                 else:
                     feed[name] = _encoded(given[start : start + count], tensor)
@@ -189,7 +189,9 @@ def emulate_sample(
     embedding = Part(graphs, checkpoint, 1)
     tokens = np.resize(Tokenizer(tokenizer).ask(_SAMPLE_PROMPT), embedding.window + 1)
     given = embedding.run(tokens)
-    wanted = Part(graphs, checkpoint, _FIRST_LAYERS).run(given)
+    wanted = (first := Part(graphs, checkpoint, _FIRST_LAYERS)).run(given)
+    trace = float_trace(checkpoint, tokens.tolist(), first.context)
+    start, *_, end = (rotate(next(trace)) for _ in range(first.layers + 1))
     try:
         emulate = partial(_emulate, graphs, checkpoint, chip, given)
         got = isolated(emulate, "The emulator", env=ahead(environment))
@@ -199,5 +201,8 @@ def emulate_sample(
         found = _ratios(wanted - given, got - given)
         ratios = {f"{kind} graph {_FIRST_LAYERS}": ratio for kind, ratio in found.items()}
         check = _judge("first_layers", level, ratios, min_sqnr_db, "the twin")
+        own, twins = (min(_ratios(end - start, x - given).values()) for x in (got, wanted))
+        check.metrics |= {"float_sqnr_db": own, "twin_float_sqnr_db": twins}
+        check.detail += f" Against float it is {own:.1f} dB, where the twin's is {twins:.1f}."
     reason = "validation.depth is brief, so the emulator ran only the first part with layers."
     write_checks(output, [check, not_run("agreement", level, reason)])

@@ -39,6 +39,7 @@ class Recipe:
     device_lock = "device"
     """Kits hold the wheels of envs/<device_lock>-<platform>.txt."""
     genie_script: Any = None
+    tasks: Pinned | None = None
     shared = False
     """Whether the binaries are known to share weights before they exist."""
 
@@ -64,6 +65,13 @@ class Recipe:
         """Why each level that does not run is left out."""
         if not self.entry.validation.emulator:
             self.skipped["emulator"] = "validation.emulator is false"
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        if self.tasks and "twin" in self.skipped:
+            reason = self.skipped["twin"].rstrip(".")
+            return self.skipped | {"twin": f"{reason}. So only devices score validation.tasks."}
+        return self.skipped
 
     def __getattr__(self, setting: str) -> Any:
         if setting.startswith("_") or setting == "entry":

@@ -23,7 +23,7 @@ from npu_assets.qnn.sdk import find_utility
 
 
 class LlmRecipe(Recipe):
-    check_scripts = ("check_llm.py", "check_genie.py", "genie_dialog.py")
+    check_scripts = ("check_llm.py", "check_genie.py", "genie_dialog.py", "task_scoring.py")
     packages = (*Recipe.packages, "onnxruntime-genai")
     checkpoint: Pinned | None = None
     """The user's folder, without its README and licences."""
@@ -50,6 +50,9 @@ class LlmRecipe(Recipe):
             "max_kl": self.validation.max_emulator_kl,
             "answers": self.validation.answers,
         }
+        self.tasks = self.validation.tasks and self.pin("validation.tasks", self.validation.tasks)
+        if self.tasks:
+            self.device_settings["max_task_drop"] = self.validation.max_task_drop
 
     def settle(self) -> None:
         _ = self.hub_lora and self.hub_lora.commit
@@ -58,6 +61,10 @@ class LlmRecipe(Recipe):
     @property
     def genie_script(self) -> Pinned:
         return next(script for script in self.scripts if script.path.stem == "genie_dialog")
+
+    @property
+    def scoring_script(self) -> Pinned:
+        return next(script for script in self.scripts if script.path.stem == "task_scoring")
 
     def use_checkpoint(self, checkpoint: str, *, weights: bool = False) -> None:
         if checkpoint.lower().endswith(".gguf"):

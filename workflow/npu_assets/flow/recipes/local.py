@@ -4,10 +4,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.base.resources import PACKAGE
 from npu_assets.config.compilers import environment_for
 from npu_assets.config.entry import is_hub_id
+from npu_assets.config.local import base_of
 from npu_assets.config.model_files import ADAPTER, ADAPTER_CONFIG, SETTINGS, matching, weight_files
 from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED
 from npu_assets.flow.recipes.llm import LlmRecipe
@@ -64,17 +65,11 @@ class LocalRecipe(LlmRecipe):
             self.asked["qairt_version"] = entry.qairt_version
 
     def _base_of(self, adapter: Path) -> str:
-        settings = files.read_json(adapter / ADAPTER_CONFIG)
-        named = str(settings.get("base_model_name_or_path") or "")
-        self.revision = self.entry.revision or settings.get("revision")
-        for folder in (Path(named), adapter / named) if named else ():
-            if (folder / "config.json").is_file():
-                return str(folder)
-        if not is_hub_id(named):
-            raise self.refusal(
-                f"{adapter} is an adapter, and its base model '{named}' is not here. Name it as"
-                " `adapter`, and the base as `checkpoint`."
-            )
+        try:
+            named, revision = base_of(adapter)
+        except BuildError as error:
+            raise self.refusal(str(error)) from None
+        self.revision = self.entry.revision or revision
         return named
 
     def _use_model(self, checkpoint: str, adapter: str | None) -> None:

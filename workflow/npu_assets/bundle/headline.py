@@ -1,0 +1,61 @@
+"""What a report comes to, in a sentence or two of numbers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from npu_assets.bundle.results import Check, Report
+
+MEANING = {
+    "structure-only": "Nothing has run: only a device can confirm the result.",
+    "twin": "The quantised graphs passed on the CPU; no NPU kernel has run.",
+    "emulated-recompile": (
+        "Its graphs, compiled without weight sharing, passed on the emulator, not on a device."
+    ),
+    "emulated": "The shipped bytes passed on the emulator, not on a device.",
+    "device": "The shipped bytes passed on a device.",
+    "failed": "Nothing was published.",
+}
+_AFTER_FIRST_LAYERS = {
+    "structure-only": "Only the first layers have run, on the emulator.",
+    "twin": "The quantised graphs passed on the CPU, and the first layers on the emulator.",
+}
+
+
+def metrics_of(checks: Sequence[Check], level: str, name: str) -> Mapping[str, Any]:
+    return next((c.metrics for c in checks if (c.level, c.name) == (level, name)), {})
+
+
+def meaning(report: Report) -> str:
+    has_begun = metrics_of(report.checks, "emulator", "first_layers")
+    return str((MEANING | (_AFTER_FIRST_LAYERS if has_begun else {}))[report.verdict])
+
+
+def right_of(tasks: Mapping[str, Any], side: str) -> str:
+    return f"{round(tasks[side] * tasks['count'])} of {tasks['count']}"
+
+
+def _findings(checks: Sequence[Check]) -> Iterator[str]:
+    if (quality := metrics_of(checks, "twin", "quality")).get("kl") is not None:
+        yield f"Against float: KL {quality['kl']:.4f}, top-1 agreement {quality['top1']:.1%}."
+    for check in (c for c in checks if c.name.rpartition("/")[2] == "tasks" and c.metrics):
+        tasks, device = check.metrics, check.name.rpartition("/")[0]
+        ideal = f", and {right_of(tasks, 'float')} in float" if "float" in tasks else ""
+        yield f"Tasks{device and f' on {device}'}: {right_of(tasks, 'quantized')} right{ideal}."
+    whole = metrics_of(checks, "emulator", "agreement")
+    if (whole := whole or metrics_of(checks, "emulator", "genie_agreement")).get("float_kl"):
+        yield (
+            f"On one prompt the emulator is KL {whole['float_kl']:.4f} from float, and the twin"
+            f" {whole['twin_float_kl']:.4f}."
+        )
+    if (first := metrics_of(checks, "emulator", "first_layers")).get("float_sqnr_db"):
+        yield (
+            f"In the first layers the emulator is {first['float_sqnr_db']:.1f} dB from float, and"
+            f" the twin {first['twin_float_sqnr_db']:.1f} dB."
+        )
+    if ratios := [db for db in whole.get("sqnr_db", {}).values() if db is not None]:
+        same = f", top-1 agreement {whole['top1']:.1%}" if whole.get("top1") is not None else ""
+        yield f"The worst output's signal-to-noise ratio is {min(ratios):.1f} dB{same}."
+
+
+def findings(report: Report) -> str:
+    return " ".join(_findings(report.checks))

@@ -1,0 +1,51 @@
+"""Show built entries side by side, here and as one page."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from npu_assets.base.tables import aligned
+from npu_assets.bundle.ownership import replacing
+from npu_assets.config.load import load_config
+from npu_assets.flow.launch import add_configfile_option
+
+_MOST_SHOWN = 10
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="+", metavar="NAME", help="entries that have been built")
+    parser.add_argument("--json", action="store_true", help="print a list of objects")
+    page = Path("reports/compare.html")
+    parser.add_argument("--page", type=Path, default=page, help=f"where to write it ({page})")
+    add_configfile_option(parser)
+
+
+def _bundles(typed: str, configfiles: list[Path]) -> list[str]:
+    """An entry with several chips stands for all of its bundles."""
+    name = typed.removeprefix("assets/").rstrip("/")
+    if Path("reports", name, "validation.json").is_file():
+        return [name]
+    return [variant.name for variant in load_config(configfiles).select(name)]
+
+
+def run(args: argparse.Namespace) -> int:
+    from npu_assets.report.comparison import differing, read_build, table, write_comparison
+
+    names = dict.fromkeys(name for typed in args.names for name in _bundles(typed, args.configfile))
+    builds = [read_build(name) for name in names]
+    with replacing(args.page) as draft:
+        write_comparison(builds, draft)
+    if args.json:
+        print(json.dumps([asdict(build) for build in builds], indent=2))
+        return 0
+    print(aligned([["", *names], *table(builds)]))
+    for row, answers in (tasks := differing(builds))[:_MOST_SHOWN]:
+        print(f"\nLine {row['line']}: {row['prompt'][:200]!r} expects {row['expected']!r}")
+        marked = (
+            [f"  {n}", "right" if ok else "wrong", repr(text[:100])] for n, text, ok in answers
+        )
+        print(aligned(list(marked), left=3))
+    more = f"{len(tasks)} answers differ. " if tasks[_MOST_SHOWN:] else ""
+    print(f"\n{more}See {args.page}.")
+    return 0

@@ -1,0 +1,54 @@
+"""Estimate the size, memory, build time and speed of language models, from config.json alone."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from npu_assets.base.tables import aligned
+from npu_assets.config.load import load_config
+from npu_assets.flow.launch import add_configfile_option
+
+_COLUMNS = {
+    "bundle_mb": "Bundle, MB",
+    "memory_mb": "Device memory, MB",
+    "build_minutes": "Build, min",
+    "host_memory_mb": "Host memory, MB",
+    "disk_mb": "Disk, MB",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="+", metavar="NAME", help="entries of the config")
+    parser.add_argument("--json", action="store_true", help="print a list of objects")
+    add_configfile_option(parser)
+
+
+def _speed_rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
+    for each in found:
+        for row in each["speed"]:
+            rate, first = (
+                "{:.{digits}f} ({:.{digits}f} to {:.{digits}f})".format(
+                    row[key], *row[f"{key}_range"], digits=digits
+                )
+                for key, digits in (("tokens_per_s", 1), ("first_window_ms", 0))
+            )
+            yield [each["name"], str(row["context"]), rate, first]
+
+
+def run(args: argparse.Namespace) -> int:
+    from npu_assets.report.estimates import estimates
+
+    found = [asdict(each) for each in estimates(load_config(args.configfile), args.names)]
+    if args.json:
+        print(json.dumps(found, indent=2))
+        return 0
+    sizes = ([each["name"], *(f"{each[key]:,.0f}" for key in _COLUMNS)] for each in found)
+    print(aligned([["Estimates", *_COLUMNS.values()], *sizes]))
+    if rows := list(_speed_rows(found)):
+        print("\nSpeed is an estimate for Qualcomm's runtime, from its published figures.")
+        print(aligned([["", "Context", "Tokens/s (range)", "First token, ms (range)"], *rows]))
+    if without := [each["name"] for each in found if not each["speed"]]:
+        print(f"\nNo published speed covers the chip, size and context of {', '.join(without)}.")
+    return 0

@@ -1,0 +1,140 @@
+"""Built entries side by side, from their reports and manifests."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.bundle.headline import metrics_of
+from npu_assets.bundle.manifest import MANIFEST, read_manifest
+from npu_assets.bundle.results import read_report
+from npu_assets.report import figures
+from npu_assets.report.html import write_html
+
+_MARGIN = 0.08  # of the plot's span, around its points
+
+
+@dataclass
+class Build:
+    """What is not known of it is None. A bundle that failed its checks has no size."""
+
+    name: str
+    verdict: str
+    chip: str | None = None
+    precision: str | None = None
+    context: int | None = None
+    bundle_mb: float | None = None
+    memory_mb: float | None = None
+    bits: float | None = None
+    kl: float | None = None
+    top1: float | None = None
+    sqnr_db: float | None = None
+    """For a board model: its worst output on the emulator."""
+    task_score: float | None = None
+    float_task_score: float | None = None
+    tokens_per_s: float | None = None
+    """The best that a device measured."""
+    estimated_tokens_per_s: float | None = None
+    """For Qualcomm's runtime, at the longest context."""
+    tasks: list[dict[str, Any]] = field(default_factory=list)
+
+
+def read_build(name: str) -> Build:
+    path, bundle = Path("reports", name, "validation.json"), Path("assets", name)
+    if not path.is_file():
+        raise BuildError(f"{name} has no report here. Build it first: snakemake --cores 4 {bundle}")
+    report = read_report(path)
+    checks, build = report.checks, Build(name, report.verdict)
+    if (bundle / MANIFEST).is_file() and files.sha256(bundle / MANIFEST) == report.manifest_sha256:
+        manifest = read_manifest(bundle)
+        build.chip, build.precision = manifest.chip.name, manifest.settings.get("precision")
+        build.context = manifest.model.get("context_length")
+        build.bundle_mb = round(sum(record.bytes for record in manifest.files.values()) / 1e6, 2)
+    if total := metrics_of(checks, "structure", "memory").get("total_bytes"):
+        build.memory_mb = round(total / 1e6, 2)
+    build.bits = metrics_of(checks, "structure", "traffic").get("bits_per_weight")
+    quality, tasks = (metrics_of(checks, "twin", check) for check in ("quality", "tasks"))
+    build.kl, build.top1 = quality.get("kl"), quality.get("top1")
+    ratios = metrics_of(checks, "emulator", "agreement").get("sqnr_db", {}).values()
+    build.sqnr_db = min((db for db in ratios if db is not None), default=None)
+    tasks = tasks or next((check.metrics for check in checks if "cases" in check.metrics), {})
+    build.task_score, build.float_task_score = tasks.get("quantized"), tasks.get("float")
+    build.tasks = tasks.get("cases", [])
+    rates = (row.get("tokens_per_s") for *_, rows in figures.speeds(checks) for row in rows)
+    build.tokens_per_s = max(filter(None, rates), default=None)
+    for row in report.estimated_speed:
+        build.estimated_tokens_per_s = row["tokens_per_s"]
+    return build
+
+
+_ROWS = {
+    "Verdict": ("verdict", "{}"),
+    "Chip": ("chip", "{}"),
+    "Precision": ("precision", "{}"),
+    "Context": ("context", "{}"),
+    "Size, MB": ("bundle_mb", "{:,.1f}"),
+    "Memory, MB": ("memory_mb", "{:,.1f}"),
+    "Bits a weight": ("bits", "{:.2f}"),
+    "KL from float": ("kl", "{:.4f}"),
+    "Top-1 agreement": ("top1", "{:.1%}"),
+    "Signal to noise, dB": ("sqnr_db", "{:.1f}"),
+    "Task score": ("task_score", "{:.0%}"),
+    "Task score in float": ("float_task_score", "{:.0%}"),
+    "Tokens/s, measured": ("tokens_per_s", "{:.1f}"),
+    "Tokens/s, estimate for Qualcomm's runtime": ("estimated_tokens_per_s", "{:.1f}"),
+}
+
+
+def table(builds: Sequence[Build]) -> Iterator[list[str]]:
+    """A row for each measure that any of them has, and one for speed in any case."""
+    for title, (key, form) in _ROWS.items():
+        values = [getattr(build, key) for build in builds]
+        if any(value is not None for value in values) or key == "tokens_per_s":
+            yield [title, *("-" if value is None else form.format(value) for value in values)]
+
+
+def differing(builds: Sequence[Build]) -> list[tuple[dict[str, Any], list[tuple[str, str, bool]]]]:
+    """Each task that they answer differently, with who said what. First those judged unalike."""
+    asked: dict[object, list[tuple[str, dict[str, Any]]]] = {}
+    for build in builds:
+        for row in build.tasks:
+            key = row["line"], row["prompt"], row["expected"]
+            asked.setdefault(key, []).append((build.name, row))
+    found = [
+        (rows[0][1], [(name, row["quantized"], row["quantized_right"]) for name, row in rows])
+        for rows in asked.values()
+        if len({row["quantized"] for _, row in rows}) > 1
+    ]
+    return sorted(found, key=lambda task: len({is_right for *_, is_right in task[1]}) == 1)
+
+
+def _plot(builds: Sequence[Build], key: str, title: str, form: str) -> dict[str, Any] | None:
+    """Both axes start at zero. Places are in percent."""
+    points = [
+        (number, size, value)
+        for number, build in enumerate(builds, 1)
+        if (size := build.bundle_mb) and (value := getattr(build, key)) is not None
+    ]
+    if not points:
+        return None
+    wide, high = (max(max(axis), 1e-9) * (1 + _MARGIN) for axis in [*zip(*points, strict=True)][1:])
+    high = 1 if key == "task_score" else high
+    return {
+        "title": title,
+        "points": [(n, round(100 * x / wide, 1), round(100 * y / high, 1)) for n, x, y in points],
+        "across": [figures.size(wide * 1e6 * share) if share else "0" for share in (0, 0.5, 1)],
+        "up": [form.format(high * share) for share in (1, 0.5, 0)],
+    }
+
+
+def write_comparison(builds: Sequence[Build], output: Path) -> None:
+    plots = (
+        _plot(builds, "kl", "KL from float against size. Lower is better.", "{:.3f}"),
+        _plot(builds, "task_score", "Task score against size. Higher is better.", "{:.0%}"),
+        _plot(builds, "sqnr_db", "Signal to noise against size. Higher is better.", "{:.0f} dB"),
+    )
+    content = {"rows": list(table(builds)), "plots": [plot for plot in plots if plot]}
+    template = Path(__file__).with_name("comparison.html.j2")
+    write_html(output, template, builds=builds, differing=differing(builds), **content)

@@ -1,0 +1,118 @@
+"""The size of a bundle and the cost of its build, by rates that were fitted to real builds.
+
+benchmarks/estimates.py holds them against the three sizes of SmolLM2.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, get_args
+
+from npu_assets.config.entry import RuntimeName
+from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
+from npu_assets.config.local import LocalEntry
+from npu_assets.llm.graphs.split import group_layers
+from npu_assets.report.shape import Shape
+
+# A graph's program, in bytes: for each layer, each weight, and each score of attention.
+_LAYER_PROGRAM, _WEIGHT_PROGRAM, _SCORE_PROGRAM = 50e3, 0.012, 0.02
+_TOKENIZER_BYTES_A_TOKEN, _METADATA_BYTES_A_LAYER = 50, 5000
+_EXPORT_SECONDS = 2.5 * 3600  # Qualcomm says 2 to 3 hours
+_PROBE_STEPS, _PROBE_SECONDS = 300_000, 0.02
+_MOST_USEFUL_CORES = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    shape: Shape
+    contexts: Sequence[int]
+    window: int
+    shared: bool
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.shape.layer_bytes + self.shape.head_bytes + self.shape.head_weights
+
+    @property
+    def binary_bytes(self) -> float:
+        shape, graphs = self.shape, 2 * len(self.contexts)
+        multiplied = shape.layer_weights + shape.head_weights
+        each = _LAYER_PROGRAM * shape.decoder.layers + _WEIGHT_PROGRAM * multiplied
+        scores = shape.decoder.layers * shape.decoder.heads * sum(self.contexts) * self.window
+        programs = graphs * each + _SCORE_PROGRAM * scores
+        return programs + self.weight_bytes * (1 if self.shared else graphs)
+
+    @property
+    def bundle_bytes(self) -> float:
+        decoder = self.shape.decoder
+        described = _METADATA_BYTES_A_LAYER * decoder.layers * 2 * len(self.contexts)
+        rope = 4 * decoder.head_size * self.contexts[-1]
+        return self.binary_bytes + described + rope + _TOKENIZER_BYTES_A_TOKEN * decoder.vocab_size
+
+    @property
+    def memory_bytes(self) -> float:
+        """GenAI holds one cache for the prompt graphs, and one for the token graphs."""
+        return self.binary_bytes + self.shape.cache_bytes(2 * self.contexts[-1] - self.window - 1)
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory_bytes: float
+    disk_bytes: float
+
+
+@cache
+def _slowness() -> float:
+    """How much longer this host takes over plain arithmetic than the one that the rates are for."""
+
+    def seconds() -> float:
+        start = time.process_time()
+        sum(step * step % 7 for step in range(_PROBE_STEPS))
+        return time.process_time() - start
+
+    return min(seconds() for _ in range(5)) / _PROBE_SECONDS
+
+
+def _cpu_seconds(plan: Plan, entry: LocalEntry, largest_part: float) -> float:
+    shape, checks = plan.shape, entry.validation
+    layers, millions = shape.decoder.layers, (shape.layer_weights + shape.head_weights) / 1e6
+    is_full = checks.depth == "full"
+    quantising = (
+        millions * entry.calibration_tokens / 4096 * (1.7 if entry.precision == "w4a16" else 0.4)
+    )
+    compiling = 2 * len(plan.contexts) * (0.6 * layers + 0.12 * millions)
+    twin = checks.twin * millions * (0.5 if is_full else 0.25)
+    runtimes = len(entry.runtimes or get_args(RuntimeName))
+    emulated = millions * runtimes * 1.0 if is_full else largest_part / 1e6 * 0.7
+    emulated += compiling * (is_full and plan.shared)
+    return 60 + quantising + compiling + twin + checks.emulator * emulated
+
+
+def local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
+    shape, checks = plan.shape, entry.validation
+    most = max(stop - start for start, stop in group_layers(shape.decoder, entry.layers_per_part))
+    part = max(most * shape.decoder.layer_weights, shape.head_weights)
+    busy = 1 + 0.7 * (min(cores, _MOST_USEFUL_CORES) - 1)
+    seconds = _cpu_seconds(plan, entry, part) * _slowness() / busy
+    compiling = 7e8 + 6 * part * len(plan.contexts) ** 0.6
+    checking = 1e9 + 2.3 * plan.weight_bytes * checks.twin
+    checkpoint = 2 * (
+        shape.layer_weights + shape.head_weights * (2 - shape.decoder.tied_embeddings)
+    )
+    codes = shape.layer_weights + 2 * shape.head_weights
+    copies = len(plan.contexts) + checks.twin
+    copies += 2 * len(plan.contexts) * (checks.emulator and checks.depth == "full" and plan.shared)
+    disk = checkpoint + codes + 1.1 * copies * plan.weight_bytes + 2 * plan.bundle_bytes
+    return Cost(seconds, max(compiling, checking), disk)
+
+
+def hub_build(plan: Plan, entry: HubExportEntry | HubPrebuiltEntry) -> Cost:
+    """An export's figures are Qualcomm's own. Published binaries are only unpacked and checked."""
+    known, disk = entry.known, 3 * plan.bundle_bytes
+    if isinstance(entry, HubExportEntry) and not entry.hub_jobs:
+        floats = 4 * (plan.shape.layer_weights + 2 * plan.shape.head_weights)
+        memory = known.memory_gb * 1e9 if known and known.memory_gb else 6 * floats
+        disk += (known.cache_gb + known.scratch_gb) * 1e9 if known else 4 * floats
+        return Cost(_EXPORT_SECONDS, memory, disk)
+    return Cost((30 + plan.bundle_bytes / 5e7) * _slowness(), 1e9, disk)

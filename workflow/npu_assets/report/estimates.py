@@ -1,0 +1,106 @@
+"""What an entry's build would give and take, from its model's config.json alone."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from npu_assets.base.errors import BuildError
+from npu_assets.config.entry import Entry, is_hub_id
+from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
+from npu_assets.config.local import LocalEntry, base_of
+from npu_assets.config.model_files import ADAPTER_CONFIG
+from npu_assets.config.settings import Config, Variant
+from npu_assets.llm.graphs.split import plan_parts
+from npu_assets.llm.model.architecture import Decoder, read_decoder
+from npu_assets.report import costs
+from npu_assets.report.shape import Shape
+from npu_assets.report.speed import estimated_speed
+
+_PUBLISHED_WINDOW, _PUBLISHED_CONTEXT = 128, 4096
+
+Estimable = LocalEntry | HubExportEntry | HubPrebuiltEntry
+
+
+@dataclass(frozen=True)
+class Estimate:
+    name: str
+    bundle_mb: float
+    memory_mb: float
+    """On the device: weights, programs and cache."""
+    build_minutes: float
+    """On this host, with validation and without downloads."""
+    host_memory_mb: float
+    disk_mb: float
+    """The checkpoint, the work under build/ and the bundle."""
+    speed: list[dict[str, Any]]
+    """An estimate for Qualcomm's runtime, for each context that its published figures cover:
+    `context`, `tokens_per_s` and `first_window_ms`, and a `…_range` for the last two."""
+
+
+def _decoder(entry: Estimable, workdir: Path) -> Decoder:
+    from npu_assets.fetch.huggingface import download
+
+    known = None if isinstance(entry, LocalEntry) else entry.known
+    named, revision = entry.checkpoint or (known.checkpoint if known else ""), entry.revision
+    if not named:
+        raise BuildError("the model's shape is unknown. Set `checkpoint`.")
+    if (
+        not (workdir / named / "config.json").exists()
+        and (workdir / named / ADAPTER_CONFIG).exists()
+    ):
+        named, own = base_of(workdir / named, workdir)
+        revision = revision or own
+    if (workdir / named).exists() or not is_hub_id(named):
+        return read_decoder(workdir / named)
+    config = download(named, revision, "config.json")
+    try:
+        return read_decoder(config.parent)
+    except BuildError as error:
+        raise BuildError(str(error).replace(str(config), named)) from error
+
+
+def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
+    entry, chip = variant.entry, variant.chip
+    if not isinstance(entry, Estimable):
+        raise BuildError(
+            f"`source: {entry.source}` has no estimate. It is for language models whose source is"
+            " local, hub_export or hub_prebuilt."
+        )
+    decoder, asked = _decoder(entry, workdir), entry.context_length or _PUBLISHED_CONTEXT
+    contexts = asked if isinstance(asked, tuple) else (asked,)
+    contexts = contexts if "genie" in (entry.runtimes or ["genie"]) else contexts[-1:]
+    window = getattr(entry, "prompt_window", _PUBLISHED_WINDOW)
+    if isinstance(entry, LocalEntry):
+        plan_parts(
+            decoder, entry.precision, contexts[-1], window, entry.layers_per_part, entry.bits
+        )
+        shape = Shape.of(decoder, vars(entry) | {"block_scales": entry.has_block_scales(chip)})
+        plan = costs.Plan(shape, contexts, window, entry.shares_weights(chip))
+        build = costs.local_build(plan, entry, cores)
+    else:
+        plan = costs.Plan(Shape.of(decoder, vars(entry)), contexts, window, shared=True)
+        build = costs.hub_build(plan, entry)
+    return Estimate(
+        name=variant.name,
+        bundle_mb=round(plan.bundle_bytes / 1e6, 1),
+        memory_mb=round(plan.memory_bytes / 1e6, 1),
+        build_minutes=round(build.seconds / 60, 1),
+        host_memory_mb=round(build.memory_bytes / 1e6),
+        disk_mb=round(build.disk_bytes / 1e6),
+        speed=estimated_speed(plan.shape, chip.name, contexts),
+    )
+
+
+def estimates(
+    config: Config, names: Sequence[str], workdir: Path = Path(), cores: int | None = None
+) -> list[Estimate]:
+    """One for each chip of each entry."""
+    found = []
+    for variant in {v.name: v for name in names for v in config.select(name)}.values():
+        try:
+            found.append(_estimate(variant, workdir, cores or len(os.sched_getaffinity(0))))
+        except BuildError as error:
+            raise BuildError(f"{variant.entry_name}: {error}") from None
+    return found

@@ -1,0 +1,42 @@
+"""The sizes that follow from a model's config.json and an entry's settings, with no weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from npu_assets.llm.model.architecture import Decoder
+from npu_assets.llm.model.families import PROJECTIONS
+from npu_assets.llm.quantize.widths import Width, allocate, stored_bits
+
+
+@dataclass(frozen=True)
+class Shape:
+    decoder: Decoder
+    layer_bytes: float
+    """The weights and scales of all layers."""
+    head_bytes: float
+
+    @classmethod
+    def of(cls, decoder: Decoder, settings: Mapping[str, Any]) -> Self:
+        """`settings` are as in a manifest. AI Hub's have no `block_scales`: all is 4 bits a row."""
+        blocks = settings.get("block_scales", False)
+        is_wide = settings["precision"] == "w8a16"
+        widths = [dict.fromkeys(PROJECTIONS, Width(8 if is_wide else 4, False))] * decoder.layers
+        if "block_scales" in settings and not is_wide:
+            even = [dict.fromkeys(PROJECTIONS, 1.0)] * decoder.layers
+            widths = allocate(even, decoder, blocks, settings.get("bits"))
+        layers = sum(stored_bits(decoder.shapes[n], *w) for each in widths for n, w in each.items())
+        head = (decoder.vocab_size, decoder.hidden_size), settings.get("head_bits", 8), blocks
+        return cls(decoder, layers / 8, stored_bits(*head) / 8)
+
+    @property
+    def layer_weights(self) -> int:
+        return self.decoder.layers * self.decoder.layer_weights
+
+    @property
+    def head_weights(self) -> int:
+        """The embedding has as many."""
+        return self.decoder.vocab_size * self.decoder.hidden_size
+
+    def cache_bytes(self, context: int) -> int:
+        return 2 * self.decoder.layers * self.decoder.kv_heads * self.decoder.head_size * context

@@ -1,0 +1,134 @@
+"""The user's tasks: posing them as tokens, then the float model's answers, then the twin's."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.base.progress import track
+from npu_assets.base.scripts import load_script
+from npu_assets.bundle.results import Check, write_checks
+from npu_assets.genai.generation import Logits, Model
+from npu_assets.genai.token_ids import read_token_ids
+from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.chat_template import Conversation
+from npu_assets.llm.examples import Example
+from npu_assets.llm.model.reference import float_logits, greedy
+from npu_assets.llm.tasks import Task, read_tasks
+
+Case = dict[str, Any]
+"""scripts/task_scoring.py describes it."""
+
+_BATCH_TOKENS = 2048  # each keeps its cache, or a row of logits, while its batch runs
+_CHARACTERS_A_TOKEN = 16
+
+
+def _posed(tokenizer: Tokenizer, place: str, task: Task, context: int | None) -> Case:
+    asked = Example(place, Conversation(place, task.chat, task.tools))
+    text = tokenizer.text_of(asked)
+    opening = [] if tokenizer.original else tokenizer.opening
+    tokens = tokenizer.encode(text[: context and context * _CHARACTERS_A_TOKEN])
+
+    def continued(choice: str) -> list[int]:
+        """As it is split after the prompt. With no template, a space comes between them."""
+        spaced = choice if tokenizer.original or text[-1:].isspace() else f" {choice.lstrip()}"
+        whole = tokenizer.encode(text + spaced)
+        is_apart = whole[: len(tokens)] == tokens and whole[len(tokens) :]
+        return whole[len(tokens) :] if is_apart else tokenizer.encode(spaced)
+
+    case: Case = {"line": int(place.rpartition(":")[2]), "prompt": task.chat[-1]["content"] or ""}
+    case |= task.model_dump(include={"contains", "equals", "choices"}, exclude_none=True)
+    if task.choices:
+        case |= {"answer": task.answer, "choice_tokens": list(map(continued, task.choices))}
+    needed = len(opening + tokens) + max(map(len, case.get("choice_tokens", [[0]])))
+    if context and needed >= context:
+        raise BuildError(
+            f"{place}: line {case['line']} does not fit in the context of {context} tokens."
+            " Shorten it, or raise context_length."
+        )
+    room = context - len(opening + tokens) if context else task.max_tokens
+    return case | {"tokens": opening + tokens, "max_tokens": min(task.max_tokens, room)}
+
+
+def pose(*, tasks: Path, tokenizer: Path, context_length: int | None, output: Path) -> None:
+    encoder = Tokenizer(tokenizer)
+    cases = [_posed(encoder, *task, context_length) for task in read_tasks(tasks).items()]
+    files.write_json(output, {"format_version": 1, "cases": cases})
+
+
+def _batches(cases: Sequence[Case]) -> Iterator[list[Case]]:
+    batch: list[Case] = []
+    size = 0
+    for case in cases:
+        own = len(case["tokens"]) * len(case.get("choices", [0])) + case["max_tokens"]
+        if batch and size + own > _BATCH_TOKENS:
+            yield batch
+            batch, size = [], 0
+        batch.append(case)
+        size += own
+    yield from [batch] if batch else []
+
+
+def _choose_in_float(checkpoint: Path, cases: list[Case], context: int) -> None:
+    asked = list(
+        {(tuple(c["tokens"]), tuple(t[:-1])): 0 for c in cases for t in c["choice_tokens"]}
+    )
+    rows = [range(len(prompt) - 1, len(prompt + more)) for prompt, more in asked]
+    logits = float_logits(checkpoint, [prompt + more for prompt, more in asked], rows, context)
+    found = dict(zip(asked, logits, strict=True))
+    for case in cases:
+        case["float"] = load_script("task_scoring").likeliest(
+            case, lambda prompt, more: found[tuple(prompt), more]
+        )
+
+
+def answer_in_float(
+    *,
+    posed: Path,
+    checkpoint: Path,
+    tokenizer: Path,
+    context_length: int,
+    output: Path,
+) -> None:
+    """Write `posed` again, with the float model's answers."""
+    document, encoder = files.read_json(posed), Tokenizer(tokenizer)
+    written = [case for case in document["cases"] if "choices" not in case]
+    written.sort(key=lambda case: case["max_tokens"])
+    for batch in track(list(_batches(written)), "Answering in float"):
+        prompts, longest = [case["tokens"] for case in batch], batch[-1]["max_tokens"]
+        replies = greedy(
+            checkpoint, prompts, longest, read_token_ids(tokenizer).eos, context_length
+        )
+        for case, reply in zip(batch, replies, strict=True):
+            case["float"] = encoder.decode(reply[: case["max_tokens"]])
+    for batch in _batches([case for case in document["cases"] if "choices" in case]):
+        _choose_in_float(checkpoint, batch, context_length)
+    files.write_json(output, document)
+
+
+def _rows(model: Model, prompt: Sequence[int], more: Sequence[int]) -> Logits:
+    session = model.start()
+    session.append(prompt)
+    rows = [session.logits()]
+    for token in more:
+        session.force(token)
+        rows.append(session.logits())
+    return np.stack(rows)
+
+
+def check(*, tasks: Path, twin: Path, max_task_drop: float | None, output: Path) -> None:
+    """`tasks` holds the float model's answers."""
+    scoring, model, tokenizer = load_script("task_scoring"), Model(twin), Tokenizer(twin)
+    cases, answers = files.read_json(tasks)["cases"], []
+    for case in track(cases, "Answering with the twin"):
+        if "choices" in case:
+            answers.append(scoring.likeliest(case, partial(_rows, model)))
+        else:
+            (session := model.start()).append(case["tokens"])
+            answers.append(tokenizer.decode(list(session.generate(case["max_tokens"]))))
+    found = scoring.scored(cases, answers, max_task_drop)
+    write_checks(output, [Check(**found | {"level": "twin", "evidence": None})])
