@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -50,7 +51,7 @@ def test_qualcomms_own_build_gets_its_published_speed(estimate):
 def test_fewer_bits_and_a_shorter_context_are_smaller_and_faster(estimate):
     ladder = [{"precision": "w8a16"}, {}, {"bits": 4.3}, {"bits": 4.3, "head_bits": 4}]
     found = [estimate(**entry, context_length=[512, 4096]) for entry in ladder]
-    for larger, smaller in zip(found, found[1:], strict=False):
+    for larger, smaller in pairwise(found):
         assert larger.memory_mb > larger.bundle_mb > smaller.bundle_mb
         assert larger.speed[0]["tokens_per_s"] < smaller.speed[0]["tokens_per_s"]
     short, long = found[0].speed
