@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
@@ -11,8 +10,8 @@ import numpy as np
 
 import q4_0
 from local_large import Row
-from main_build import configure
-from measure import Cost, measure, snakemake
+from main_build import configure, first_build
+from measure import measure, snakemake
 from npu_assets.base import files
 from npu_assets.genai import twin as twin_step
 from npu_assets.genai.generation import Model
@@ -82,17 +81,14 @@ def _plain_twin(folder: Path, checkpoint: Path, twin: Path) -> Path:
 
 
 def rows(size: str, folder: Path, wikitext: Path) -> Iterator[Row]:
-    """Only the largest is compiled and published. Its cost is kept, for a run that reuses it."""
-    name, twin, record = f"SmolLM2 {size}", folder / "twins" / _ENTRY, folder / "cost.json"
+    """Only the largest is compiled and published."""
+    folder = folder.with_name(_ENTRY) if size == "1.7B" else folder  # as estimates.py names it
+    folder.mkdir(exist_ok=True)
+    name, twin = f"SmolLM2 {size}", folder / "twins" / _ENTRY
     other = {"checkpoint": f"HuggingFaceTB/SmolLM2-{size}-Instruct", "revision": None, **_SMALL}
     configure(folder, {} if size == "1.7B" else {_ENTRY: other})
     if size == "1.7B":
-        if not record.exists():
-            files.remove(folder / "build")
-            measure(snakemake(f"assets/{_ENTRY}", "--until", "fetch"), folder)
-            cost = measure(snakemake(f"assets/{_ENTRY}", cores=2), folder)
-            files.write_json(record, asdict(cost))
-        cost = Cost(**files.read_json(record))
+        cost = first_build(_ENTRY, folder)
         took = f"{cost.cpu_seconds / 60:.0f} CPU min, {cost.total_mb / 1e3:.1f} GB"
         yield f"{name} to a published bundle", took, "Qualcomm's recipes: 1 to 2.5 h on a GPU"
     measure(snakemake(f"twins/{_ENTRY}", cores=2), folder)

@@ -4,12 +4,14 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from measure import REPOSITORY, Cost, measure, print_table, snakemake
+from npu_assets.base import files
 from npu_assets.base.files import sha256
 
 NAME = "smollm2_135m"
@@ -25,6 +27,15 @@ def configure(folder: Path, models: dict[str, Any]) -> None:
 
 def best_of_three(command: list[str | Path], folder: Path) -> Cost:
     return min((measure(command, folder) for _ in range(3)), key=lambda cost: cost.seconds)
+
+
+def first_build(name: str, folder: Path) -> Cost:
+    """A shipped entry on two cores, after its downloads. The folder keeps the cost, for reuse."""
+    if not (record := folder / "cost.json").exists():
+        files.remove(folder / "build")
+        measure(snakemake(f"assets/{name}", "--until", "fetch"), folder)
+        files.write_json(record, asdict(measure(snakemake(f"assets/{name}", cores=2), folder)))
+    return Cost(**files.read_json(record))
 
 
 def costs(folder: Path) -> dict[str, Cost]:
