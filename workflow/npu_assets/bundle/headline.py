@@ -30,6 +30,11 @@ def meaning(report: Report) -> str:
     return str((MEANING | (_AFTER_FIRST_LAYERS if has_begun else {}))[report.verdict])
 
 
+def task_checks(checks: Sequence[Check]) -> list[Check]:
+    """Those that scored the user's tasks: the twin's, then each device's."""
+    return [c for c in checks if c.name.rpartition("/")[2] == "tasks" and c.metrics]
+
+
 def right_of(tasks: Mapping[str, Any], side: str) -> str:
     return f"{round(tasks[side] * tasks['count'])} of {tasks['count']}"
 
@@ -37,7 +42,7 @@ def right_of(tasks: Mapping[str, Any], side: str) -> str:
 def _findings(checks: Sequence[Check]) -> Iterator[str]:
     if (quality := metrics_of(checks, "twin", "quality")).get("kl") is not None:
         yield f"Against float: KL {quality['kl']:.4f}, top-1 agreement {quality['top1']:.1%}."
-    for check in (c for c in checks if c.name.rpartition("/")[2] == "tasks" and c.metrics):
+    for check in task_checks(checks):
         tasks, device = check.metrics, check.name.rpartition("/")[0]
         ideal = f", and {right_of(tasks, 'float')} in float" if "float" in tasks else ""
         yield f"Tasks{device and f' on {device}'}: {right_of(tasks, 'quantized')} right{ideal}."

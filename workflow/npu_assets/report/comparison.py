@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.headline import metrics_of
+from npu_assets.bundle.headline import metrics_of, task_checks
 from npu_assets.bundle.manifest import MANIFEST, read_manifest
 from npu_assets.bundle.results import read_report
 from npu_assets.report import figures
@@ -55,11 +55,11 @@ def read_build(name: str) -> Build:
     if total := metrics_of(checks, "structure", "memory").get("total_bytes"):
         build.memory_mb = round(total / 1e6, 2)
     build.bits = metrics_of(checks, "structure", "traffic").get("bits_per_weight")
-    quality, tasks = (metrics_of(checks, "twin", check) for check in ("quality", "tasks"))
+    quality = metrics_of(checks, "twin", "quality")
     build.kl, build.top1 = quality.get("kl"), quality.get("top1")
     ratios = metrics_of(checks, "emulator", "agreement").get("sqnr_db", {}).values()
     build.sqnr_db = min((db for db in ratios if db is not None), default=None)
-    tasks = tasks or next((check.metrics for check in checks if "cases" in check.metrics), {})
+    tasks = next((check.metrics for check in task_checks(checks)), {})
     build.task_score, build.float_task_score = tasks.get("quantized"), tasks.get("float")
     build.tasks = tasks.get("cases", [])
     rates = (row.get("tokens_per_s") for *_, rows in figures.speeds(checks) for row in rows)

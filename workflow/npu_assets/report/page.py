@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_assets.base import files
-from npu_assets.bundle.headline import MEANING, findings, meaning
+from npu_assets.bundle.headline import MEANING, findings, meaning, task_checks
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.ownership import replacing
 from npu_assets.bundle.results import Check, Report, read_report, verdict_of
@@ -178,7 +178,7 @@ def write_page(
         pipeline=_pipeline(bundle, manifest),
         speeds=list(figures.speeds(checks)),
         speed_columns=figures.SPEED_COLUMNS,
-        tasks=[check for check in checks if "cases" in check.metrics],
+        tasks=task_checks(checks),
         footprint=list(figures.footprint(manifest, checks)),
         layer_error=figures.layer_error(measured),
         agreement=list(figures.agreement(checks)),
