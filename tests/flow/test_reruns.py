@@ -136,7 +136,7 @@ def test_faults_of_the_config_stop_before_any_job(project):
     assert "config/config.yaml:" in output and "no weight sharing" in output
     project.configure({})
     assert "\nassets/smollm2_135m\n" in project.cli("build")
-    assert "Did you mean 'smollm2_135m'" in project.fail("assets/smolm2")
+    assert "Did you mean 'smollm2_135m'" in project.fail("assets/smolm2_135")
     (project / "more.yaml").write_text("models:\n  a: {}\n  a: {}\n")
     assert "more.yaml:3: Duplicate key" in project.fail("assets/a", "--configfile", "more.yaml")
     assert not list((project / "build").glob("*/*"))

@@ -101,12 +101,12 @@ def change_tensor(graph, name, change):
 
 
 def scale_weights(case, graph, matrix, factor):
-    def change(model):
+    def change(inner):
         """Under a new name, since a part's two graphs share what has the same."""
         name = f"{matrix}_0_scale"
-        change_tensor(model, name, lambda scales: scales * np.float32(factor))
-        next(t for t in model.graph.initializer if t.name == name).name = "planted"
-        next(node for node in model.graph.node if name in node.input).input[1] = "planted"
+        change_tensor(inner, name, lambda scales: scales * np.float32(factor))
+        next(t for t in inner.initializer if t.name == name).name = "planted"
+        next(node for node in inner.node if name in node.input).input[1] = "planted"
 
     edit(case.graphs / f"{graph}.onnx", change)
     case.write_twin()
