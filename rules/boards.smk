@@ -5,6 +5,10 @@ PREPARED = "{model}-{precision}-{key}"
 BOARD = "{model}-{precision}-{chip}-{key}"
 
 
+def prepared_onnx(entry):
+    return rules.search_precision if entry.is_searched else rules.prepare_onnx
+
+
 def compiled_onnx(entry):
     by_compiler = {"hub": rules.compile_on_hub, "qairt": rules.qairt_context}
     return by_compiler.get(entry.compiler, rules.compile_onnx)
@@ -25,16 +29,45 @@ rule prepare_onnx:
     resources:
         mem_mb=memory(800, folder=6),
     params:
-        settings("folder file shapes precision per_channel quantized_io calibrating"),
+        settings(
+            "folder source=onnx_source precision per_channel quantized_io calibrating "
+            "allow_cpu_fallback"
+        ),
     shell:
         STEP + "boards.onnx.prepare:prepare {params:q} --folder {input.folder:q} "
         "--masks-like {input.masks_like:q}"
 
 
+rule search_precision:
+    """Find the operators that need more than 8 bits."""
+    input:
+        folder=need(fetched),
+        prepared=need(rules.prepare_onnx),
+        recorded=need(lambda entry: rules.record_onnx),
+        environment=need(environment),
+    output:
+        directory(f"build/search_precision/{BOARD}"),
+    log:
+        f"logs/search_precision/{BOARD}.log",
+    benchmark:
+        f"logs/search_precision/{BOARD}.tsv"
+    resources:
+        mem_mb=memory(1200, folder=14),
+    params:
+        settings(
+            "folder source=onnx_source per_channel quantized_io calibrating chip "
+            "allow_cpu_fallback emulator +scripts"
+        ),
+    shell:
+        STEP + "boards.onnx.search:search {params:q} --folder {input.folder:q} "
+        "--prepared {input.prepared:q} --recorded {input.recorded:q} "
+        "--environment {input.environment:q}"
+
+
 rule compile_onnx:
     """Compile the model for the NPU."""
     input:
-        prepared=need(rules.prepare_onnx),
+        prepared=need(prepared_onnx),
         environment=need(environment),
     output:
         directory(f"build/compile_onnx/{BOARD}"),
@@ -54,7 +87,7 @@ rule compile_onnx:
 rule compile_on_hub:
     """Compile and link the model on AI Hub."""
     input:
-        prepared=need(rules.prepare_onnx),
+        prepared=need(prepared_onnx),
     output:
         directory(f"build/compile_on_hub/{BOARD}"),
     log:
@@ -71,7 +104,7 @@ rule compile_on_hub:
 rule assemble_onnx:
     """Wrap the binary, and assemble the ONNX bundle."""
     input:
-        prepared=need(rules.prepare_onnx),
+        prepared=need(prepared_onnx),
         compiled=need(compiled_onnx),
         environment=need(environment),
         checkpoint=need(fetched),
@@ -100,7 +133,7 @@ rule record_onnx:
     resources:
         mem_mb=memory(800, folder=6),
     params:
-        settings("shapes folder file precision evaluating gates"),
+        settings("folder source=onnx_source precision evaluating gates"),
     shell:
         STEP + "boards.onnx.record:record {params:q} --folder {input.folder:q}"
 

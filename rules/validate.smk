@@ -164,6 +164,7 @@ rule check_board:
         bundle=need(bundle, of="trial"),
         recorded=need(recorded),
         environment=need(environment),
+        folder=need(fetched),
     output:
         f"build/check_board/{BOARD}.json",
     log:
@@ -171,12 +172,13 @@ rule check_board:
     benchmark:
         f"logs/check_board/{BOARD}.tsv"
     resources:
-        mem_mb=memory(800, bundle=4),
+        mem_mb=memory(800, bundle=4, folder=8),
     params:
-        settings("scripts settings=emulator_settings"),
+        settings("scripts folder explaining settings=emulator_settings"),
     shell:
         STEP + "boards.emulate:check {params:q} --bundle {input.bundle:q} "
-        "--recorded {input.recorded:q} --environment {input.environment:q}"
+        "--recorded {input.recorded:q} --environment {input.environment:q} "
+        "--folder {input.folder:q}"
 
 
 rule estimate_speed:

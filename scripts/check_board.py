@@ -14,18 +14,18 @@ import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import device_support as support
 import numpy as np
-from board_scores import Array, Json, Score, real, stored
+from board_scores import WHOLE, Array, Json, Recorded, Run, Score
 from device_support import Check, Job, judged, not_run
 
-Run = Callable[[Sequence[Array]], Sequence[Array]]
-
-_WHOLE = "model"
+_FAULTS_SHOWN = 4
+_ADVICE = "Try a higher precision or more varied calibration data."
+_RANDOM_ADVICE = "A trained model may answer noise with nearly zero. Set validation.data."
 _EXAMPLE_DB = 40.0
 _WARM_UPS, _MIN_RUNS, _MAX_RUNS, _TIMED_SECONDS = 2, 5, 200, 2.0
 _LABELS = {
@@ -71,9 +71,10 @@ class Board:
     def __init__(self, job: Job, scratch: Path) -> None:
         if not job.recorded:
             raise ValueError("Name the folder of recorded results with --recorded.")
-        self.job, self._recorded, self._scratch = job, job.recorded, scratch
+        self.job, self._scratch = job, scratch
         self.manifest = json.loads((job.bundle / "manifest.json").read_bytes())
-        self.recording = json.loads((job.recorded / "recording.json").read_bytes())
+        self.recorded = Recorded(job.recorded)
+        self.recording = self.recorded.about
         self.is_onnx: bool = self.manifest["kind"] == "onnx"
         self._may_fall_back: bool = self.manifest["settings"]["allow_cpu_fallback"]
         self.example_outputs: Sequence[Array] | None = None
@@ -83,11 +84,6 @@ class Board:
     def model(self, route: str) -> Json:
         found: Json = self.manifest["model"]["compiled" if route == "compiled" else "portable"]
         return found
-
-    def sample(self, model: Json, data: str, number: int) -> tuple[list[Array], list[Array]]:
-        with np.load(self._recorded / f"{data}_{number}.npz") as arrays:
-            inputs = [stored(arrays[f"in_{n}"], t) for n, t in enumerate(model["inputs"])]
-            return inputs, [arrays[f"out_{n}"] for n in range(len(model["outputs"]))]
 
     def session(self, route: str, model: Json, mode: str, *, profile: bool = False) -> Any:
         import onnxruntime
@@ -101,10 +97,12 @@ class Board:
             if route == "portable":
                 settings["soc_model"] = str(self.manifest["chip"]["soc_model"])
                 settings["offload_graph_io_quantization"] = "0"
-                is_float = self.manifest["settings"]["precision"] == "fp16"
+                raised = self.manifest["model"].get("raised", ())
+                is_float = "fp16" in (self.manifest["settings"]["precision"], *raised)
                 settings |= {"enable_htp_fp16_precision": "1"} if is_float else {}
             options = support.qnn_session_options(self.job, settings)
-        if route == "portable" and not self._may_fall_back:
+        has_casts = "cast_ends" in self.manifest["model"]
+        if route == "portable" and not (self._may_fall_back or has_casts):
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         options.log_severity_level, options.enable_profiling = 3, profile
         options.profile_file_prefix = str(self._scratch / "profile")
@@ -112,7 +110,7 @@ class Board:
             return onnxruntime.InferenceSession(source, options, enable_fallback=False)
         # The wrapper names its binary by a bare name, which is looked up beside this path.
         options.add_session_config_entry("ep.context_file_path", str(source))
-        wrapper = (self._recorded / model["file"]).read_bytes()
+        wrapper = (self.recorded.folder / model["file"]).read_bytes()
         return onnxruntime.InferenceSession(wrapper, options, enable_fallback=False)
 
     def delegate(self, route: str, mode: str) -> tuple[str, dict[str, str]]:
@@ -167,50 +165,31 @@ class Board:
             return self.interpreter(route, mode)
         return _runner(self.session(route, self.model(route), mode), self.model(route))
 
-    def score(
-        self, run: Run, model: Json, data: str = _WHOLE, first: Sequence[Array] = ()
-    ) -> tuple[Score, Sequence[Array]]:
-        """`first` and the second result are the real outputs for the first sample."""
-        score = Score([tensor["name"] for tensor in model["outputs"]])
-        for number in range(self.recording["samples"]):
-            inputs, wanted = self.sample(model, data, number)
-            got = first
-            if number or not first:
-                got = [real(*pair) for pair in zip(run(inputs), model["outputs"], strict=True)]
-            at = self.recording["mask_input"] if data == _WHOLE else None
-            score.add(wanted, got, None if at is None else real(inputs[at], model["inputs"][at]))
-            first = first or got
-        return score, first
-
-    def verdict(self, name: str, route: str, score: Score, data: str = _WHOLE) -> Check:
-        gates, reference = self.recording["gates"], self.recording["reference"]
-        if data != _WHOLE:
-            gates, reference = {"min_sqnr_db": gates["min_sqnr_db"]}, "the plain model"
-        low, findings, metrics = score.judge(gates)
+    def verdict(self, name: str, route: str, score: Score, data: str = WHOLE) -> Check:
+        reference = self.recording["reference"] if data == WHOLE else "the plain model"
+        low, findings, metrics = score.judge()
         against = f"against {reference}, on {self.recording['samples']} {self.recording['origin']}"
-        faults = [f"Too far off: {', '.join(low)}, {against}."] if low else []
-        if faults and self.recording["origin"].startswith("random"):
-            faults.append("A trained model may answer noise with nearly zero. Set validation.data.")
-        elif faults and self.is_onnx and route == "compiled":
+        faults = [f"Too far off: {', '.join(low[:_FAULTS_SHOWN])}, {against}."] if low else []
+        if faults and self.is_onnx and route == "compiled":
             with contextlib.suppress(Exception):  # only advice; the fault stands without it
-                faults.append(self._blame())
-        elif faults:
-            faults.append("Try a higher precision or more varied calibration data.")
+                metrics["lost_by"], said = self._blame()
+                faults.append(said)
+        if faults and not (self.job.settings.get("is_explained") and "lost_by" in metrics):
+            is_random = self.recording["origin"].startswith("random")
+            faults.append(_RANDOM_ADVICE if is_random else _ADVICE)
         success = f"{_LABELS[route]}: {findings}, {against}.{self.placement}"
         return judged(name, faults, success, metrics=metrics, evidence=route in _ON_NPU)
 
-    def _blame(self) -> str:
-        score = self.score(self.open("cpu", ""), self.model("cpu"))[0]
-        low, findings, _ = score.judge(self.recording["gates"])
-        remedy = "so the NPU loses it. Try `per_channel: false` or another precision."
-        if low:
-            remedy = "so quantising loses it. Calibrate on more varied data, or use more bits."
-        return f"On the CPU, {self.model('cpu')['file']} has {findings}, {remedy}"
+    def _blame(self) -> tuple[str, str]:
+        low, findings, _ = self.recorded.score(self.open("cpu", ""), self.model("cpu"))[0].judge()
+        loser = "quantising" if low else "the NPU"
+        said = f"On the CPU, {self.model('cpu')['file']} has {low[0] if low else findings}"
+        return loser, f"{said}, so {loser} loses it."
 
     def run_example(self, route: str, mode: str) -> list[Array]:
         """What example.py makes of the first sample."""
         model, given = self.model(route), self._scratch / "inputs.npz"
-        inputs = self.sample(model, _WHOLE, 0)[0]
+        inputs = self.recorded.sample(model, WHOLE, 0)[0]
         with zipfile.ZipFile(given, "w") as archive:  # numpy.savez refuses some names
             for tensor, array in zip(model["inputs"], inputs, strict=True):
                 with archive.open(f"{tensor['name']}.npy", "w") as file:
@@ -228,10 +207,11 @@ class Board:
             return judged("example", [], "example.py ran the first of those samples.")
         if self.is_onnx and self.job.emulator and _SHARED in self.manifest["settings"]["runtime"]:
             return not_run("example", "It uses the shared-memory allocator, which needs an NPU.")
-        score = Score([tensor["name"] for tensor in self.model(route)["outputs"]])
+        names = [tensor["name"] for tensor in self.model(route)["outputs"]]
+        score = Score(names, {"min_sqnr_db": _EXAMPLE_DB})
         try:
             score.add(wanted, self.run_example(route, mode))
-            faults = score.judge({"min_sqnr_db": _EXAMPLE_DB})[0]
+            faults = score.judge()[0]
         except Exception as error:  # the runtimes' exceptions share no narrower base
             faults = [str(error).strip()]
         faults = [f"example.py does not give the same results: {fault}." for fault in faults]
@@ -240,14 +220,14 @@ class Board:
     def score_with_example(self, run: Run, model: Json) -> tuple[Score, Sequence[Array]]:
         """An emulated sample takes seconds, so example.py's run counts as one, if all passes."""
         with contextlib.suppress(Exception):  # the runs below and in `example` will name the fault
-            score, first = self.score(run, model, first=self.run_example("compiled", ""))
-            if not score.judge(self.recording["gates"])[0]:
+            score, first = self.recorded.score(run, model, first=self.run_example("compiled", ""))
+            if not score.judge()[0]:
                 self.example_outputs = first
                 return score, first
-        return self.score(run, model)
+        return self.recorded.score(run, model)
 
     def time(self, route: str, mode: str) -> dict[str, Any]:
-        inputs, started = self.sample(self.model(route), _WHOLE, 0)[0], time.perf_counter()
+        inputs, started = self.recorded.sample(self.model(route), WHOLE, 0)[0], time.perf_counter()
         run = self.open(route, mode)
         marks = [time.perf_counter()]
         while len(marks) <= _WARM_UPS + _MIN_RUNS or (
@@ -272,7 +252,7 @@ def _runner(session: Any, model: Json) -> Run:
 
 def _on_provider(board: Board, route: str, mode: str) -> tuple[list[Check], Sequence[Array]]:
     """Wrappers hold CPU nodes too, so only a profile shows that the NPU did the work."""
-    parts = board.recording["partitions"] or [{"wrapper": board.model(route), "data": _WHOLE}]
+    parts = board.recording["partitions"] or [{"wrapper": board.model(route), "data": WHOLE}]
     found = []
     for part in parts:
         model, data = part["wrapper"], part["data"]
@@ -280,9 +260,9 @@ def _on_provider(board: Board, route: str, mode: str) -> tuple[list[Check], Sequ
         if board.is_onnx and route == "compiled" and board.recording["samples"] > 1:
             score, first = board.score_with_example(_runner(session, model), model)
         else:
-            score, first = board.score(_runner(session, model), model, data)
+            score, first = board.recorded.score(_runner(session, model), model, data)
         events = json.loads(Path(session.end_profiling()).read_bytes())
-        name = data if data != _WHOLE else "agreement" if route == "compiled" else route
+        name = data if data != WHOLE else "agreement" if route == "compiled" else route
         if any(event.get("args", {}).get("provider") == support.PROVIDER for event in events):
             found.append(board.verdict(name, route, score, data))
         else:
@@ -304,7 +284,7 @@ def checks(job: Job) -> Iterator[Check]:
                 if route in ("compiled", "portable"):
                     found, first = _on_provider(board, route, mode)
                 else:
-                    score, first = board.score(board.open(route, mode), board.model(route))
+                    score, first = board.recorded.score(board.open(route, mode), board.model(route))
                     found = [board.verdict(route, route, score)]
             except Exception as error:  # as above; one route's fault should not hide the others
                 reason = f"{_LABELS[route]}: {str(error).strip() or type(error).__name__}"

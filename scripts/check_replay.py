@@ -53,6 +53,7 @@ def replay(recorded: Path, run: Callable[[Case, Tensors], Tensors]) -> Check:
             ratio, tensor = min(
                 (_score(arrays[f"out{i}"], got.get(t["name"]), t["zero_point"], by_row), t["name"])
                 for i, t in enumerate(graph["outputs"])
+                if t["name"] not in case.get("ignored", ())
             )
         worst[case["name"]] = ratio
         if ratio < limit:

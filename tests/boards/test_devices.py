@@ -3,7 +3,6 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from npu_assets.base.scripts import SCRIPTS, load_script
@@ -131,21 +130,6 @@ def test_a_wrong_binary_or_a_wrong_example_fails_on_the_emulator(boards, bench, 
     write_cnn(bench / "net.onnx", seed=1)
     shutil.copy(bench.step(CNN, "compile_onnx") / "model.bin", bundle)
     assert "so the NPU loses it" in failures(bundle)["agreement"]
-
-
-def test_scores_are_what_their_definitions_say():
-    def judge(wanted, got, mask=None, **gates):
-        score = load_script("board_scores").Score(["y"])
-        score.add([np.array(wanted, float)], [np.array(got, float)], mask)
-        return score.judge({"min_sqnr_db": 1, **gates})
-
-    faults, _, metrics = judge([[3, 4], [5, 0]], [[4, 3], [5, 0]], min_top1=0.6, min_cosine=0.9)
-    assert metrics["sqnr_db"]["y"] == pytest.approx(10 * np.log10(50 / 2))
-    assert (metrics["cosine"], metrics["top1"]) == (pytest.approx(0.96), 0.5)
-    assert faults == ["top-1 agreement 0.50 (min_top1 is 0.6)"]
-    assert judge([[3, 4], [5, 0]], [[4, 3], [5, 0]], np.array([0, 1]))[2]["cosine"] == 1
-    for useless in ([np.nan, 1], [np.inf, 1], [0, 0]):
-        assert len(judge([1, 1], useless, min_cosine=0.9)[0]) == 2
 
 
 def test_operators_left_outside_a_delegate_are_found():

@@ -7,8 +7,6 @@ import pytest
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.onnx.model_file import cpu_session
-from npu_assets.boards.recording import Gates
-from npu_assets.qnn.metadata import Tensor
 from npu_assets.validate.structure_level import structure_checks
 from support.board_rig import CNN, IMAGE, manifest_of, normal, write_attention, write_cnn
 from support.projects import hashes
@@ -147,22 +145,6 @@ def test_a_manifest_that_misdescribes_the_models_fails(boards, tmp_path, change,
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     (failed,) = (check for check in structure_checks(bundle) if check.status == "failed")
     assert fault in failed.detail
-
-
-@pytest.mark.parametrize(
-    ("name", "row", "min_top1"),
-    [
-        ("Logits", [3, -1], 0.75),
-        ("output", [0.2, 0.8], 0.75),
-        ("output", range(1000), 0.75),
-        ("embedding", [0.6, 0.8], None),
-    ],
-)
-def test_only_classifiers_are_held_to_top1_by_default(tmp_path, name, row, min_top1):
-    np.savez(tmp_path / "model_0.npz", out_0=[row])
-    outputs = [Tensor(name=name, dtype="float32", shape=(1, len(row)))]
-    assert Gates().completed("w8a8", outputs, tmp_path).min_top1 == min_top1
-    assert Gates(min_top1=0).completed("w8a8", outputs, tmp_path).min_top1 is None
 
 
 def test_odd_names_an_unused_input_and_a_scalar_output_survive(bench):

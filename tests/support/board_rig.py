@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.litert import packages
@@ -149,6 +150,36 @@ class Bench(Project):
     def fault(self, entry, **top_level):
         self.configure({"net": entry}, **top_level)
         return self.fail("assets/net", brief=True).partition("\nerror: ")[2]
+
+
+_RUN_EXAMPLE = """
+import runpy, sys, numpy
+sys.argv = sys.argv[1:]
+numpy.savez(sys.argv[1], *runpy.run_path(sys.argv[0])["outputs"])
+"""
+
+
+def run_example(bundle, *inputs):
+    """What the bundle's example.py gets from the emulator."""
+    tensors = manifest_of(bundle)["model"]["compiled"]["inputs"]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "arrays.npz")
+        np.savez(path, **{t["name"]: array for t, array in zip(tensors, inputs, strict=True)})
+        command = [sys.executable, "-B", "-c", _RUN_EXAMPLE, bundle / "example.py", path]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        return list(np.load(path).values())
+
+
+def cpu_result(path, x):
+    """By ONNX's own evaluator, for a model with one input and one output."""
+    reference = ReferenceEvaluator(str(path))
+    return reference.run(None, {reference.input_names[0]: x})[0]
+
+
+def nearness(right, found):
+    """In dB, against the spread of `right`."""
+    right, found = np.asarray(right, float), np.asarray(found, float)
+    return 10 * np.log10(right.var() / (np.square(found - right).mean() + 1e-20))
 
 
 def manifest_of(bundle):

@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxruntime_qnn.build_and_package_info import qnn_version
 
+from npu_assets.boards.onnx.blame import Explaining, explain
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.results import not_run, write_checks
 from npu_assets.devices.running import run_here
@@ -33,6 +34,8 @@ def check(
     environment: Path | None,
     settings: dict[str, Any],
     scripts: list[Path],
+    folder: Path,
+    explaining: Explaining | None = None,
     output: Path,
 ) -> None:
     manifest = read_manifest(bundle)
@@ -42,4 +45,9 @@ def check(
     if environment and manifest.kind == "litert":
         settings = {**settings, "litert_folder": str(site_of(environment))}
     env = ahead(environment) if manifest.kind == "onnx" else {}  # the compiler's own release
-    write_checks(output, run_here(scripts[0], bundle, recorded, settings, output.parent, env=env))
+    settings = {**settings, "is_explained": bool(explaining)}
+    checks = list(run_here(scripts[0], bundle, recorded, settings, output.parent, env=env))
+    for each in checks:
+        if explaining and "lost_by" in each.metrics:
+            explain(each, explaining, folder, bundle, recorded, environment, output.parent)
+    write_checks(output, checks)

@@ -45,6 +45,10 @@ class Offload(BaseModel):
         return f"{count}{total} operators ({kinds})"
 
 
+def _absent_if_empty() -> Any:
+    return Field(default_factory=dict, exclude_if=lambda value: not value)
+
+
 class Contents(BaseModel):
     """The `model` block of the manifest of an ONNX or LiteRT bundle."""
 
@@ -52,6 +56,12 @@ class Contents(BaseModel):
     """The model that any runtime can load."""
     compiled: Interface
     offload: Offload
+    raised: dict[str, dict[str, str]] = _absent_if_empty()
+    """For each precision above the base one, the operators that have it: their types by name."""
+    operators: dict[str, int] = _absent_if_empty()
+    """Where some are raised: how many operators have each precision."""
+    cast_ends: dict[str, str] = _absent_if_empty()
+    """The types of the inputs and outputs that the CPU converts from or to float32."""
 
 
 class Prepared(BaseModel):
@@ -59,6 +69,9 @@ class Prepared(BaseModel):
 
     precision: str
     model: Interface
+    raised: dict[str, dict[str, str]] = _absent_if_empty()
+    operators: dict[str, int] = _absent_if_empty()
+    cast_ends: dict[str, str] = _absent_if_empty()
 
 
 def read_prepared(folder: Path) -> Prepared:

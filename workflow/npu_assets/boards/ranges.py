@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, Field, FiniteFloat
 
@@ -13,10 +14,11 @@ from npu_assets.boards.interface import Array
 
 RANGES = "ranges.json"
 Range = tuple[float, float]
+Level = Literal["w8a8", "w8a16", "fp16", "cpu"]
 
 # By precision: how far a range is stretched, and the significant bits that it is rounded to.
 # Sixteen bits lose nothing that matters to headroom, and clipping an unseen outlier ruins a result.
-_WIDENING = {"w8a8": (1.0, 6), "w8a16": (1.5, 3)}
+_WIDENING = {"w8a8": (1.0, 6), "auto": (1.0, 6), "w8a16": (1.5, 3)}
 # Keeps the grid's steps away from round numbers such as 1 and 6, where activations saturate.
 _SLACK = 0.9993
 
@@ -29,6 +31,8 @@ class Calibration(BaseModel):
     ranges: dict[str, tuple[FiniteFloat, FiniteFloat]]
     mask_floor: float | None = Field(default=None, lt=0, allow_inf_nan=False)
     """What an attention mask adds to a hidden position."""
+    raised: dict[str, Level] = Field(default_factory=dict, exclude_if=lambda names: not names)
+    """The operators that have more than the base precision."""
 
 
 def widened(low: float, high: float, precision: str) -> Range:

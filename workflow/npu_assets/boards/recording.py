@@ -1,10 +1,9 @@
 """A folder of samples with the reference's results, which scripts/check_board.py reads."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -12,7 +11,8 @@ from pydantic import BaseModel, Field
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
-from npu_assets.boards.interface import AS_IS, Array, Interface, described, to_real
+from npu_assets.boards.gates import RANDOM, Gates
+from npu_assets.boards.interface import Array, Interface, to_real
 from npu_assets.boards.samples import Sample, Samples, held_out, random_samples
 from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor
@@ -21,50 +21,7 @@ RECORDING = "recording.json"
 WHOLE = "model"
 """The name of the data for the whole model, as against that for one partition."""
 
-_MIN_SQNR_DB = {"w8a8": 15.0, "w8a16": 20.0, "fp16": 30.0, AS_IS: 20.0}
-_MIN_TOP1 = 0.75
-_CLASSIFIER = re.compile("logit|prob|class|softmax|predict", re.IGNORECASE)
-
-
-def _is_classifier(outputs: Sequence[Tensor], folder: Path) -> bool:
-    """An embedding has the same shape, so a name, ImageNet's size or a sum of one must tell."""
-    first = outputs[0]
-    if len(outputs) > 1 or len(first.shape) != 2 or first.shape[1] < 2:
-        return False
-    with np.load(folder / f"{WHOLE}_0.npz") as arrays:
-        rows = arrays["out_0"]
-    are_shares = (rows >= 0).all() and np.allclose(rows.sum(axis=1), 1, atol=0.05)
-    return bool(_CLASSIFIER.search(first.name) or first.shape[1] in (1000, 1001) or are_shares)
-
-
-class Gates(BaseModel):
-    min_sqnr_db: float | None = None
-    min_cosine: float | None = None
-    min_top1: float | None = None
-    padding_mask: str | None = None
-
-    def mask_index(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int | None:
-        if self.padding_mask is None:
-            return None
-        for number, mask in enumerate(inputs):
-            fits = any(out.shape[:-1][: len(mask.shape)] == mask.shape for out in outputs)
-            if mask.name == self.padding_mask and fits:
-                return number
-        raise BuildError(
-            f"validation.padding_mask names '{self.padding_mask}', which is no input with the"
-            f" leading axes of an output. The model takes {described(inputs)} and gives"
-            f" {described(outputs)}. Correct or remove it."
-        )
-
-    def completed(self, precision: str, outputs: Sequence[Tensor], folder: Path) -> "Gates":
-        """With defaults for what the entry leaves open. `folder` holds the recorded samples."""
-        top1 = _MIN_TOP1 if _is_classifier(outputs, folder) else None
-        return Gates(
-            min_sqnr_db=self.min_sqnr_db or _MIN_SQNR_DB[precision],
-            min_cosine=self.min_cosine,
-            min_top1=top1 if self.min_top1 is None else self.min_top1 or None,
-            padding_mask=self.padding_mask,
-        )
+_TIE_STEPS, _TIE_STEP_DB = 16, 2
 
 
 class Partition(BaseModel):
@@ -78,7 +35,10 @@ class Partition(BaseModel):
 
 
 class Recording(BaseModel):
-    """`<data>_<sample>.npz` holds real values as in_0, in_1, ..., out_0, ..."""
+    """`<data>_<sample>.npz` holds real values as in_0, in_1, ..., out_0, ...
+
+    `ties_<sample>.npz` has a stack of other values for each output that near ties change.
+    """
 
     format_version: int = 1
     samples: int
@@ -106,7 +66,7 @@ class Evaluating(NamedTuple):
     def samples(self, inputs: Sequence[Tensor]) -> tuple[Iterator[Sample], str]:
         """The samples to judge a model on, and what to call them."""
         if not (path := self.data or self.calibration):
-            return random_samples(inputs, self.limit), "random samples"
+            return random_samples(inputs, self.limit), RANDOM
         samples = Samples(path, inputs, self.preprocessing)
         if self.data:
             return islice(samples, self.limit), "samples of validation.data"
@@ -136,3 +96,27 @@ def save_sample(
             )
         real[key] = to_real(array, tensor)
     np.savez(folder / f"{data}_{number}.npz", allow_pickle=False, **real)
+
+
+def jitters(scores: Sequence[Array], least_db: float) -> Iterator[list[Array]]:
+    """Noise for each array, from the most that the limit allows downwards, and each way."""
+    generator = np.random.default_rng(0)
+    spreads = [float(np.std(v[np.isfinite(v)], dtype=float)) if v.size else 0 for v in scores]
+    for step in range(_TIE_STEPS):
+        share = 10 ** (-(least_db + step * _TIE_STEP_DB) / 20)
+        noise = [
+            np.asarray(generator.normal(0, share * spread, values.shape), values.dtype)
+            for values, spread in zip(scores, spreads, strict=True)
+        ]
+        yield noise
+        yield [np.asarray(-values) for values in noise]
+
+
+def save_ties(
+    folder: Path, number: int, outputs: Sequence[Array], stacks: Mapping[int, Array]
+) -> None:
+    changed: dict[str, Any] = {
+        f"out_{n}": stack for n, stack in stacks.items() if (stack != outputs[n]).any()
+    }
+    if changed:
+        np.savez_compressed(folder / f"ties_{number}.npz", **changed)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from npu_assets.boards.gates import tied_outputs
 from npu_assets.boards.interface import BINARY, Array, contents_of, counterpart, to_stored
 from npu_assets.boards.recording import WHOLE, Partition, Recording, read_recording
 from npu_assets.bundle.manifest import read_manifest
@@ -46,10 +47,22 @@ def _cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]
         path = _strongest(paths, keys)
         inputs = _stored(path, "in", part.wrapper.inputs, graph.inputs)
         outputs = _stored(path, "out", part.wrapper.outputs, graph.outputs)
-        yield Case(part.data, part.binary, graph, inputs, outputs)
+        ignored = []
+        if part.data == WHOLE:
+            tied, limits = tied_outputs(recorded), recording.gates.outputs
+            ignored = [
+                found.name
+                for n, (tensor, own) in enumerate(zip(part.wrapper.outputs, limits, strict=True))
+                if f"out_{n}" in tied or "min_sqnr_db" not in own
+                if (found := counterpart(tensor, graph.outputs))
+            ]
+        ignored = ignored if len(ignored) < len(graph.outputs) else []
+        yield Case(part.data, part.binary, graph, inputs, outputs, ignored)
 
 
 def write(*, bundle: Path, recorded: Path, output: Path) -> None:
     recording = read_recording(recorded)
     assert recording.gates.min_sqnr_db
-    write_recording(output, _cases(bundle, recorded, recording), recording.gates.min_sqnr_db)
+    own = [limits["min_sqnr_db"] for limits in recording.gates.outputs if "min_sqnr_db" in limits]
+    least = min(own, default=recording.gates.min_sqnr_db)
+    write_recording(output, _cases(bundle, recorded, recording), least)

@@ -9,6 +9,7 @@ from onnx import helper
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import BINARY, Contents, Interface, contents_of
 from npu_assets.boards.litert import tflite
+from npu_assets.boards.onnx.graphs import is_ours
 from npu_assets.bundle.manifest import MANIFEST, Manifest
 from npu_assets.bundle.results import Check, judged
 from npu_assets.config.model_files import external_names
@@ -94,7 +95,7 @@ def onnx_checks(
     yield judged("models", LEVEL, faults, "Both models load, and have the listed tensors.")
     if not faults:
         nodes = onnx.load(bundle / contents.compiled.file, load_external_data=False).graph.node
-        kinds = [node.op_type for node in nodes]
+        kinds = [n.op_type for n in nodes if not (n.op_type == "Cast" and is_ours(n))]
         glue = () if contents.offload.cpu_operators else ("QuantizeLinear", "DequantizeLinear")
         on_cpu = bool(set(kinds) - {"EPContext", *glue})
         yield _offload_check(manifest, contents, kinds.count("EPContext"), on_cpu)

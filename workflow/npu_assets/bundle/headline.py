@@ -58,8 +58,10 @@ def _findings(checks: Sequence[Check]) -> Iterator[str]:
             f" the twin {first['twin_float_sqnr_db']:.1f} dB."
         )
     if ratios := [db for db in whole.get("sqnr_db", {}).values() if db is not None]:
-        same = f", top-1 agreement {whole['top1']:.1%}" if whole.get("top1") is not None else ""
+        same = f", top-1 agreement {whole['top1']:.1%}" if whole.get("min_top1") else ""
         yield f"The worst output's signal-to-noise ratio is {min(ratios):.1f} dB{same}."
+    if equal := whole.get("equal"):
+        yield f"Of the worst output's labels, {min(equal.values()):.1%} are equal or near ties."
 
 
 def findings(report: Report) -> str:

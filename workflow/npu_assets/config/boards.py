@@ -46,6 +46,27 @@ class Preprocessing(Settings):
     """Needed only where the input's shape fits both."""
 
 
+class OutputLimits(Settings):
+    """An output is held to those that are given, and to no others."""
+
+    min_sqnr_db: PositiveFloat | None = None
+    min_slice_sqnr_db: PositiveFloat | None = None
+    min_cosine: float | None = Field(default=None, gt=0, le=1)
+    min_top1: float | None = Field(default=None, gt=0, le=1)
+    min_equal: float | None = Field(default=None, gt=0, le=1)
+
+
+def _skipped(given: object) -> object:
+    if given is False or str(given).lower() == "skip":
+        return {}
+    if not isinstance(given, dict | OutputLimits):
+        raise ValueError("Write `skip`, or limits such as {min_sqnr_db: 25}.")
+    return given
+
+
+_MaySkip = BeforeValidator(_skipped, json_schema_input_type=OutputLimits | Literal["skip"])
+
+
 class BoardValidation(Validation):
     data: DataPath | None = None
     """Evaluation samples, in any form that `calibration` takes. By default a few calibration
@@ -54,6 +75,14 @@ class BoardValidation(Validation):
     """The most samples to run."""
     min_sqnr_db: PositiveFloat | None = None
     """The least signal-to-noise ratio of any output. The default depends on precision."""
+    min_slice_sqnr_db: float | None = Field(default=None, ge=0)
+    """The same for each part of an output, against its own spread. By default 10, or half of
+    `min_sqnr_db` if that is less; 0 turns it off."""
+    min_equal: float | None = Field(default=None, ge=0, le=1)
+    """The least share of labels, indices or mask values that are equal or near ties; 0.9 by
+    default. With 0 they are judged as numbers."""
+    outputs: dict[Text, Annotated[OutputLimits, _MaySkip]] = Field(default_factory=dict)
+    """By an output's name: limits in place of those here, or `skip` to leave it out."""
     min_cosine: float | None = Field(default=None, gt=0, le=1)
     """The least cosine between any vector along an output's last axis and its reference."""
     min_top1: float | None = Field(default=None, ge=0, le=1)
@@ -84,9 +113,10 @@ class BoardEntry(Entry):
     """A Hugging Face id, to take `path` from that repository."""
     revision: Text | None = None
     """A branch, tag or commit of `checkpoint`."""
-    precision: Annotated[Literal["w8a8", "w8a16", "fp16"], AnyCase] | None = None
+    precision: Annotated[Literal["w8a8", "w8a16", "fp16", "auto"], AnyCase] | None = None
     """The default is w8a16 with `calibration` or `ranges`, and fp16 without. A model that is
-    already quantised is taken as it is."""
+    already quantised is taken as it is. For ONNX, `auto` starts at w8a8 and raises the operators
+    that need more."""
     calibration: DataPath | None = None
     """A .npz file, a folder of .npy files, or a folder of images."""
     preprocessing: Preprocessing | None = None
@@ -151,6 +181,8 @@ class OnnxEntry(BoardEntry):
                 "`qairt_version` is for the built-in compiler. An SDK has its own release, and AI"
                 " Hub takes one in `hub_options`.",
             )
+        if self.compiler == "qairt" and self.precision == "auto":
+            raise fault_at("precision", "The SDK quantises by itself. Use w8a8, w8a16 or fp16.")
         if self.compiler == "qairt" and self.ranges:
             raise fault_at("ranges", "The SDK calibrates by itself. Give it `calibration` instead.")
         for key in ("qairt_route", "qairt_python", "hub_options"):
@@ -164,7 +196,9 @@ class LitertEntry(BoardEntry):
     validation: LitertValidation = LitertValidation()
 
     @model_validator(mode="after")
-    def _chips_known(self) -> Self:
+    def _litert_can(self) -> Self:
+        if self.precision == "auto":
+            raise fault_at("precision", "`auto` is for ONNX models. Use w8a8, w8a16 or fp16.")
         for chip in self.chips:
             if not chip.litert_soc:
                 raise fault_at(

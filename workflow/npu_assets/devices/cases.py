@@ -1,6 +1,6 @@
 """Recorded inputs and outputs of single graphs, which scripts/check_replay.py plays again."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ class Case:
     inputs: Tensors
     outputs: Tensors
     """The right values, in the graph's stored types."""
+    ignored: Sequence[str] = ()
+    """The outputs that a signal-to-noise ratio says nothing about."""
 
 
 def write_recording(
@@ -33,7 +35,7 @@ def write_recording(
 ) -> None:
     """With `by_row`, the median token of each [1, tokens, size] output must pass as well."""
     folder.mkdir()
-    index = []
+    index: list[dict[str, Any]] = []
     for case in cases:
         arrays: dict[str, Any] = {
             f"{side}{number}": np.asarray(values[tensor.name], tensor.dtype).reshape(tensor.shape)
@@ -47,6 +49,7 @@ def write_recording(
         wrapper = plain_wrapper(case.graph, case.binary, UNKNOWN_BUILD, quantized_io=True)
         wrapper.save(folder / f"{case.name}.onnx")
         index.append({"name": case.name, "binary": case.binary, "graph": case.graph.model_dump()})
+        index[-1] |= {"ignored": list(case.ignored)} if case.ignored else {}
     described = {"format_version": 1, "min_sqnr_db": min_sqnr_db, "by_row": by_row, "cases": index}
     files.write_json(folder / "replay.json", described)
 

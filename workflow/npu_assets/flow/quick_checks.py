@@ -81,20 +81,27 @@ def _check_repository(recipe: Recipe, repository: str, scratch: Path) -> None:
 
 
 def _check_board(recipe: BoardRecipe, scratch: Path) -> None:
+    from npu_assets.boards.gates import Gates
     from npu_assets.boards.interface import AS_IS, check_fp16
     from npu_assets.boards.litert import tflite
-    from npu_assets.boards.onnx import model_file, prepare
+    from npu_assets.boards.onnx import model_file
+    from npu_assets.boards.onnx.source import Source
     from npu_assets.boards.samples import Calibrating, Samples
 
     if not recipe.folder:
         return  # the model is itself the download
     path = recipe.folder.path / recipe.file
     if recipe.source == "onnx":
-        model = prepare.static_model(path, recipe.shapes, scratch)[0]
-        inputs, as_is = model_file.input_tensors(model), model_file.is_quantized(model)
+        given = recipe.onnx_source["samples"]
+        named = Source(**recipe.onnx_source | {"samples": given and given.path})
+        opened = named.opened(recipe.folder.path, scratch)[0]
+        inputs, outputs = opened.interface.inputs, opened.interface.outputs
+        as_is = model_file.is_quantized(opened.model)
     else:
         source = tflite.read_source(path)
         inputs, as_is = (*source.signature_inputs,), source.is_quantized
+        outputs = source.interface.outputs
+    Gates.model_validate(recipe.gates).check_names(outputs)
     precision = AS_IS if as_is else recipe.precision
     check_fp16(precision, recipe.chip)
     if precision not in (AS_IS, "fp16") and not recipe.ranges:

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
 
+from npu_assets.base.ort_messages import plain
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.qnn.inspect import describe
@@ -86,7 +87,7 @@ def _load_fault(path: Path, has_context: bool) -> str | None:
         onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
         if not (has_context and "NOT_IMPLEMENTED" in str(error) and "EPContext" in str(error)):
-            return f"{path.name} does not load: {str(error).strip()}"
+            return f"{path.name} does not load: {plain(error)}."
     return None
 
 

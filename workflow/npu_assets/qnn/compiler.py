@@ -10,6 +10,7 @@ import onnxruntime
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
+from npu_assets.base.ort_messages import plain
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import ahead
 from npu_assets.qnn.provider import PROVIDER, session_options
@@ -63,7 +64,7 @@ def _compile(
         try:
             sessions.append(onnxruntime.InferenceSession(path, settings, enable_fallback=False))
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-            reason = str(error).strip()
+            reason = plain(error)
             if "fallback to CPU EP has been explicitly disabled" in reason:
                 reason = "its NPU cannot run every operator at this precision"
             raise BuildError(

@@ -10,7 +10,7 @@ from npu_assets.bundle.headline import metrics_of, right_of
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check
 
-_LARGEST_FILES = 8
+_LARGEST_FILES, _NEIGHBOURS = 8, 6
 SPEED_COLUMNS = {
     "tokens_per_s": "Generation, tokens/s",
     "prompt_tokens_per_s": "Prompt, tokens/s",
@@ -167,6 +167,22 @@ def agreement(checks: Sequence[Check]) -> Iterator[Chart]:
             )
             note = "Signal to noise against the reference. Longer is better."
             yield Chart(title, note, bars, limit=check.metrics.get("min_sqnr_db"))
+
+
+def operator_error(checks: Sequence[Check]) -> Iterator[Chart]:
+    """Around the first operator at fault, or else the worst."""
+    for check in (check for check in checks if check.metrics.get("operator_sqnr_db")):
+        ratios, culprit = check.metrics["operator_sqnr_db"], check.metrics.get("at_fault", {})
+        names = list(ratios)
+        name = culprit["name"] if culprit.get("name") in ratios else min(names, key=ratios.get)
+        near = names[max((at := names.index(name)) - _NEIGHBOURS, 0) : at + _NEIGHBOURS + 1]
+        note = "The quantised model against float, on one sample."
+        if check.metrics["lost_by"] != "quantising":
+            note = "The emulator against the CPU, each operator on the same inputs."
+        bars = [Bar(each, [ratios[each]], f"{ratios[each]:.1f} dB") for each in near]
+        yield Chart(
+            f"Signal to noise around {name}", note, bars, limit=check.metrics["min_sqnr_db"]
+        )
 
 
 def answers(checks: Sequence[Check]) -> dict[str, list[tuple[str, str]]]:

@@ -181,7 +181,7 @@ def write_page(
         tasks=task_checks(checks),
         footprint=list(figures.footprint(manifest, checks)),
         layer_error=figures.layer_error(measured),
-        agreement=list(figures.agreement(checks)),
+        agreement=[*figures.operator_error(checks), *figures.agreement(checks)],
         answers=figures.answers(checks),
         provenance=_provenance(manifest),
     )

@@ -70,7 +70,8 @@ def prepare(
     if source.is_quantized:
         progress.say(f"  {file} is already quantised, and is taken as it is")
         precision = AS_IS
-    if precision in (AS_IS, "fp16") and tflite.DENSIFY in source.operators:
+    needs_rewriting = tflite.DENSIFY in source.operators or source.has_packed_weights
+    if precision in (AS_IS, "fp16") and needs_rewriting:
         rewrite(environment, folder / file, output / PLAIN)
     elif precision in (AS_IS, "fp16"):
         files.copy(folder / file, output / PLAIN)

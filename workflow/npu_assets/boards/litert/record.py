@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from npu_assets.base.errors import BuildError
 from npu_assets.boards import recording
+from npu_assets.boards.gates import LABEL_SPAN, Gates, is_whole
 from npu_assets.boards.interface import (
     AS_IS,
+    Array,
     Interface,
     contents_of,
     counterpart,
@@ -17,6 +21,7 @@ from npu_assets.boards.interface import (
 from npu_assets.boards.litert import tflite
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.rewrite import rewrite
+from npu_assets.boards.samples import Sample
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.qnn.metadata import Tensor, read_metadata
 from npu_assets.qnn.wrap import plain_wrapper
@@ -47,6 +52,24 @@ def _partition(
     return recording.Partition(binary=binary, graph=name, wrapper=wrapper, data=data)
 
 
+def _near_ties(
+    run: Runner, model: Interface, sample: Sample, results: Sequence[Array], least_db: float
+) -> dict[int, Array]:
+    """The labels that noise on the inputs gives. LiteRT lets no inner tensor be set."""
+    labels = [
+        number
+        for number, (tensor, values) in enumerate(zip(model.outputs, results, strict=True))
+        if is_whole(tensor) and (values.itemsize > 2 or np.ptp(values.astype(int)) <= LABEL_SPAN)
+    ]
+    real = {n: to_real(sample[n], t) for n, t in enumerate(model.inputs) if not is_whole(t)}
+    runs = []
+    for noise in recording.jitters(list(real.values()), least_db) if labels and real else ():
+        moved = {n: real[n] + more for n, more in zip(real, noise, strict=True)}
+        pairs = enumerate(zip(sample, model.inputs, strict=True))
+        runs.append(run([to_stored(moved[n], t) if n in moved else own for n, (own, t) in pairs]))
+    return {number: np.stack([each[number] for each in runs]) for number in labels if runs}
+
+
 def record(
     *,
     environment: Path,
@@ -55,7 +78,7 @@ def record(
     bundle: Path,
     precision: str,
     evaluating: recording.Evaluating,
-    gates: recording.Gates,
+    gates: Gates,
     output: Path,
 ) -> None:
     """A model in one piece is held to the source. Partitions are held to the plain model's own
@@ -80,13 +103,18 @@ def record(
         for piece, (name, sides) in zip(compiled.dispatches, pieces.items(), strict=True)
     ]
     chosen, origin = evaluating.samples(source.signature_inputs)
-    reference, count = Runner(environment, folder / file), 0
+    precision, given = AS_IS if source.is_quantized else precision, folder / file
+    if source.has_packed_weights:  # XNNPACK would round its activations to 8 bits on the way
+        rewrite(environment, given, given := output.with_name("unpacked"))
+    reference, count = Runner(environment, given), 0
     for count, sample in enumerate(chosen, 1):
-        arrays = (*sample, *reference(sample))
+        arrays = (*sample, *(results := reference(sample)))
         recording.save_sample(output, recording.WHOLE, count - 1, source.interface, arrays)
+        ties = _near_ties(reference, source.interface, sample, results, gates.least_db(precision))
+        recording.save_ties(output, count - 1, results, ties)
         if inner:
             pairs = zip(sample, source.interface.inputs, plain.interface.inputs, strict=True)
-            inner([to_stored(to_real(values, given), taken) for values, given, taken in pairs])
+            inner([to_stored(to_real(values, own), taken) for values, own, taken in pairs])
             for name, sides in pieces.items():
                 tensors = (*sides.inputs, *sides.outputs)
                 values = [inner.tensor(plain.names.index(tensor.name)) for tensor in tensors]
@@ -95,9 +123,7 @@ def record(
         samples=count,
         origin=origin,
         reference=f"the {'given' if source.is_quantized else 'float'} model on XNNPACK",
-        gates=gates.completed(
-            AS_IS if source.is_quantized else precision, source.interface.outputs, output
-        ),
+        gates=gates.completed(precision, source.interface.outputs, output, origin),
         mask_input=gates.mask_index(source.signature_inputs, source.interface.outputs),
         partitions=partitions,
     )

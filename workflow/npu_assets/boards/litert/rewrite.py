@@ -1,5 +1,6 @@
 """Bringing a .tflite model into the form that the tools assume. Results do not change."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,37 @@ def _densify(model: Any, source: Path, environment: Path) -> None:
             graph.operators.remove(operator)
 
 
+def _unpack_weights(model: Any) -> None:
+    """Store the integer weights of a float model as floats. The NPU has no operator for the mix."""
+    from ai_edge_litert import schema_py_generated as schema
+
+    kinds = schema.TensorType
+    for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
+        data, encoding = model.buffers[tensor.buffer].data, tensor.quantization
+        if data is None or encoding is None or encoding.scale is None or tensor.sparsity:
+            continue
+        if tensor.type == kinds.INT4:
+            pairs = np.frombuffer(data, np.int8)
+            codes = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()
+        elif tensor.type in (kinds.INT8, kinds.UINT8):
+            codes = np.frombuffer(data, np.int8 if tensor.type == kinds.INT8 else np.uint8)
+        else:
+            continue
+        shape = [] if tensor.shape is None else list(tensor.shape)
+        along = [-1 if axis == encoding.quantizedDimension else 1 for axis in range(len(shape))]
+        along = along if -1 in along else [-1]
+        zero = 0 if encoding.zeroPoint is None else np.reshape(encoding.zeroPoint, along)
+        steps = codes[: math.prod(shape)].reshape(shape).astype(np.int64) - zero
+        values = (steps * np.reshape(encoding.scale, along)).astype(np.float32)
+        tensor.type, tensor.quantization, tensor.buffer = kinds.FLOAT32, None, len(model.buffers)
+        model.buffers.append(schema.BufferT(data=values.ravel().view(np.uint8)))
+
+
 def _widen_weights(model: Any) -> None:
     """Store float16 weights as float32. Behind a DEQUANTIZE, they would pass for activations."""
     from ai_edge_litert import schema_py_generated as schema
 
+    floats = {schema.TensorType.FLOAT16: np.float16, schema.TensorType.FLOAT32: np.float32}
     for graph in model.subgraphs:
         for operator in list(graph.operators):
             kind = model.operatorCodes[operator.opcodeIndex].builtinCode
@@ -53,14 +81,15 @@ def _widen_weights(model: Any) -> None:
                 continue
             half = graph.tensors[operator.inputs[0]]
             data = model.buffers[half.buffer].data
-            if half.type == schema.TensorType.FLOAT16 and data is not None:
-                wide = np.frombuffer(data, np.float16).astype(np.float32)
+            if half.type in floats and data is not None:
+                wide = np.frombuffer(data, floats[half.type]).astype(np.float32)
                 graph.tensors[operator.outputs[0]].buffer = len(model.buffers)
                 model.buffers.append(schema.BufferT(data=wide.view(np.uint8)))
                 graph.operators.remove(operator)
         used = {int(n) for operator in graph.operators for n in operator.inputs}
+        used |= set(map(int, graph.outputs))
         for number, tensor in enumerate(graph.tensors):
-            if tensor.type == schema.TensorType.FLOAT16 and number not in used:
+            if tensor.type in floats and number not in used:
                 tensor.buffer = 0
     kept = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
     kept |= {entry.buffer for entry in model.metadata or ()}
@@ -79,6 +108,8 @@ def rewrite(environment: Path, source: Path, target: Path) -> Any:
         code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
     _name_tensors(model)
     _densify(model, source, environment)
+    if read_tflite(source).has_packed_weights:
+        _unpack_weights(model)
     _widen_weights(model)
     flatbuffer_utils.write_model(model, str(target))
     return model

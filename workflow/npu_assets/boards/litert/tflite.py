@@ -86,6 +86,8 @@ class Model:
     dispatches: list[Dispatch]
     is_quantized: bool
     """Whether any activation is."""
+    has_packed_weights: bool
+    """Whether it is a float model with integer weights, as `Optimize.DEFAULT` makes."""
     is_dynamic: bool
     signatures: int
     aliases: dict[str, str]
@@ -159,11 +161,14 @@ def _parse(data: bytes, file: str) -> Model:
     if not (inputs and outputs and operators):
         raise ValueError("it has no inputs, outputs or operators")
     signatures = root.children(7)
+    is_quantized = any(_encoding(t) for operator in operators for t in listed(operator, 2))
+    scales = (own.array(2, "<f4") for tensor in tensors if (own := tensor.child(4)))
     return Model(
         interface=Interface(file=file, inputs=inputs, outputs=outputs),
         operators=kinds,
         dispatches=[dispatch(op) for op, k in zip(operators, kinds, strict=True) if k == DISPATCH],
-        is_quantized=any(_encoding(t) for operator in operators for t in listed(operator, 2)),
+        is_quantized=is_quantized,
+        has_packed_weights=not is_quantized and any(scale.any() for scale in scales),
         is_dynamic=any((tensor.array(7, "<i4")[1:] < 0).any() for tensor in listed(graph, 1)),
         signatures=len(signatures),
         aliases={

@@ -1,6 +1,6 @@
 """The assemble step for ONNX models: the portable model, the binary, and model_ctx.onnx."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from npu_assets.boards.interface import (
     read_prepared,
 )
 from npu_assets.boards.onnx.compile import PARTIAL, offload_of
+from npu_assets.boards.onnx.float_types import restore_ends
+from npu_assets.boards.onnx.graphs import all_nodes
 from npu_assets.bundle.manifest import tool_versions
 from npu_assets.fetch.environments import versions_in
 from npu_assets.qnn.metadata import Metadata, Tensor
@@ -78,7 +80,7 @@ def _wrap_partial(model: onnx.ModelProto, metadata: Metadata, context: str | byt
             node.attribute.extend(helper.make_attribute(*item) for item in sorted(values.items()))
             node.input[:] = [tensor.name for tensor in graphs[node.name].inputs]
             node.output[:] = [tensor.name for tensor in graphs[node.name].outputs]
-    domains = {"", *(node.domain for node in model.graph.node)}
+    domains = {"", *(node.domain for node in all_nodes(model.graph))}
     opsets = sorted((o.domain, o.version) for o in model.opset_import if o.domain in domains)
     model.ClearField("opset_import")
     model.opset_import.extend(helper.make_opsetid(*opset) for opset in opsets)
@@ -86,6 +88,13 @@ def _wrap_partial(model: onnx.ModelProto, metadata: Metadata, context: str | byt
     model.graph.value_info.sort(key=lambda value: value.name)
     model.ClearField("metadata_props")
     model.ir_version = IR_VERSION
+
+
+def _with_ends(folder: Path, interface: Interface, ends: Mapping[str, str]) -> Interface:
+    model = onnx.load(path := folder / interface.file, load_external_data=False)
+    restored = restore_ends(model, interface, ends)
+    path.write_bytes(model.SerializeToString())
+    return restored
 
 
 def assemble(
@@ -118,12 +127,20 @@ def assemble(
         interface, offload = about.model.model_copy(update={"file": path.name}), offload_of(model)
     else:
         interface, offload = _wrap_whole(metadata, context, about.model, float_io, path), Offload()
+    portable, ends = about.model, about.cast_ends
+    if ends:
+        portable, interface = (_with_ends(output, each, ends) for each in (portable, interface))
     wheels = versions_in(environment) if environment else {}  # they compile it, and check it
     examples = ("example.py", "example.cpp")
     packing.finish(
         output,
         label,
-        Contents(portable=about.model, compiled=interface, offload=offload),
+        Contents(
+            portable=portable,
+            compiled=interface,
+            offload=offload,
+            **about.model_dump(include={"raised", "operators", "cast_ends"}),
+        ),
         kind="onnx",
         settings={"precision": about.precision},
         build_id=metadata.build_id,

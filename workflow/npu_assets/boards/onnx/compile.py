@@ -1,12 +1,16 @@
 """The compile step for ONNX models, with the compiler that comes with the QNN provider."""
 
+from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import onnx
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import BINARY, Offload, check_fp16, read_prepared
+from npu_assets.boards.onnx import control_flow, graphs, model_file
 from npu_assets.config.chips import Chip
 from npu_assets.qnn.compiler import compile_graphs
 
@@ -14,32 +18,104 @@ PARTIAL = "partial.onnx"
 """Where operators stay on the CPU: the provider's model, with an EPContext node for each run of
 those that do not."""
 
-_GLUE = ("EPContext", "QuantizeLinear", "DequantizeLinear")
 _NAMES_SHOWN = 8
 
 
 def on_cpu(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """Q and DQ nodes follow a refused operator to the CPU, and count only when they are alone."""
-    left = [node for node in model.graph.node if node.op_type != "EPContext"]
-    return [node for node in left if node.op_type not in _GLUE] or left
+    """Our own nodes follow a refused operator to the CPU, and count only when they are alone."""
+    left = [graphs.operator_in(node) for node in model.graph.node if node.op_type != "EPContext"]
+    return [node for node in left if not graphs.is_ours(node)] or left
+
+
+def _counted(nodes: list[onnx.NodeProto], partitions: int) -> Offload:
+    kinds = Counter(node.op_type for node in nodes)
+    return Offload(partitions=partitions, cpu_operators=dict(sorted(kinds.items())))
 
 
 def offload_of(model: onnx.ModelProto) -> Offload:
-    return Offload(
-        partitions=sum(node.op_type == "EPContext" for node in model.graph.node),
-        cpu_operators=dict(sorted(Counter(node.op_type for node in on_cpu(model)).items())),
-    )
+    return _counted(on_cpu(model), sum(node.op_type == "EPContext" for node in model.graph.node))
 
 
-def _refusal(model: onnx.ModelProto, chip: Chip, precision: str) -> str:
-    nodes = on_cpu(model)
-    names = [f"{node.op_type} '{node.name or node.output[0]}'" for node in nodes]
+def refused(left: Iterable[str], source: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The user's operators among the nodes named, or else those that these nodes serve."""
+    names = {name.partition("/duplicated")[0] for name in left}
+    nodes = [n for n in source.node if {n.name, graphs.operator_in(n).name} & names]
+    own = [node for node in map(graphs.operator_in, nodes) if not graphs.is_ours(node)]
+    read, made = graphs.readers(source), graphs.makers(source)
+
+    def after(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        return [reader for name in node.output for reader in read[name]]
+
+    def before(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        return [made[name] for name in node.input if name in made]
+
+    for step in (after, before):
+        reached = nodes
+        while reached and not own:
+            reached = [other for node in reached for other in step(node)]
+            own = list({n.name: n for n in reached if not graphs.is_ours(n)}.values())
+    return own
+
+
+def _refusal(left: onnx.ModelProto, source: onnx.ModelProto, chip: Chip, precision: str) -> str:
+    nodes = refused((node.name for node in on_cpu(left)), source.graph) or on_cpu(left)
+    names = list(map(graphs.named, nodes))
     print("Refused:", *names, sep="\n  ")
     more = f", and {len(names) - _NAMES_SHOWN} more in the log" * (len(names) > _NAMES_SHOWN)
     return (
-        f"The NPU of {chip.name} refuses {offload_of(model).left_on_cpu()} at precision"
+        f"The NPU of {chip.name} refuses {_counted(nodes, 0).left_on_cpu()} at precision"
         f" {precision}: {', '.join(names[:_NAMES_SHOWN])}{more}."
     )
+
+
+def _compile(path: Path, chip: Chip, environment: Path | None, folder: Path) -> None:
+    """Write the binary and the provider's model there, unless all stays on the CPU."""
+    left = folder / PARTIAL
+    run = partial(
+        compile_graphs,
+        chip=chip,
+        output=folder / BINARY,
+        provider_model=left,
+        environment=environment,
+    )
+    try:
+        run([path])
+    except BuildError:
+        model = onnx.load(path, load_external_data=False)
+        if not any(map(graphs.subgraphs, model.graph.node)):
+            raise
+        model_file.load_weights(model, path.parent)
+        graphs.sort_nodes(model.graph)
+        taken = control_flow.take_constants(model.graph)
+        model_file.save_model(model, opened := folder.parent / "opened.onnx", apart=True)
+        (folder / BINARY).unlink(missing_ok=True)
+        run([opened])
+        if left.exists():
+            control_flow.return_constants((model := onnx.load(left)).graph, taken)
+            left.write_bytes(model.SerializeToString())
+
+
+def _first_to_fail(path: Path, chip: Chip, environment: Path | None, folder: Path) -> str:
+    """The operator with which ever longer beginnings of the model stop compiling."""
+    model = onnx.load(path, load_external_data=False)
+    model_file.load_weights(model, path.parent)
+    graphs.name_nodes(model.graph)
+    graphs.sort_nodes(model.graph)
+    results = list(graphs.results(model.graph).items())
+    (tried := folder / "tried").mkdir()
+
+    def fails(count: int) -> bool:
+        start = graphs.with_outputs(model, (n for _, names in results[:count] for n in names))
+        graphs.drop_unused(start.graph)
+        model_file.save_model(start, part := folder / "start.onnx", apart=True)
+        try:
+            _compile(part, chip, environment, tried)
+        except BuildError:
+            return True
+        return False
+
+    place = bisect_left(range(1, len(results)), True, key=fails)
+    return next(graphs.named(n) for n in model.graph.node if n.name == results[place][0])
 
 
 def compile_model(
@@ -51,18 +127,30 @@ def compile_model(
     output: Path,
 ) -> None:
     about = read_prepared(prepared)
-    check_fp16(about.precision, chip)
+    check_fp16("fp16" if "fp16" in about.raised else about.precision, chip)
     output.mkdir()
-    source, partial = prepared / about.model.file, output / PARTIAL
-    compile_graphs([source], chip, output / BINARY, provider_model=partial, environment=environment)
+    path, left = prepared / about.model.file, output / PARTIAL
+    source = onnx.load(path, load_external_data=False)
+    try:
+        _compile(path, chip, environment, output)
+    except BuildError as error:
+        if "lack of memory" in str(error):
+            raise
+        print(error)
+        raise BuildError(
+            f"The compiler for {chip.name} fails at"
+            f" {_first_to_fail(path, chip, environment, output.parent)}, at precision"
+            f" {about.precision}. Replace that operator, or try another precision or chip. The"
+            " compiler's own messages are in the log."
+        ) from None
     if not (output / BINARY).exists():
-        refusal = _refusal(onnx.load(source, load_external_data=False), chip, about.precision)
+        refusal = _refusal(source, source, chip, about.precision)
         raise BuildError(f"{refusal} That is all of them. Try another precision or chip.")
-    model = onnx.load(partial, load_external_data=False)
+    model = onnx.load(left, load_external_data=False)
     if not on_cpu(model):
-        partial.unlink()
+        left.unlink()
     elif not allow_cpu_fallback:
         raise BuildError(
-            f"{_refusal(model, chip, about.precision)} Replace them, try another precision or"
-            " chip, or set `allow_cpu_fallback: true` to run them on the CPU."
+            f"{_refusal(model, source, chip, about.precision)} Replace them, try another precision"
+            " or chip, or set `allow_cpu_fallback: true` to run them on the CPU."
         )

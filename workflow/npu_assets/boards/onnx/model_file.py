@@ -11,23 +11,21 @@ from onnx import external_data_helper as external
 from onnx import helper, numpy_helper
 
 from npu_assets.base.errors import BuildError, did_you_mean
+from npu_assets.base.ort_messages import plain
 from npu_assets.boards.interface import Array, Interface
+from npu_assets.boards.onnx.graphs import DEQUANTIZE, QUANTIZE, all_graphs, all_nodes, keep_only
 from npu_assets.config.model_files import is_within
 from npu_assets.qnn.datatypes import DTYPE_OF_NAME
 from npu_assets.qnn.metadata import Tensor
 
 Sizes = Mapping[str, int | Sequence[int]]
-QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _INTEGER_OPERATORS = ("DynamicQuantize", "QLinear", "MatMulInteger", "ConvInteger", "QGemm")
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        if attribute.HasField("g"):
-            yield from _tensors(attribute.g)
+    for each in all_graphs(graph):
+        yield from each.initializer
+        yield from (item.t for node in each.node for item in node.attribute if item.HasField("t"))
 
 
 def load_weights(model: onnx.ModelProto, folder: Path) -> bool:
@@ -66,7 +64,7 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
         if head.startswith(b"version https://git-lfs"):
             raise BuildError(f"{path.name} is a Git LFS pointer, not a model. Run `git lfs pull`.")
         raise BuildError(f"{path.name} is not an ONNX model, or not a whole one. Correct `path`.")
-    for kind in (node.op_type for node in model.graph.node):
+    for kind in (node.op_type for node in all_nodes(model.graph)):
         if kind == "EPContext":
             raise BuildError(f"{path.name} is already compiled. Give the model that it came from.")
         if kind.startswith(_INTEGER_OPERATORS):
@@ -78,16 +76,14 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
     keep_only(model.graph.input, [v for v in model.graph.input if v.name not in constants])
     if not model.graph.input:
         raise BuildError(f"{path.name} has no inputs. Export it again.")
-    model.ir_version = max(model.ir_version, 4)  # before that, constants had to be inputs
+    for value in (*model.graph.input, *model.graph.output):
+        if value.type.WhichOneof("value") not in ("tensor_type", None):
+            raise BuildError(
+                f"The model's '{value.name}' is no tensor, which the NPU cannot handle. Export the"
+                " model with numeric tensors as inputs and outputs; in skl2onnx, with"
+                " options={'zipmap': False}."
+            )
     return model, load_weights(model, path.parent)
-
-
-def keep_only(field: Any, kept: Sequence[Any]) -> None:
-    """Remove all else from a repeated field, without copying what stays."""
-    wanted = {id(item) for item in kept}
-    for number in reversed(range(len(field))):
-        if id(field[number]) not in wanted:
-            del field[number]
 
 
 def save_model(model: onnx.ModelProto, path: Path, *, apart: bool) -> None:
@@ -172,28 +168,29 @@ def cpu_session(path: Path, options: Any = None) -> Any:
     if options is None:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:
         return onnxruntime.InferenceSession(
             path, options, ["CPUExecutionProvider"], enable_fallback=False
         )
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-        reason = str(error).strip().rpartition(f"{path} failed:")[2]
+        print(error)
         raise BuildError(
-            f"ONNX Runtime cannot load the model: {reason.rstrip('.')}. Check `shapes`, or export"
-            " it again."
+            f"ONNX Runtime cannot load the model: {plain(error)}. Check `shapes`, or export it"
+            " again."
         ) from None
 
 
-def run(session: Any, sample: Sequence[Array]) -> list[Array]:
+def run(session: Any, sample: Sequence[Array], *, is_made_up: bool = False) -> list[Array]:
     feed = {value.name: array for value, array in zip(session.get_inputs(), sample, strict=True)}
     try:
         return list(session.run(None, feed))
     except Exception as error:  # as above
-        raise BuildError(
-            f"The model fails on a sample: {str(error).strip().rstrip('.')}. Check the data and"
-            " `shapes`."
-        ) from None
+        print(error)
+        what, remedy = "a sample", "Check the data and `shapes`."
+        if is_made_up:
+            what, remedy = "made-up inputs", "Check `shapes`, or give samples as `validation.data`."
+        raise BuildError(f"The model fails on {what}: {plain(error)}. {remedy}") from None
 
 
 def encoding_of(model: onnx.ModelProto, node: onnx.NodeProto) -> dict[str, Any] | None:

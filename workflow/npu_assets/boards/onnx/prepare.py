@@ -1,8 +1,8 @@
 """The prepare step: a user's ONNX model, made static and quantised, ready for any compiler."""
 
+from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -10,12 +10,13 @@ from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.onnx_graph import element_type
 from npu_assets.boards.interface import AS_IS, PREPARED, Prepared
-from npu_assets.boards.onnx import model_file
+from npu_assets.boards.onnx import control_flow, levels, model_file
+from npu_assets.boards.onnx.graphs import DEQUANTIZE, QUANTIZE, keep_only
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
-from npu_assets.boards.onnx.model_file import DEQUANTIZE, QUANTIZE, encoding_of, keep_only
-from npu_assets.boards.ranges import RANGES, Calibration, read_ranges, write_ranges
-from npu_assets.boards.samples import Calibrating, random_samples
-from npu_assets.config.boards import Shapes
+from npu_assets.boards.onnx.model_file import encoding_of
+from npu_assets.boards.onnx.source import Opened, Source
+from npu_assets.boards.ranges import RANGES, Calibration, Level, read_ranges, write_ranges
+from npu_assets.boards.samples import Calibrating
 
 _MAX_INLINE_BYTES = 1 << 30
 
@@ -46,26 +47,68 @@ def quantize_io(model: onnx.ModelProto) -> None:
         names[:] = [renamed.get(name, name) for name in names]
 
 
-def static_model(path: Path, shapes: Shapes, folder: Path) -> tuple[onnx.ModelProto, Any, bool]:
-    """The model with its large weights moved to `folder`, a session, and if any were external."""
-    model, was_apart = model_file.read_model(path)
-    model_file.fix_inputs(model, shapes)
-    inputs = model_file.input_tensors(model)
-    model_file.save_model(model, folder / "static.onnx", apart=True)
-    session = model_file.cpu_session(folder / "static.onnx")
-    model_file.fix_outputs(model, model_file.run(session, next(random_samples(inputs, 1))))
-    return onnx.load_from_string(model.SerializeToString()), session, was_apart  # a lean copy
+def _calibrated(
+    model: onnx.ModelProto, masks: Masks, calibrating: Calibrating, precision: str, scratch: Path
+) -> Calibration:
+    from npu_assets.boards.onnx import quantizer  # slow to import
+
+    if not (names := quantizer.activations(model)):
+        raise BuildError("The model has no float tensors to quantise. Use `precision: fp16`.")
+    if calibrating.ranges:
+        found = read_ranges(calibrating.ranges, names, precision)
+        for name in sorted(found.raised.keys() - {node.name for node in model.graph.node}):
+            raise BuildError(
+                f"{calibrating.ranges} raises '{name}', which is no operator of this model. Remove"
+                " `ranges`."
+            )
+    else:
+        chosen = partial(calibrating.samples, model_file.input_tensors(model), precision)
+        found = quantizer.calibrate(model, masks, chosen, precision, scratch)
+    if precision != "w8a16":
+        found.raised = levels.highest(levels.unlike_joins(model.graph, found.ranges), found.raised)
+    return found
+
+
+def write_quantized(
+    opened: Opened, calibration: Calibration, per_channel: bool, quantized_io: bool, output: Path
+) -> None:
+    from npu_assets.boards.onnx import quantizer
+
+    about = Prepared(precision=calibration.precision, model=opened.interface)
+    if calibration.raised or calibration.precision == "auto":
+        base: Level = "w8a16" if calibration.precision == "w8a16" else "w8a8"
+        nodes = [(calibration.raised.get(n.name, base), n) for n in opened.model.graph.node]
+        counts = Counter(level for level, _ in nodes)
+        about.operators = {level: counts[level] for level in levels.LADDER if counts[level]}
+        for level, node in (pair for pair in nodes if pair[0] != base):
+            about.raised.setdefault(level, {})[node.name] = node.op_type
+    write_ranges(output, calibration)
+    model = quantizer.quantized(opened.model, calibration, per_channel)
+    _write(opened._replace(model=model), about, quantized_io, output)
+
+
+def _write(opened: Opened, about: Prepared, quantized_io: bool, output: Path) -> None:
+    if quantized_io:
+        if about.precision == "fp16":
+            raise BuildError("`io: quantized` needs a quantised model. Set `calibration`.")
+        quantize_io(opened.model)
+    name = "model.onnx" if about.precision == "fp16" else "model.qdq.onnx"
+    about.model, about.cast_ends = model_file.interface_of(opened.model, name), opened.ends
+    files.write_json(output / PREPARED, about.model_dump(mode="json"))
+    size = sum(tensor.ByteSize() for tensor in opened.model.graph.initializer)
+    apart = opened.was_apart or size > _MAX_INLINE_BYTES
+    model_file.save_model(opened.model, output / name, apart=apart)
 
 
 def prepare(
     *,
     folder: Path,
-    file: str,
-    shapes: Shapes,
+    source: Source,
     precision: str,
     per_channel: bool = True,
     calibrating: Calibrating,
     quantized_io: bool = False,
+    allow_cpu_fallback: bool = False,
     masks_like: Path | None = None,
     output: Path,
 ) -> None:
@@ -74,45 +117,21 @@ def prepare(
     `masks_like` is this step's result for the quantised model, if another tool is to quantise.
     """
     scratch = output.parent
-    model, session, was_apart = static_model(folder / file, shapes, scratch)
-    del session
+    opened = source.simplified(folder, scratch)
     output.mkdir()
-    if model_file.is_quantized(model):
-        progress.say(f"  {file} is already quantised, and is taken as it is")
+    model, masks = opened.model, opened.masks
+    on_cpu = control_flow.branches(model.graph) if allow_cpu_fallback else []
+    if masks is None:
+        progress.say(f"  {source.file} is already quantised, and is taken as it is")
         precision = AS_IS
-        model_file.load_weights(model, scratch)
-    else:
-        # Slow to import, and of no use to the steps that share this module.
-        from npu_assets.boards.onnx import quantizer, simplify
-
-        inputs = model_file.input_tensors(model)
-        model = simplify.simplified(model, scratch)
-        model_file.load_weights(model, scratch)
-        masks = Masks(model)
-        masks.set_floor(model, FLOAT_FLOOR)
-        if precision != "fp16":
-            if not (names := quantizer.activations(model)):
-                raise BuildError(
-                    f"{file} has no float32 tensors to quantise. Export it in float32, or use"
-                    " `precision: fp16`."
-                )
-            if calibrating.ranges:
-                found = read_ranges(calibrating.ranges, names, precision)
-            else:
-                chosen = partial(calibrating.samples, inputs, precision)
-                found = quantizer.calibrate(model, masks, chosen, precision, scratch)
-            write_ranges(output, found)
-            masks.set_floor(model, found.mask_floor or FLOAT_FLOOR)
-            model = quantizer.quantized(model, found.ranges, precision, per_channel)
-        elif masks_like and (masks_like / RANGES).exists():
-            floor = Calibration.model_validate(files.read_json(masks_like / RANGES)).mask_floor
-            masks.set_floor(model, floor or FLOAT_FLOOR)
-    if quantized_io:
-        if precision == "fp16":
-            raise BuildError("`io: quantized` needs a quantised model. Set `calibration`.")
-        quantize_io(model)
-    name = "model.onnx" if precision == "fp16" else "model.qdq.onnx"
-    prepared = Prepared(precision=precision, model=model_file.interface_of(model, name))
-    files.write_json(output / PREPARED, prepared.model_dump(mode="json"))
-    large = sum(tensor.ByteSize() for tensor in model.graph.initializer) > _MAX_INLINE_BYTES
-    model_file.save_model(model, output / name, apart=was_apart or large)
+    elif precision != "fp16":
+        found = _calibrated(model, masks, calibrating, precision, scratch)
+        found.raised |= dict.fromkeys(on_cpu, "cpu")
+        masks.set_floor(model, found.mask_floor or FLOAT_FLOOR)
+        write_quantized(opened, found, per_channel, quantized_io, output)
+        return
+    elif masks_like and (masks_like / RANGES).exists():
+        floor = Calibration.model_validate(files.read_json(masks_like / RANGES)).mask_floor
+        masks.set_floor(model, floor or FLOAT_FLOOR)
+    control_flow.keep_on_cpu(model, on_cpu)
+    _write(opened, Prepared(precision=precision, model=opened.interface), quantized_io, output)

@@ -1,24 +1,27 @@
 """Calibrating a float ONNX model, and quantising it to the QDQ form that the QNN provider takes."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
+from npu_assets.boards.onnx import control_flow, graphs
+from npu_assets.boards.onnx.clips import clip_limits
+from npu_assets.boards.onnx.constants import NORMS, WEIGHTED, unshare
+from npu_assets.boards.onnx.levels import Raised
 from npu_assets.boards.onnx.masks import Masks
 from npu_assets.boards.onnx.model_file import cpu_session, run, save_model
-from npu_assets.boards.ranges import Calibration, Range, measure
+from npu_assets.boards.ranges import Calibration, Range, measure, widened
 from npu_assets.boards.samples import Sample
 
-_ACTIVATIONS = {"w8a8": QuantType.QUInt8, "w8a16": QuantType.QUInt16}
-_NORMS = ("LayerNormalization", "InstanceNormalization", "BatchNormalization")
+_ACTIVATIONS = {"auto": QuantType.QUInt8, "w8a8": QuantType.QUInt8, "w8a16": QuantType.QUInt16}
+_WITH_OWN_RANGE = (*WEIGHTED, "Add", "Div", "Mul", "Sub")
 
 
 def activations(model: onnx.ModelProto) -> list[str]:
@@ -34,12 +37,8 @@ def _measured(
     model: onnx.ModelProto, samples: Iterable[Sample], precision: str, folder: Path
 ) -> dict[str, Range]:
     """Memory holds one sample's activations, however many samples there are."""
-    names, exposed = activations(model), onnx.ModelProto()
-    exposed.CopyFrom(model)
-    exposed.graph.ClearField("output")
-    exposed.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in names)
-    save_model(exposed, folder / "exposed.onnx", apart=True)
-    del exposed
+    names = activations(model)
+    save_model(graphs.with_outputs(model, names), folder / "exposed.onnx", apart=True)
     session = cpu_session(folder / "exposed.onnx")
     return measure((zip(names, run(session, s), strict=True) for s in samples), precision)
 
@@ -59,68 +58,130 @@ def calibrate(
     return Calibration(precision=precision, ranges=ranges, mask_floor=floor)
 
 
-def _bounded(model: onnx.ModelProto, ranges: Mapping[str, Range]) -> dict[str, Range]:
-    """The quantiser drops a Clip and lets its range do the clipping, so that has no headroom."""
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    bounded = dict(ranges)
-    for node in model.graph.node:
-        if node.op_type == "Clip" and node.output[0] in ranges:
-            limits = {attribute.name: attribute.f for attribute in node.attribute} | {
-                key: float(numpy_helper.to_array(constants[name]).item())
-                for key, name in zip(("min", "max"), node.input[1:], strict=False)
-                if name in constants
-            }
-            low, high = np.clip(ranges[node.output[0]], limits.get("min"), limits.get("max"))
-            bounded[node.output[0]] = low, high
-    return bounded
+def _bounded(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[str, tuple[Any, Any]]:
+    """A range may do a Clip's work, so it has no headroom beyond the limits."""
+    limits, found = clip_limits(graph), {}
+    for name, ends in ranges.items():
+        low, high = np.clip(ends, *limits.get(name, (-np.inf, np.inf)))
+        found[name] = np.array(low, np.float32), np.array(high, np.float32)
+    return found
 
 
-def _overrides(model: onnx.ModelProto) -> dict[str, list[dict[str, Any]]]:
-    """The NPU takes a norm's gain only as unsigned numbers."""
-    constants = {tensor.name for tensor in model.graph.initializer}
-    return {
-        node.input[1]: [{"quant_type": QuantType.QUInt8, "symmetric": False}]
-        for node in model.graph.node
-        if node.op_type in _NORMS and node.input[1] in constants
-    }
+def _droppable(graph: onnx.GraphProto, raised: Raised) -> set[str]:
+    """The outputs of the Relus and Clips whose work a range can do.
+
+    Every range holds zero, and some operators have a fixed one or pass on their input's.
+    """
+    made, read, found = graphs.makers(graph), graphs.readers(graph), set()
+    for name, (low, high) in clip_limits(graph).items():
+        maker = made.get(given := made[name].input[0])
+        if maker and maker.op_type in _WITH_OWN_RANGE and len(read[given]) == 1:
+            is_alike = raised.get(maker.name) == raised.get(made[name].name)
+            found |= {name} if low <= 0 <= high and is_alike else set()
+    return found
+
+
+class _Quantizer(QDQQuantizer):  # type: ignore[misc]
+    droppable: Collection[str] = ()
+
+    def try_replacing_upstream_output(self, upstream: str, output: str) -> bool:
+        return output in self.droppable and super().try_replacing_upstream_output(upstream, output)
+
+    def adjust_tensor_ranges(self) -> None:
+        """A value that a Clip reads gets the Clip's range, which would cut an output too."""
+        names = (value.name for value in self.model.graph().output)
+        own = {name: self.tensors_range[name] for name in names if name in self.tensors_range}
+        clipped = {node.input[0] for node in self.model.nodes() if node.op_type in ("Clip", "Relu")}
+        super().adjust_tensor_ranges()
+        for name in clipped & own.keys():
+            self.tensors_range[name] = own[name]
+
+
+def _raising(
+    graph: onnx.GraphProto, raised: Raised, wide: Mapping[str, tuple[Any, Any]]
+) -> dict[str, dict[str, Any]]:
+    """Overrides for 16 bits in an 8-bit model. A tensor has its maker's type, and is converted for
+    the readers that have the other."""
+
+    def kind(name: str, is_wide: bool) -> dict[str, Any]:
+        limits = dict(zip(("rmin", "rmax"), wide[name], strict=True)) if is_wide else {}
+        return {"quant_type": QuantType.QUInt16 if is_wide else QuantType.QUInt8, **limits}
+
+    made, read = graphs.makers(graph), graphs.readers(graph)
+    quantised = {node.name for node in graph.node if not _stays_float(node, raised)}
+    found: dict[str, dict[str, Any]] = {}
+    for name in wide:
+        readers = {node.name: node.name in raised for node in read[name] if node.name in quantised}
+        maker = made[name].name if name in made else ""
+        is_wide = maker in raised if maker in quantised else any(readers.values())
+        if others := {reader for reader, wants in readers.items() if wants != is_wide}:
+            converted = kind(name, not is_wide) | {"recv_nodes": others}
+            found[name] = kind(name, is_wide) | {"convert": converted}
+        elif is_wide:
+            found[name] = kind(name, is_wide)
+    for tensor in (t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT):
+        for node in read[tensor.name][:1]:
+            if node.name in raised and node.name in quantised and node.op_type not in WEIGHTED:
+                found[tensor.name] = {"quant_type": QuantType.QUInt16}
+    return found
+
+
+def _stays_float(node: onnx.NodeProto, raised: Raised) -> bool:
+    is_raised = raised.get(node.name) in ("fp16", "cpu")
+    return is_raised or node.op_type == "Cast" or bool(graphs.subgraphs(node))
 
 
 def quantized(
-    model: onnx.ModelProto, ranges: Mapping[str, Range], precision: str, per_channel: bool
+    floats: onnx.ModelProto, calibration: Calibration, per_channel: bool, *, whole: bool = False
 ) -> onnx.ModelProto:
+    """A new model. With `whole`, it has every operator of `floats`, and as it is there."""
     logging.getLogger().setLevel(logging.ERROR)
+    model, ranges, raised = onnx.ModelProto(), calibration.ranges, calibration.raised
+    model.CopyFrom(floats)
+    unshare(graph := model.graph, raised)
+    constants = {tensor.name for tensor in graph.initializer}
+    overrides = {  # the NPU takes a norm's gain only as unsigned numbers
+        node.input[1]: {"quant_type": QuantType.QUInt8, "symmetric": False}
+        for node in graph.node
+        if node.op_type in NORMS and node.input[1] in constants
+    }
+    if raised and calibration.precision != "w8a16":
+        wide = {name: widened(*ends, "w8a16") for name, ends in ranges.items()}
+        wide = wide if calibration.precision == "auto" else ranges
+        overrides |= _raising(graph, raised, _bounded(graph, wide))
     config = get_qnn_qdq_config(
         onnx.ModelProto(  # it measures the model, which fails over 2 GB; names are all it needs
             opset_import=model.opset_import,
             graph=onnx.GraphProto(
-                node=model.graph.node,
-                initializer=[onnx.TensorProto(name=t.name) for t in model.graph.initializer],
+                node=graph.node,
+                initializer=[onnx.TensorProto(name=t.name) for t in graph.initializer],
             ),
         ),
         None,
-        activation_type=_ACTIVATIONS[precision],
+        activation_type=_ACTIVATIONS[calibration.precision],
         weight_type=QuantType.QInt8,
         per_channel=per_channel,
-        init_overrides=_overrides(model),
+        init_overrides={name: [override] for name, override in overrides.items()},
         add_qtype_converts=False,
     )
-    limits = {
-        name: (np.array(low, np.float32), np.array(high, np.float32))
-        for name, (low, high) in _bounded(model, ranges).items()
-    }
-    quantizer = QDQQuantizer(
+    quantizer = _Quantizer(
         model,
         per_channel,
         reduce_range=False,
         weight_qType=config.weight_type,
         activation_qType=config.activation_type,
-        tensors_range=TensorsData(CalibrationMethod.MinMax, limits),
+        tensors_range=TensorsData(CalibrationMethod.MinMax, _bounded(graph, ranges)),
         nodes_to_quantize=[],
-        nodes_to_exclude=[],
+        nodes_to_exclude=[node.name for node in graph.node if _stays_float(node, raised)],
         op_types_to_quantize=config.op_types_to_quantize,
         extra_options=config.extra_options,
     )
+    quantizer.droppable = () if whole else _droppable(graph, raised)
     quantizer.quantize_model()
     quantizer.model.topological_sort()
     result: onnx.ModelProto = quantizer.model.model
+    control_flow.follow_quantizer(floats.graph, result.graph)
+    graphs.sort_nodes(result.graph)
+    if not whole:
+        control_flow.keep_on_cpu(result, [name for name in raised if raised[name] == "cpu"])
     return result

@@ -1,39 +1,60 @@
 """The record step for ONNX models: what the source model gives on the CPU."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from npu_assets.boards import recording
+from npu_assets.boards.gates import RANDOM, Gates
 from npu_assets.boards.interface import AS_IS
 from npu_assets.boards.onnx import model_file
-from npu_assets.boards.onnx.prepare import static_model
-from npu_assets.config.boards import Shapes
+from npu_assets.boards.onnx.near_ties import NearTies
+from npu_assets.boards.onnx.source import Opened, Source
+from npu_assets.boards.samples import Sample
+
+
+def save_samples(
+    opened: Opened,
+    session: Any,
+    samples: Iterable[Sample],
+    least_db: float,
+    output: Path,
+    *,
+    is_made_up: bool = False,
+) -> int:
+    """Return how many there were. The model's weights are in the folder above `output`."""
+    near_ties, count = NearTies(opened.model, least_db, output.parent), 0
+    output.mkdir()
+    for count, sample in enumerate(samples, 1):
+        results = model_file.run(session, sample, is_made_up=is_made_up)
+        arrays = (*sample, *results)
+        recording.save_sample(output, recording.WHOLE, count - 1, opened.interface, arrays)
+        recording.save_ties(output, count - 1, results, near_ties(sample))
+    return count
 
 
 def record(
     *,
     folder: Path,
-    file: str,
-    shapes: Shapes,
+    source: Source,
     precision: str,
     evaluating: recording.Evaluating,
-    gates: recording.Gates,
+    gates: Gates,
     output: Path,
 ) -> None:
     """The reference is the user's own graph, so no fault of a rewrite can hide in it."""
-    model, session, _ = static_model(folder / file, shapes, output.parent)
-    source = model_file.interface_of(model, file)
-    chosen, origin = evaluating.samples(source.inputs)
-    output.mkdir()
-    count = 0
-    for count, sample in enumerate(chosen, 1):
-        arrays = (*sample, *model_file.run(session, sample))
-        recording.save_sample(output, recording.WHOLE, count - 1, source, arrays)
-    as_is = model_file.is_quantized(model)
+    opened, session = source.opened(folder, output.parent)
+    inputs, outputs = opened.interface.inputs, opened.interface.outputs
+    as_is = model_file.is_quantized(opened.model)
+    precision, (chosen, origin) = AS_IS if as_is else precision, evaluating.samples(inputs)
+    least_db = gates.least_db(precision)
     done = recording.Recording(
-        samples=count,
+        samples=save_samples(
+            opened, session, chosen, least_db, output, is_made_up=origin == RANDOM
+        ),
         origin=origin,
         reference=f"the {'QDQ' if as_is else 'float'} model",
-        gates=gates.completed(AS_IS if as_is else precision, source.outputs, output),
-        mask_input=gates.mask_index(source.inputs, source.outputs),
+        gates=gates.completed(precision, outputs, output, origin),
+        mask_input=gates.mask_index(inputs, outputs),
     )
     recording.write_recording(output, done)

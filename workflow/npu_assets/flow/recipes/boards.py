@@ -13,13 +13,15 @@ from npu_assets.flow.upgrade import earlier_compiles
 from npu_assets.qnn.sdk import compiler_files
 
 _OPTIMIZATION_LEVEL = 3
-_GATES = {"min_sqnr_db", "min_cosine", "min_top1", "padding_mask"}
+_GATES = {"min_sqnr_db", "min_slice_sqnr_db", "min_equal", "min_cosine", "min_top1", "padding_mask"}
 
 
 class BoardRecipe(Recipe):
     check_scripts = ("check_board.py", "board_scores.py")
     folder: Pinned | None = None
     """The user's folder, by the model and its external data."""
+    explaining: dict[str, Any] | None = None
+    """What it takes to find the operator behind a failed check."""
 
     def read_entry(self) -> None:
         entry = self.entry
@@ -41,6 +43,8 @@ class BoardRecipe(Recipe):
         self.evaluating = read | {"limit": self.samples}
         self.evaluating |= {"data": data, "calibration": None} if data else {}
         self.gates = entry.validation.model_dump(include=_GATES)
+        limits = entry.validation.outputs.items()
+        self.gates["by_name"] = {name: own.model_dump(exclude_none=True) for name, own in limits}
         self.asked = {"vtcm_mb": self.chip.vtcm_mb, "optimization_level": _OPTIMIZATION_LEVEL}
 
     def _samples(self, setting: str, path: Path | None) -> Pinned | None:
@@ -93,6 +97,13 @@ class OnnxRecipe(BoardRecipe):
     def read_entry(self) -> None:
         super().read_entry()
         entry = self.entry
+        samples = self.calibration or self.evaluating.get("data")
+        self.onnx_source = {"file": self.file, "shapes": entry.shapes, "samples": samples}
+        self.onnx_source |= {"preprocessing": entry.preprocessing if samples else None}
+        self.onnx_source |= {"keeps_half": self.precision == "fp16"}
+        self.is_searched = self.precision == "auto" and not self.ranges
+        self.explaining = {"source": self.onnx_source, "per_channel": entry.per_channel}
+        self.explaining |= {"chip": self.chip, "is_ours": entry.compiler != "qairt"}
         self.quantized_io = entry.io == "quantized"
         self.emulator_settings = {"routes": ["compiled"]}
         self.device_settings = {"routes": ["compiled", "portable", "cpu"]}

@@ -1,0 +1,114 @@
+"""Forms that a quantiser or the compiler is apt to change, each run on the emulator."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+from npu_assets.base.onnx_graph import CONTRIB, Builder
+from npu_assets.base.ort_messages import plain
+from npu_assets.boards.onnx import quantizer
+from npu_assets.boards.onnx.model_file import cpu_session
+from npu_assets.boards.onnx.npu_trial import Emulator
+from npu_assets.boards.onnx.source import Source
+from npu_assets.config.chips import find_chip
+from support.board_rig import nearness, normal
+
+SHAPE = (1, 4, 8, 8)
+SAMPLES = [[normal(*SHAPE, seed=seed)] for seed in range(8)]
+
+
+def start(dtype="float32"):
+    net = Builder("net")
+    return net, net.input("x", dtype, SHAPE)
+
+
+def finish(net, folder, *results, dtype="float32"):
+    for number, result in enumerate(results):
+        net.op("Identity", result, out=net.output(f"y{number}", dtype, None))
+    net.save(folder / "net.onnx")
+    return onnx.load(folder / "net.onnx")
+
+
+def worst_db(folder, precision, right=None):
+    opened = Source("net.onnx", {}).simplified(folder, folder)
+    found = quantizer.calibrate(opened.model, opened.masks, lambda: SAMPLES, precision, folder)
+    emulator = Emulator(find_chip("iq-9075"), None, folder)
+    on_cpu, [got] = emulator.run(quantizer.quantized(opened.model, found, True), SAMPLES[:1])
+    assert not on_cpu
+    right = right or cpu_session(folder / "net.onnx").run(None, {"x": SAMPLES[0][0]})
+    return min(nearness(*pair) for pair in zip(right, got, strict=True))
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
+def test_clips_keep_both_limits(tmp_path, precision):
+    (net, x), results = start(), []
+    for seed, limits in enumerate([(0.25, 2), (-2, -0.5), (1,), (None, -1), (-1, 1), (0, 0.5)]):
+        mixed = net.op("Conv", x, normal(4, 4, 1, 1, seed=seed))
+        given = ("" if limit is None else np.float32(limit) for limit in limits)
+        results.append(net.op("Clip", mixed, *given))
+    results += [net.op("Relu", net.op("Tanh", x)), mixed]  # a fixed range, and a second reader
+    finish(net, tmp_path, *results)
+    assert worst_db(tmp_path, precision) > 25
+
+
+def test_a_constant_may_serve_in_several_roles(tmp_path):
+    net, x = start()
+    table, bias = net.constant(normal(8, 8) * np.logspace(-1, 0, 8, dtype="f")), normal(4)
+    rows = net.op("Gather", net.op("Reshape", x, np.array([32, 8])), np.arange(8))
+    bias = net.constant(bias)
+    layers = [net.op("Conv", x, normal(4, 4, 1, 1, scale=s), bias) for s in (0.1, 3)]
+    products = net.op("MatMul", x, table), net.op("Gemm", rows, table, transB=1)
+    finish(net, tmp_path, *layers, *products, net.op("Add", x, table))
+    assert worst_db(tmp_path, "w8a16") > 30
+
+
+def test_a_pool_averages_only_what_lies_inside(tmp_path):
+    net, x = start()
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}
+    finish(net, tmp_path, net.op("AveragePool", x, **window))
+    assert worst_db(tmp_path, "w8a16") > 40
+
+
+def test_functions_are_inlined_at_the_newest_opset(tmp_path):
+    net, x = start()
+    model = finish(net, tmp_path, net.op("Block", x, normal(4, 4, 1, 1), domain="mine"))
+    body = [helper.make_node("Conv", ["a", "w"], ["b"]), helper.make_node("Relu", ["b"], ["c"])]
+    imports = [helper.make_opsetid("", onnx.defs.onnx_opset_version())]
+    block = helper.make_function("mine", "Block", ["a", "w"], ["c"], body, imports)
+    imports.append(helper.make_opsetid("mine", 1))
+    model = helper.make_model(model.graph, functions=[block], opset_imports=imports)
+    onnx.save(model, tmp_path / "net.onnx")
+    right = ReferenceEvaluator(model).run(None, {"x": SAMPLES[0][0]})
+    assert worst_db(tmp_path, "w8a16", right) > 35
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_other_float_widths_are_quantised_too(tmp_path, dtype):
+    net, x = start()
+    cast = net.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    product = net.op("MatMul", cast, normal(8, 8).astype(dtype))
+    finish(net, tmp_path, net.op("Cast", product, to=onnx.TensorProto.FLOAT))
+    assert worst_db(tmp_path, "w8a16") > 35
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_packed_weights_are_unpacked(tmp_path, bits):
+    net, x = start()
+    codes = np.random.default_rng(0).integers(0, 256, (6, 2, 4 * bits), np.uint8)
+    rows, scales = net.op("Reshape", x, np.array([4, 64])), 1 + normal(12, scale=0.2)
+    sizes = {"K": 64, "N": 6, "bits": bits, "block_size": 32}
+    finish(net, tmp_path, net.op("MatMulNBits", rows, codes, scales, domain=CONTRIB, **sizes))
+    assert worst_db(tmp_path, "w8a16") > 35
+
+
+def test_a_runtime_error_keeps_its_cause_and_loses_its_source_code(tmp_path):
+    net, x = start()
+    net.op("Reshape", x, net.input("size", "int64", [1]), out=net.output("y", "float32", None))
+    net.save(tmp_path / "net.onnx")
+    with pytest.raises(Exception, match="onnxruntime::") as raised:
+        cpu_session(tmp_path / "net.onnx").run(None, {"x": SAMPLES[0][0], "size": np.array([7])})
+    said = plain(raised.value)
+    assert "cannot be reshaped" in said
+    assert not any(noise in said for noise in ("::", ".h:", "ONNXRuntimeError"))

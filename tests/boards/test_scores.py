@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from npu_assets.base.errors import BuildError
+from npu_assets.base.scripts import load_script
+from npu_assets.boards.gates import Gates
+from npu_assets.qnn.metadata import Tensor
+from support.board_rig import normal
+
+PARTS = {"min_sqnr_db": 15, "min_slice_sqnr_db": 7.5}
+
+
+def judge(wanted, got, mask=None, ties=None, **limits):
+    score = load_script("board_scores").Score(["y"], {"outputs": [limits]})
+    score.add([np.asarray(wanted)], [np.asarray(got)], mask, ties)
+    return score.judge()
+
+
+def rounded(values, levels):
+    step = np.ptp(values) / levels
+    return np.rint(values / step) * step
+
+
+def test_scores_are_what_their_definitions_say():
+    pair = [[3, 4], [5, 0]], [[4, 3], [5, 0]]
+    faults, _, metrics = judge(*pair, min_sqnr_db=1, min_top1=0.6, min_cosine=0.9)
+    assert metrics["sqnr_db"]["y"] == pytest.approx(10 * np.log10(50 / 2))
+    assert (metrics["cosine"], metrics["top1"]) == (pytest.approx(0.96), 0.5)
+    assert faults == ["top-1 agreement 0.50 (min_top1 is 0.6)"]
+    assert judge(*pair, np.array([0, 1]), min_sqnr_db=1)[2]["cosine"] == 1
+    for useless in ([np.nan, 1], [np.inf, 1], [0, 0]):
+        assert len(judge([1, 1], useless, min_sqnr_db=1, min_cosine=0.9)[0]) == 2
+
+
+@given(st.integers(0, 999), st.integers(1, 80), st.booleans())
+def test_lost_scores_beside_boxes_are_found_along_any_axis(seed, classes, is_transposed):
+    random = np.random.default_rng(seed)
+    head = np.vstack([random.uniform(0, 640, (4, 50)), random.random((classes, 50)) ** 4])
+    head = (head.T if is_transposed else head)[None]
+    [fault] = judge(head, rounded(head, 255), **PARTS)[0]
+    assert f"along axis {1 + is_transposed} of 'y'" in fault
+    assert not judge(head, rounded(head, 65535), **PARTS)[0]
+
+
+@given(st.integers(0, 999), st.sampled_from(["logits", "rectified", "shares"]))
+def test_ordinary_outputs_pass_at_eight_bits(seed, kind):
+    values = normal(8, 48, 6, seed=seed) * np.exp(normal(48, 1, scale=0.4, seed=seed))
+    if kind == "rectified":
+        values = np.maximum(values + normal(48, 1, seed=seed), 0)
+    elif kind == "shares":
+        values = np.exp(values) / np.exp(values).sum(axis=1, keepdims=True)
+    assert not judge(values, rounded(values, 255), **PARTS)[0]
+
+
+def test_a_large_mean_hides_no_lost_signal_and_many_channels_no_dead_one():
+    level = 300 + normal(1, 200)
+    assert "on the spread" in judge(level, np.full_like(level, 300), **PARTS)[0][0]
+    found = (right := normal(1, 128, 64)).copy()
+    found[0, 77] = 0
+    [fault] = judge(right, found, **PARTS)[0]
+    assert "channel 77 along axis 1" in fault
+
+
+def test_labels_are_equal_or_a_near_tie():
+    labels = 900 + np.arange(20)
+    assert not judge(labels, labels + 1, min_sqnr_db=40)[0]
+    assert judge(labels, labels + 1, min_equal=0.9)[0] == ["0.0% equal in 'y' (min_equal is 0.9)"]
+    ties = {"out_0": np.stack([labels, labels + 1])}
+    assert not judge(labels, labels + 1, ties=ties, min_equal=0.9)[0]
+    assert judge(labels, labels + 2, ties=ties, min_equal=0.9)[0]
+
+
+def test_an_empty_mask_does_not_pass_for_a_sparse_one():
+    mask = np.arange(4000) < 60
+    assert judge(mask, np.zeros_like(mask), min_equal=0.9)[0]
+    assert not judge(mask, np.arange(4000) < 58, min_equal=0.9)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "min_top1"),
+    [
+        ("Logits", [3, -1], 0.75),
+        ("output", [0.2, 0.8], 0.75),
+        ("output", range(1000), 0.75),
+        ("embedding", [0.6, 0.8], None),
+    ],
+)
+def test_only_classifiers_are_held_to_top1_by_default(tmp_path, name, row, min_top1):
+    np.savez(tmp_path / "model_0.npz", out_0=[row])
+    outputs = [Tensor(name=name, dtype="float32", shape=(1, len(row)))]
+    assert Gates().completed("w8a8", outputs, tmp_path).min_top1 == min_top1
+    assert Gates(min_top1=0).completed("w8a8", outputs, tmp_path).min_top1 is None
+
+
+def test_each_output_may_have_limits_of_its_own_or_none(tmp_path):
+    kinds = {"boxes": "float32", "aux": "float32", "labels": "int64", "depth": "float32"}
+    np.savez(tmp_path / "model_0.npz", **{f"out_{n}": [[1, 2]] for n in range(4)})
+    outputs = [Tensor(name=name, dtype=kind, shape=(1, 2)) for name, kind in kinds.items()]
+    gates = Gates(by_name={"boxes": {"min_cosine": 0.99}, "aux": {}})
+    assert gates.completed("w8a8", outputs, tmp_path).outputs == [
+        *({"min_cosine": 0.99}, {}, {"min_equal": 0.9}, PARTS)
+    ]
+    with pytest.raises(BuildError, match="Did you mean 'boxes'"):
+        Gates(by_name={"boxs": {}}).check_names(outputs)
+    with pytest.raises(BuildError, match="nothing to check"):
+        Gates(by_name={name: {} for name in kinds}).check_names(outputs)

@@ -1,0 +1,122 @@
+"""The limits that each output of a board model is held to."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from npu_assets.base.errors import BuildError, did_you_mean
+from npu_assets.boards.interface import AS_IS, described
+from npu_assets.qnn.metadata import Tensor
+
+_MIN_SQNR_DB = {"w8a8": 15.0, "w8a16": 20.0, "auto": 20.0, "fp16": 30.0, AS_IS: 20.0}
+_MIN_SLICE_SQNR_DB, _MIN_TOP1, _MIN_EQUAL = 10.0, 0.75, 0.9
+_CLASSIFIER = re.compile("logit|prob|class|softmax|predict", re.IGNORECASE)
+RANDOM = "random samples"
+LABEL_SPAN = 16
+"""Whole numbers that spread further are quantities, such as pixels, unless a choice made them."""
+
+
+def _is_classifier(outputs: Sequence[Tensor], folder: Path) -> bool:
+    """An embedding has the same shape, so a name, ImageNet's size or a sum of one must tell."""
+    first = outputs[0]
+    if len(outputs) > 1 or len(first.shape) != 2 or first.shape[1] < 2 or is_whole(first):
+        return False
+    with np.load(folder / "model_0.npz") as arrays:
+        rows = arrays["out_0"]
+    are_shares = (rows >= 0).all() and np.allclose(rows.sum(axis=1), 1, atol=0.05)
+    return bool(_CLASSIFIER.search(first.name) or first.shape[1] in (1000, 1001) or are_shares)
+
+
+def is_whole(tensor: Tensor) -> bool:
+    return tensor.scale is None and np.dtype(tensor.dtype).kind in "iub"
+
+
+def _are_labels(key: str, folder: Path) -> bool:
+    if key in tied_outputs(folder):
+        return True
+    ends = []
+    for path in folder.glob("model_*.npz"):
+        with np.load(path) as arrays:
+            ends += [float((values := arrays[key]).min()), float(values.max())]
+    return max(ends) - min(ends) <= LABEL_SPAN
+
+
+def tied_outputs(folder: Path) -> set[str]:
+    """The keys of the recorded outputs that near ties change."""
+    keys = set()
+    for path in folder.glob("ties_*.npz"):
+        with np.load(path) as arrays:
+            keys.update(arrays)
+    return keys
+
+
+class Gates(BaseModel):
+    min_sqnr_db: float | None = None
+    min_slice_sqnr_db: float | None = None
+    min_cosine: float | None = None
+    min_top1: float | None = None
+    min_equal: float | None = None
+    padding_mask: str | None = None
+    by_name: dict[str, dict[str, float]] = Field(default_factory=dict, exclude=True)
+    """The entry's `validation.outputs`."""
+    outputs: list[dict[str, float]] = Field(default_factory=list)
+    """The limits of each output, once completed. One with none is left out."""
+    by_spread: bool = True
+    """A trained model answers all noise alike, so then slices are held to their size."""
+
+    def mask_index(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int | None:
+        if self.padding_mask is None:
+            return None
+        for number, mask in enumerate(inputs):
+            fits = any(out.shape[:-1][: len(mask.shape)] == mask.shape for out in outputs)
+            if mask.name == self.padding_mask and fits:
+                return number
+        raise BuildError(
+            f"validation.padding_mask names '{self.padding_mask}', which is no input with the"
+            f" leading axes of an output. The model takes {described(inputs)} and gives"
+            f" {described(outputs)}. Correct or remove it."
+        )
+
+    def check_names(self, outputs: Sequence[Tensor]) -> None:
+        names = [tensor.name for tensor in outputs]
+        for name in (name for name in self.by_name if name not in names):
+            raise BuildError(
+                f"validation.outputs names '{name}', which the model does not give."
+                f"{did_you_mean(name, names)} It gives {described(outputs)}."
+            )
+        if not any(self.by_name.get(name, True) for name in names):
+            raise BuildError(
+                "validation.outputs leaves nothing to check. Give one output a limit, or set"
+                " `validation.emulator: false`."
+            )
+
+    def least_db(self, precision: str) -> float:
+        return self.min_sqnr_db or _MIN_SQNR_DB[precision]
+
+    def completed(
+        self, precision: str, outputs: Sequence[Tensor], folder: Path, origin: str = ""
+    ) -> "Gates":
+        """With defaults for what the entry leaves open. `folder` holds the recorded samples."""
+        self.check_names(outputs)
+        defaults = {
+            "min_sqnr_db": (least := self.least_db(precision)),
+            "min_slice_sqnr_db": min(_MIN_SLICE_SQNR_DB, least / 2),
+            "min_top1": _MIN_TOP1 if _is_classifier(outputs, folder) else None,
+            "min_equal": _MIN_EQUAL,
+        }
+        given = self.model_dump(include={*defaults, "min_cosine"}, exclude_none=True)
+        common = {key: limit or None for key, limit in (defaults | given).items()}
+
+        def limits(number: int, tensor: Tensor) -> dict[str, float]:
+            chosen = common | {"min_equal": None} | ({"min_top1": None} if number else {})
+            if tensor.name in self.by_name:
+                chosen = {**self.by_name[tensor.name]}
+            elif is_whole(tensor) and common["min_equal"] and _are_labels(f"out_{number}", folder):
+                chosen = {"min_equal": common["min_equal"]}
+            return {key: limit for key, limit in chosen.items() if limit}
+
+        each = [limits(*pair) for pair in enumerate(outputs)]
+        return self.model_copy(update=common | {"outputs": each, "by_spread": origin != RANDOM})

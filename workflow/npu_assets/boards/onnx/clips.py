@@ -1,0 +1,45 @@
+"""The limits of Relu and Clip, which quantising and the compiler like to leave to a range."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from npu_assets.boards.onnx import graphs
+
+
+def clip_limits(graph: onnx.GraphProto) -> dict[str, tuple[float, float]]:
+    """By the output of each Relu, and of each Clip with constant limits."""
+    constants, found = {tensor.name: tensor for tensor in graph.initializer}, {}
+    for node in graph.node:
+        if node.op_type == "Relu":
+            found[node.output[0]] = 0.0, np.inf
+        elif node.op_type == "Clip" and set(node.input[1:]) <= {"", *constants}:
+            limits = graphs.attributes_of(node) | {
+                key: float(numpy_helper.to_array(constants[name]).item())
+                for key, name in zip(("min", "max"), node.input[1:], strict=False)
+                if name
+            }
+            found[node.output[0]] = limits.get("min", -np.inf), limits.get("max", np.inf)
+    return found
+
+
+def spell_out_clips(graph: onnx.GraphProto) -> None:
+    """Max and Min for a Clip that excludes zero.
+
+    The compiler folds a Clip into the operator before it, and with that loses the limit nearer to
+    zero, since every range holds zero.
+    """
+    limits, floats = (
+        clip_limits(graph),
+        {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT},
+    )
+    for node in list(graph.node):
+        low, high = limits.get(result := node.output[0], (0, 0))
+        pairs = zip(("Max", "Min"), node.input[1:], strict=False)
+        if (low > 0 or high < 0) and (steps := [pair for pair in pairs if pair[1] in floats]):
+            node.op_type, node.input[1:] = steps[0][0], [steps[0][1]]
+            for kind, limit in steps[1:]:
+                node.output[0] = f"{result}/raised"
+                graph.node.append(graphs.added(kind, [node.output[0], limit], result))
+                graph.node[-1].name = f"{node.name or result}/upper"
+    graphs.sort_nodes(graph)

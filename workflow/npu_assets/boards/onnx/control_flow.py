@@ -1,0 +1,122 @@
+"""If, Loop and Scan, in forms that the quantiser and the compiler can take."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from npu_assets.boards.onnx import graphs
+from npu_assets.boards.onnx.graphs import ADDED, added
+
+_FEW_VALUES = 15  # ONNX Runtime keeps larger constants in a form that it cannot write out again
+
+
+def _is_stored(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and node.attribute[0].HasField("t")
+
+
+def _hoist_constants(graph: onnx.GraphProto) -> None:
+    for number, inner in enumerate(list(graphs.all_graphs(graph))[1:]):
+        constants = {tensor.name: tensor for tensor in inner.initializer}
+        constants |= {n.output[0]: n.attribute[0].t for n in inner.node if _is_stored(n)}
+        constants = {n: t for n, t in constants.items() if np.prod(t.dims) > _FEW_VALUES}
+        names = {name: f"{name}/outer{number}" for name in constants}
+        for name, tensor in constants.items():
+            graph.initializer.append(tensor)
+            graph.initializer[-1].name = names[name]
+        graphs.keep_only(inner.node, [n for n in inner.node if names.keys().isdisjoint(n.output)])
+        graphs.keep_only(inner.initializer, [t for t in inner.initializer if t.name not in names])
+        graphs.redirect(inner.node, names)
+        given = dict.fromkeys(value.name for value in inner.output if value.name in names)
+        inner.node.extend(added("Identity", [names[name]], name) for name in given)
+
+
+def take_constants(graph: onnx.GraphProto) -> list[TensorProto]:
+    """Make inputs of the constants that subgraphs read. The provider loses them otherwise."""
+    _hoist_constants(graph)
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {n.output[0]: n.attribute[0].t for n in graph.node if _is_stored(n)}
+    read = (name for node in graph.node for name in graphs.captured(node))
+    names, taken = {name: f"{ADDED}{name}" for name in read if name in constants}, []
+    for name in names:
+        taken.append(tensor := TensorProto())
+        tensor.CopyFrom(constants[name])
+        tensor.name = names[name]
+        graph.input.append(
+            helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        )
+    for inner in (inner for node in graph.node for inner in graphs.subgraphs(node)):
+        graphs.redirect(inner.node, names)
+    graphs.drop_unused(graph)
+    return taken
+
+
+def return_constants(graph: onnx.GraphProto, taken: Sequence[TensorProto]) -> None:
+    names = {tensor.name for tensor in taken}
+    graphs.keep_only(graph.input, [value for value in graph.input if value.name not in names])
+    graph.initializer.extend(taken)
+
+
+def follow_quantizer(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
+    """Let subgraphs read quantised values too; the quantiser does not look inside them.
+
+    A second reader of an operator's float result would keep the operator off the NPU.
+    """
+    readers, made = graphs.readers(after), graphs.makers(before)
+    nodes = {node.name: node for node in after.node}
+    for node in (node for node in after.node if graphs.subgraphs(node)):
+        names = {}
+        for name in graphs.captured(node):
+            if name in made and made[name].name in nodes:
+                for quantize in (n for n in readers[name] if n.op_type == graphs.QUANTIZE):
+                    names[name] = readers[quantize.output[0]][0].output[0]
+        for inner in graphs.subgraphs(node):
+            graphs.redirect(inner.node, names)
+
+
+def keep_on_cpu(model: onnx.ModelProto, names: Collection[str]) -> None:
+    """Put each named node in a Loop of one round, which no NPU takes.
+
+    So the choice is in the model itself, and holds where a device compiles that.
+    """
+    graph, once, first = model.graph, f"{ADDED}once", f"{ADDED}first"
+    if not (chosen := [node for node in graph.node if node.name in names]):
+        return
+    graph.initializer.append(numpy_helper.from_array(np.array(1), once))
+    graph.initializer.append(numpy_helper.from_array(np.array([0]), first))
+    types = {v.name: v.type.tensor_type for v in (*graph.value_info, *graph.output)}
+    opset = max(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
+    for node in chosen:
+        results, stem = list(filter(None, node.output)), f"{ADDED}{node.name}"
+        node.output[:] = [name and f"{name}/inside" for name in node.output]
+        counter, going, still = (f"{stem}/{word}" for word in ("round", "going", "still"))
+        body = helper.make_graph(
+            [node, added("Identity", [going], still)],
+            stem,
+            [
+                helper.make_tensor_value_info(counter, TensorProto.INT64, []),
+                helper.make_tensor_value_info(going, TensorProto.BOOL, []),
+            ],
+            [helper.make_tensor_value_info(still, TensorProto.BOOL, [])],
+        )
+        for name in results:
+            body.output.add(name=f"{name}/inside")
+            if name in types and types[name].elem_type:
+                body.output[-1].type.tensor_type.CopyFrom(types[name])
+            stacked = [f"{name}/stacked", first]
+            graph.node.append(
+                added("Squeeze", stacked, name)
+                if opset >= 13
+                else added("Squeeze", stacked[:1], name, axes=[0])
+            )
+        stacks = [f"{name}/stacked" for name in results]
+        node.CopyFrom(helper.make_node("Loop", [once, ""], stacks, stem, body=body))
+    graphs.sort_nodes(graph)
+
+
+def branches(graph: onnx.GraphProto) -> list[str]:
+    """The names of the Ifs. The provider takes some, and computes their convolutions wrongly."""
+    if found := [node for node in graph.node if node.op_type == "If"]:
+        graphs.name_nodes(graph)
+    return [node.name for node in found]

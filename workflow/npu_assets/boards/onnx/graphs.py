@@ -1,0 +1,151 @@
+"""Finding one's way in an ONNX graph, and the small edits that every rewrite needs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import GraphProto, NodeProto, helper
+
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+ADDED = "npu-assets/"
+"""Starts the name of each node that is ours, and not the user's."""
+
+
+def keep_only(field: Any, kept: Sequence[Any]) -> None:
+    """Remove all else from a repeated field, without copying what stays."""
+    wanted = {id(item) for item in kept}
+    for number in reversed(range(len(field))):
+        if id(field[number]) not in wanted:
+            del field[number]
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for inner in (inner for node in graph.node for inner in subgraphs(node)):
+        yield from all_graphs(inner)
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    return (node for each in all_graphs(graph) for node in each.node)
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    return {item.name: helper.get_attribute_value(item) for item in node.attribute}
+
+
+def own_names(graph: GraphProto) -> set[str]:
+    listed = {value.name for value in (*graph.input, *graph.initializer)}
+    return listed | {name for node in graph.node for name in node.output}
+
+
+def captured(node: NodeProto) -> list[str]:
+    """The outer values that a node's subgraphs read."""
+    names: list[str] = []
+    for graph in subgraphs(node):
+        own = own_names(graph)
+        names += (name for inner in graph.node for name in reads(inner) if name not in own)
+    return list(dict.fromkeys(names))
+
+
+def reads(node: NodeProto) -> list[str]:
+    return [*filter(None, node.input), *captured(node)]
+
+
+def makers(graph: GraphProto) -> dict[str, NodeProto]:
+    return {name: node for node in graph.node for name in node.output if name}
+
+
+def readers(graph: GraphProto) -> defaultdict[str, list[NodeProto]]:
+    found = defaultdict(list)
+    for node in graph.node:
+        for name in dict.fromkeys(reads(node)):
+            found[name].append(node)
+    return found
+
+
+def redirect(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
+    """Make the nodes read other values, within their subgraphs too."""
+    for node in nodes:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        for graph in subgraphs(node):
+            own = own_names(graph)
+            redirect(graph.node, {old: new for old, new in names.items() if old not in own})
+
+
+def added(kind: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:
+    return helper.make_node(kind, inputs, [output], f"{ADDED}{output}", **attributes)
+
+
+def name_nodes(graph: GraphProto) -> None:
+    """Names let the quantiser tell nodes apart, and messages point at them."""
+    taken = set()
+    for number, node in enumerate(graph.node):
+        if not node.name or node.name in taken:
+            node.name = f"{node.name or node.op_type}_node{number}"
+        taken.add(node.name)
+
+
+def sort_nodes(graph: GraphProto) -> None:
+    """Each node after those that it reads, and otherwise in the order that they have."""
+    nodes, places = list(graph.node), dict[int, int]()
+    made = {name: node for node in nodes for name in node.output if name}
+    for first in nodes:
+        pending = [first]
+        while pending:
+            before = (made[name] for name in reads(pending[-1]) if name in made)
+            if waiting := [node for node in before if id(node) not in places]:
+                pending += reversed(waiting)
+            else:
+                places.setdefault(id(pending.pop()), len(places))
+    graph.node.sort(key=lambda node: places[id(node)])
+
+
+def drop_unused(graph: GraphProto) -> None:
+    """Nodes and constants that no output needs. The nodes must be in order."""
+    used, kept = {value.name for value in graph.output}, []
+    for node in reversed(graph.node):
+        if used.intersection(node.output):
+            kept.append(node)
+            used.update(reads(node))
+    keep_only(graph.node, kept)
+    keep_only(graph.initializer, [tensor for tensor in graph.initializer if tensor.name in used])
+
+
+def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
+    """A copy that gives these values."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    copy.graph.ClearField("output")
+    copy.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    return copy
+
+
+def is_ours(node: NodeProto) -> bool:
+    return node.op_type in (QUANTIZE, DEQUANTIZE, "EPContext") or node.name.startswith(ADDED)
+
+
+def operator_in(node: NodeProto) -> NodeProto:
+    """The user's operator, also where we have wrapped it."""
+    return subgraphs(node)[0].node[0] if is_ours(node) and subgraphs(node) else node
+
+
+def named(node: NodeProto) -> str:
+    return f"{node.op_type} '{node.name or node.output[0]}'"
+
+
+def results(graph: GraphProto) -> dict[str, list[str]]:
+    """For each of the user's operators by name, its outputs as they are after their Q and DQ."""
+    read = readers(graph)
+
+    def settled(name: str) -> str:
+        quantizers = (node for node in read[name] if node.op_type == QUANTIZE)
+        after = (node for first in quantizers for node in read[first.output[0]])
+        return next((node.output[0] for node in after if node.op_type == DEQUANTIZE), name)
+
+    own = (node for node in graph.node if not is_ours(node) and node.op_type != "Constant")
+    return {node.name: [settled(name) for name in node.output if name] for node in own}

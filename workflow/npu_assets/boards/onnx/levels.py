@@ -1,0 +1,53 @@
+"""Which operators of a model get more than its base precision."""
+
+from collections.abc import Iterable, Mapping
+
+import onnx
+
+from npu_assets.boards.onnx import graphs
+from npu_assets.boards.ranges import Level, Range
+
+Raised = Mapping[str, Level]
+"""By the names of nodes."""
+
+LADDER: tuple[Level, ...] = ("w8a8", "w8a16", "fp16", "cpu")
+_MOVING = {
+    *("Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"),
+    *("Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
+_UNLIKE = 8  # the smaller of two such ranges would keep five of eight bits
+
+
+def highest(*plans: Raised) -> dict[str, Level]:
+    merged: dict[str, Level] = {}
+    for name, level in (item for plan in plans for item in plan.items()):
+        merged[name] = max(level, merged.get(name, level), key=LADDER.index)
+    return merged
+
+
+def around(graph: onnx.GraphProto, tensors: Iterable[str], level: Level) -> dict[str, Level]:
+    """A tensor keeps its bits only if its maker and all its readers have them."""
+    made, read = graphs.makers(graph), graphs.readers(graph)
+    nodes = (node for name in tensors for node in (made.get(name), *read[name]) if node)
+    return {node.name: level for node in nodes}
+
+
+def unlike_joins(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[str, Level]:
+    """Each Concat of very different ranges whose values only move from there to an output."""
+    outputs = {value.name for value in graph.output}
+    leading = set(outputs)
+    for node in reversed(graph.node):
+        if node.op_type in _MOVING and leading.intersection(node.output):
+            leading.update(node.input)
+    joined: set[str] = set()
+    for node in graph.node:
+        spans = [span for name in node.input if (span := _span(ranges, name))]
+        is_join = node.op_type == "Concat" and spans and max(spans) > _UNLIKE * min(spans)
+        if node.op_type in _MOVING and (is_join or joined.intersection(node.input)):
+            joined.update(leading.intersection(node.output) & ranges.keys())
+    return around(graph, sorted(joined), "w8a16")
+
+
+def _span(ranges: Mapping[str, Range], name: str) -> float:
+    low, high = ranges.get(name, (0, 0))
+    return high - low

@@ -1,0 +1,101 @@
+"""Running a model on the emulator as it stands, whole or operator by operator."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from npu_assets.base.errors import BuildError
+from npu_assets.base.isolation import isolated
+from npu_assets.base.onnx_graph import element_type
+from npu_assets.base.ort_messages import plain
+from npu_assets.base.scripts import load_script
+from npu_assets.boards.interface import Array
+from npu_assets.boards.onnx import graphs, model_file
+from npu_assets.boards.samples import Sample
+from npu_assets.config.chips import Chip
+from npu_assets.fetch.environments import ahead
+from npu_assets.qnn.compiler import compile_options
+from npu_assets.qnn.provider import PROVIDER, session_options
+
+_ASSIGNMENT = {"session.record_ep_graph_assignment_info": "1"}
+
+
+def ratio_db(right: Array, found: Array) -> float:
+    with np.errstate(all="ignore"):
+        noise = np.square(found.astype(float) - right).sum()
+        return float(
+            load_script("board_scores").decibels(np.square(right, dtype=float).sum(), noise)
+        )
+
+
+def _run(path: Path, chip: Chip, samples: Sequence[Sample]) -> tuple[list[str], list[list[Array]]]:
+    os.chdir(path.parent)  # the emulator may leave files
+    try:
+        options = session_options(compile_options(chip), _ASSIGNMENT)
+        session = onnxruntime.InferenceSession(path, options, enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+        raise BuildError(f"The compiler fails: {plain(error)}.") from None
+    parts = session.get_provider_graph_assignment_info()
+    left = [node.name for part in parts if part.ep_name != PROVIDER for node in part.get_nodes()]
+    return left, [model_file.run(session, sample) for sample in samples]
+
+
+class Emulator(NamedTuple):
+    chip: Chip
+    environment: Path | None
+    folder: Path
+
+    def run(
+        self, model: onnx.ModelProto, samples: Sequence[Sample]
+    ) -> tuple[list[str], list[list[Array]]]:
+        """The names of the nodes that stay on the CPU, and the outputs for each sample."""
+        copy = onnx.ModelProto()
+        copy.CopyFrom(model)
+        model_file.save_model(copy, path := self.folder.absolute() / "trial.onnx", apart=True)
+        job = partial(_run, path, self.chip, samples)
+        return isolated(job, "The emulator", env=ahead(self.environment))
+
+    def by_operator(self, model: onnx.ModelProto, sample: Sample) -> dict[str, float]:
+        """How near each operator comes to what the CPU makes of the emulator's own inputs to it."""
+        results = graphs.results(model.graph)
+        computed = {value.name for value in model.graph.input}
+        for node in model.graph.node:
+            computed.update(node.output if computed.intersection(graphs.reads(node)) else ())
+        own = [node for node in model.graph.node if node.name in results]
+        made = graphs.makers(model.graph)
+        taken = [n for node in own for n in graphs.reads(node) if n in computed and n in made]
+        given = [name for names in results.values() for name in names if name in computed]
+        names = list(dict.fromkeys([*taken, *given]))
+        [found] = self.run(graphs.with_outputs(model, names), [sample])[1]
+        values, taken = dict(zip(names, found, strict=True)), list(dict.fromkeys(taken))
+        apart, fed = graphs.with_outputs(model, given), {n: f"{graphs.ADDED}{n}/fed" for n in taken}
+        graphs.redirect((node for node in apart.graph.node if node.name in results), fed)
+        for name in taken:
+            kind = element_type(values[name].dtype)
+            apart.graph.input.append(helper.make_tensor_value_info(fed[name], kind, None))
+        model_file.save_model(apart, path := self.folder / "apart.onnx", apart=True)
+        feed = [*sample, *(values[name] for name in taken)]
+        right = dict(zip(given, model_file.run(model_file.cpu_session(path), feed), strict=True))
+        ratios = {
+            operator: [
+                ratio_db(right[n], values[n])
+                for n in names
+                if n in right and (right[n].dtype.kind == "f" or len(names) == 1)
+            ]
+            for operator, names in results.items()
+        }
+        return {operator: min(each) for operator, each in ratios.items() if each}
+
+
+def at_fault(ratios: dict[str, float], least_db: float) -> list[str]:
+    """Those under the limit, in order; or else the worst, if it uses up much of the allowance."""
+    under = [name for name, ratio in ratios.items() if ratio < least_db]
+    worst = min(ratios, key=ratios.__getitem__, default="")
+    return under or [worst] * bool(worst and ratios[worst] < least_db + 10)

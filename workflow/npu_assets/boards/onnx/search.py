@@ -1,0 +1,210 @@
+"""`precision: auto`: the fewest operators to raise above 8 bits for the limits to hold."""
+
+import heapq
+import platform
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from npu_assets.base import files, progress
+from npu_assets.base.errors import BuildError
+from npu_assets.base.scripts import load_script
+from npu_assets.boards import recording
+from npu_assets.boards.interface import AS_IS, read_prepared
+from npu_assets.boards.onnx import levels, model_file
+from npu_assets.boards.onnx.compile import refused
+from npu_assets.boards.onnx.levels import LADDER, Raised, around, highest
+from npu_assets.boards.onnx.masks import FLOAT_FLOOR
+from npu_assets.boards.onnx.npu_trial import Emulator, at_fault
+from npu_assets.boards.onnx.prepare import write_quantized
+from npu_assets.boards.onnx.quantizer import quantized
+from npu_assets.boards.onnx.record import save_samples
+from npu_assets.boards.onnx.source import Opened, Source
+from npu_assets.boards.onnx.switchboard import Switchboard
+from npu_assets.boards.ranges import RANGES, Calibration, Level
+from npu_assets.boards.samples import Calibrating
+from npu_assets.config.chips import Chip
+
+_TUNING_SAMPLES, _MOST_TRIALS, _MOST_ROUNDS = 4, 160, 8
+_AIM = 0.8  # of the error that the limits allow, which leaves the NPU a decibel
+
+
+def ranked(count: int, harm: Callable[[range], float]) -> list[int]:
+    """Units, the most harmful first. Runs of them are halved, worst first, while trials last."""
+    runs, single = [(-1.0, 0, count)], []
+    for _ in progress.track(range(min(_MOST_TRIALS // 2, count - 1)), "ranking operators"):
+        _, start, stop = heapq.heappop(runs)
+        for half in (range(start, middle := (start + stop) // 2), range(middle, stop)):
+            entry = -harm(half), half.start, half.stop
+            heapq.heappush(runs, entry) if len(half) > 1 else single.append(entry)
+    shares = {n: total / (b - a) for total, a, b in (*runs, *single) for n in range(a, b)}
+    return sorted(shares, key=lambda unit: (shares[unit], unit))
+
+
+class Search:
+    def __init__(
+        self,
+        opened: Opened,
+        calibration: Calibration,
+        per_channel: bool,
+        recordings: Sequence[Any],
+        folder: Path,
+    ) -> None:
+        """Operators are ranked on the first recording. The limits must hold on each."""
+        self._floats, self._listed = opened.model, opened.interface.model_dump()
+        self._calibration, self._per_channel = calibration, per_channel
+        self._recordings, self._folder = recordings, folder
+        self._orders: dict[Level, list[list[str]]] = {}
+
+    def with_raised(self, raised: Raised) -> Calibration:
+        return self._calibration.model_copy(update={"raised": dict(sorted(raised.items()))})
+
+    def model(self, raised: Raised, *, whole: bool = False) -> onnx.ModelProto:
+        return quantized(self._floats, self.with_raised(raised), self._per_channel, whole=whole)
+
+    def strain(self, raised: Raised) -> float:
+        """On the CPU: the worst error over the most that its limit allows."""
+        model_file.save_model(self.model(raised), path := self._folder / "tried.onnx", apart=True)
+        run = partial(model_file.run, model_file.cpu_session(path))
+        scores = (each.score(run, self._listed)[0] for each in self._recordings)
+        strain = float(max(strain for score in scores for strain in score.strains()))
+        print(f"With {len(raised)} operators raised, {strain:.2f} of the allowed error")
+        return strain
+
+    def _order(self, level: Level, raised: Raised) -> list[list[str]]:
+        if level not in self._orders:
+            board = Switchboard(self._floats, self.model(raised, whole=True), self._folder)
+
+            def harm(units: range) -> float:
+                score = self._recordings[0].score(partial(board.run, units), self._listed)[0]
+                return float(sum(score.strains()))
+
+            self._orders[level] = [board.units[n] for n in ranked(len(board.units), harm)]
+        return self._orders[level]
+
+    def _fewest(self, base: Raised, level: Level, aim: float, rest: Raised) -> Raised:
+        """`base`, and at `level` the fewest units that meet `aim` while the others are `rest`."""
+        order = self._order(level, rest)
+
+        def first(count: int) -> Raised:
+            tensors = (name for unit in order[:count] for name in unit)
+            return highest(base, around(self._floats.graph, tensors, level))
+
+        def holds(count: int) -> bool:
+            return self.strain(highest(rest, first(count))) <= aim
+
+        return first(bisect_left(range(len(order)), True, key=holds))
+
+    def on_the_cpu(self, base: Raised, aim: float, beyond: Level | None) -> Raised:
+        """`beyond` is what there is above 16 bits."""
+        if self.strain(base) <= aim:
+            return base
+        wide: Raised = {node.name: "w8a16" for node in self._floats.graph.node}
+        if (best := self.strain(highest(base, wide))) > max(aim, 1 if aim == _AIM else 0):
+            if not beyond:
+                return highest(base, wide)
+            base, best = self._fewest(base, beyond, aim, wide), aim
+        return self._fewest(base, "w8a16", max(aim, best), self._calibration.raised)
+
+    def _moved(self, raised: Raised, names: Sequence[str], ladder: Sequence[Level]) -> Raised:
+        """Those operators, one step up."""
+        plans, nodes = [raised], {node.name: node for node in self._floats.graph.node}
+        for name in (name for name in names if name in nodes):
+            now = LADDER.index(raised.get(name, "w8a8"))
+            for level in [level for level in ladder if LADDER.index(level) > now][:1]:
+                others = around(self._floats.graph, nodes[name].output, level)
+                plans.append(others if level == "fp16" else {name: level})
+        return highest(*plans)
+
+    def _accepted(self, raised: Raised, ladder: Sequence[Level], emulator: Emulator) -> Raised:
+        """With the operators raised that the NPU takes only at a higher precision."""
+
+        def left(plan: Raised) -> set[str]:
+            model = self.model(plan)
+            return {node.name for node in refused(emulator.run(model, [])[0], model.graph)}
+
+        tried, names = raised, left(raised)
+        for _ in (steps := [level for level in ladder if level != "cpu"]):
+            if names and len(
+                still := left(tried := self._moved(tried, sorted(names), steps))
+            ) < len(names):
+                raised, names = tried, still
+        return raised
+
+    def on_the_npu(self, ladder: Sequence[Level], emulator: Emulator | None) -> Raised:
+        beyond = next((level for level in ladder if level in ("fp16", "cpu")), None)
+        forced: Raised = self._calibration.raised
+        recorded, aim = self._recordings[-1], _AIM
+        samples = [
+            recorded.sample(self._listed, recording.WHOLE, number)[0]
+            for number in range(recorded.about["samples"])
+        ]
+        raised = self.on_the_cpu(forced, aim, beyond)
+        for _ in range(_MOST_ROUNDS if emulator and self.strain(raised) <= 1 else 0):
+            assert emulator
+            raised = self._accepted(raised, ladder, emulator)
+            results = iter(emulator.run(model := self.model(raised), samples)[1])
+            if not recorded.score(lambda _, r=results: next(r), self._listed)[0].judge()[0]:
+                break
+            ratios = emulator.by_operator(model, samples[0])
+            names = at_fault(ratios, recorded.about["gates"]["min_sqnr_db"])
+            print(f"The emulator misses the limits. At fault: {', '.join(names) or 'none'}")
+            if (moved := self._moved(raised, names, ladder)) == raised:
+                moved = raised if names else self.on_the_cpu(raised, aim := aim / 4, beyond)
+            if moved == raised:
+                break
+            raised = moved
+        return raised
+
+
+def search(
+    *,
+    folder: Path,
+    source: Source,
+    prepared: Path,
+    recorded: Path,
+    per_channel: bool,
+    quantized_io: bool,
+    calibrating: Calibrating,
+    chip: Chip,
+    allow_cpu_fallback: bool,
+    emulator: bool,
+    environment: Path | None = None,
+    output: Path,
+) -> None:
+    """Write what the prepare step writes. Where nothing helps, the check will say so."""
+    scratch, scores = output.parent, load_script("board_scores")
+    if read_prepared(prepared).precision == AS_IS:
+        output.mkdir()
+        for path in files.members(prepared):
+            files.copy(path, output / path.name)
+        return
+    (reference, session), about = source.opened(folder, scratch), recording.read_recording(recorded)
+    samples = islice(calibrating.samples(reference.interface.inputs, "auto"), _TUNING_SAMPLES)
+    least_db, tuning = about.gates.least_db("auto"), scratch / "tuning"
+    about.samples = save_samples(reference, session, samples, least_db, tuning)
+    recording.write_recording(tuning, about)
+    del reference, session
+    opened = source.simplified(folder, scratch)
+    calibration = Calibration.model_validate(files.read_json(prepared / RANGES))
+    assert opened.masks is not None
+    opened.masks.set_floor(opened.model, calibration.mask_floor or FLOAT_FLOOR)
+    allowed = {"fp16": chip.fp16, "cpu": allow_cpu_fallback}
+    ladder = [level for level in levels.LADDER if allowed.get(level, True)]
+    recordings = [scores.Recorded(each) for each in (tuning, recorded)]
+    found = Search(opened, calibration, per_channel, recordings, scratch)
+    can_emulate = emulator and platform.machine() == "x86_64"
+    try:
+        raised = found.on_the_npu(
+            ladder, Emulator(chip, environment, scratch) if can_emulate else None
+        )
+    except BuildError as error:  # the compile step will name the operator
+        print(error)
+        raised = found.on_the_npu(ladder, None)
+    output.mkdir()
+    write_quantized(opened, found.with_raised(raised), per_channel, quantized_io, output)

@@ -1,0 +1,65 @@
+"""A user's ONNX model, as the reference runs it and as the quantiser takes it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from npu_assets.boards.interface import Interface
+from npu_assets.boards.onnx import float_types, model_file, packed_weights, versions
+from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
+from npu_assets.boards.samples import Samples, random_samples
+from npu_assets.config.boards import Preprocessing, Shapes
+
+
+class Opened(NamedTuple):
+    model: onnx.ModelProto
+    interface: Interface
+    ends: dict[str, str]
+    """The types that float32 inputs and outputs have in the user's file, where they differ."""
+    was_apart: bool
+    """Whether the file has external data."""
+    masks: Masks | None = None
+    """Set in a simplified float model."""
+
+
+class Source(NamedTuple):
+    file: str
+    shapes: Shapes
+    samples: Path | None = None
+    """The first of them shows the outputs' shapes, since an input may give a size."""
+    preprocessing: Preprocessing | None = None
+    keeps_half: bool = False
+    """A model that is to run as fp16 may have float16 tensors."""
+
+    def opened(self, folder: Path, scratch: Path) -> tuple[Opened, Any]:
+        """With static shapes and its large weights in `scratch`, and a session that runs it."""
+        model, was_apart = model_file.read_model(folder / self.file)
+        model_file.fix_inputs(model, self.shapes)
+        keeps_half = self.keeps_half or model_file.is_quantized(model)
+        kinds = (*float_types.UNUSUAL, *[onnx.TensorProto.FLOAT16] * (not keeps_half))
+        ends = float_types.to_float32(model, kinds)
+        model_file.save_model(model, path := scratch / "static.onnx", apart=True)
+        model = versions.loadable(onnx.load(path, load_external_data=False), self.file)
+        inputs = model_file.input_tensors(model)
+        path.write_bytes(model.SerializeToString())
+        session = model_file.cpu_session(path)
+        given = Samples(self.samples, inputs, self.preprocessing) if self.samples else None
+        first = next(iter(given or random_samples(inputs, 1)))
+        model_file.fix_outputs(model, model_file.run(session, first, is_made_up=not given))
+        return Opened(model, model_file.interface_of(model, self.file), ends, was_apart), session
+
+    def simplified(self, folder: Path, scratch: Path) -> Opened:
+        """With all its weights. A model that is quantised already stays as it is."""
+        opened = self.opened(folder, scratch)[0]
+        if model_file.is_quantized(model := opened.model):
+            model_file.load_weights(model, scratch)
+            return opened
+        from npu_assets.boards.onnx import simplify  # slow to import
+
+        if not self.keeps_half:
+            packed_weights.unpack(model, scratch)
+        model = simplify.simplified(model, scratch)
+        model_file.load_weights(model, scratch)
+        (masks := Masks(model)).set_floor(model, FLOAT_FLOOR)
+        return opened._replace(model=model, masks=masks)
