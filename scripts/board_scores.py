@@ -108,9 +108,12 @@ class _Slices:
     def ratios(self, by_spread: bool) -> Iterator[tuple[float, str]]:
         """Each part's ratio, then that of any single slices which are lost, with their places."""
         count, total, energy, noise, _ = self._sums
-        spread = np.maximum(energy - np.square(total) / np.maximum(count, 1), 0)
-        has_spread = by_spread and count.max() >= _VALUES_FOR_SPREAD
+        means, has_own_mean = total / np.maximum(count, 1), count.max() >= _VALUES_FOR_SPREAD
         for part in self._parts():
+            if not has_own_mean:
+                means[part] = total[part].sum() / max(count[part].sum(), 1)
+            spread = np.maximum(energy - means * (2 * total - means * count), 0)
+            has_spread = by_spread and (has_own_mean or count[part].sum() >= _VALUES_FOR_ONE)
             varies = has_spread and spread[part].sum() > _CONSTANT * energy[part].sum()
             signal = (spread if varies else energy)[part]
             if signal.sum():

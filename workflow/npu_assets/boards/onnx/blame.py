@@ -69,8 +69,10 @@ def _by_quantising(
     def misses(count: int) -> bool:
         return bool(recorded.score(partial(board.run, range(count)), model)[0].judge()[0])
 
-    if not (count := bisect_left(range(len(board.units)), True, key=misses)):
+    if not (count := bisect_left(range(len(board.units) + 1), True, key=misses)):
         return Blame("It misses them before any rounding, once its operators are fused.")
+    if count > len(board.units):
+        return Blame("No one operator is at fault.")
     tensors = board.tensors(recorded.sample(model, WHOLE, 0)[0])
     ratios = {name: ratio_db(*pair) for name, pair in tensors.items()}
     node, results = board.nodes[count - 1], board.units[count - 1]

@@ -64,11 +64,10 @@ def follow_quantizer(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
     A second reader of an operator's float result would keep the operator off the NPU.
     """
     readers, made = graphs.readers(after), graphs.makers(before)
-    nodes = {node.name: node for node in after.node}
     for node in (node for node in after.node if graphs.subgraphs(node)):
         names = {}
         for name in graphs.captured(node):
-            if name in made and made[name].name in nodes:
+            if name in made:
                 for quantize in (n for n in readers[name] if n.op_type == graphs.QUANTIZE):
                     names[name] = readers[quantize.output[0]][0].output[0]
         for inner in graphs.subgraphs(node):
@@ -78,19 +77,31 @@ def follow_quantizer(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
 def keep_on_cpu(model: onnx.ModelProto, names: Collection[str]) -> None:
     """Put each named node in a Loop of one round, which no NPU takes.
 
-    So the choice is in the model itself, and holds where a device compiles that.
+    So the choice is in the model itself, and holds where a device compiles that. What the node
+    reads goes in by the Loop's inputs, since the provider cuts the graph by those alone.
     """
     graph, once, first = model.graph, f"{ADDED}once", f"{ADDED}first"
     if not (chosen := [node for node in graph.node if node.name in names]):
         return
     graph.initializer.append(numpy_helper.from_array(np.array(1), once))
     graph.initializer.append(numpy_helper.from_array(np.array([0]), first))
-    types = {v.name: v.type.tensor_type for v in (*graph.value_info, *graph.output)}
+    types = {v.name: v.type.tensor_type for v in (*graph.input, *graph.value_info, *graph.output)}
+
+    def described(name: str, like: str) -> onnx.ValueInfoProto:
+        value = onnx.ValueInfoProto(name=name)
+        if like in types and types[like].elem_type:
+            value.type.tensor_type.CopyFrom(types[like])
+        return value
+
     opset = max(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
+    constants = {tensor.name for tensor in graph.initializer}
     for node in chosen:
-        results, stem = list(filter(None, node.output)), f"{ADDED}{node.name}"
+        results, stem = list(filter(None, node.output)), f"{ADDED}cpu/{node.name}"
         node.output[:] = [name and f"{name}/inside" for name in node.output]
         counter, going, still = (f"{stem}/{word}" for word in ("round", "going", "still"))
+        read = (name for name in graphs.reads(node) if name not in constants)
+        carried = {name: f"{stem}/in{n}" for n, name in enumerate(dict.fromkeys(read))}
+        graphs.redirect([node], carried)
         body = helper.make_graph(
             [node, added("Identity", [going], still)],
             stem,
@@ -100,23 +111,26 @@ def keep_on_cpu(model: onnx.ModelProto, names: Collection[str]) -> None:
             ],
             [helper.make_tensor_value_info(still, TensorProto.BOOL, [])],
         )
+        for name, inner in carried.items():
+            body.node.append(added("Identity", [inner], f"{inner}/kept"))
+            body.input.append(described(inner, name))
+            body.output.append(described(f"{inner}/kept", name))
         for name in results:
-            body.output.add(name=f"{name}/inside")
-            if name in types and types[name].elem_type:
-                body.output[-1].type.tensor_type.CopyFrom(types[name])
+            body.output.append(described(f"{name}/inside", name))
             stacked = [f"{name}/stacked", first]
             graph.node.append(
                 added("Squeeze", stacked, name)
                 if opset >= 13
                 else added("Squeeze", stacked[:1], name, axes=[0])
             )
-        stacks = [f"{name}/stacked" for name in results]
-        node.CopyFrom(helper.make_node("Loop", [once, ""], stacks, stem, body=body))
+        given = [*(f"{n}/last" for n in carried.values()), *(f"{n}/stacked" for n in results)]
+        node.CopyFrom(helper.make_node("Loop", [once, "", *carried], given, stem, body=body))
     graphs.sort_nodes(graph)
 
 
 def branches(graph: onnx.GraphProto) -> list[str]:
-    """The names of the Ifs. The provider takes some, and computes their convolutions wrongly."""
-    if found := [node for node in graph.node if node.op_type == "If"]:
+    """The names of the nodes with subgraphs. The provider takes some Ifs, and computes their
+    convolutions wrongly."""
+    if found := [node for node in graph.node if graphs.subgraphs(node)]:
         graphs.name_nodes(graph)
     return [node.name for node in found]

@@ -131,7 +131,8 @@ def is_ours(node: NodeProto) -> bool:
 
 def operator_in(node: NodeProto) -> NodeProto:
     """The user's operator, also where we have wrapped it."""
-    return subgraphs(node)[0].node[0] if is_ours(node) and subgraphs(node) else node
+    inside = (inner for graph in subgraphs(node) * is_ours(node) for inner in graph.node)
+    return next((inner for inner in inside if not is_ours(inner)), node)
 
 
 def named(node: NodeProto) -> str:

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from npu_assets.base.errors import BuildError, did_you_mean
 from npu_assets.base.ort_messages import plain
 from npu_assets.boards.interface import Array, Interface
+from npu_assets.boards.onnx import graphs
 from npu_assets.boards.onnx.graphs import DEQUANTIZE, QUANTIZE, all_graphs, all_nodes, keep_only
 from npu_assets.config.model_files import is_within
 from npu_assets.qnn.datatypes import DTYPE_OF_NAME
@@ -78,10 +79,12 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
         raise BuildError(f"{path.name} has no inputs. Export it again.")
     for value in (*model.graph.input, *model.graph.output):
         if value.type.WhichOneof("value") not in ("tensor_type", None):
+            maker = graphs.makers(model.graph).get(value.name)
+            origin = f", from {graphs.named(maker)}," if maker else ""
             raise BuildError(
-                f"The model's '{value.name}' is no tensor, which the NPU cannot handle. Export the"
-                " model with numeric tensors as inputs and outputs; in skl2onnx, with"
-                " options={'zipmap': False}."
+                f"The model's '{value.name}'{origin} is no tensor, which the NPU cannot handle."
+                " Export the model with numeric tensors as inputs and outputs; in skl2onnx,"
+                " with options={'zipmap': False}."
             )
     return model, load_weights(model, path.parent)
 

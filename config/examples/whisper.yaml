@@ -1,0 +1,9 @@
+# The encoder that whisper_encoder.py exports. See docs/onnx.md.
+models:
+  whisper_encoder:
+    source: onnx
+    path: whisper/encoder.onnx
+    calibration: whisper/speech.npz
+    precision: w8a16
+    chip: iq-9075
+    validation: {samples: 1}
