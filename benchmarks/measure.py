@@ -42,8 +42,14 @@ def _sample(root: psutil.Process, cost: Cost, done: threading.Event) -> None:
         cost.total_mb = max(cost.total_mb, sum(private))
 
 
-def measure(command: Sequence[str | Path], cwd: Path, env: Mapping[str, str] | None = None) -> Cost:
-    """Run `command`. Its output is shown only if it fails, which ends the benchmark."""
+def measure(
+    command: Sequence[str | Path],
+    cwd: Path,
+    env: Mapping[str, str] | None = None,
+    *,
+    enough: Path | None = None,
+) -> Cost:
+    """Run `command`. If it fails without writing `enough`, its output ends the benchmark."""
     cost, done = Cost(), threading.Event()
     variables = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -59,7 +65,7 @@ def measure(command: Sequence[str | Path], cwd: Path, env: Mapping[str, str] | N
             done.set()
             sampler.join()
         process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
+        if process.returncode and not (enough and enough.exists()):
             log.seek(0)
             sys.exit(f"{log.read()[-4000:].decode(errors='replace')}\nThe command failed.")
     cost.cpu_seconds = usage.ru_utime + usage.ru_stime

@@ -1,11 +1,11 @@
 import subprocess
-import sys
+from importlib.metadata import version
 
 import pytest
-from huggingface_hub import hf_hub_download
+import yaml
 
-from support import photographs
-from support.board_rig import download_wheel, manifest_of
+from support import resnet
+from support.board_rig import manifest_of
 from support.projects import REPOSITORY
 
 
@@ -26,27 +26,25 @@ def test_the_shipped_minilm_entry_keeps_its_embeddings(project):
 
 @pytest.mark.opt_in("resnet")
 def test_resnet18_keeps_its_logits_on_rb3_gen2(project, tmp_path):
-    python = tmp_path / "torch/bin/python"
-    weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    packages = ["torch==2.13.0", "safetensors", "onnx", "numpy"]
-    for command in (
-        [sys.executable, "-m", "venv", tmp_path / "torch"],
-        [python, "-m", "pip", "install", "-q", "--no-compile", *packages],
-        [python, REPOSITORY / "tests/support/export_resnet.py", weights, project / "resnet18.onnx"],
-    ):
-        subprocess.run(command, check=True)
-    wheel = download_wheel("scikit-image==0.26.0", tmp_path / "wheel")
-    photographs.write_crops(wheel, photographs.FOR_CALIBRATION, 4, project / "calibration")
-    photographs.write_crops(wheel, photographs.FOR_EVALUATION, 2, project / "evaluation")
-    entry = {
-        "source": "onnx",
-        "path": "resnet18.onnx",
-        "shapes": {"batch": 1},
-        "calibration": "calibration",
-        "preprocessing": {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
-        "chip": "rb3-gen2",
-        "validation": {"data": "evaluation", "min_sqnr_db": 25},
-    }
-    project.configure({"resnet18": entry})
+    (tmp_path / "resnet").mkdir()
+    project.configure({"resnet18": resnet.write(tmp_path / "resnet")})
     project.build("assets/resnet18", timeout=3600)
     assert agreement(project, "resnet18")["sqnr_db"]["logits"] >= 25
+
+
+@pytest.mark.opt_in("whisper")
+def test_whispers_encoder_gives_the_float_transcript(project, tmp_path):
+    runtime = [f"{name}=={version(name)}" for name in ("onnxruntime", "onnxruntime-qnn")]
+    python = resnet.torch_environment(tmp_path / "torch", "transformers==5.27.1", "scipy", *runtime)
+    examples = REPOSITORY / "config/examples"
+    script = [python, examples / "whisper_encoder.py"]
+    subprocess.run([*script, "export", project / "whisper"], check=True)
+    project.configure(yaml.safe_load((examples / "whisper.yaml").read_text())["models"])
+    project.build("assets/whisper_encoder", timeout=3600)
+    said = subprocess.check_output(
+        [*script, "transcribe", project / "assets/whisper_encoder"], text=True
+    )
+    wanted, found = (line.partition(":")[2].strip() for line in said.splitlines()[-2:])
+    print(said)
+    assert found == wanted
+    assert "morning" in found
