@@ -47,6 +47,7 @@ MODELS = {
     "mistral": ("mistral", 48, {}),
     "phi3-short": ("phi3", 48, {}),
     "phi3-long": ("phi3", 300, {}),
+    "phi3-default-length": ("phi3", 300, {"stored": "no length", "max_position_embeddings": 8192}),
     "phi4": ("phi4", 48, {"sliding_window": 12}),
     "qwen2": ("qwen2", 48, {"dtype": np.float16}),
     "qwen2-sliding-yarn": ("qwen2", 48, SLIDING | {"max_window_layers": 1, "rope_scaling": YARN}),
@@ -74,7 +75,12 @@ ADAPTERS = {
     "saved-tied-embedding": ("llama3", {"modules_to_save": ["embed_tokens"]}),
     "saved-ends-and-norm": ("llama3", {"modules_to_save": [*ENDS, "input_layernorm"]}),
     "added-tokens": ("llama3", {"added_tokens": 8}),
+    "added-tokens-saved-ends": ("llama3", {"added_tokens": 8, "modules_to_save": ENDS}),
     "trained-tokens": ("llama3", {"trainable_token_indices": [11, 49]}),
+    "trained-tokens-apart": (
+        "llama3",
+        {"trainable_token_indices": {"model.embed_tokens": [11, 49], "lm_head": [5, 7]}},
+    ),
 }
 CASES = [*MODELS, *ADAPTERS]
 
@@ -92,6 +98,8 @@ def _store(folder, form):
     config = json.loads((folder / "config.json").read_text())
     if form == "tied flag":
         config["tie_word_embeddings"] = True
+    elif form == "no length":
+        del config["original_max_position_embeddings"]
     elif form == "head alone":
         weights[HEAD] = weights.pop(EMBEDDING)
     else:

@@ -34,6 +34,13 @@ def test_what_cannot_be_merged_is_refused_by_name(settings, words, tmp_path):
         Weights(tmp_path)
 
 
+def test_trained_tokens_and_a_lora_in_one_tied_head_are_refused(tmp_path):
+    both = {"trainable_token_indices": [11], "target_modules": ["lm_head"]}
+    write_adapter(tmp_path, write_toy(tmp_path, "llama3"), **both)
+    with pytest.raises(BuildError, match="both trainable tokens and a LoRA"):
+        Weights(tmp_path)
+
+
 @pytest.mark.parametrize("other", [{"hidden_size": 96}, {"num_hidden_layers": 3}])
 def test_another_models_adapter_is_refused(other, tmp_path):
     write_adapter(write_toy(tmp_path / "base"), write_toy(tmp_path / "other", **other))

@@ -27,14 +27,20 @@ def chats(numbers):
 def test_calibration_sees_the_template_and_no_json_however_the_file_was_saved(tmp_path):
     tokenizer_files.write(checkpoint=write_toy(tmp_path), output=tmp_path / "t")
     lines, found = [*chats(range(5)), json.dumps({"text": "Plain words."})], []
-    for data in ("\n".join(lines).encode(), "\r\n\r\n".join(lines).encode("utf-8-sig")):
-        (text := tmp_path / "own.jsonl").write_bytes(data)
+    clean, windows = "\n".join(lines).encode(), "\r\n\r\n".join(lines).encode("utf-8-sig")
+    for name, data in {
+        "a.jsonl": clean,
+        "b.JSONL": windows,
+        "c.ndjson": clean,
+        "d.json": clean,
+    }.items():
+        (text := tmp_path / name).write_bytes(data)
         given = {"text": text, "chats": PACKAGE / "llm/quantize/texts/calibration_chats.json"}
         write_tokens(
             tokenizer=tmp_path / "t", **given, length=512, total=1536, output=tmp_path / "o"
         )
         found.append(read_json(tmp_path / "o")["sequences"])
-    assert found[0] == found[1]
+    assert all(other == found[0] for other in found)
     tokens = [token for sequence in found[0] for token in sequence]
     said = Tokenizer(tmp_path / "t").decode(tokens)
     assert tokens.count(2) == 15 and "Plain words." in said and "messages" not in said
@@ -47,12 +53,22 @@ def test_calibration_sees_the_template_and_no_json_however_the_file_was_saved(tm
         ('{"prompt": "a"}', "neither messages nor text"),
         ('{"messages": [{"content": "a"}]}', "messages.0.role: Field required"),
         ("[1]", "Input should be"),
+        ('{"messages": [{"role": "user", "text": "a"}]}', 'has no "content"'),
+        ('{"messages": [{"role": "user", "content": [{"image": "a"}]}]}', "each part must be"),
+        (r'{"text": "\ud83d"}', "half of a character"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(tmp_path, line, words):
     (tmp_path / "a.jsonl").write_text(f'{{"text": "a"}}\n\n{line}\n')
     with pytest.raises(BuildError, match=rf"a\.jsonl:3: .*{words}"):
         read_examples(tmp_path / "a.jsonl")
+
+
+def test_content_in_parts_is_its_text_and_a_tool_call_needs_none(tmp_path):
+    parts = [{"type": "text", "text": "High "}, {"type": "text", "text": "tide?"}]
+    said = [{"role": "user", "content": parts}, {"role": "assistant", "tool_calls": []}]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": said}))
+    assert read_examples(tmp_path / "a.jsonl")[0].as_text("", {}) == "High tide?\n"
 
 
 @pytest.mark.parametrize(("numbers", "status"), [(range(50, 60), "passed"), (range(10), "failed")])

@@ -50,9 +50,19 @@ def write_adapter(folder, base, *, added_tokens=0, **settings):
     if added_tokens:
         table = load_file(base / "model.safetensors")[EMBEDDING].astype(np.float32)
         longer = np.concatenate([table, _noise("added", added_tokens, table.shape[1])])
-        tensors |= {EMBEDDING: longer, HEAD: longer.copy()}
-    if rows := settings.get("trainable_token_indices"):
-        name = "model.embed_tokens.token_adapter.trainable_tokens_delta"
+        for name in (EMBEDDING, HEAD):
+            tensors[name] = longer.copy()
+            if (module := name.removesuffix(".weight")).endswith(
+                tuple(settings.get("modules_to_save", ()))
+            ):
+                tensors[name] += _noise(name, *longer.shape)
+                tensors[f"{module}.modules_to_save.weight"] = tensors[name].copy()
+                tensors[f"{module}.original_module.weight"] = longer.copy()
+    trained = settings.get("trainable_token_indices") or {}
+    for module, rows in (
+        trained if isinstance(trained, dict) else {"model.embed_tokens": trained}
+    ).items():
+        name = f"{module}.token_adapter.trainable_tokens_delta"
         tensors[name] = _noise(name, len(rows), shapes[EMBEDDING][1], scale=0.2)
     folder.mkdir(parents=True, exist_ok=True)
     prefixed = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
@@ -20,6 +20,22 @@ class Said(BaseModel):
 
     role: str
     content: str | None = ""
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _parts_as_text(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError('each part must be {"type": "text", "text": …}')
+        return "".join(map(str, texts))
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not self.model_fields_set & {"content", "tool_calls"}:
+            raise ValueError('the message has no "content"')
+        return self
 
 
 class _Line(BaseModel):
@@ -47,7 +63,8 @@ class Example(NamedTuple):
 
 
 def is_jsonl(path: Path) -> bool:
-    return path.suffix.lower() == ".jsonl"
+    """A .json file counts, so that it is read or refused, and never taken for prose."""
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
 
 
 def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
@@ -55,18 +72,25 @@ def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(files.read_text(path, MAX_TEXT_BYTES).split("\n"), 1):
         if line.strip():
             try:
-                yield f"{path}:{number}", json.loads(line)
+                json.dumps(value := json.loads(line), ensure_ascii=False).encode()
+            except UnicodeEncodeError as error:
+                raise BuildError(
+                    f"{path}:{number}: line {number} has half of a character,"
+                    f" {error.object[error.start]!a}. Complete or remove it."
+                ) from error
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "nested too deeply")
                 raise BuildError(
                     f"{path}:{number}: line {number} is not JSON ({cause}). Put one whole object on"
                     " each line."
                 ) from error
+            yield f"{path}:{number}", value
 
 
 def first_fault(error: ValidationError) -> str:
     fault = error.errors()[0]
-    return ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))
+    cause = fault["msg"].removeprefix("Value error, ")
+    return ": ".join(filter(None, (".".join(map(str, fault["loc"])), cause)))
 
 
 def read_examples(path: Path) -> list[Example]:

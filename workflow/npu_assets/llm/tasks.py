@@ -73,7 +73,7 @@ def read_tasks(path: Path) -> dict[str, Task]:
         try:
             tasks[place] = Task.model_validate(value)
         except ValidationError as error:
-            cause, line = first_fault(error).removeprefix("Value error, "), place.rpartition(":")[2]
+            cause, line = first_fault(error), place.rpartition(":")[2]
             raise BuildError(f"{place}: line {line} is no task: {cause}. {_FORMS}") from error
         if len(tasks) > MOST_TASKS:
             raise BuildError(f"{path} has more than {MOST_TASKS} tasks. Keep a sample of them.")

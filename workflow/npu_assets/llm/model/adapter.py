@@ -30,6 +30,8 @@ _PIECE = re.compile(
     r"|lora_(?P<magnitude>magnitude)_vector|trainable_tokens_(?P<tokens>delta)|(?P<whole>weight|bias))"
     r"(?:\.weight)?"
 )
+_SPARE = re.compile(r"\.(modules_to_save|original_module)\.")
+"""PEFT adds these copies of a saved module when it stores the embeddings, and loads neither."""
 _ROWS = 4096
 
 Reader = Callable[[slice], Floats]
@@ -64,8 +66,11 @@ class Adapter:
         self.pieces: dict[str, dict[str, Stored]] = {}
         """What is added to each tensor: A and B, DoRA's magnitude, or trained tokens' rows."""
         self._scales: dict[str, float] = {}
-        for stored in stored_tensors(folder / ADAPTER_WEIGHTS):
-            self._take(stored)
+        self._tokens: dict[str, list[int]] = {}
+        tensors = {stored.name: stored for stored in stored_tensors(folder / ADAPTER_WEIGHTS)}
+        for name, stored in tensors.items():
+            if not (_SPARE.search(name) and _SPARE.sub(".", name) in tensors):
+                self._take(stored)
         if not (self.saved or self.pieces):
             raise BuildError(f"{folder / ADAPTER_WEIGHTS} holds nothing for the language model.")
         self._column_norms = cache(self._measure_columns)
@@ -82,6 +87,16 @@ class Adapter:
         self.pieces.setdefault(name, {})[role] = stored
         if role == "A":
             self._scales[name] = self._scale(found["module"], stored)
+        elif role == "delta":
+            self._tokens[name] = self._trained_tokens(found["module"])
+
+    def _trained_tokens(self, module: str) -> list[int]:
+        """A tied head that the settings do not name follows the embedding."""
+        given = self._settings.get("trainable_token_indices") or []
+        if isinstance(given, dict):
+            own = (tokens for key, tokens in given.items() if module.endswith(key))
+            given = next(own, next(iter(given.values())))
+        return list(given)
 
     def _scale(self, module: str, first: Stored) -> float:
         settings = self._settings
@@ -103,7 +118,12 @@ class Adapter:
         """For a base whose head is its embedding. By default, PEFT unties what it trains."""
         pieces = self.pieces.get(EMBEDDING, {})
         if "delta" in pieces:
-            self.pieces.setdefault(HEAD, pieces)
+            if "A" in self.pieces.setdefault(HEAD, pieces):
+                raise BuildError(
+                    f"{self._folder} has both trainable tokens and a LoRA in a tied head, which is"
+                    f" not supported. {_MERGE_FIRST}"
+                )
+            self._tokens.setdefault(HEAD, self._tokens[EMBEDDING])
         trained = self._settings.get("modules_to_save") or ()
         is_apart = {"embed_tokens", "lm_head"} & {str(name).rpartition(".")[2] for name in trained}
         if not is_apart:
@@ -112,10 +132,6 @@ class Adapter:
                     self.saved.setdefault(other, self.saved[name])
         if self._settings.get("ensure_weight_tying") and pieces and HEAD not in self.pieces:
             raise BuildError(f"{self._folder} ties a LoRA to the head but lacks it. {_MERGE_FIRST}")
-
-    def _token_rows(self) -> list[int]:
-        given = self._settings.get("trainable_token_indices") or []
-        return list(next(iter(given.values())) if isinstance(given, dict) else given)
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse any piece that would go unused, or that is for another model."""
@@ -128,7 +144,7 @@ class Adapter:
             wanted: dict[str, tuple[int, ...]] = {"A": (rank, inputs), "B": (outputs, rank)}
             wanted |= {"magnitude": (outputs,)} if self._settings.get("use_dora") else {}
             if "delta" in pieces:
-                wanted = {"delta": (len(self._token_rows()), shape[1])}
+                wanted = {"delta": (len(self._tokens[name]), shape[1])}
             if (got := {role: piece.shape for role, piece in pieces.items()}) != wanted:
                 raise BuildError(f"{self._folder} has {got} for {name}, not {wanted}. {fix}")
 
@@ -152,7 +168,7 @@ class Adapter:
             return base(rows)
         if "delta" in pieces:
             values, start = base(rows), rows.start or 0
-            for token, row in zip(self._token_rows(), pieces["delta"].read(), strict=True):
+            for token, row in zip(self._tokens[name], pieces["delta"].read(), strict=True):
                 if 0 <= token - start < len(values):
                     values[token - start] = row
             return values

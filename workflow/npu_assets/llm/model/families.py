@@ -121,7 +121,11 @@ FAMILIES = {
     ),
     "phi3": Family(
         "Phi3ForCausalLM",
-        {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096},
+        {
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 4096,
+            "original_max_position_embeddings": 4096,
+        },
         _FUSED,
         slides=lambda config, layer: True,
         turns_a_share=True,
