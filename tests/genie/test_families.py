@@ -6,11 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_assets.base.errors import BuildError
+from npu_assets.config.runtime import Runtime
+from npu_assets.genie.genie_config import OBSTACLE, write_config
 from npu_assets.genie.rope import from_genie, to_genie
 from npu_assets.llm.model.reference import float_logits
 from npu_assets.llm.model.rope import rope_tables, ropes_of
 from npu_assets.qnn.graph_names import GraphName
-from support.genie_rig import build_for_genie, scores
+from support.genie_rig import CHIP, build_for_genie, scores
 from support.llm_rig import divergence
 from support.toys import write_toy
 
@@ -43,6 +45,10 @@ def test_across_a_change_of_context_and_after_a_rewind(tmp_path, family):
 def test_a_window_shorter_than_the_context_is_beyond_genie(tmp_path):
     with pytest.raises(BuildError, match="sliding window is shorter than the context"):
         build_for_genie(write_toy(tmp_path / "toy", "mistral"), tmp_path)
+    made = {name: tmp_path / name for name in ("metadata", "layout", "tokenizer")}
+    wish = {"chip": CHIP, "runtime": Runtime(), "required": False}
+    write_config(**made, **wish, checkpoint=tmp_path / "toy", output=tmp_path / "without")
+    assert "only one context is used" in (tmp_path / "without" / OBSTACLE).read_text()
 
 
 @given(st.integers(1, 4096), st.integers(8, 131072), st.integers(1, 99), st.text("_0a", max_size=5))

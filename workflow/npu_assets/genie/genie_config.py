@@ -11,7 +11,7 @@ from npu_assets.config.runtime import Runtime, Sampling
 from npu_assets.genai.token_ids import TokenIds, read_token_ids
 from npu_assets.genie.graphs import graph_faults
 from npu_assets.genie.rope import to_genie
-from npu_assets.llm.layout import COS, Layout, read_layout
+from npu_assets.llm.layout import COS, Layout, contexts_of, read_layout
 from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.llm.model.rope import ropes_of
 from npu_assets.qnn.metadata import read_metadata
@@ -21,6 +21,7 @@ OBSTACLE = "obstacle.txt"
 """What the step writes in place of the others."""
 
 _TOKENIZER, _OWN_TOKENIZER = "tokenizer.json", "genie_tokenizer.json"
+_IDLE_CONTEXTS = " Without Genie only one context is used, so compiling the others gains nothing."
 _DEFAULT_TOP_K, _RPC_LATENCY = 50, 100
 
 
@@ -124,7 +125,8 @@ def write_config(
             raise BuildError(
                 f"`runtimes` asks for genie, which cannot run this model. {error} Take it out."
             ) from error
-        (output / OBSTACLE).write_text(str(error), encoding="utf-8")
+        idle = _IDLE_CONTEXTS if contexts_of(binaries)[1:] else ""
+        (output / OBSTACLE).write_text(f"{error}{idle}", encoding="utf-8")
         return
     ids, words = read_token_ids(tokenizer), _write_tokenizer(tokenizer, output)
     dialog = _dialog(plan, sorted(binaries), ropes, ids, runtime.sampling, words)
