@@ -70,6 +70,7 @@ def fit_chip(rows: list[dict[str, str]]) -> dict[str, Any]:
     return {
         "shapes": len(np.unique(billions)),
         "billions": [round(with_head.min(), 3), round(with_head.max(), 3)],
+        "most_gb": float(weights.max()),
         "contexts": [int(context.min()), int(context.max())],
         "token": _fit(token, 1000 / column("tokens_per_s"), billions),
         "window": _fit(window, column("first_window_ms"), billions),

@@ -19,7 +19,10 @@ _LINES_SHOWN = 8
 
 
 def likeliest(case: Case, rows: Rows) -> str:
-    """The choice whose tokens, all together, are likeliest after the prompt."""
+    """The choice whose tokens, all together, are likeliest after the prompt.
+
+    One that begins another, as 1 begins 10, gives up the chance of going on to that other.
+    """
     scored: dict[tuple[int, ...], NDArray[np.float64]] = {}
     sums = []
     for tokens in case["choice_tokens"]:
@@ -27,7 +30,12 @@ def likeliest(case: Case, rows: Rows) -> str:
             logits = rows(case["tokens"], start).astype(np.float64)
             scored[start] = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         sums.append(scored[start][np.arange(len(tokens)), tokens].sum())
-    return str(case["choices"][int(np.argmax(sums))])
+    chances, spelled = np.exp(np.array(sums) - max(sums)), case["choice_tokens"]
+    for longer in sorted(range(len(sums)), key=lambda n: -len(spelled[n])):
+        for number, tokens in enumerate(spelled):
+            if tokens == spelled[longer][:-1][: len(tokens)]:
+                chances[number] -= chances[longer]
+    return str(case["choices"][int(np.argmax(chances))])
 
 
 def _plain(text: str) -> str:
@@ -80,7 +88,10 @@ def scored(cases: Sequence[Case], answers: Sequence[str], max_drop: float | None
         f"{f' (line {lines})' if lost else ''} and gained {len(changed) - len(lost)}"
     )
     drop = (right["float"] - right["quantized"]) / count
-    fault = f"{said}: a drop of {drop:.3g}, over max_task_drop ({max_drop}). Use more bits."
+    fault = (
+        f"{said}: a drop of {drop:.3g}, over max_task_drop ({max_drop}). Use more bits if there"
+        " are any, calibrate on chats like these, or raise the limit."
+    )
     limit = "max_task_drop sets no limit" if max_drop is None else f"max_task_drop is {max_drop}"
     faults = [fault] if max_drop is not None and drop > max_drop else []
     metrics |= {"changed": changed, "cases": rows}

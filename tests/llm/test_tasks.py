@@ -23,7 +23,13 @@ def test_a_file_saved_on_windows_reads_alike(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("choices", "answer", "meant"),
-    [(["a", "b"], "b", "b"), (["a", "b"], 0, "a"), ([3, 1, 2], 1, "1"), (["12", "13"], 13, "13")],
+    [
+        (["a", "b"], "b", "b"),
+        (["a", "b"], 0, "a"),
+        ([3, 1, 2], 1, "1"),
+        (["12", "13"], 13, "13"),
+        ([10, 20], 1, "20"),
+    ],
 )
 def test_an_answer_is_a_choice_or_its_place(tmp_path, choices, answer, meant):
     [task] = read(tmp_path, {"prompt": "?", "choices": choices, "answer": answer})
@@ -34,7 +40,7 @@ def test_an_answer_is_a_choice_or_its_place(tmp_path, choices, answer, meant):
     ("line", "words"),
     [
         ("{'prompt': 1}", "not JSON"),
-        ("[1]", "valid dictionary"),
+        ("[1]", "no object"),
         ({"prompt": "?", "contain": "a"}, "exactly one way"),
         (GOOD | {"equals": "a"}, "exactly one way"),
         ({"contains": "a"}, 'either "prompt" or "messages"'),
@@ -48,6 +54,11 @@ def test_an_answer_is_a_choice_or_its_place(tmp_path, choices, answer, meant):
 def test_a_bad_line_is_named(tmp_path, line, words):
     with pytest.raises(BuildError, match=rf"t\.jsonl:3: line 3 .*{words}"):
         read(tmp_path, GOOD, "", line)
+
+
+def test_a_table_of_a_data_set_reads_alike(tmp_path):
+    padded = GOOD | {"answer": ["its own"], "max_tokens": None, "choices": None}
+    assert read(tmp_path, padded, GOOD | {"max_tokens": 32.0}) == read(tmp_path, GOOD, GOOD)
 
 
 def test_no_tasks_and_too_many_are_refused(tmp_path):

@@ -39,6 +39,7 @@ def test_answers_that_differ_come_with_the_figures(here, capsys):
     assert re.search(r"Verdict +emulated-recompile +emulated\n", text)
     assert re.search(r"Task score +100% +75%\n", text)
     assert re.findall(r"Line (\d)", text) == re.findall(r"line (\d)", page) == ["3", "2"]
+    assert "do not compare" not in text + page
     assert "<script" not in page and not re.search("src=|href=", page)
     places = [tuple(map(float, p)) for p in re.findall(r"left:([\d.]+)%;bottom:([\d.]+)%", page)]
     (small, high), (large, low) = places[2:]
@@ -57,3 +58,18 @@ def test_a_bundle_that_is_not_the_reports_lends_it_no_size(here, capsys):
 def test_what_is_not_built_is_named(here, capsys, name, words):
     assert main(["compare", "toy", name]) == 1
     assert words in capsys.readouterr().err
+
+
+def test_scores_of_other_tasks_are_marked(here, capsys):
+    with_answers(here / "reports/toy", "yes", "yes")
+    with_answers(here / "reports/plain", "yes")
+    assert main(["compare", "toy", "plain"]) == 0
+    for text in (capsys.readouterr().out, (here / "reports/compare.html").read_text()):
+        assert "do not compare" in text
+
+
+@pytest.mark.parametrize("page", ["assets/toy", "reports/", "."])
+def test_the_page_replaces_no_folder(here, capsys, page):
+    before = files.members(here)
+    assert main(["compare", "toy", "--page", page]) == 1
+    assert "is a folder" in capsys.readouterr().err and files.members(here) == before

@@ -67,6 +67,7 @@ def test_fewer_bits_and_a_shorter_context_are_smaller_and_faster(estimate):
         {"context_length": 16384},
         {"shape": {"num_hidden_layers": 2}},
         {"shape": {"num_hidden_layers": 200}},
+        {"shape": {"num_hidden_layers": 100}, "precision": "w8a16"},
     ],
 )
 def test_what_the_figures_do_not_cover_gets_no_speed(estimate, entry):
@@ -79,7 +80,11 @@ def test_faults_are_the_builds_own(estimate):
     with pytest.raises(npu_assets.BuildError, match="gpt2"):
         estimate({"model_type": "gpt2"})
     with pytest.raises(npu_assets.BuildError, match="`source: onnx` has no estimate"):
-        npu_assets.estimate("minilm")
+        npu_assets.estimate("assets/minilm/")
+    with pytest.raises(npu_assets.BuildError, match="cores is -1"):
+        npu_assets.estimate("minilm", cores=-1)
+    with pytest.raises(npu_assets.BuildError, match="nothing scores the tasks"):
+        estimate(validation={"tasks": "example:tasks.jsonl", "max_task_drop": 0, "twin": False})
 
 
 def test_the_command_writes_nothing_and_says_what_it_is(estimate, tmp_path, monkeypatch, capsys):

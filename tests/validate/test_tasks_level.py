@@ -48,6 +48,28 @@ def test_the_choice_is_the_one_whose_whole_text_is_likeliest(built, tmp_path):
         assert case["float"] == CHOICES[np.argmax(sums)]
 
 
+@pytest.mark.parametrize(("zeros", "best"), [(0, "1"), (1, "10"), (2, "100")])
+def test_a_choice_that_begins_another_does_not_hide_it(zeros, best):
+    def rows(_, more):
+        """The model says 1, then so many zeros, then token 2."""
+        return 3 * np.eye(3)[[1, *[0] * zeros, 2, 2][: len(more) + 1]]
+
+    case = {"tokens": [], "choices": ["1", "10", "100"], "choice_tokens": [[1], [1, 0], [1, 0, 0]]}
+    assert SCORING.likeliest(case, rows) == best
+
+
+def test_a_model_that_can_think_is_asked_not_to(built, tmp_path):
+    settings = files.read_json(built / "twins/toy/tokenizer_config.json")
+    template = "{{ 'now' if enable_thinking is false else 'later' }}"
+    files.write_json(tmp_path / "tokenizer_config.json", settings | {"chat_template": template})
+    for name in ("tokenizer.json", "genai_config.json"):
+        files.copy(built / "twins/toy" / name, tmp_path / name)
+    path = write(tmp_path / "t.jsonl", {"prompt": "a", "equals": "b"})
+    tasks.pose(tasks=path, tokenizer=tmp_path, context_length=64, output=tmp_path / "posed")
+    [case] = files.read_json(tmp_path / "posed")["cases"]
+    assert Tokenizer(tmp_path).decode(case["tokens"]) == "now"
+
+
 def test_only_a_loss_against_float_fails(built, tmp_path):
     missed = {"prompt": "a", "equals": "no toy says this", "max_tokens": 2}
     cases = in_float(built, tmp_path, missed, missed | {"prompt": "b"})

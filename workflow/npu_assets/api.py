@@ -44,6 +44,11 @@ def _layers(config: Mapping[str, Any] | PathLike | None) -> tuple[list[Path], di
     return [] if config is None else [Path(config)], {}
 
 
+def _check_cores(cores: object) -> None:
+    if cores is not None and not (isinstance(cores, int) and cores > 0):
+        raise BuildError(f"cores is {cores!r}. Give 1 or more, or None for all.")
+
+
 def build(
     *names: str,
     config: Mapping[str, Any] | PathLike | None = None,
@@ -58,8 +63,7 @@ def build(
     """
     if not names or not all(isinstance(name, str) for name in names):
         raise BuildError('Name at least one entry to build, as in build("a", "b").')
-    if cores is not None and cores < 1:
-        raise BuildError(f"cores is {cores}. Give 1 or more, or None for all.")
+    _check_cores(cores)
     folder = Path(workdir).absolute()
     try:
         given, overrides = _layers(config)
@@ -90,6 +94,7 @@ def estimate(
     """What `build` would give and take, in seconds. It reads no weights and writes nothing."""
     if not names or not all(isinstance(name, str) for name in names):
         raise BuildError('Name at least one entry, as in estimate("a", "b").')
+    _check_cores(cores)
     folder = Path(workdir).absolute()
     try:
         return estimates(load_config(*_layers(config), folder), names, folder, cores)

@@ -78,6 +78,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    if not folder.exists():
+        raise BuildError(f"There is no {folder}. Build it, or name a bundle such as assets/<name>.")
     if not (folder / MANIFEST).is_file():
         raise BuildError(f"{folder} has no {MANIFEST}. Name a bundle, such as assets/<name>.")
     return read_versioned(folder / MANIFEST, Manifest, "Build or copy the bundle again.")

@@ -5,9 +5,11 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from npu_assets.base.errors import BuildError
 from npu_assets.base.tables import aligned
 from npu_assets.bundle.ownership import replacing
 from npu_assets.config.load import load_config
+from npu_assets.config.settings import bare_name
 from npu_assets.flow.launch import add_configfile_option
 
 _MOST_SHOWN = 10
@@ -23,15 +25,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _bundles(typed: str, configfiles: list[Path]) -> list[str]:
     """An entry with several chips stands for all of its bundles."""
-    name = typed.removeprefix("assets/").rstrip("/")
+    name = bare_name(typed)
     if Path("reports", name, "validation.json").is_file():
         return [name]
     return [variant.name for variant in load_config(configfiles).select(name)]
 
 
 def run(args: argparse.Namespace) -> int:
-    from npu_assets.report.comparison import differing, read_build, table, write_comparison
+    from npu_assets.report.comparison import (
+        differing,
+        read_build,
+        table,
+        unlike_tasks,
+        write_comparison,
+    )
 
+    if args.page.is_dir() or not args.page.name:
+        raise BuildError(f"{args.page} is a folder. Name a file, as {args.page / 'compare.html'}.")
     names = dict.fromkeys(name for typed in args.names for name in _bundles(typed, args.configfile))
     builds = [read_build(name) for name in names]
     with replacing(args.page) as draft:
@@ -40,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps([asdict(build) for build in builds], indent=2))
         return 0
     print(aligned([["", *names], *table(builds)]))
+    if caveat := unlike_tasks(builds):
+        print(f"\n{caveat}")
     for row, answers in (tasks := differing(builds))[:_MOST_SHOWN]:
         print(f"\nLine {row['line']}: {row['prompt'][:200]!r} expects {row['expected']!r}")
         marked = (

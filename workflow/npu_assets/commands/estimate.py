@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
     print(aligned([["Estimates", *_COLUMNS.values()], *sizes]))
     if rows := list(_speed_rows(found)):
         print("\nSpeed is an estimate for Qualcomm's runtime, from its published figures.")
+        print("The first token comes after one prompt window, of 128 tokens in those figures.")
         print(aligned([["", "Context", "Tokens/s (range)", "First token, ms (range)"], *rows]))
     if without := [each["name"] for each in found if not each["speed"]]:
         print(f"\nNo published speed covers the chip, size and context of {', '.join(without)}.")

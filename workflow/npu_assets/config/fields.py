@@ -63,6 +63,10 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+
+
 def lower_tag(block: Any) -> Any:
     """The key that says which kind of entry or device a block is, in any letter case."""
     tags = {"source", "transport"} & set(block) if isinstance(block, dict) else ()
@@ -110,6 +114,8 @@ def _chip(name: str) -> str:
 
 
 AnyCase = BeforeValidator(_lower)
+Whole = BeforeValidator(_whole)
+"""For a choice of numbers. A config file gives every value as text."""
 OneOrMore = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[Text, AfterValidator(_name)]

@@ -16,7 +16,7 @@ from npu_assets.config.entry import (
     is_hub_id,
     require_two_windows,
 )
-from npu_assets.config.fields import AnyCase, Text, UserPath, fault_at
+from npu_assets.config.fields import AnyCase, Text, UserPath, Whole, fault_at
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.config.validation import LlmValidation
 
@@ -45,7 +45,7 @@ class LocalEntry(LlmEntry):
     bits: float | None = Field(default=None, gt=4, le=9)
     """For `w4a16`: the most bits a weight over the decoder layers, scales included. The most
     sensitive matrices get 8 bits while it lasts. The default is 4.9."""
-    head_bits: Literal[4, 8] = 8
+    head_bits: Annotated[Literal[4, 8], Whole] = 8
     """For `w4a16`: the bits of the output head, which is read whole for each token."""
     context_length: Contexts = (1024,)
     """The context that is compiled in: the tokens that a conversation can hold. Of a list,
@@ -76,6 +76,9 @@ class LocalEntry(LlmEntry):
         if self.precision != "w4a16" and (self.bits or self.head_bits == 4):
             key = "bits" if self.bits else "head_bits"
             raise fault_at(key, f"Set `precision: w4a16` too, or remove {key}.")
+        if not (self.validation.max_task_drop is None or self.validation.twin or self.devices):
+            fault = "With `twin: false` and no devices, nothing scores the tasks."
+            raise fault_at(("validation", "max_task_drop"), f"{fault} Remove the one or the other.")
         for chip in self.chips:
             if self.has_block_scales(chip) and self.qairt_version in WITHOUT_BLOCK_SCALES:
                 raise fault_at(

@@ -92,6 +92,11 @@ class Config(Settings):
         return self
 
 
+def bare_name(typed: str) -> str:
+    """People also name an entry by its bundle's folder."""
+    return typed.removeprefix("assets/").rstrip("/")
+
+
 def _described() -> dict[str, Any]:
     return Config.model_json_schema() | {"patternProperties": {"^x-": {}}}
 

@@ -76,9 +76,9 @@ class Tokenizer:
             return self.encode(self.apply(self.template, Conversation("", messages, ask=ask)))
         return self.opening + self.encode("\n".join(message["content"] for message in messages))
 
-    def text_of(self, example: Example) -> str:
+    def text_of(self, example: Example, **switches: bool) -> str:
         """A chat as Jinja renders the original template."""
-        return example.as_text(self.original, special_tokens(self.settings))
+        return example.as_text(self.original, {**special_tokens(self.settings), **switches})
 
     def example(self, example: Example, characters: int | None = None) -> list[int]:
         """The tokens of its first `characters`."""

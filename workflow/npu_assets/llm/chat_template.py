@@ -72,7 +72,7 @@ def _compiled(template: str) -> jinja2.Template:
     return ENVIRONMENT.from_string(without_generation_tags(template))
 
 
-def render(template: str, said: Conversation, tokens: Mapping[str, str]) -> str | None:
+def render(template: str, said: Conversation, tokens: Mapping[str, object]) -> str | None:
     """`None` where the template does not take such a conversation. `tokens` has bos_token etc."""
     given = {"messages": said.messages, "tools": said.tools, "documents": None, **tokens}
     try:

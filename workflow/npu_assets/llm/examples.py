@@ -48,7 +48,7 @@ class Example(NamedTuple):
     place: str
     content: Conversation | str
 
-    def as_text(self, template: str, tokens: Mapping[str, str]) -> str:
+    def as_text(self, template: str, tokens: Mapping[str, object]) -> str:
         """With no template, a chat is its messages' text."""
         if isinstance(self.content, str):
             return self.content

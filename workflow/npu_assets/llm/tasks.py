@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from npu_assets.base.errors import BuildError
 from npu_assets.llm.examples import Said, first_fault, json_lines
@@ -18,8 +18,9 @@ Words = Annotated[str, Field(pattern=r"\S", coerce_numbers_to_str=True)]
 
 
 def _chosen(choices: list[Any], answer: Any) -> Any:
-    """A whole number counts the choices from 0, unless they are numbers themselves."""
-    if type(answer) is not int or any(not isinstance(choice, str) for choice in choices):
+    """A whole number counts the choices from 0, unless it is one of them."""
+    are_texts = all(isinstance(choice, str) for choice in choices)
+    if type(answer) is not int or (not are_texts and answer in choices):
         return answer
     counted = choices[answer] if 0 <= answer < len(choices) else str(answer)
     if str(answer) in choices and counted != str(answer):
@@ -39,14 +40,17 @@ class Task(BaseModel):
     equals: Words | None = None
     choices: list[Words] | None = Field(default=None, min_length=2, max_length=64)
     answer: Words | None = None
-    max_tokens: StrictInt = Field(default=32, ge=1, le=4096)
+    max_tokens: int = Field(default=32, ge=1, le=4096)
 
     @model_validator(mode="before")
     @classmethod
     def _answer_as_text(cls, line: Any) -> Any:
-        if isinstance(line, dict) and isinstance(line.get("choices"), list):
-            return line | {"answer": _chosen(line["choices"], line.get("answer"))}
-        return line
+        if not isinstance(line, dict):
+            raise ValueError("it is no object, {…}")
+        given = {key: value for key, value in line.items() if value is not None and key != "answer"}
+        if isinstance(given.get("choices"), list):
+            given["answer"] = _chosen(given["choices"], line.get("answer"))
+        return given
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:

@@ -33,6 +33,8 @@ class Build:
     sqnr_db: float | None = None
     """For a board model: its worst output on the emulator."""
     task_score: float | None = None
+    task_interval: list[float] | None = None
+    task_count: int | None = None
     float_task_score: float | None = None
     tokens_per_s: float | None = None
     """The best that a device measured."""
@@ -61,11 +63,12 @@ def read_build(name: str) -> Build:
     build.sqnr_db = min((db for db in ratios if db is not None), default=None)
     tasks = next((check.metrics for check in task_checks(checks)), {})
     build.task_score, build.float_task_score = tasks.get("quantized"), tasks.get("float")
+    build.task_interval, build.task_count = tasks.get("quantized_interval"), tasks.get("count")
     build.tasks = tasks.get("cases", [])
     rates = (row.get("tokens_per_s") for *_, rows in figures.speeds(checks) for row in rows)
     build.tokens_per_s = max(filter(None, rates), default=None)
-    for row in report.estimated_speed:
-        build.estimated_tokens_per_s = row["tokens_per_s"]
+    estimated = {row["context"]: row["tokens_per_s"] for row in report.estimated_speed}
+    build.estimated_tokens_per_s = estimated.get(build.context)
     return build
 
 
@@ -80,7 +83,9 @@ _ROWS = {
     "KL from float": ("kl", "{:.4f}"),
     "Top-1 agreement": ("top1", "{:.1%}"),
     "Signal to noise, dB": ("sqnr_db", "{:.1f}"),
+    "Tasks": ("task_count", "{}"),
     "Task score": ("task_score", "{:.0%}"),
+    "Its 95% interval": ("task_interval", "{0[0]:.0%} to {0[1]:.0%}"),
     "Task score in float": ("float_task_score", "{:.0%}"),
     "Tokens/s, measured": ("tokens_per_s", "{:.1f}"),
     "Tokens/s, estimate for Qualcomm's runtime": ("estimated_tokens_per_s", "{:.1f}"),
@@ -95,13 +100,21 @@ def table(builds: Sequence[Build]) -> Iterator[list[str]]:
             yield [title, *("-" if value is None else form.format(value) for value in values)]
 
 
+def _question(row: dict[str, Any]) -> object:
+    return row["line"], row["prompt"], row["expected"]
+
+
+def unlike_tasks(builds: Sequence[Build]) -> str:
+    asked = {frozenset(map(_question, build.tasks)) for build in builds if build.tasks}
+    return "These were asked different tasks, so their scores do not compare." * (len(asked) > 1)
+
+
 def differing(builds: Sequence[Build]) -> list[tuple[dict[str, Any], list[tuple[str, str, bool]]]]:
     """Each task that they answer differently, with who said what. First those judged unalike."""
     asked: dict[object, list[tuple[str, dict[str, Any]]]] = {}
     for build in builds:
         for row in build.tasks:
-            key = row["line"], row["prompt"], row["expected"]
-            asked.setdefault(key, []).append((build.name, row))
+            asked.setdefault(_question(row), []).append((build.name, row))
     found = [
         (rows[0][1], [(name, row["quantized"], row["quantized_right"]) for name, row in rows])
         for rows in asked.values()
@@ -137,4 +150,11 @@ def write_comparison(builds: Sequence[Build], output: Path) -> None:
     )
     content = {"rows": list(table(builds)), "plots": [plot for plot in plots if plot]}
     template = Path(__file__).with_name("comparison.html.j2")
-    write_html(output, template, builds=builds, differing=differing(builds), **content)
+    write_html(
+        output,
+        template,
+        builds=builds,
+        differing=differing(builds),
+        caveat=unlike_tasks(builds),
+        **content,
+    )

@@ -11,7 +11,7 @@ from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry, base_of
 from npu_assets.config.model_files import ADAPTER_CONFIG
-from npu_assets.config.settings import Config, Variant
+from npu_assets.config.settings import Config, Variant, bare_name
 from npu_assets.llm.graphs.split import plan_parts
 from npu_assets.llm.model.architecture import Decoder, read_decoder
 from npu_assets.report import costs
@@ -98,7 +98,7 @@ def estimates(
 ) -> list[Estimate]:
     """One for each chip of each entry."""
     found = []
-    for variant in {v.name: v for name in names for v in config.select(name)}.values():
+    for variant in {v.name: v for name in names for v in config.select(bare_name(name))}.values():
         try:
             found.append(_estimate(variant, workdir, cores or len(os.sched_getaffinity(0))))
         except BuildError as error:

@@ -29,14 +29,18 @@ def estimated_speed(shape: Shape, chip: str, contexts: Iterable[int]) -> list[di
     """A row for each context, but none for a chip, size or context that the figures lack."""
     fit = files.read_json(FITS)["chips"].get(chip)
     billions = (shape.layer_weights + shape.head_weights) / 1e9
+    weights = (shape.layer_bytes + shape.head_bytes) / 1e9
     if not (fit and fit["billions"][0] / _MARGIN <= billions <= fit["billions"][1] * _MARGIN):
+        return []
+    if weights > fit["most_gb"] * _MARGIN:
         return []
     rows, heads = [], shape.decoder.layers * shape.decoder.heads
     for context in (n for n in contexts if fit["contexts"][0] <= n <= fit["contexts"][1]):
-        read = (shape.layer_bytes + shape.head_bytes) / 1e9, shape.cache_bytes(context) / 1e9
-        rate, highest, lowest = (round(1000 / ms, 1) for ms in _times(fit["token"], read))
+        token = _times(fit["token"], (weights, shape.cache_bytes(context) / 1e9))
+        rate, highest, lowest = (round(1000 / ms, 1) for ms in token)
         work = shape.layer_weights / 1e9, heads * context / 1e6
-        first, *ends = (round(ms, 1) for ms in _times(fit["window"], work))
+        window = map(max, _times(fit["window"], work), token)  # it reads all that a token reads
+        first, *ends = (round(ms, 1) for ms in window)
         row = {"context": context, "tokens_per_s": rate, "first_window_ms": first}
         rows.append(row | {"tokens_per_s_range": [lowest, highest], "first_window_ms_range": ends})
     return rows

@@ -29,7 +29,7 @@ _CHARACTERS_A_TOKEN = 16
 
 def _posed(tokenizer: Tokenizer, place: str, task: Task, context: int | None) -> Case:
     asked = Example(place, Conversation(place, task.chat, task.tools))
-    text = tokenizer.text_of(asked)
+    text = tokenizer.text_of(asked, enable_thinking=False)
     opening = [] if tokenizer.original else tokenizer.opening
     tokens = tokenizer.encode(text[: context and context * _CHARACTERS_A_TOKEN])
 
