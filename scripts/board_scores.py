@@ -19,6 +19,8 @@ _GAP, _SPAN, _FEW_SLICES = 4, 16, 32
 _DEAD, _CONSTANT = 1e-6, 1e-10
 _VALUES_FOR_SPREAD, _VALUES_FOR_ONE, _VALUES_FOR_LABEL = 4, 32, 16
 _LOST_DB = 3.0
+_MEAN_SCORE, _NOTABLE_SCORE = 0.1, 0.25
+_TOGETHER = 0.98
 _RUNS_SHOWN = 6
 
 
@@ -80,13 +82,22 @@ class _Slices:
         self._high = np.maximum(self._high, right.max(axis=others))
 
     def _parts(self) -> list[Array]:
-        """The slices in groups of like size, such as a detector's boxes and its scores.
+        """Class scores, which are shares that are seldom high, stand apart at any size."""
+        count, total, *_, zeros = self._sums
+        are_shares = (self._low >= 0) & (self._high <= 1) & (count >= _VALUES_FOR_ONE)
+        are_scores = are_shares & (total < _MEAN_SCORE * count) & (zeros < count / 2)
+        if are_scores.all() or self._high[are_scores].max(initial=0) < _NOTABLE_SCORE:
+            return self._by_size(np.arange(len(count)))
+        return [np.flatnonzero(are_scores), *self._by_size(np.flatnonzero(~are_scores))]
+
+    def _by_size(self, slices: Array) -> list[Array]:
+        """In groups of like size, such as a detector's boxes and its angles.
 
         Rare classes belong with the other shares, and dead channels with the rest of a layer.
         """
         count, zeros = self._sums[0], self._sums[4]
         peak = np.maximum(self._high, -self._low)
-        order = np.argsort(-peak, kind="stable")
+        order = slices[np.argsort(-peak[slices], kind="stable")]
         starts, top = [], peak[order[0]]
         for place in range(1, len(order)):
             before, own = peak[order[place - 1 : place + 1]]
@@ -187,8 +198,19 @@ class _Output:
 
 
 def _nearest(right: Array, others: Array, found: Array) -> Array:
+    """Values that a choice moves together, as a box's corners, are taken from one alternative."""
+    moved = others != right
+    rows = tuple(
+        axis
+        for axis, size in enumerate(right.shape)
+        if moved.sum() >= _TOGETHER * size * moved.any(axis + 1).sum()
+    )
+
+    def distance(values: Array) -> Array:
+        return np.asarray(np.square(values - found).sum(axis=rows, keepdims=True))
+
     for other in others:
-        right = np.where(np.abs(other - found) < np.abs(right - found), other, right)
+        right = np.where(distance(other) < distance(right), other, right)
     return right
 
 

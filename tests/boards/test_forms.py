@@ -57,6 +57,20 @@ def test_both_branches_of_an_if_stay_right_with_cpu_fallback(bench):
         assert nearness(*pair) > 30
 
 
+def test_what_follows_a_loop_runs_on_the_npu(bench):
+    net, body = Builder("net"), Builder("body")
+    body.input("round", "int64", [])
+    body.op("Identity", body.input("going", "bool", []), out=body.output("still", "bool", []))
+    state = body.input("state", "float32", [1, *IMAGE])
+    body.op("Tanh", state, out=body.output("next", "float32", [1, *IMAGE]))
+    x = net.op("Conv", net.input("image", "float32", [1, *IMAGE]), normal(3, 3, 1, 1))
+    x = net.op("Loop", np.array(3), np.array(True), x, body=body.graph)
+    net.op("Conv", x, normal(5, 3, 1, 1), out=net.output("y", "float32", None))
+    net.save(bench / "net.onnx")
+    checks = bench.passes({**NET, "allow_cpu_fallback": True})[1]
+    assert "Conv" not in checks["offload"]["metrics"]["cpu_operators"]
+
+
 def test_float64_stays_at_the_ends_and_a_size_comes_from_the_samples(bench):
     net = Builder("net")
     product = net.op(

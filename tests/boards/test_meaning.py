@@ -44,12 +44,23 @@ def worst_db(folder, precision, right=None):
 @pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
 def test_clips_keep_both_limits(tmp_path, precision):
     (net, x), results = start(), []
-    for seed, limits in enumerate([(0.25, 2), (-2, -0.5), (1,), (None, -1), (-1, 1), (0, 0.5)]):
+    pairs = [(0.25, 2), (-2, -0.5), (1,), (None, -1), (-1, 1), (0, 0.5), (0.5, np.inf)]
+    for seed, limits in enumerate(pairs):
         mixed = net.op("Conv", x, normal(4, 4, 1, 1, seed=seed))
         given = ("" if limit is None else np.float32(limit) for limit in limits)
         results.append(net.op("Clip", mixed, *given))
     results += [net.op("Relu", net.op("Tanh", x)), mixed]  # a fixed range, and a second reader
     finish(net, tmp_path, *results)
+    assert worst_db(tmp_path, precision) > 25
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
+def test_a_limit_survives_the_next_one_and_a_pad_keeps_its_value(tmp_path, precision):
+    net, x = start()
+    first, second = (net.op("Conv", x, normal(4, 4, 1, 1, seed=seed)) for seed in (0, 1))
+    twice = net.op("Relu", net.op("Clip", first, np.float32(-1), np.float32(1)))
+    pads = np.array([0, 0, 1, 0, 0, 0, 1, 2])
+    finish(net, tmp_path, twice, net.op("Pad", net.op("Relu", second), pads, np.float32(-2)))
     assert worst_db(tmp_path, precision) > 25
 
 

@@ -44,6 +44,18 @@ def test_lost_scores_beside_boxes_are_found_along_any_axis(seed, classes, is_tra
     assert not judge(head, rounded(head, 65535), **PARTS)[0]
 
 
+@given(st.integers(0, 999), st.sampled_from([1, 640]), st.sampled_from([0, 32]))
+def test_scores_are_one_part_whatever_lies_beside_them(seed, pixels, coefficients):
+    random = np.random.default_rng(seed)
+    scores = random.uniform(0, 0.002, (80, 400))
+    scores[:5, :10] = random.uniform(0.5, 1, (5, 10))
+    boxes = random.uniform(0, pixels, (4, 400))
+    head = np.vstack([boxes, scores, random.normal(size=(coefficients, 400))])[None]
+    assert not judge(head, rounded(head, 65535), **PARTS)[0]
+    (lost := head.copy())[0, 4:84] /= 30
+    assert "channels 4 to 83 along axis 1" in judge(head, lost, **PARTS)[0][-1]
+
+
 @given(st.integers(0, 999), st.sampled_from(["logits", "rectified", "shares"]))
 def test_ordinary_outputs_pass_at_eight_bits(seed, kind):
     values = normal(8, 48, 6, seed=seed) * np.exp(normal(48, 1, scale=0.4, seed=seed))
@@ -70,6 +82,13 @@ def test_labels_are_equal_or_a_near_tie():
     ties = {"out_0": np.stack([labels, labels + 1])}
     assert not judge(labels, labels + 1, ties=ties, min_equal=0.9)[0]
     assert judge(labels, labels + 2, ties=ties, min_equal=0.9)[0]
+
+
+def test_a_near_tie_moves_a_box_whole():
+    boxes = np.random.default_rng(0).uniform(0, 640, (1, 50, 4))
+    ties = {"out_0": np.stack([boxes, *(np.roll(boxes, n, axis=1) for n in range(1, 33))])}
+    assert not judge(boxes, np.roll(boxes, 2, axis=1), ties=ties, min_sqnr_db=60)[0]
+    assert judge(boxes, boxes[..., ::-1], ties=ties, min_sqnr_db=15)[0]
 
 
 def test_an_empty_mask_does_not_pass_for_a_sparse_one():
@@ -104,5 +123,7 @@ def test_each_output_may_have_limits_of_its_own_or_none(tmp_path):
     ]
     with pytest.raises(BuildError, match="Did you mean 'boxes'"):
         Gates(by_name={"boxs": {}}).check_names(outputs)
+    with pytest.raises(BuildError, match="'depth' a min_equal"):
+        Gates(by_name={"depth": {"min_equal": 1}}).check_names(outputs)
     with pytest.raises(BuildError, match="nothing to check"):
         Gates(by_name={name: {} for name in kinds}).check_names(outputs)

@@ -45,7 +45,7 @@ def _are_labels(key: str, folder: Path) -> bool:
 
 
 def tied_outputs(folder: Path) -> set[str]:
-    """The keys of the recorded outputs that near ties change."""
+    """The keys of the recorded outputs that a choice makes."""
     keys = set()
     for path in folder.glob("ties_*.npz"):
         with np.load(path) as arrays:
@@ -67,6 +67,10 @@ class Gates(BaseModel):
     by_spread: bool = True
     """A trained model answers all noise alike, so then slices are held to their size."""
 
+    @property
+    def skipped(self) -> list[str]:
+        return [name for name, limits in self.by_name.items() if not limits]
+
     def mask_index(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int | None:
         if self.padding_mask is None:
             return None
@@ -87,6 +91,12 @@ class Gates(BaseModel):
                 f"validation.outputs names '{name}', which the model does not give."
                 f"{did_you_mean(name, names)} It gives {described(outputs)}."
             )
+        for tensor in outputs:
+            if self.by_name.get(tensor.name, {}).get("min_equal") and not is_whole(tensor):
+                raise BuildError(
+                    f"validation.outputs gives '{tensor.name}' a min_equal, which is for whole"
+                    f" numbers. It is {tensor.dtype}, so give it min_sqnr_db or min_cosine."
+                )
         if not any(self.by_name.get(name, True) for name in names):
             raise BuildError(
                 "validation.outputs leaves nothing to check. Give one output a limit, or set"

@@ -1,6 +1,6 @@
 """A folder of samples with the reference's results, which scripts/check_board.py reads."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ WHOLE = "model"
 """The name of the data for the whole model, as against that for one partition."""
 
 _TIE_STEPS, _TIE_STEP_DB = 16, 2
+_MASK_GAP = 16
 
 
 class Partition(BaseModel):
@@ -37,7 +38,7 @@ class Partition(BaseModel):
 class Recording(BaseModel):
     """`<data>_<sample>.npz` holds real values as in_0, in_1, ..., out_0, ...
 
-    `ties_<sample>.npz` has a stack of other values for each output that near ties change.
+    `ties_<sample>.npz` has a stack of other values for each output that a choice makes.
     """
 
     format_version: int = 1
@@ -77,7 +78,12 @@ class Evaluating(NamedTuple):
 
 
 def save_sample(
-    folder: Path, data: str, number: int, model: Interface, arrays: Iterable[Array]
+    folder: Path,
+    data: str,
+    number: int,
+    model: Interface,
+    arrays: Iterable[Array],
+    skipped: Collection[str] = (),
 ) -> None:
     """`arrays` are the inputs and then the outputs of `model`, in its own types."""
     keys = [f"in_{n}" for n in range(len(model.inputs))]
@@ -89,19 +95,30 @@ def save_sample(
                 f"The shape of '{tensor.name}' changes with the data, and the NPU needs static"
                 " shapes. Export the model without the step that changes it."
             )
-        if not np.isfinite(array).all():
+        if not (tensor.name in skipped or np.isfinite(array).all()):
             raise BuildError(
                 f"The source model gives NaN or infinity in '{tensor.name}' for evaluation sample"
-                f" {number}, so there is nothing to compare with. Check the weights and the data."
+                f" {number}, so there is nothing to compare with. Check the weights and the data,"
+                " or `skip` it under validation.outputs."
             )
         real[key] = to_real(array, tensor)
     np.savez(folder / f"{data}_{number}.npz", allow_pickle=False, **real)
 
 
+def _spread(scores: Array) -> float:
+    """Masked scores lie far from all others, and that gap is no part of it."""
+    values = np.sort(scores[np.isfinite(scores)].astype(float), axis=None)
+    if values.size > 2:
+        low, high = np.split(values, [np.diff(values).argmax() + 1])
+        if high[0] - low[-1] > _MASK_GAP * max(np.ptp(low), np.ptp(high)):
+            return float(max(low.std(), high.std()))
+    return float(values.std()) if values.size else 0
+
+
 def jitters(scores: Sequence[Array], least_db: float) -> Iterator[list[Array]]:
     """Noise for each array, from the most that the limit allows downwards, and each way."""
     generator = np.random.default_rng(0)
-    spreads = [float(np.std(v[np.isfinite(v)], dtype=float)) if v.size else 0 for v in scores]
+    spreads = list(map(_spread, scores))
     for step in range(_TIE_STEPS):
         share = 10 ** (-(least_db + step * _TIE_STEP_DB) / 20)
         noise = [
@@ -116,7 +133,9 @@ def save_ties(
     folder: Path, number: int, outputs: Sequence[Array], stacks: Mapping[int, Array]
 ) -> None:
     changed: dict[str, Any] = {
-        f"out_{n}": stack for n, stack in stacks.items() if (stack != outputs[n]).any()
+        f"out_{n}": stack
+        for n, stack in stacks.items()
+        if stack.dtype.kind != "f" or (stack != outputs[n]).any()
     }
     if changed:
         np.savez_compressed(folder / f"ties_{number}.npz", **changed)

@@ -109,7 +109,9 @@ def record(
     reference, count = Runner(environment, given), 0
     for count, sample in enumerate(chosen, 1):
         arrays = (*sample, *(results := reference(sample)))
-        recording.save_sample(output, recording.WHOLE, count - 1, source.interface, arrays)
+        recording.save_sample(
+            output, recording.WHOLE, count - 1, source.interface, arrays, gates.skipped
+        )
         ties = _near_ties(reference, source.interface, sample, results, gates.least_db(precision))
         recording.save_ties(output, count - 1, results, ties)
         if inner:

@@ -6,6 +6,8 @@ from onnx import numpy_helper
 
 from npu_assets.boards.onnx import graphs
 
+_ENDLESS = 1e30
+
 
 def clip_limits(graph: onnx.GraphProto) -> dict[str, tuple[float, float]]:
     """By the output of each Relu, and of each Clip with constant limits."""
@@ -35,11 +37,12 @@ def spell_out_clips(graph: onnx.GraphProto) -> None:
     )
     for node in list(graph.node):
         low, high = limits.get(result := node.output[0], (0, 0))
-        pairs = zip(("Max", "Min"), node.input[1:], strict=False)
-        if (low > 0 or high < 0) and (steps := [pair for pair in pairs if pair[1] in floats]):
+        ends = zip(("Max", "Min"), node.input[1:], (low, high), strict=False)
+        steps = [(kind, name) for kind, name, end in ends if name in floats and abs(end) < _ENDLESS]
+        if (low > 0 or high < 0) and steps:
             node.op_type, node.input[1:] = steps[0][0], [steps[0][1]]
             for kind, limit in steps[1:]:
                 node.output[0] = f"{result}/raised"
                 graph.node.append(graphs.added(kind, [node.output[0], limit], result))
-                graph.node[-1].name = f"{node.name or result}/upper"
+                graph.node[-1].name = f"{node.name or result} (a Clip's upper limit)"
     graphs.sort_nodes(graph)

@@ -58,6 +58,16 @@ def return_constants(graph: onnx.GraphProto, taken: Sequence[TensorProto]) -> No
     graph.initializer.extend(taken)
 
 
+def shape_loop_results(graph: onnx.GraphProto) -> None:
+    """ONNX infers no shape for what a Loop carries, which would keep its readers off the NPU."""
+    known = {v.name: v for v in (*graph.input, *graph.value_info)}
+    for node in (node for node in graph.node if node.op_type == "Loop"):
+        [body] = graphs.subgraphs(node)
+        for first, last, result in zip(node.input[2:], body.output[1:], node.output, strict=False):
+            if first in known and result in known and known[first].type == last.type:
+                known[result].type.CopyFrom(last.type)
+
+
 def follow_quantizer(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
     """Let subgraphs read quantised values too; the quantiser does not look inside them.
 

@@ -12,7 +12,7 @@ Raised = Mapping[str, Level]
 
 LADDER: tuple[Level, ...] = ("w8a8", "w8a16", "fp16", "cpu")
 _MOVING = {
-    *("Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"),
+    *("Cast", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"),
     *("Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
 _UNLIKE = 8  # the smaller of two such ranges would keep five of eight bits

@@ -1,12 +1,14 @@
 """What a model's last choices, such as ArgMax, TopK or a threshold, would give in a near tie."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from npu_assets.base.errors import BuildError
 from npu_assets.base.onnx_graph import element_type
 from npu_assets.boards.gates import LABEL_SPAN
 from npu_assets.boards.interface import Array
@@ -24,10 +26,20 @@ def _after_the_layers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     wanted, found = {value.name for value in graph.output}, []
     for node in reversed(graph.node):
         is_layer = node.op_type.startswith(_LAYERS) or graphs.subgraphs(node)
-        if wanted.intersection(node.output) and not is_layer:
+        has_lists = "Sequence" in node.op_type or "Optional" in node.op_type
+        if wanted.intersection(node.output) and not (is_layer or has_lists):
             found.append(node)
             wanted.update(node.input)
     return found[::-1]
+
+
+def _from_the_data(graph: onnx.GraphProto) -> set[str]:
+    """All values but those that follow from shapes and constants, which have no noise."""
+    found = {value.name for value in graph.input}
+    for node in graph.node:
+        if node.op_type not in ("Shape", "Size") and found.intersection(graphs.reads(node)):
+            found.update(node.output)
+    return found
 
 
 def _may_choose(node: onnx.NodeProto) -> bool:
@@ -44,8 +56,9 @@ class NearTies:
         graphs.sort_nodes(model.graph)
         self._tail: list[onnx.NodeProto] = []
         self._made: set[str] = set()
+        self._live = _from_the_data(model.graph)
         for node in _after_the_layers(model.graph):
-            if _may_choose(node) or self._made.intersection(node.input):
+            if self._chooses(node) or self._made.intersection(node.input):
                 self._tail.append(node)
                 self._made.update(node.output)
         self._names = list(dict.fromkeys(n for node in self._tail for n in node.input if n))
@@ -55,14 +68,22 @@ class NearTies:
             )
             self._scores = model_file.cpu_session(path)
 
-    def _noisy_tail(self, values: dict[str, Array]) -> tuple[list[str], Callable[..., list[Array]]]:
-        graph, noisy = onnx.GraphProto(name="tail"), list[str]()
+    def _chooses(self, node: onnx.NodeProto) -> bool:
+        return _may_choose(node) and node.output[0] in self._live
+
+    def _noisy_tail(
+        self, values: dict[str, Array]
+    ) -> tuple[list[str], set[str], Callable[..., list[Array]]]:
+        """The values that get noise, those that it reaches, and a way to run with it."""
+        graph, noisy, reached = onnx.GraphProto(name="tail"), list[str](), set[str]()
         for node in self._tail:
+            if reached.intersection(node.input):
+                reached.update(node.output)
             copy = onnx.NodeProto()
             copy.CopyFrom(node)
             place = int(np.argmax([values[n].size for n in node.input if n] or [0]))
             scores = values[name := node.input[place := place * (node.op_type in _COMPARING)]]
-            if _may_choose(node) and scores.dtype.kind == "f":
+            if self._chooses(node) and scores.dtype.kind == "f":
                 if node.op_type in _ROUNDING and np.ptp(scores) > LABEL_SPAN:
                     graph.node.append(copy)
                     continue
@@ -72,6 +93,7 @@ class NearTies:
                 )
                 graph.node.append(graphs.added("Add", [name, noise], f"{noise}/added"))
                 noisy.append(name)
+                reached.update(node.output)
                 copy.input[place] = f"{noise}/added"
                 if node.op_type == "TopK":  # its values stay as they are
                     graph.node.append(node)
@@ -88,17 +110,24 @@ class NearTies:
             helper.make_model(graph, **versions).SerializeToString()
         )
         session = model_file.cpu_session(path)
-        return noisy, lambda noise: model_file.run(session, [*noise, *map(values.__getitem__, fed)])
+        given = [values[name] for name in fed]
+        return noisy, reached, lambda noise: model_file.run(session, [*noise, *given])
 
     def __call__(self, sample: Sample) -> dict[int, Array]:
         """For each output that such a choice leads to, a stack of what it could be."""
         if not self._tail:
             return {}
         values = dict(zip(self._names, model_file.run(self._scores, sample), strict=True))
-        noisy, run = self._noisy_tail(values)
+        noisy, reached, run = self._noisy_tail(values)
         if not noisy:
             return {}
-        runs = map(run, jitters([values[name] for name in noisy], self._least_db))
-        places = [n for n, v in enumerate(self._model.graph.output) if v.name in self._made]
-        stacks = zip(places, zip(*runs, strict=True), strict=True)
-        return {n: np.stack(s) for n, s in stacks if len({array.shape for array in s}) == 1}
+        runs = []
+        for noise in jitters([values[name] for name in noisy], self._least_db):
+            with suppress(BuildError):  # noise may push an index out of its range
+                runs.append(run(noise))
+        made = [(n, v.name) for n, v in enumerate(self._model.graph.output) if v.name in self._made]
+        return {
+            number: np.stack(arrays)
+            for (number, name), *arrays in zip(made, *runs, strict=True)
+            if name in reached and len({array.shape for array in arrays}) == 1
+        }

@@ -60,7 +60,10 @@ def calibrate(
 
 def _bounded(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[str, tuple[Any, Any]]:
     """A range may do a Clip's work, so it has no headroom beyond the limits."""
-    limits, found = clip_limits(graph), {}
+    limits, made, found = clip_limits(graph), graphs.makers(graph), {}
+    for name in limits:  # the compiler folds a run of them into the last one's range
+        if (given := made[name].input[0]) in limits:
+            limits[name] = tuple(np.clip(limits[given], *limits[name]))
     for name, ends in ranges.items():
         low, high = np.clip(ends, *limits.get(name, (-np.inf, np.inf)))
         found[name] = np.array(low, np.float32), np.array(high, np.float32)

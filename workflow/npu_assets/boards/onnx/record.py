@@ -1,6 +1,6 @@
 """The record step for ONNX models: what the source model gives on the CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ def save_samples(
     samples: Iterable[Sample],
     least_db: float,
     output: Path,
+    skipped: Collection[str] = (),
     *,
     is_made_up: bool = False,
 ) -> int:
@@ -28,7 +29,7 @@ def save_samples(
     for count, sample in enumerate(samples, 1):
         results = model_file.run(session, sample, is_made_up=is_made_up)
         arrays = (*sample, *results)
-        recording.save_sample(output, recording.WHOLE, count - 1, opened.interface, arrays)
+        recording.save_sample(output, recording.WHOLE, count - 1, opened.interface, arrays, skipped)
         recording.save_ties(output, count - 1, results, near_ties(sample))
     return count
 
@@ -50,7 +51,7 @@ def record(
     least_db = gates.least_db(precision)
     done = recording.Recording(
         samples=save_samples(
-            opened, session, chosen, least_db, output, is_made_up=origin == RANDOM
+            opened, session, chosen, least_db, output, gates.skipped, is_made_up=origin == RANDOM
         ),
         origin=origin,
         reference=f"the {'QDQ' if as_is else 'float'} model",

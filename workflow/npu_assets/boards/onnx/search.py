@@ -187,7 +187,9 @@ def search(
     (reference, session), about = source.opened(folder, scratch), recording.read_recording(recorded)
     samples = islice(calibrating.samples(reference.interface.inputs, "auto"), _TUNING_SAMPLES)
     least_db, tuning = about.gates.least_db("auto"), scratch / "tuning"
-    about.samples = save_samples(reference, session, samples, least_db, tuning)
+    pairs = zip(reference.interface.outputs, about.gates.outputs, strict=True)
+    skipped = [tensor.name for tensor, limits in pairs if not limits]
+    about.samples = save_samples(reference, session, samples, least_db, tuning, skipped)
     recording.write_recording(tuning, about)
     del reference, session
     opened = source.simplified(folder, scratch)

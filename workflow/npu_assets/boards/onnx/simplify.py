@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import uses_external_data
 from onnxruntime.quantization.execution_providers.qnn import preprocess
 from onnxruntime.quantization.onnx_model import ONNXModel
 
-from npu_assets.boards.onnx import graphs
+from npu_assets.boards.onnx import control_flow, graphs
 from npu_assets.boards.onnx.clips import spell_out_clips
 from npu_assets.boards.onnx.model_file import cpu_session
 from npu_assets.boards.onnx.versions import upgraded
@@ -36,6 +37,27 @@ def _pad_pools(graph: onnx.GraphProto) -> None:
                 node.attribute.extend(helper.make_attribute(*item) for item in given.items())
 
 
+def _add_borders(graph: onnx.GraphProto) -> None:
+    """Pad with zeros, then add the border. The NPU cuts a Pad's value to its input's range."""
+    constants = {t.name: t for t in graph.initializer if not uses_external_data(t)}
+    values = (*graph.input, *graph.value_info, *graph.output)
+    shapes = {v.name: [axis.dim_value for axis in v.type.tensor_type.shape.dim] for v in values}
+    for node in [node for node in graph.node if node.op_type == "Pad" and len(node.input) == 3]:
+        is_plain = graphs.attributes_of(node).get("mode", b"constant") == b"constant"
+        shape = shapes.get(node.input[0]) or [0]
+        if is_plain and all(shape) and constants.keys() >= set(node.input[1:]):
+            pads, value = (numpy_helper.to_array(constants[name]) for name in node.input[1:])
+            if value.dtype == np.float32 and 0 < abs(value.item()) < 1e30 and pads.min() >= 0:
+                pads, result = pads.reshape(2, -1).T, node.output[0]
+                inside = np.zeros(np.where(pads.any(axis=1), shape, 1), np.float32)
+                border = np.pad(inside, pads, constant_values=value.item())
+                graph.initializer.append(numpy_helper.from_array(border, f"{result}/border"))
+                node.input[2:], node.output[0] = [], f"{result}/zeros"
+                graph.node.append(graphs.added("Add", [node.output[0], f"{result}/border"], result))
+                graph.node[-1].name = f"{node.name or result} (a Pad's value)"
+    graphs.sort_nodes(graph)
+
+
 def simplified(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     """Fold constants and fuse operators. Large weights are in `folder`, before and after.
 
@@ -56,6 +78,9 @@ def simplified(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     spell_out_clips(model.graph)
     model = onnx.shape_inference.infer_shapes(model)
     _pad_pools(model.graph)
+    _add_borders(model.graph)
+    control_flow.shape_loop_results(model.graph)
+    model = onnx.shape_inference.infer_shapes(model)
     editable = ONNXModel(model)
     graphs.name_nodes(model.graph)
     for fusion in (
