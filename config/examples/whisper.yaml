@@ -4,6 +4,6 @@ models:
     source: onnx
     path: whisper/encoder.onnx
     calibration: whisper/speech.npz
-    precision: w8a16
+    precision: fp16
     chip: iq-9075
     validation: {samples: 1}

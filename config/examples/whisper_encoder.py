@@ -22,13 +22,13 @@ from transformers.modeling_outputs import BaseModelOutput
 
 CHECKPOINT, RATE = "openai/whisper-tiny", 16000
 VOICES = ("en-us", "en-gb", "en-us+f3", "en-gb+m2")
-SENTENCE = "The train to the coast leaves at seven in the morning."
+SENTENCE = "Please open the window, because it is very warm in this room."
 
 processor = WhisperProcessor.from_pretrained(CHECKPOINT)
 model = WhisperForConditionalGeneration.from_pretrained(CHECKPOINT, attn_implementation="eager")
 
 
-def features_of(text: str, voice: str = VOICES[0]) -> torch.Tensor:
+def features_of(text: str, voice: str = "en-us+f3") -> torch.Tensor:
     with tempfile.NamedTemporaryFile(suffix=".wav") as file:
         command = ["espeak-ng", "-v", voice, "-s", "140", "-w", file.name, "--stdin"]
         subprocess.run(command, input=text.encode(), check=True)

@@ -47,4 +47,4 @@ def test_whispers_encoder_gives_the_float_transcript(project, tmp_path):
     wanted, found = (line.partition(":")[2].strip() for line in said.splitlines()[-2:])
     print(said)
     assert found == wanted
-    assert "morning" in found
+    assert "open the window" in found
