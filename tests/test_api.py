@@ -32,7 +32,7 @@ def test_build_returns_what_was_published(rebuilt, tmp_path):
     ("names", "options", "words"),
     [
         ([], {}, "at least one entry"),
-        (["smolm2"], {}, "Did you mean 'smollm2_135m'"),
+        (["smolm2_135"], {}, "Did you mean 'smollm2_135m'"),
         (["m"], {"config": {"models": {"m": {**TOY, "chip": "none"}}}}, "Unknown chip"),
         (["m"], {"config": {"models": {"m": TOY}}}, "^m: the checkpoint 'toy' is neither"),
         (["m"], {"config": "absent.yaml"}, "absent.yaml"),

@@ -13,7 +13,7 @@ from support.toys import write_toy
 
 HEAVY = {"quantize", "write_graphs", "gather", "check_twin", "check_emulator"}
 PUBLISHING = {"gate", "publish", "assets"}  # always due in a copy of a project
-REASSEMBLY = {"assemble", "check_structure", "summarize", "page", *PUBLISHING}
+REASSEMBLY = {"assemble", "check_structure", "estimate_speed", "summarize", "page", *PUBLISHING}
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,8 @@ def test_graphs_cut_up_as_a_large_models_compute_the_same(tmp_path, monkeypatch)
     names = "prompt_2_of_3", "token_2_of_3"
     assert [count(whole, name, "Softmax") for name in names] == [2, 2]
     assert [count(cut, name, "Softmax") for name in names] == [8, 4]
-    assert count(cut, "token_3_of_3", "MatMul") > count(whole, "token_3_of_3", "MatMul")
+    assert count(cut, "token_2_of_3", "MatMul") > count(whole, "token_2_of_3", "MatMul") + 4
+    assert count(cut, "token_3_of_3", "MatMul") == 1  # a head in pieces spills
     assert divergence(Runner(toy, whole).logits(IDS), Runner(toy, cut).logits(IDS)) < 1e-4
     assert errors(toy, cut)[1] < 0.003
 
