@@ -84,11 +84,15 @@ def test_a_loud_mlp_channel_gets_its_own_branch(tmp_path):
 
 
 def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path):
-    """As in the trained models, a few channels of the stream reach 100,000, and most 1."""
+    """As in the trained models, a few channels of the stream are a thousand times the rest.
+
+    There are enough of them to be loud in every token. With only one or two, the values of later
+    layers vary tenfold between tokens, and the 8-bit cache's noise hides that of the stream.
+    """
     toy = write_toy(tmp_path / "toy", "gemma3", dtype=np.float32)
-    weights, loud = load_file(toy / "model.safetensors"), [7, 150]
+    weights, loud = load_file(toy / "model.safetensors"), [7, 20, 61, 99, 150, 181]
     first = "model.layers.0"
-    weights[f"{first}.post_feedforward_layernorm.weight"][loud] = 300, 100
+    weights[f"{first}.post_feedforward_layernorm.weight"][loud] = 300, 100, 200, 200, 200, 200
     weights[f"{first}.mlp.up_proj.weight"][5] *= 3000
     weights[f"{first}.mlp.down_proj.weight"][:, 5] /= 3000
     for name, gain in weights.items():
@@ -108,7 +112,7 @@ def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path)
     from_float, from_cpu = errors(toy, build_graphs(toy, tmp_path))
     piece = Piece.load(tmp_path / "quantized/layer_0.safetensors")
     assert "loud_down" in piece.gains and "spike_down" in piece.matrices
-    assert from_float < 0.02, (from_float, from_cpu)
+    assert from_float < 0.005
     assert from_cpu < 0.003
 
 
