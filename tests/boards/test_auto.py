@@ -1,11 +1,15 @@
 """The operator at fault, and `precision: auto`."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import onnx
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_assets.base.onnx_graph import Builder
-from npu_assets.boards.onnx.search import ranked
+from npu_assets.boards.onnx.search import Search, ranked
 from support.board_rig import (
     CNN,
     IMAGE,
@@ -73,6 +77,19 @@ def test_auto_leaves_a_robust_model_at_eight_bits(bench):
     write_cnn(bench / "net.onnx")
     model = manifest_of(bench.bundle({**CNN, "precision": "auto"}))["model"]
     assert list(model["operators"]) == ["w8a8"]
+
+
+@pytest.mark.parametrize(
+    ("narrow", "wide", "raises"), [(1, 2, False), (0.9, 0.9, False), (3, 2, True)]
+)
+def test_auto_keeps_eight_bits_that_hold_where_sixteen_gain_nothing(narrow, wide, raises, tmp_path):
+    write_cnn(tmp_path / "net.onnx")
+    opened = SimpleNamespace(
+        model=onnx.load(tmp_path / "net.onnx"), interface=SimpleNamespace(model_dump=dict)
+    )
+    search = Search(opened, None, True, [], tmp_path)
+    search.strain = lambda raised: wide if raised else narrow
+    assert bool(search.on_the_cpu({}, 0.8, None)) == raises
 
 
 @given(st.integers(1, 3000), st.data())

@@ -102,10 +102,13 @@ class Search:
 
     def on_the_cpu(self, base: Raised, aim: float, beyond: Level | None) -> Raised:
         """`beyond` is what there is above 16 bits."""
-        if self.strain(base) <= aim:
+        if (own := self.strain(base)) <= aim:
             return base
         wide: Raised = {node.name: "w8a16" for node in self._floats.graph.node}
-        if (best := self.strain(highest(base, wide))) > max(aim, 1 if aim == _AIM else 0):
+        best, enough = self.strain(highest(base, wide)), max(aim, 1 if aim == _AIM else 0)
+        if own <= min(best, enough):  # more bits can even lose a near tie, by chance
+            return base
+        if best > enough:
             if not beyond:
                 return highest(base, wide)
             base, best = self._fewest(base, beyond, aim, wide), aim
