@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 from npu_assets.base.onnx_graph import CONTRIB, Builder
 from npu_assets.base.ort_messages import plain
-from npu_assets.boards.onnx import quantizer
+from npu_assets.boards.onnx import graphs, quantizer
 from npu_assets.boards.onnx.model_file import cpu_session
 from npu_assets.boards.onnx.npu_trial import Emulator
 from npu_assets.boards.onnx.source import Source
@@ -62,6 +62,44 @@ def test_a_limit_survives_the_next_one_and_a_pad_keeps_its_value(tmp_path, preci
     pads = np.array([0, 0, 1, 0, 0, 0, 1, 2])
     finish(net, tmp_path, twice, net.op("Pad", net.op("Relu", second), pads, np.float32(-2)))
     assert worst_db(tmp_path, precision) > 25
+
+
+def hard_swishes(folder):
+    net, x = start()
+    first, second = (net.op("Conv", x, normal(4, 4, 1, 1, seed=seed)) for seed in (0, 1))
+    pair = net.op("Mul", second, net.op("HardSigmoid", second, alpha=1 / 6), name="pair")
+    return finish(net, folder, net.op("HardSwish", first, name="one"), net.op("Neg", pair))
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16", "fp16"])
+def test_hard_swish_is_right_as_one_operator_or_as_two(tmp_path, precision):
+    hard_swishes(tmp_path)
+    model = Source("net.onnx", {}).simplified(tmp_path, tmp_path).model
+    assert {n.name for n in model.graph.node if n.op_type == "HardSwish"} == {"one", "pair"}
+    if precision != "fp16":
+        assert worst_db(tmp_path, precision) > 25
+        return
+    [got] = Emulator(find_chip("iq-9075"), None, tmp_path).run(model, SAMPLES[:1])[1]
+    right = cpu_session(tmp_path / "net.onnx").run(None, {"x": SAMPLES[0][0]})
+    assert min(map(nearness, right, got)) > 40
+
+
+def test_an_operator_that_is_wrong_only_when_merged_is_found(tmp_path):
+    model, emulator = hard_swishes(tmp_path), Emulator(find_chip("iq-9075"), None, tmp_path)
+    graphs.name_nodes(model.graph)
+    model.graph.node.remove(model.graph.node[-2])  # the other output's
+    del model.graph.output[0]
+    order = [node.name for node in model.graph.node if node.name != "one"]
+    assert min(emulator.by_operator(model, SAMPLES[0]).values()) > 40
+    assert emulator.lost_in_company(model, SAMPLES[0], order, 30)[0] == "pair"
+
+
+def test_the_parts_of_an_operator_bear_its_name(tmp_path):
+    net, x = start()
+    finish(net, tmp_path, net.op("Mish", x, name="mine"))
+    nodes = Source("net.onnx", {}).simplified(tmp_path, tmp_path).model.graph.node
+    assert len(nodes) > 1
+    assert all(node.name.startswith("mine (part of a Mish)") for node in nodes)
 
 
 def test_a_constant_may_serve_in_several_roles(tmp_path):

@@ -104,14 +104,22 @@ def _by_the_npu(bundle: Path, manifest: Manifest, recorded: Any, emulator: Emula
     model_file.load_weights(model, bundle)
     graphs.name_nodes(model.graph)
     graphs.sort_nodes(model.graph)
-    ratios = emulator.by_operator(model, recorded.sample(portable.model_dump(), WHOLE, 0)[0])
-    for name in at_fault(ratios, recorded.about["gates"]["min_sqnr_db"])[:1]:
-        node = next(node for node in model.graph.node if node.name == name)
+    sample = recorded.sample(portable.model_dump(), WHOLE, 0)[0]
+    ratios, least_db = emulator.by_operator(model, sample), recorded.about["gates"]["min_sqnr_db"]
+    nodes = {node.name: node for node in model.graph.node}
+    for name in at_fault(ratios, least_db)[:1]:
+        node = nodes[name]
         words = (
             f"The first operator at fault is {graphs.named(node)}: on the same inputs, the emulator"
             f" comes within only {ratios[name]:.1f} dB of the CPU."
         )
         return Blame(words, node, ratios)
+    if lost := emulator.lost_in_company(model, sample, list(ratios), least_db):
+        words = (
+            f"The first operator at fault is {graphs.named(nodes[lost[0]])}: it is right by itself,"
+            f" but compiled with those before it, comes within only {lost[1]:.1f} dB of the CPU."
+        )
+        return Blame(words, nodes[lost[0]], ratios)
     words = "No one operator is at fault: small differences add up."
     if recorded.about["origin"] == RANDOM:
         words += " A trained model may answer noise with nearly zero, so set validation.data."

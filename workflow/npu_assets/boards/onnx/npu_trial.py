@@ -1,8 +1,9 @@
 """Running a model on the emulator as it stands, whole or operator by operator."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from npu_assets.qnn.compiler import compile_options
 from npu_assets.qnn.provider import PROVIDER, session_options
 
 _ASSIGNMENT = {"session.record_ep_graph_assignment_info": "1"}
+_MARGIN_DB = 10
 
 
 def ratio_db(right: Array, found: Array) -> float:
@@ -93,9 +95,30 @@ class Emulator(NamedTuple):
         }
         return {operator: min(each) for operator, each in ratios.items() if each}
 
+    def lost_in_company(
+        self, model: onnx.ModelProto, sample: Sample, operators: Sequence[str], least_db: float
+    ) -> tuple[str, float] | None:
+        """The one of `operators` at which the model, cut off there, suddenly goes wrong.
+
+        `by_operator` exposes every tensor, and so keeps the compiler from merging operators.
+        """
+        results, path = graphs.results(model.graph), self.folder / "cut.onnx"
+
+        @cache
+        def ratio(number: int) -> float:
+            cut = graphs.with_outputs(model, results[operators[number]])
+            [found] = self.run(cut, [sample])[1]
+            model_file.save_model(cut, path, apart=True)
+            right = model_file.run(model_file.cpu_session(path), sample)
+            return min(map(ratio_db, right, found))
+
+        first = bisect_left(range(len(operators)), True, key=lambda n: ratio(n) < least_db)
+        is_sudden = 0 < first < len(operators) and ratio(first - 1) > ratio(first) + _MARGIN_DB
+        return (operators[first], ratio(first)) if is_sudden else None
+
 
 def at_fault(ratios: dict[str, float], least_db: float) -> list[str]:
     """Those under the limit, in order; or else the worst, if it uses up much of the allowance."""
     under = [name for name, ratio in ratios.items() if ratio < least_db]
     worst = min(ratios, key=ratios.__getitem__, default="")
-    return under or [worst] * bool(worst and ratios[worst] < least_db + 10)
+    return under or [worst] * bool(worst and ratios[worst] < least_db + _MARGIN_DB)

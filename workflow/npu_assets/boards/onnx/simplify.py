@@ -10,7 +10,7 @@ from onnx.external_data_helper import uses_external_data
 from onnxruntime.quantization.execution_providers.qnn import preprocess
 from onnxruntime.quantization.onnx_model import ONNXModel
 
-from npu_assets.boards.onnx import control_flow, graphs
+from npu_assets.boards.onnx import composites, control_flow, graphs
 from npu_assets.boards.onnx.clips import spell_out_clips
 from npu_assets.boards.onnx.model_file import cpu_session
 from npu_assets.boards.onnx.versions import upgraded
@@ -74,7 +74,9 @@ def simplified(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     )
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # folds quantised weights
     cpu_session(before, options)
-    model = onnx.load(after, load_external_data=False)
+    original, model = model.graph, onnx.load(after, load_external_data=False)
+    composites.join_hard_swish(model)
+    composites.name_parts(model.graph, original)
     spell_out_clips(model.graph)
     model = onnx.shape_inference.infer_shapes(model)
     _pad_pools(model.graph)

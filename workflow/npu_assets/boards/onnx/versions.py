@@ -14,7 +14,7 @@ from npu_assets.boards.onnx import graphs
 _STANDARD = ("", "ai.onnx")
 
 
-def _opset(model: onnx.ModelProto) -> int:
+def opset_of(model: onnx.ModelProto) -> int:
     return max((o.version for o in model.opset_import if o.domain in _STANDARD), default=OPSET)
 
 
@@ -40,7 +40,7 @@ def _loads(opset: int, ir_version: int) -> bool:
 
 def _lower(model: onnx.ModelProto, file: str) -> None:
     """A later opset adds types, attributes and operators. A model that uses none can stay."""
-    opset = _opset(model)
+    opset = opset_of(model)
     if opset > defs.onnx_opset_version():
         raise BuildError(
             f"{file} has opset {opset}, which is too new to read. Export it with opset {OPSET}."
@@ -71,7 +71,7 @@ def loadable(model: onnx.ModelProto, file: str) -> onnx.ModelProto:
             raise BuildError(
                 f"The functions in {file} cannot be inlined. Export it without them."
             ) from None
-    if _opset(model) > OPSET and not _loads(_opset(model), IR_VERSION):
+    if opset_of(model) > OPSET and not _loads(opset_of(model), IR_VERSION):
         _lower(model, file)
     while model.ir_version > IR_VERSION and not _loads(OPSET, model.ir_version):
         model.ir_version = min(model.ir_version - 1, onnx.IR_VERSION)
@@ -81,7 +81,7 @@ def loadable(model: onnx.ModelProto, file: str) -> onnx.ModelProto:
 
 def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     """The fused LayerNormalization and Gelu, and 16-bit QDQ, exist only in newer opsets."""
-    if _opset(model) < OPSET:
+    if opset_of(model) < OPSET:
         with suppress(RuntimeError, version_converter.ConvertError):  # it will do as it is
             converted = version_converter.convert_version(model, OPSET)
             converted.ir_version = IR_VERSION
