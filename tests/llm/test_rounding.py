@@ -78,3 +78,14 @@ def test_few_tokens_are_not_trusted_to_predict_noise():
     fitted = weights + np.linalg.lstsq(x, noise)[0].T
     unseen = normal(3, 500, 64)
     assert output_error(unseen, weights, corrected) < 0.01 * output_error(unseen, weights, fitted)
+
+
+def test_few_tokens_are_regressed_among_themselves_to_the_same_result(monkeypatch):
+    x, shortfall, weights = normal(1, 60, 256), normal(2, 60, 24), normal(3, 24, 256)
+    batches = [[x[:25], shortfall[:25]], [x[25:], shortfall[25:]]]
+    found = []
+    for share in (0.6, 0.15, 0):  # never, midway and at once among the channels
+        monkeypatch.setattr("npu_assets.llm.quantize.rounding._FEW_TOKENS", share)
+        found.append(Gptq(batches, WORKERS).corrected(weights) - weights)
+    assert np.abs(found[0]).max() > 1e-4
+    np.testing.assert_allclose(found[1:], found[:1] * 2, atol=1e-6)

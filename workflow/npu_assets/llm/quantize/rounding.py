@@ -17,6 +17,8 @@ _ROW_CLIPS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48)
 _BLOCK_CLIPS = (1.06, 1.0, 0.94, 0.88)
 _FEEDBACK_COLUMNS = 128
 _SEARCH_VALUES = 1 << 16
+_GATHERED_ROWS = 16
+_FEW_TOKENS = 0.6  # times the channels. Below it, a regression is cheaper among the tokens
 # Both are times the mean input power, and times channels over tokens: the fewer the tokens, the
 # less their statistics are trusted. A prediction overfits far sooner than a rounding does.
 _ROUNDING_DAMPING = 1.2
@@ -80,7 +82,9 @@ def _grid(
 def _cholesky(gram: Floats, order: NDArray[np.intp], damping: float) -> Floats:
     """The lower factor of the reordered, damped matrix."""
     while True:
-        damped = gram[np.ix_(order, order)]
+        damped = np.empty_like(gram)
+        for rows in tiles(len(gram), _GATHERED_ROWS):
+            gram[order[rows]].take(order, axis=1, out=damped[rows], mode="clip")
         damped[np.diag_indices(len(gram))] += damping * gram.diagonal().mean() + _TINY
         try:
             upper: Floats = linalg.cholesky(damped.T, overwrite_a=True, check_finite=False)
@@ -101,34 +105,54 @@ class Gptq:
     def __init__(self, batches: Iterable[Sequence[Floats]], workers: Workers) -> None:
         self._workers = workers
         sums: list[Floats] = []
+        held: list[Sequence[Floats]] = []
         tokens = 0
         for batch in batches:
             x = batch[0]
             tokens += len(x)
             sums = sums or [np.zeros((y.shape[1], x.shape[1]), np.float32) for y in batch]
             workers.add_gram(sums[0], x)
-            for moments, shortfall in zip(sums[1:], batch[1:], strict=True):
-                workers.add_product(moments, shortfall.T, x)
+            held += [batch] * (len(batch) > 1)
+            while held and tokens > _FEW_TOKENS * x.shape[1]:
+                inputs, shortfall = held.pop(0)
+                workers.add_product(sums[1], shortfall.T, inputs)
         gram = sums.pop(0)
         self._order, doubt = np.argsort(gram.diagonal(), kind="stable"), len(gram) / tokens
-        dampings = (doubt * _ROUNDING_DAMPING, doubt * _PREDICTION_DAMPING)[: 1 + len(sums)]
+        dampings = [doubt * _ROUNDING_DAMPING, doubt * _PREDICTION_DAMPING][: 1 + len(sums)]
+        self._prediction = sums[0] if sums else None
+        if held:
+            self._regress_among_tokens(held, dampings.pop(), sums[0])
         lower, *ridge = workers.map(partial(_cholesky, gram, self._order), dampings)
         del gram
-        self._prediction = self._solve(ridge.pop(), sums[0]) if sums else None
+        if ridge:
+            self._solve(ridge.pop(), self._order, sums[0])
         pivots = lower.diagonal().copy()
         lower /= pivots
         self._feedback = lower.T
         self._importance = np.empty_like(pivots)
         self._importance[self._order] = np.square(pivots / pivots.max())
 
-    def _solve(self, lower: Floats, moments: Floats) -> Floats:
+    def _regress_among_tokens(
+        self, batches: list[Sequence[Floats]], damping: float, prediction: Floats
+    ) -> None:
+        """S'X(X'X + d)^-1 is S'(XX' + d)^-1 X, whose matrix has a row for each token."""
+        x, shortfall = (np.concatenate(arrays) for arrays in zip(*batches, strict=True))
+        batches.clear()
+        kernel, order = np.zeros((len(x), len(x)), np.float32), np.arange(len(x))
+        self._workers.add_gram(kernel, x.T)
+        lower = _cholesky(kernel, order, damping * len(x) / x.shape[1])
+        self._solve(lower, order, shortfall.T)
+        self._workers.add_product(prediction, shortfall.T, x)
+
+    def _solve(self, lower: Floats, order: NDArray[np.intp], moments: Floats) -> None:
+        """In place."""
+
         def solve(rows: slice) -> None:
-            ordered = moments[rows][:, self._order].T
+            ordered = moments[rows][:, order].T
             solved = linalg.cho_solve((lower.T, False), ordered, check_finite=False)
-            moments[rows][:, self._order] = solved.T
+            moments[rows][:, order] = solved.T
 
         self._workers.map(solve, tiles(len(moments)))
-        return moments
 
     def corrected(self, weights: Floats) -> Floats:
         """Weights that make up for the predictable part of a shortfall in their outputs."""

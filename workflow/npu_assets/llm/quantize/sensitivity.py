@@ -1,7 +1,7 @@
 """Measuring which matrices of a 4-bit model need 8 bits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,6 +23,21 @@ def _coarse(weights: Floats, block_scales: bool) -> Floats:
     return rounded.reshape(weights.shape)
 
 
+@dataclass
+class _Remembering(Forward):
+    """For one sequence. What reads the stream is computed once, unless it is the `changed` one."""
+
+    known: dict[str, Floats] = field(default_factory=dict)
+    changed: str = ""
+
+    def project(self, name: str, x: Floats) -> Floats:
+        if name in ("o", "down", self.changed):
+            return super().project(name, x)
+        if name not in self.known:
+            self.known[name] = super().project(name, x)
+        return self.known[name]
+
+
 def _harm(
     forward: Forward, states: Sequence[Floats], block_scales: bool, workers: Workers
 ) -> tuple[dict[str, float], list[Floats]]:
@@ -33,15 +48,17 @@ def _harm(
             return model.add("o", hidden, model.attend(hidden))
         return model.add("down", hidden, model.expand(hidden))
 
-    middles = workers.map(lambda x: block(forward, "o", x), states)
-    outputs = workers.map(lambda x: block(forward, "down", x), middles)
+    models, each = [_Remembering(**vars(forward)) for _ in states], range(len(states))
+    middles = workers.map(lambda i: block(models[i], "o", states[i]), each)
+    outputs = workers.map(lambda i: block(models[i], "down", middles[i]), each)
 
     def measure(name: str) -> float:
         layer = forward.layer
         matrices = layer.matrices | {name: _coarse(layer.matrices[name], block_scales)}
-        model = replace(forward, layer=replace(layer, matrices=matrices))
+        coarse = [replace(m, layer=replace(layer, matrices=matrices), changed=name) for m in models]
         ends = (states, middles) if name in ("q", "k", "v", "o") else (middles, outputs)
-        return sum(relative_error(y, block(model, name, x)) for x, y in zip(*ends, strict=True))
+        runs = zip(coarse, *ends, strict=True)
+        return sum(relative_error(y, block(model, name, x)) for model, x, y in runs)
 
     return dict(zip(PROJECTIONS, workers.map(measure, PROJECTIONS), strict=True)), outputs
 
