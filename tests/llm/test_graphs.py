@@ -121,6 +121,7 @@ def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path)
     [
         (9, 3, 64, 64, 1024, (1, 1)),  # SmolLM2
         (28, 4, 128, 128, 4096, (4, 7)),  # Qwen2.5 7B: any larger slice spills
+        (15, 5, 64, 64, 4096, (5, 3)),  # SmolLM2 360M: a key head fills the bound, and spills
         (28, 4, 128, 1, 4096, (4, 1)),
     ],
 )

@@ -79,14 +79,14 @@ def _cpu_seconds(plan: Plan, entry: LocalEntry, largest_part: float) -> float:
     layers, millions = shape.decoder.layers, (shape.layer_weights + shape.head_weights) / 1e6
     is_full = checks.depth == "full"
     quantising = (
-        millions * entry.calibration_tokens / 4096 * (1.7 if entry.precision == "w4a16" else 0.4)
+        millions * entry.calibration_tokens / 4096 * (0.75 if entry.precision == "w4a16" else 0.25)
     )
-    compiling = 2 * len(plan.contexts) * (0.6 * layers + 0.12 * millions)
-    twin = checks.twin * millions * (0.5 if is_full else 0.25)
+    compiling = 2 * len(plan.contexts) * (0.3 * layers + 0.09 * millions)
+    twin = checks.twin * millions * (0.3 if is_full else 0.07)
     runtimes = len(entry.runtimes or get_args(RuntimeName))
-    emulated = millions * runtimes * 1.0 if is_full else largest_part / 1e6 * 0.7
+    emulated = millions * runtimes * 0.8 if is_full else largest_part / 1e6 * 0.5
     emulated += compiling * (is_full and plan.shared)
-    return 60 + quantising + compiling + twin + checks.emulator * emulated
+    return 40 + quantising + compiling + twin + checks.emulator * emulated
 
 
 def local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
@@ -96,7 +96,7 @@ def local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
     busy = 1 + 0.7 * (min(cores, _MOST_USEFUL_CORES) - 1)
     seconds = _cpu_seconds(plan, entry, part) * _slowness() / busy
     compiling = 7e8 + 6 * part * len(plan.contexts) ** 0.6
-    checking = 1e9 + 2.3 * plan.weight_bytes * checks.twin
+    checking = 1e9 + 4 * plan.weight_bytes * checks.twin
     checkpoint = 2 * (
         shape.layer_weights + shape.head_weights * (2 - shape.decoder.tied_embeddings)
     )

@@ -31,7 +31,7 @@ def attention_slices(decoder: Decoder, window: int, context_length: int) -> tupl
     one_key_head = 2 * context_length * (decoder.group * window + decoder.head_size)
     if decoder.kv_heads * one_key_head <= _ATTENTION_BYTES:
         return 1, 1
-    return decoder.kv_heads, 1 if one_key_head <= _ATTENTION_BYTES else decoder.group
+    return decoder.kv_heads, 1 if one_key_head < _ATTENTION_BYTES else decoder.group
 
 
 @dataclass(frozen=True)
