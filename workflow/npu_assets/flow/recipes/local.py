@@ -16,7 +16,7 @@ from npu_assets.flow.recipes.llm import LlmRecipe
 # The defaults of `validation`; docs/local-source.md gives the measurements behind them.
 _GATES = {
     "w8a16": {"max_kl": 0.02, "max_generation_kl": 0.05, "min_part_sqnr_db": 15},
-    "w4a16": {"max_kl": 0.25, "max_generation_kl": 0.6, "min_part_sqnr_db": 5},
+    "w4a16": {"max_kl": 0.13, "max_generation_kl": 0.25, "min_part_sqnr_db": 10},
 }
 _OPTIMIZATION_LEVEL = 3
 _TEXTS = PACKAGE / "llm/quantize/texts"
