@@ -8,6 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.boards.onnx import graphs
 from npu_assets.boards.onnx.graphs import ADDED, added
+from npu_assets.boards.onnx.versions import opset_of
 
 _FEW_VALUES = 15  # ONNX Runtime keeps larger constants in a form that it cannot write out again
 
@@ -103,7 +104,7 @@ def keep_on_cpu(model: onnx.ModelProto, names: Collection[str]) -> None:
             value.type.tensor_type.CopyFrom(types[like])
         return value
 
-    opset = max(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
+    opset = opset_of(model)
     constants = {tensor.name for tensor in graph.initializer}
     for node in chosen:
         results, stem = list(filter(None, node.output)), f"{ADDED}cpu/{node.name}"

@@ -17,7 +17,7 @@ _ROW_CLIPS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48)
 _BLOCK_CLIPS = (1.06, 1.0, 0.94, 0.88)
 _FEEDBACK_COLUMNS = 128
 _SEARCH_VALUES = 1 << 16
-_GATHERED_ROWS = 16
+_GATHERED_ROWS = 16  # reordering a few at a time is faster than np.ix_
 _FEW_TOKENS = 0.6  # times the channels. Below it, a regression is cheaper among the tokens
 # Both are times the mean input power, and times channels over tokens: the fewer the tokens, the
 # less their statistics are trusted. A prediction overfits far sooner than a rounding does.
@@ -112,7 +112,8 @@ class Gptq:
             tokens += len(x)
             sums = sums or [np.zeros((y.shape[1], x.shape[1]), np.float32) for y in batch]
             workers.add_gram(sums[0], x)
-            held += [batch] * (len(batch) > 1)
+            if len(batch) > 1:
+                held.append(batch)
             while held and tokens > _FEW_TOKENS * x.shape[1]:
                 inputs, shortfall = held.pop(0)
                 workers.add_product(sums[1], shortfall.T, inputs)
