@@ -11,7 +11,9 @@ from npu_assets.base.isolation import isolated
 from npu_assets.llm.graphs import npu_decoder
 from npu_assets.llm.model.architecture import read_decoder
 from npu_assets.llm.model.reference import float_logits, float_trace
+from npu_assets.llm.model.tensors import EMBEDDING
 from npu_assets.llm.quantize.quantized import Piece
+from npu_assets.llm.quantize.rotation import rotate
 from support.llm_rig import Runner, build_graphs, divergence, emulated_logits, random_tokens
 from support.projects import REPOSITORY
 from support.toys import ARCHITECTURES, write_toy
@@ -81,6 +83,27 @@ def test_a_loud_mlp_channel_gets_its_own_branch(tmp_path):
     assert "spike_down" in Piece.load(tmp_path / "quantized/layer_0.safetensors").matrices
     assert from_float < 0.01
     assert from_cpu < 0.003
+
+
+def test_an_attention_sink_costs_the_emulator_no_more_than_the_cpu(tmp_path):
+    """Token 0 opens every text. One MLP channel makes its state thousands of times the others'."""
+    toy = write_toy(tmp_path / "toy", dtype=np.float32)
+    weights, mlp = load_file(toy / "model.safetensors"), "model.layers.0.mlp"
+    weights[EMBEDDING][:, 0] = weights["model.layers.0.self_attn.o_proj.weight"][0] = 0
+    weights[EMBEDDING][0, 0] = 100
+    weights[f"{mlp}.gate_proj.weight"][5] = weights[f"{mlp}.up_proj.weight"][5] = np.eye(64)[0]
+    weights[f"{mlp}.down_proj.weight"][:, 5] = 10 * np.eye(64)[1]
+    save_file(weights, toy / "model.safetensors")
+    ids, *texts = ([0, *(t or 1 for t in text)] for text in [IDS, *random_tokens(16, 31)])
+    graphs = build_graphs(toy, tmp_path, sequences=texts)
+    [exact] = float_logits(toy, [ids], [range(len(ids))], 64)
+    emulated = isolated(partial(emulated_logits, toy, graphs, ids), "The emulator", env=IMPORTS)
+    assert divergence(exact, emulated) < 1.25 * divergence(exact, Runner(toy, graphs).logits(ids))
+
+    limits = Piece.load(tmp_path / "quantized/layer_0.safetensors").limits
+    _, state, *_ = float_trace(toy, ids, 64)
+    assert abs(state[0]).max() > 1000 * abs(state[1:]).max()
+    assert 1.3 < limits["after_down"] / abs(rotate(state)).max() < 1.4
 
 
 def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from npu_assets.llm.model.architecture import Decoder
 from npu_assets.llm.model.tensors import Floats
@@ -10,12 +11,16 @@ from npu_assets.llm.model.weights import Layer
 from npu_assets.llm.quantize.forward import Probe
 from npu_assets.llm.quantize.quantized import LOUD, SPIKE
 from npu_assets.llm.quantize.rotation import scale_outputs
-from npu_assets.llm.quantize.widths import BLOCK
+from npu_assets.llm.quantize.widths import BLOCK, SPIKE_COPIES
 
 # Room for text unlike the calibration's. It costs 16-bit activations little, and the cache more.
 HEADROOM = 2.0
 _CACHE_HEADROOM = 1.1
 _SCORE_HEADROOM = 1.25
+# An attention sink is much the same size whichever token opens the text, and each step of the range
+# that it sets is lost to all the other tokens, twice a layer.
+_SINK_HEADROOM, _SINK_RATIO = 1.35, 8
+_STREAM = ("after_o", "after_down", "before_spikes", f"{SPIKE}down")
 _SMALLEST_LIMIT = 1e-4
 _WIDEST_RATIO = 64
 _COARSE = ("gated", "down", "after_o", "after_down", "before_spikes")
@@ -33,6 +38,7 @@ class Peaks:
         self._turning = turning
         self.peaks: dict[str, Floats] = {}
         self.energy: dict[str, Floats] = {}
+        self.past_first: dict[str, float] = {}
         self._queries: Floats
 
     def __call__(self, name: str, x: Floats) -> Floats:
@@ -51,6 +57,8 @@ class Peaks:
         if name == "gated":
             # The first token, the attention sink, can be thousands of times the others.
             self.energy[name] = np.einsum("tc,tc->c", x[1:], x[1:])
+        elif name in _STREAM:
+            self.past_first[name] = float(np.abs(x[1:]).max(initial=0))
         return x
 
     @classmethod
@@ -61,6 +69,8 @@ class Peaks:
                 whole.peaks[name] = np.maximum(whole.peaks.get(name, peaks), peaks)
             for name, energy in part.energy.items():
                 whole.energy[name] = whole.energy.get(name, 0) + energy
+            for name, peak in part.past_first.items():
+                whole.past_first[name] = max(whole.past_first.get(name, 0), peak)
         return whole
 
 
@@ -69,6 +79,19 @@ def _relative(sizes: Floats, bound: float = _WIDEST_RATIO) -> Floats:
     typical = max(float(np.median(sizes)), 1e-12)
     relative: Floats = np.clip(sizes / typical, 1 / bound, bound)
     return relative
+
+
+def _copies(loudness: Floats) -> NDArray[np.intp]:
+    """Among how many channels each is shared out, so that the loudest is as quiet as can be.
+
+    The NPU drops the low 8 bits of a product's sum. That takes up to two steps of the input, times
+    the largest weight, from every output. Where one channel fills both ranges, it shifts all other
+    tokens by more than their rounding does, and the twin shows none of it.
+    """
+    copies = np.ones(len(loudness), np.intp)
+    for _ in range(SPIKE_COPIES):
+        copies[np.argmax(loudness / copies)] += 1
+    return copies
 
 
 def separate_spikes(layer: Layer, seen: Peaks) -> bool:
@@ -82,6 +105,10 @@ def separate_spikes(layer: Layer, seen: Peaks) -> bool:
     if len(peaks) <= BLOCK or peaks.max() <= _SPIKE_RATIO * peaks[order[-BLOCK - 1]]:
         return False
     usual, spikes = np.sort(order[:-BLOCK]), np.sort(order[-BLOCK:])
+    # With columns of one size, a channel is only as loud as what it adds, and none rounds to zero.
+    columns = _relative(np.linalg.norm(layer.matrices["down"][:, spikes], axis=0) + 1e-20, np.inf)
+    copies = _copies(peaks[spikes] * columns)
+    spikes, columns, copies = (np.repeat(x, copies) for x in (spikes, columns, copies))
     for name, axis in (("gate", 0), ("up", 0), ("down", 1)):
         matrix = layer.matrices[name]
         layer.matrices[SPIKE + name] = matrix.take(spikes, axis)
@@ -89,10 +116,8 @@ def separate_spikes(layer: Layer, seen: Peaks) -> bool:
         if axis == 0 and name in layer.biases:
             bias = layer.biases[name]
             layer.biases[SPIKE + name], layer.biases[name] = bias[spikes], bias[usual]
-    # With columns of one size, a channel is only as loud as what it adds, and none rounds to zero.
-    columns = _relative(np.linalg.norm(layer.matrices[f"{SPIKE}down"], axis=0) + 1e-20, np.inf)
     layer.matrices[f"{SPIKE}down"] /= columns
-    scale_outputs(layer, f"{SPIKE}up", columns)
+    scale_outputs(layer, f"{SPIKE}up", columns / copies.astype(np.float32))
     for name in {"gate", "up", "gate_unbiased", "up_unbiased", "gated"} & set(seen.peaks):
         seen.peaks[name] = seen.peaks[name][usual]
     seen.energy["gated"] = seen.energy["gated"][usual]
@@ -152,6 +177,9 @@ def layer_limits(seen: Peaks) -> dict[str, float]:
     """The limit of every activation. `key` and `value` are the cache's."""
     largest = {name: float(peaks.max()) for name, peaks in seen.peaks.items()}
     limits = {name: limit(peak) for name, peak in largest.items()}
+    for name, others in seen.past_first.items():
+        if largest[name] > _SINK_RATIO * others:
+            limits[name] = limit(largest[name], _SINK_HEADROOM)
     limits["scores"] = limit(largest["scores"], _SCORE_HEADROOM)
     limits["key"] = limit(largest["k_turned"], _CACHE_HEADROOM)
     # Attention takes a weighted mean of values, which cannot leave their range.

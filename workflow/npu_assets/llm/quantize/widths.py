@@ -7,6 +7,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.llm.model.architecture import Decoder
 
 BLOCK = 32
+SPIKE_COPIES = 8  # channels that a spike branch has beside the block that it takes over
 DEFAULT_BITS = 4.9
 
 
@@ -28,7 +29,7 @@ def stored_bits(shape: tuple[int, ...], bits: int, block_scales: bool) -> int:
 
 def _spike_bits(decoder: Decoder) -> int:
     """What a spike branch adds. It is set aside in each layer, since any may need one."""
-    return decoder.hidden_size * (3 * BLOCK * 4 + 32)
+    return decoder.hidden_size * (3 * (BLOCK * 4 + SPIKE_COPIES * 8) + 32)
 
 
 def check_budget(decoder: Decoder, budget: float | None) -> None:
