@@ -108,7 +108,8 @@ def separate_spikes(layer: Layer, seen: Peaks) -> bool:
     # With columns of one size, a channel is only as loud as what it adds, and none rounds to zero.
     columns = _relative(np.linalg.norm(layer.matrices["down"][:, spikes], axis=0) + 1e-20, np.inf)
     copies = _copies(peaks[spikes] * columns)
-    spikes, columns, copies = (np.repeat(x, copies) for x in (spikes, columns, copies))
+    shares = (columns / copies).astype(np.float32).repeat(copies)
+    spikes, columns = spikes.repeat(copies), columns.repeat(copies)
     for name, axis in (("gate", 0), ("up", 0), ("down", 1)):
         matrix = layer.matrices[name]
         layer.matrices[SPIKE + name] = matrix.take(spikes, axis)
@@ -117,7 +118,7 @@ def separate_spikes(layer: Layer, seen: Peaks) -> bool:
             bias = layer.biases[name]
             layer.biases[SPIKE + name], layer.biases[name] = bias[spikes], bias[usual]
     layer.matrices[f"{SPIKE}down"] /= columns
-    scale_outputs(layer, f"{SPIKE}up", columns / copies.astype(np.float32))
+    scale_outputs(layer, f"{SPIKE}up", shares)
     for name in {"gate", "up", "gate_unbiased", "up_unbiased", "gated"} & set(seen.peaks):
         seen.peaks[name] = seen.peaks[name][usual]
     seen.energy["gated"] = seen.energy["gated"][usual]
