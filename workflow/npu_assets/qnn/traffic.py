@@ -7,7 +7,7 @@ Traffic = dict[str, int]
 """`read`, `write`, `spill` and `fill`, in bytes for one run of a graph."""
 
 _FIGURE = re.compile(rb"\b(read|write|spill|fill)(?:_total)?_bytes=(\d+)")
-_CHATTER = re.compile(rb"\[[VI]:onnxruntime")
+_RECORD, _CHATTER = b":onnxruntime", (b"[V", b"[I")
 _KINDS = 4
 
 
@@ -16,10 +16,11 @@ def read_traffic(log: Iterable[bytes], show: Callable[[bytes], object]) -> list[
     graphs: list[Traffic] = []
     is_chatter = False
     for line in log:
-        is_chatter = bool(_CHATTER.search(line)) or (is_chatter and b":onnxruntime" not in line)
+        if (mark := line.find(_RECORD)) >= 0:
+            is_chatter = line.endswith(_CHATTER, 0, mark)
         if not is_chatter:
             show(line)
-        elif found := _FIGURE.search(line):
+        elif b"_bytes=" in line and (found := _FIGURE.search(line)):
             if not graphs or len(graphs[-1]) == _KINDS:
                 graphs.append({})
             graphs[-1][found[1].decode()] = int(found[2])

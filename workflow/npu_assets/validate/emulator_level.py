@@ -11,6 +11,7 @@ from npu_assets.config.validation import Answer, Evidence
 from npu_assets.devices.job import LLM_SCRIPTS
 from npu_assets.devices.running import run_here
 from npu_assets.fetch.environments import ahead
+from npu_assets.qnn.emulator import one_cpu
 
 LEVEL = "emulator"
 MAX_SECONDS = 900
@@ -81,7 +82,8 @@ def check(
     settings = {"max_kl": max_kl, "answers": [a.model_dump() for a in answers], "sample": False}
     evidence: Evidence = "emulated" if shipped else "emulated-recompile"
     script, env = scripts[0].with_name(LLM_SCRIPTS[runtime]), ahead(environment)
-    checks = run_here(script, bundle, expected, settings, output.parent, evidence, env=env)
+    with one_cpu():
+        checks = run_here(script, bundle, expected, settings, output.parent, evidence, env=env)
     for found in checks:
         if found.evidence:
             on = " on the emulator of their own release" if environment else ""

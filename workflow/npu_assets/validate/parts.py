@@ -33,6 +33,7 @@ from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.quantize.forward import relative_error
 from npu_assets.llm.quantize.rotation import rotate
 from npu_assets.qnn.compiler import compile_options
+from npu_assets.qnn.emulator import one_cpu
 from npu_assets.qnn.graph_names import PHASES, Phase, Place
 from npu_assets.qnn.metadata import Tensor
 from npu_assets.qnn.provider import session_options
@@ -194,7 +195,8 @@ def emulate_sample(
     start, *_, end = (rotate(next(trace)) for _ in range(first.layers + 1))
     try:
         emulate = partial(_emulate, graphs, checkpoint, chip, given)
-        got = isolated(emulate, "The emulator", env=ahead(environment))
+        with one_cpu():
+            got = isolated(emulate, "The emulator", env=ahead(environment))
     except BuildError as error:
         check = judged("first_layers", level, [str(error)], "")
     else:
