@@ -64,6 +64,20 @@ def test_a_limit_survives_the_next_one_and_a_pad_keeps_its_value(tmp_path, preci
     assert worst_db(tmp_path, precision) > 25
 
 
+def test_a_pad_may_name_its_axes_and_may_crop(tmp_path):
+    net, x = start()
+    positive, value = net.op("Relu", net.op("Conv", x, normal(4, 4, 1, 1))), np.float32(-2)
+    finish(
+        net,
+        tmp_path,
+        net.op("Pad", positive, [1, 0, 2, 1], value, [-1, 2]),
+        net.op("Pad", positive, [0, 0, -1, 1, 0, 0, 2, -3], value),
+        net.op("Pad", positive, [2, -1], "", [3]),
+        net.op("Pad", positive, [1, 2], "", [2], mode="reflect"),
+    )
+    assert worst_db(tmp_path, "w8a16") > 25
+
+
 def hard_swishes(folder):
     net, x = start()
     first, second = (net.op("Conv", x, normal(4, 4, 1, 1, seed=seed)) for seed in (0, 1))
