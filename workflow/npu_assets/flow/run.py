@@ -85,7 +85,9 @@ class Run:
 
     def _close(self) -> None:
         self.terminal.close()
-        seen_from = Path(os.path.relpath(self._home))
+        seen_from = min(
+            Path(os.path.relpath(self._home)), Path(self._home), key=lambda path: len(path.parts)
+        )
         with chdir(self._home):
             _EVENTS.unlink(missing_ok=True)
             words = self._last_words(seen_from) if self.is_building else self._after_touch()
