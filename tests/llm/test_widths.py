@@ -1,12 +1,17 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
 
 from npu_assets.base.errors import BuildError
+from npu_assets.base.files import read_json
 from npu_assets.llm.model.architecture import read_decoder
 from npu_assets.llm.model.families import PROJECTIONS
 from npu_assets.llm.quantize.widths import allocate, check_budget, stored_bits
+from support.llm_rig import quantize_toy
 from support.toys import write_toy
 
 LAYERS = 12
@@ -45,6 +50,21 @@ def test_a_budget_is_filled_and_never_passed(decoder, budget, block_scales, seed
 
 
 def test_a_budget_out_of_reach_names_the_least_that_is_not(decoder):
-    with pytest.raises(BuildError, match=r"Set `bits` to 4\.05 or more"):
-        check_budget(decoder, 4.04)
-    check_budget(decoder, 4.05)
+    with pytest.raises(BuildError, match=r"Set `bits` to 4\.13 or more"):
+        check_budget(decoder, 4.12)
+    check_budget(decoder, 4.13)
+
+
+def test_the_least_budget_holds_when_every_layer_has_spikes(tmp_path):
+    toy = write_toy(tmp_path / "toy", hidden_size=192, intermediate_size=512, dtype=np.float32)
+    weights = load_file(toy / "model.safetensors")
+    for layer in range(2):
+        weights[f"model.layers.{layer}.mlp.up_proj.weight"][5] *= 3000
+        weights[f"model.layers.{layer}.mlp.down_proj.weight"][:, 5] /= 3000
+    save_file(weights, toy / "model.safetensors")
+    with pytest.raises(BuildError) as refusal:
+        check_budget(read_decoder(toy), 4.01)
+    least = float(re.search(r"to ([\d.]+) or more", str(refusal.value))[1])
+    layers = read_json(quantize_toy(toy, tmp_path, "w4a16", bits=least) / "layers.json")["layers"]
+    assert all("spike_down" in layer["bits"] for layer in layers)
+    assert least - 0.02 < np.mean([layer["bits_per_weight"] for layer in layers]) <= least

@@ -75,7 +75,7 @@ def test_what_the_figures_do_not_cover_gets_no_speed(estimate, entry):
 
 
 def test_faults_are_the_builds_own(estimate):
-    with pytest.raises(npu_assets.BuildError, match=r"^m: .*Set `bits` to 4\.02"):
+    with pytest.raises(npu_assets.BuildError, match=r"^m: .*Set `bits` to 4\.04"):
         estimate(bits=4.001)
     with pytest.raises(npu_assets.BuildError, match="gpt2"):
         estimate({"model_type": "gpt2"})

@@ -29,11 +29,13 @@ def stored_bits(shape: tuple[int, ...], bits: int, block_scales: bool) -> int:
 
 def _spike_bits(decoder: Decoder) -> int:
     """What a spike branch adds. It is set aside in each layer, since any may need one."""
-    return decoder.hidden_size * (3 * (BLOCK * 4 + SPIKE_COPIES * 8) + 32)
+    weights = 3 * decoder.hidden_size * (BLOCK * 4 + SPIKE_COPIES * 8)
+    return weights + 32 * (decoder.hidden_size + 2 * SPIKE_COPIES)
 
 
 def check_budget(decoder: Decoder, budget: float | None) -> None:
     least = sum(stored_bits(shape, 4, False) for shape in decoder.shapes.values())
+    least += _spike_bits(decoder)
     if budget and budget * decoder.layer_weights < least:
         raise BuildError(
             f"This model's weights and scales do not fit in {budget} bits a weight. Set `bits` to"
