@@ -74,6 +74,12 @@ def _slowness() -> float:
     return min(seconds() for _ in range(5)) / _PROBE_SECONDS
 
 
+def _emulated_contexts(plan: Plan, entry: LocalEntry) -> int:
+    """GenAI runs the longest, and Genie each."""
+    runtimes = entry.runtimes or get_args(RuntimeName)
+    return sum(len(plan.contexts) if runtime == "genie" else 1 for runtime in runtimes)
+
+
 def _cpu_seconds(plan: Plan, entry: LocalEntry, largest_part: float) -> float:
     shape, checks = plan.shape, entry.validation
     layers, millions = shape.decoder.layers, (shape.layer_weights + shape.head_weights) / 1e6
@@ -83,8 +89,8 @@ def _cpu_seconds(plan: Plan, entry: LocalEntry, largest_part: float) -> float:
     )
     compiling = 2 * len(plan.contexts) * (0.3 * layers + 0.09 * millions)
     twin = checks.twin * millions * (0.3 if is_full else 0.07)
-    runtimes = len(entry.runtimes or get_args(RuntimeName))
-    emulated = millions * runtimes * 0.8 if is_full else largest_part / 1e6 * 0.5
+    passes = _emulated_contexts(plan, entry)
+    emulated = millions * passes * 0.35 if is_full else largest_part / 1e6 * 0.5
     emulated += compiling * (is_full and plan.shared)
     return 40 + quantising + compiling + twin + checks.emulator * emulated
 
@@ -97,6 +103,8 @@ def local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
     seconds = _cpu_seconds(plan, entry, part) * _slowness() / busy
     compiling = 7e8 + 6 * part * len(plan.contexts) ** 0.6
     checking = 1e9 + 4 * plan.weight_bytes * checks.twin
+    if checks.emulator and checks.depth == "full":  # both at once, with every weight twice
+        checking = max(checking, 6e8 + 2.2 * plan.weight_bytes * _emulated_contexts(plan, entry))
     checkpoint = 2 * (
         shape.layer_weights + shape.head_weights * (2 - shape.decoder.tied_embeddings)
     )
