@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npu_assets.llm.quantize.arithmetic import Workers
+from npu_assets.llm.quantize.arithmetic import Workers, peaks, transposed
 from npu_assets.llm.quantize.rotation import rotate
 from npu_assets.llm.quantize.rounding import Gptq
 
@@ -89,3 +89,16 @@ def test_few_tokens_are_regressed_among_themselves_to_the_same_result(monkeypatc
         found.append(Gptq(batches, WORKERS).corrected(weights) - weights)
     assert np.abs(found[0]).max() > 1e-4
     np.testing.assert_allclose(found[1:], found[:1] * 2, atol=1e-6)
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 70), st.integers(1, 1100))
+def test_the_quick_array_helpers_give_what_numpy_does(rows, columns):
+    x, workers = normal(rows, rows, columns), Workers(2)
+    assert np.array_equal(transposed(x), x.T)
+    assert np.array_equal(peaks(x), x.max(axis=1))
+    gram = np.zeros((columns, columns), np.float32)
+    for batch in np.array_split(x, 2):
+        workers.add_gram(gram, batch)
+    workers.mirror(gram)
+    np.testing.assert_allclose(gram, x.T @ x, atol=1e-4)

@@ -31,7 +31,7 @@ def rms_norm(x: Floats, epsilon: float) -> Floats:
 
 
 def sigmoid(x: Floats) -> Floats:
-    result: Floats = 1 / (1 + np.exp(np.minimum(-x, 80)))
+    result: Floats = 1 / (1 + np.exp(np.clip(-x, -np.inf, 80)))
     return result
 
 

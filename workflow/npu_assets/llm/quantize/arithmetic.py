@@ -10,13 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from npu_assets.base.progress import say
 from npu_assets.llm.model.tensors import Floats
 
 T = TypeVar("T")
 U = TypeVar("U")
+Number = TypeVar("Number", bound=np.generic)
 
 _TILE = 512
+_STRIP = 32
 _AVX2_KERNELS = {
     "OPENBLAS_CORETYPE": "Haswell",
     "NPY_ENABLE_CPU_FEATURES": "X86_V3",
@@ -39,6 +44,20 @@ def tiles(length: int, size: int = _TILE) -> list[slice]:
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
+def transposed(x: NDArray[Number]) -> NDArray[Number]:
+    """A contiguous copy of x.T, made in strips that stay in the CPU's cache."""
+    result = np.empty(x.shape[::-1], x.dtype)
+    for rows in tiles(len(x), _STRIP):
+        result[:, rows] = x[rows].T
+    return result
+
+
+def peaks(blocks: Floats) -> Floats:
+    """The largest along the last axis. Where that is short, `max` takes twice as long."""
+    starts = np.arange(0, blocks.size, blocks.shape[-1])
+    return np.maximum.reduceat(blocks.ravel(), starts).reshape(blocks.shape[:-1])
+
+
 class Workers:
     """Threads whose number changes no result."""
 
@@ -57,10 +76,15 @@ class Workers:
         self.map(add, tiles(len(total)))
 
     def add_gram(self, total: Floats, x: Floats) -> None:
-        """total += x.T @ x, for a symmetric total, at half the cost."""
+        """total += x.T @ x at half the cost, leaving what lies above the diagonal to `mirror`."""
 
         def add(rows: slice) -> None:
             total[rows, : rows.stop] += x[:, rows].T @ x[:, : rows.stop]
-            total[: rows.start, rows] = total[rows, : rows.start].T
 
         self.map(add, reversed(tiles(len(total))))
+
+    def mirror(self, total: Floats) -> None:
+        def copy(rows: slice) -> None:
+            total[: rows.start, rows] = transposed(total[rows, : rows.start])
+
+        self.map(copy, tiles(len(total)))

@@ -8,6 +8,7 @@ import numpy as np
 from npu_assets.llm.model.architecture import Decoder, LayerSpec
 from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.model.weights import Layer
+from npu_assets.llm.quantize.arithmetic import transposed
 
 _READERS = {"attention": ("q", "k", "v"), "mlp": ("gate", "up")}
 _LARGEST_FACTOR = 64
@@ -45,7 +46,7 @@ def rotate(x: Floats, size: int | None = None) -> Floats:
 
 
 def _rotate_outputs(layer: Layer, name: str, size: int | None = None) -> None:
-    layer.matrices[name] = np.ascontiguousarray(rotate(layer.matrices[name].T, size).T)
+    layer.matrices[name] = transposed(rotate(transposed(layer.matrices[name]), size))
     if name in layer.biases:
         layer.biases[name] = rotate(layer.biases[name], size)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy import linalg
 
 from npu_assets.llm.model.tensors import Floats
-from npu_assets.llm.quantize.arithmetic import Workers, tiles
+from npu_assets.llm.quantize.arithmetic import Workers, peaks, tiles, transposed
 from npu_assets.llm.quantize.quantized import LARGEST_BLOCK_STEP, Matrix
 from npu_assets.llm.quantize.widths import BLOCK, has_blocks
 
@@ -28,9 +28,7 @@ _PREDICTION_DAMPING = 24
 def _round(x: Floats, bits: int) -> Floats:
     """Round and saturate, in place."""
     highest = (1 << bits - 1) - 1
-    np.rint(x, out=x)
-    np.minimum(x, highest, out=x)
-    return np.maximum(x, -highest - 1, out=x)
+    return np.rint(x, out=x).clip(-highest - 1, highest, out=x)
 
 
 def _best_scales(blocks: Floats, importance: Floats, candidates: Sequence[Floats]) -> Floats:
@@ -47,7 +45,7 @@ def _best_scales(blocks: Floats, importance: Floats, candidates: Sequence[Floats
 def _search(weights: Floats, importance: Floats, blocks: bool) -> tuple[Floats, NDArray[np.uint8]]:
     size = BLOCK if blocks else weights.shape[1]
     grouped, importance = weights.reshape(len(weights), -1, size), importance.reshape(-1, size)
-    full = np.maximum(np.maximum(grouped.max(axis=2) / 7, grouped.min(axis=2) / -8), _TINY)
+    full: Floats = np.maximum(peaks(np.maximum(grouped / 7, grouped / -8)), _TINY)
     clips = _BLOCK_CLIPS if blocks else _ROW_CLIPS
     free = _best_scales(grouped, importance, [full * clip for clip in clips])
     if not blocks:
@@ -117,7 +115,7 @@ class Gptq:
             while held and tokens > _FEW_TOKENS * x.shape[1]:
                 inputs, shortfall = held.pop(0)
                 workers.add_product(sums[1], shortfall.T, inputs)
-        gram = sums.pop(0)
+        workers.mirror(gram := sums.pop(0))
         self._order, doubt = np.argsort(gram.diagonal(), kind="stable"), len(gram) / tokens
         dampings = [doubt * _ROUNDING_DAMPING, doubt * _PREDICTION_DAMPING][: 1 + len(sums)]
         self._prediction = sums[0] if sums else None
@@ -141,6 +139,7 @@ class Gptq:
         batches.clear()
         kernel, order = np.zeros((len(x), len(x)), np.float32), np.arange(len(x))
         self._workers.add_gram(kernel, x.T)
+        self._workers.mirror(kernel)
         lower = _cholesky(kernel, order, damping * len(x) / x.shape[1])
         self._solve(lower, order, shortfall.T)
         self._workers.add_product(prediction, shortfall.T, x)
@@ -171,7 +170,7 @@ class Gptq:
         scales = np.ascontiguousarray(matrix.block_scales.T)
         block = weights.shape[1] // len(scales)
         # A row of `errors` holds an input's weights until it is rounded, and its error after.
-        errors = np.ascontiguousarray(weights.T[self._order])
+        errors = transposed(weights)[self._order]
         codes = np.empty(errors.shape, np.int8)
         for span in reversed(tiles(len(errors), _FEEDBACK_COLUMNS)):
             wanted = errors[span].copy()
@@ -183,5 +182,5 @@ class Gptq:
                 target = wanted[i - span.start] + self._feedback[i, done] @ errors[done]
                 codes[column] = rounded = _round(target / scale, bits)
                 errors[i] -= rounded * scale
-        matrix.codes = np.ascontiguousarray(codes.T)
+        matrix.codes = transposed(codes)
         return matrix

@@ -9,18 +9,22 @@ from npu_assets.base.progress import track
 from npu_assets.llm.model.architecture import Decoder
 from npu_assets.llm.model.families import PROJECTIONS
 from npu_assets.llm.model.tensors import Floats
-from npu_assets.llm.quantize.arithmetic import Workers
+from npu_assets.llm.quantize.arithmetic import Workers, peaks, tiles
 from npu_assets.llm.quantize.forward import Forward, relative_error
 from npu_assets.llm.quantize.widths import BLOCK, has_blocks
+
+_CACHED_ROWS = 16
 
 
 def _coarse(weights: Floats, block_scales: bool) -> Floats:
     """A quick likeness of the 4-bit matrix."""
     size = BLOCK if has_blocks(weights.shape, 4, block_scales) else weights.shape[1]
-    blocks = weights.reshape(-1, size)
-    scales = np.abs(blocks).max(axis=1, keepdims=True) / 7.5 + 1e-12
-    rounded: Floats = np.rint(blocks / scales) * scales
-    return rounded.reshape(weights.shape)
+    rounded = np.empty(weights.shape, np.float32)
+    for rows in tiles(len(weights), _CACHED_ROWS):
+        blocks = weights[rows].reshape(-1, size)
+        scales = peaks(np.abs(blocks))[:, None] / 7.5 + 1e-12
+        rounded[rows] = (np.rint(blocks / scales) * scales).reshape(-1, weights.shape[1])
+    return rounded
 
 
 @dataclass
