@@ -3,7 +3,6 @@
 import argparse
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from npu_assets.base import files
 from npu_assets.base.files import sha256
 
 NAME = "smollm2_135m"
-RELEASE = "59deb3b"
 TARGET = f"assets/{NAME}"
 ARCHIVE = f"dist/{NAME}.tar"
 
@@ -53,21 +51,6 @@ def costs(folder: Path) -> dict[str, Cost]:
     found["A `runtime` setting changed"] = measure(snakemake(TARGET), folder)
     configure(folder, {})
     return found
-
-
-def against_release(folder: Path) -> Iterator[tuple[str, str, str]]:
-    """The first build, here and in a clone of the release, each after its downloads."""
-    release, seconds = folder / RELEASE, []
-    if not release.exists():
-        measure(["git", "clone", "--quiet", REPOSITORY, release], folder)
-        measure(["git", "checkout", "--quiet", RELEASE], release)
-    theirs: list[str | Path] = [release / "scripts/run", "snakemake", "-s", release / "Snakefile"]
-    for command in (snakemake(TARGET), [*theirs, "--cores=4", TARGET]):
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            measure([*command, "--until", "fetch"], Path(scratch))
-            seconds.append(measure(command, Path(scratch)).seconds)
-    found = f"{seconds[0]:.0f} s, {seconds[0] / seconds[1]:.2f} of the peer's"
-    yield "The README's first build", found, f"Release {RELEASE}, one runtime: {seconds[1]:.0f} s"
 
 
 def bare_snakemake(folder: Path) -> Cost:
