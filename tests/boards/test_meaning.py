@@ -1,5 +1,7 @@
 """Forms that a quantiser or the compiler is apt to change, each run on the emulator."""
 
+from itertools import count
+
 import numpy as np
 import onnx
 import pytest
@@ -33,9 +35,11 @@ def finish(net, folder, *results, dtype="float32"):
 
 def worst_db(folder, precision, right=None):
     opened = Source("net.onnx", {}).simplified(folder, folder)
-    found = quantizer.calibrate(opened.model, opened.masks, lambda: SAMPLES, precision, folder)
-    emulator = Emulator(find_chip("iq-9075"), None, folder)
-    on_cpu, [got] = emulator.run(quantizer.quantized(opened.model, found, True), SAMPLES[:1])
+    model = opened.model
+    if precision != "fp16":
+        found = quantizer.calibrate(model, opened.masks, lambda: SAMPLES, precision, folder)
+        model = quantizer.quantized(model, found, True)
+    on_cpu, [got] = Emulator(find_chip("iq-9075"), None, folder).run(model, SAMPLES[:1])
     assert not on_cpu
     right = right or cpu_session(folder / "net.onnx").run(None, {"x": SAMPLES[0][0]})
     return min(nearness(*pair) for pair in zip(right, got, strict=True))
@@ -74,8 +78,33 @@ def test_a_pad_may_name_its_axes_and_may_crop(tmp_path):
         net.op("Pad", positive, [0, 0, -1, 1, 0, 0, 2, -3], value),
         net.op("Pad", positive, [2, -1], "", [3]),
         net.op("Pad", positive, [1, 2], "", [2], mode="reflect"),
+        net.op("Pad", positive, [0, 0, 0, 3, 0, 0, 0, 1], value, ""),
+        net.op("Add", net.op("Pad", positive, [3, -10], value, [3]), x),  # crops into its border
     )
     assert worst_db(tmp_path, "w8a16") > 25
+
+
+@pytest.mark.parametrize("precision", ["w8a16", "fp16"])
+def test_an_average_reads_what_a_pad_or_a_crop_leaves(tmp_path, precision):
+    net, x = start()
+
+    def pool(kind, *given, then="Identity", **window):
+        mixed = net.op("Conv", x, normal(4, 4, 1, 1, seed=next(seeds)))
+        cut = net.op(then, net.op(kind, mixed, *given))
+        return net.op("AveragePool", cut, kernel_shape=[3, 3], **window)
+
+    seeds, border = count(), ([1, 1, 1, 1], "", [2, 3])
+    finish(
+        net,
+        tmp_path,
+        pool("Slice", [1], [8], [2]),
+        pool("Slice", [1], [7], [3], then="Relu"),
+        pool("Pad", [0, 0, 1, -1, 0, 0, 1, 1]),
+        pool("Pad", *border),
+        pool("Pad", *border, pads=[1, 1, 1, 1]),
+        pool("Pad", *border, strides=[2, 2], ceil_mode=1),
+    )
+    assert worst_db(tmp_path, precision) > 35
 
 
 def hard_swishes(folder):
@@ -90,12 +119,7 @@ def test_hard_swish_is_right_as_one_operator_or_as_two(tmp_path, precision):
     hard_swishes(tmp_path)
     model = Source("net.onnx", {}).simplified(tmp_path, tmp_path).model
     assert {n.name for n in model.graph.node if n.op_type == "HardSwish"} == {"one", "pair"}
-    if precision != "fp16":
-        assert worst_db(tmp_path, precision) > 25
-        return
-    [got] = Emulator(find_chip("iq-9075"), None, tmp_path).run(model, SAMPLES[:1])[1]
-    right = cpu_session(tmp_path / "net.onnx").run(None, {"x": SAMPLES[0][0]})
-    assert min(map(nearness, right, got)) > 40
+    assert worst_db(tmp_path, precision) > (40 if precision == "fp16" else 25)
 
 
 def test_an_operator_that_is_wrong_only_when_merged_is_found(tmp_path):
