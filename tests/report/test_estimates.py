@@ -59,6 +59,15 @@ def test_fewer_bits_and_a_shorter_context_are_smaller_and_faster(estimate):
     assert short["tokens_per_s"] > long["tokens_per_s"]
 
 
+def test_memory_grows_with_each_context_that_is_emulated(estimate):
+    def host_mb(runtimes, contexts):
+        return estimate(runtimes=runtimes, context_length=contexts).host_memory_mb
+
+    three = host_mb(["genie"], [512, 1024, 4096])
+    assert host_mb(["genie"], [4096]) < three < host_mb(["genie", "genai"], [512, 1024, 4096])
+    assert host_mb(["genie", "Genie"], [512, 1024, 4096]) == three
+
+
 @pytest.mark.parametrize(
     "entry",
     [

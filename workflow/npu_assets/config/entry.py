@@ -41,6 +41,12 @@ Contexts = Annotated[
     BeforeValidator(_as_list, json_schema_input_type=ContextLength | list[ContextLength]),
     AfterValidator(lambda contexts: tuple(sorted(set(contexts)))),
 ]
+_Runtimes = Annotated[
+    tuple[Annotated[RuntimeName, AnyCase], ...],
+    Field(min_length=1),
+    OneOrMore,
+    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+]
 
 
 def is_hub_id(checkpoint: str) -> bool:
@@ -74,9 +80,6 @@ class LlmEntry(Entry):
     """A Hugging Face id or a folder."""
     revision: Text | None = None
     """A branch, tag or commit of the Hugging Face checkpoint."""
-    runtimes: (
-        Annotated[tuple[Annotated[RuntimeName, AnyCase], ...], Field(min_length=1), OneOrMore]
-        | None
-    ) = None
+    runtimes: _Runtimes | None = None
     """What must be able to run the bundle. The default is each that can."""
     validation: LlmValidation = LlmValidation()
