@@ -3,8 +3,10 @@
 import argparse
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import yaml
@@ -16,15 +18,12 @@ from npu_assets.base.files import sha256
 NAME = "smollm2_135m"
 TARGET = f"assets/{NAME}"
 ARCHIVE = f"dist/{NAME}.tar"
+_REPEATS = 5
 
 
 def configure(folder: Path, models: dict[str, Any]) -> None:
     (folder / "config").mkdir(exist_ok=True)
     (folder / "config/config.yaml").write_text(yaml.safe_dump({"models": models}))
-
-
-def best_of_three(command: list[str | Path], folder: Path) -> Cost:
-    return min((measure(command, folder) for _ in range(3)), key=lambda cost: cost.seconds)
 
 
 def first_build(name: str, folder: Path) -> Cost:
@@ -36,27 +35,30 @@ def first_build(name: str, folder: Path) -> Cost:
     return Cost(**files.read_json(record))
 
 
-def costs(folder: Path) -> dict[str, Cost]:
+def _rows(folder: Path, bare: Path) -> Iterator[tuple[str, ...]]:
+    """`bare` gets a workflow of one rule, whose repeat is the least that any workflow takes."""
+
+    def row(name: str, times: int) -> tuple[str, ...]:
+        runs = [(measure(snakemake(TARGET), folder), measure(alone, bare)) for _ in range(times)]
+        seconds = median(ours.seconds for ours, _ in runs)
+        ratio = median(ours.seconds / least.seconds for ours, least in runs)
+        return name, f"{seconds:.1f} s", f"{ratio:.1f}", f"{runs[0][0].largest_mb:.0f} MB"
+
+    (bare / "Snakefile").write_text('rule only:\n    output: touch("done")\n')
+    measure(alone := [sys.executable, "-m", "snakemake", "--cores=4"], bare)
     measure(snakemake(TARGET, "--until", "fetch"), folder)
-    found = {"Build, with validation": measure(snakemake(TARGET), folder)}
-    found["Repeat"] = best_of_three(snakemake(TARGET), folder)
+    yield row("Build, with validation", 1)
+    yield row("Repeat", _REPEATS)
 
     shipped = yaml.safe_load((REPOSITORY / "config/config.yaml").read_text())["models"]
     for count in (50, 500, 5000):
         others = range(count - len(shipped))
         configure(folder, {f"m{i}": {**shipped[NAME], "context_length": 128 + i} for i in others})
-        found[f"Repeat, {count} entries configured"] = best_of_three(snakemake(TARGET), folder)
+        yield row(f"Repeat, {count} entries configured", _REPEATS)
 
     configure(folder, {NAME: {"runtime": {"htp_performance_mode": "balanced"}}})
-    found["A `runtime` setting changed"] = measure(snakemake(TARGET), folder)
+    yield row("A `runtime` setting changed", 1)
     configure(folder, {})
-    return found
-
-
-def bare_snakemake(folder: Path) -> Cost:
-    """A repeat of a workflow with one rule, which is the least that any workflow takes."""
-    (folder / "Snakefile").write_text('rule only:\n    output: touch("done")\n')
-    return best_of_three([sys.executable, "-m", "snakemake", "--cores=4"], folder)
 
 
 def main() -> None:
@@ -65,18 +67,8 @@ def main() -> None:
     twice = parser.parse_args().twice
     with tempfile.TemporaryDirectory() as scratch:
         bare, first, second = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(3))
-        found = {"Snakemake alone, with nothing to do": (floor := bare_snakemake(bare))}
-        found |= costs(first)
-        rows = [
-            (
-                run,
-                f"{c.seconds:.1f} s",
-                f"{c.seconds / floor.seconds:.1f}",
-                f"{c.largest_mb:.0f} MB",
-            )
-            for run, c in found.items()
-        ]
-        print_table(("Run", "Time", "Ratio to the first row", "Largest process"), rows)
+        heads = "Run", "Time", "Ratio to Snakemake alone", "Largest process"
+        print_table(heads, _rows(first, bare))
         if twice:
             for folder, cores in ((first, 4), (second, 1)):
                 measure(snakemake(ARCHIVE, cores=cores), folder)
