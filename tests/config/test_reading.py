@@ -170,11 +170,15 @@ def test_damaged_text_never_crashes_the_reader(load, insertions):
     loads_or_is_refused(load, text)
 
 
+@pytest.fixture(scope="module")
+def kinds():
+    definitions = json_schema()["$defs"].values()
+    return [d["properties"] for d in definitions if "source" in d.get("properties", ())]
+
+
 @REUSING
 @given(st.data())
-def test_any_value_under_any_key_never_crashes_the_settings(load, data):
-    definitions = json_schema()["$defs"].values()
-    kinds = [d["properties"] for d in definitions if "source" in d.get("properties", ())]
+def test_any_value_under_any_key_never_crashes_the_settings(load, kinds, data):
     keys = data.draw(st.sampled_from(kinds))
     entry = {"source": keys["source"]["const"], "chip": "x-elite"}
     entry |= data.draw(st.dictionaries(st.sampled_from(sorted(keys)), TREES, max_size=3))
