@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -62,23 +63,26 @@ def test_the_libraries_still_obey_the_pin():
     assert {(pool["architecture"], pool["num_threads"]) for pool in pools} == {("Haswell", 1)}
 
 
-def test_a_stopped_run_resumes_at_its_layer_and_gives_the_same_bytes(tmp_path, capfd):
-    toy = write_toy(tmp_path / "toy", num_hidden_layers=3, dtype=np.float32)
-    whole = hashes(quantize_toy(toy, tmp_path / "whole"))
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_stopped_run_resumes_at_its_layer_and_gives_the_same_bytes(threads, tmp_path, capfd):
+    """The last layer is read, and found faulty, when the one before it has been begun."""
+    toy = write_toy(tmp_path / "toy", num_hidden_layers=4, dtype=np.float32)
+    quantize = partial(quantize_toy, toy, threads=threads)
+    whole = hashes(quantize(tmp_path / "whole"))
     path = toy / "model.safetensors"
     good, stamp, weights = path.read_bytes(), path.stat(), load_file(path)
 
     def restamp():
         os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
 
-    weights["model.layers.2.mlp.up_proj.weight"][0, 0] = np.nan
+    weights["model.layers.3.mlp.up_proj.weight"][0, 0] = np.nan
     save_file(weights, path, metadata={"format": "pt"})
     restamp()
-    with pytest.raises(BuildError, match=r"layers\.2\.mlp\.up_proj.* holds NaN"):
-        quantize_toy(toy, tmp_path / "stopped")
+    with pytest.raises(BuildError, match=r"layers\.3\.mlp\.up_proj.* holds NaN"):
+        quantize(tmp_path / "stopped")
     path.write_bytes(good)
     restamp()
-    assert hashes(quantize_toy(toy, tmp_path / "stopped")) == whole
+    assert hashes(quantize(tmp_path / "stopped")) == whole
     assert "resuming at layer 2" in capfd.readouterr().err
 
 

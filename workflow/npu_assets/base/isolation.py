@@ -15,6 +15,8 @@ from npu_assets.base.errors import BuildError
 
 T = TypeVar("T")
 
+KEEP_FREED = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+"""Variables that make a child reuse its memory, where the kernel would clear new pages for it."""
 _PR_SET_PDEATHSIG = 1
 
 

@@ -7,12 +7,14 @@ spread over our own threads in pieces whose size never varies.
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_assets.base.isolation import KEEP_FREED
 from npu_assets.base.progress import say
 from npu_assets.llm.model.tensors import Floats
 
@@ -31,9 +33,7 @@ _AVX2_KERNELS = {
 
 def pinned_environment() -> dict[str, str]:
     """Variables for a child process; the libraries read them as they load."""
-    # Reusing freed arrays saves the kernel from clearing new pages for every temporary.
-    common = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
-    common["MALLOC_TRIM_THRESHOLD_"] = str(128 << 20)
+    common = {"OPENBLAS_NUM_THREADS": "1", **KEEP_FREED}
     if {"avx2", "fma", "bmi2"} <= set(Path("/proc/cpuinfo").read_text().split()):
         return common | _AVX2_KERNELS
     say("This CPU has no AVX2, so the quantised weights can differ from another host's.")
@@ -59,13 +59,33 @@ def peaks(blocks: Floats) -> Floats:
 
 
 class Workers:
-    """Threads whose number changes no result."""
+    """Threads whose number changes no result.
+
+    The caller is one of them: it does whatever the others have not begun. So work that was started
+    earlier never holds up a `map`, and a function may use the workers itself.
+    """
 
     def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(threads)
+        self._others = ThreadPoolExecutor(threads - 1) if threads > 1 else None
+
+    def start(self, function: Callable[[T], U], items: Iterable[T]) -> Callable[[], list[U]]:
+        """Give idle threads work. Call the result, once, to finish it and get its values."""
+        calls = [partial(function, item) for item in items]
+        if not self._others:
+            return lambda: [call() for call in calls]
+        # By number, so that a cancelled task that waits in the queue keeps no arrays alive.
+        tasks = [self._others.submit(lambda i: calls[i](), i) for i in range(len(calls))]
+
+        def finish() -> list[U]:
+            own = {i: calls[i]() for i, task in enumerate(tasks) if task.cancel()}
+            values = [own[i] if i in own else task.result() for i, task in enumerate(tasks)]
+            calls.clear()
+            return values
+
+        return finish
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
-        return list(self._pool.map(function, items))
+        return self.start(function, items)()
 
     def add_product(self, total: Floats, left: Floats, right: Floats) -> None:
         """total += left @ right."""

@@ -66,6 +66,9 @@ class LayerCalibration:
     The first `followed` sequences have a noisy stream. With `bits`, each matrix gets that width
     and makes up for the errors before it. Without, all get 8 bits, whose errors are too small to
     repay that, and the noisy stream only serves the report.
+
+    Call `start`, `observe` and `quantize` in turn. The first two need only the exact stream, so
+    the next layer can start while this one is quantised, much of which takes one thread.
     """
 
     exact: Forward
@@ -77,15 +80,22 @@ class LayerCalibration:
     bits: Mapping[str, Width] | None
     workers: Workers
 
-    def run(self) -> tuple[Piece, float]:
-        """The quantised layer, and the signal-to-noise ratio of its output in dB."""
-        layer = self.exact.layer
-        seen = Peaks.merge(self.workers.map(self._observe, range(self.sequences)))
+    def start(self) -> None:
+        self._observed = self.workers.start(self._observe, range(self.sequences))
+
+    def observe(self) -> None:
+        """Finish the exact stream."""
+        layer, seen = self.exact.layer, Peaks.merge(self._observed())
         has_spikes = separate_spikes(layer, seen)
         if separate_loud(layer, seen) or (has_spikes and "down" in layer.gains):
             seen = Peaks.merge(self.workers.map(self._observe, range(self.sequences)))
         elif has_spikes:
             seen = Peaks.merge([seen, *self.workers.map(self._spikes, range(self.sequences))])
+        self._seen = seen
+
+    def quantize(self) -> tuple[Piece, float]:
+        """The quantised layer, and the signal-to-noise ratio of its output in dB."""
+        layer, seen = self.exact.layer, self._seen
         balance(layer, seen, self.exact.decoder)
         self._piece = Piece({}, layer.biases, layer.gains, layer_limits(seen))
         self._noisy = replace(

@@ -1,6 +1,6 @@
 """The quantize step: a checkpoint and calibration tokens in, integer weights and ranges out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -43,11 +43,6 @@ class _Job:
     threads: int
 
 
-def _vocabulary_matrix(weights: Weights, part: Callable[[slice], Matrix]) -> Matrix:
-    """A matrix with a row for each token, made a few rows at a time."""
-    return Matrix.stacked([part(rows) for rows in weights.vocabulary_chunks()])
-
-
 def _summary(index: int, piece: Piece, sqnr: float, decoder: Decoder) -> dict[str, object]:
     size = sum(matrix.stored_bits for matrix in piece.matrices.values())
     return {
@@ -69,6 +64,18 @@ class _Run:
         self.followed = self.count if job.precision == "w4a16" else _REPORTED_SEQUENCES
         self.followed = min(self.followed, self.count)
 
+    def _spool(self, layer: int, name: str) -> Spool:
+        (folder := self.job.folder / f"streams_{layer}" / name).mkdir(parents=True, exist_ok=True)
+        return Spool(folder)
+
+    def forget(self, layer: int) -> None:
+        """Remove the activations that enter a layer, and those within it."""
+        files.remove(self.job.folder / f"streams_{layer}")
+
+    def _vocabulary_matrix(self, part: Callable[[slice], Matrix]) -> Matrix:
+        """A matrix with a row for each token, made a few rows at a time."""
+        return Matrix.stacked(self.workers.map(part, self.weights.vocabulary_chunks()))
+
     def forward(self, index: int) -> Forward:
         spec = self.decoder.specs[index]
         layer = rotate_layer(self.weights.layer(index), self.decoder, spec)
@@ -79,12 +86,15 @@ class _Run:
             floats = self.weights.read(EMBEDDING, rows) * self.decoder.embedding_scale
             return round_to_bytes(rotate(floats))
 
-        table = _vocabulary_matrix(self.weights, part)
+        table, streams = self._vocabulary_matrix(part), self._spool(0, "entering")
         limits = {"embedded": limit(127 * float(table.scales.max()), 1)}
         Piece({"embedding": table}, limits=limits).save(folder / "embedding.safetensors")
-        for i, ids in enumerate(self.job.sequences):
-            Spool(folder).write("exact", i, rotate(self.weights.embed(ids)))
-            Spool(folder).write("noisy", i, table.codes[ids] * table.scales[ids, None])
+
+        def enter(i: int) -> None:
+            streams.write("exact", i, rotate(self.weights.embed(ids := self.job.sequences[i])))
+            streams.write("noisy", i, table.codes[ids] * table.scales[ids, None])
+
+        self.workers.map(enter, range(self.count))
 
     def widths(self) -> list[dict[str, Width]] | None:
         if self.job.precision != "w4a16":
@@ -96,30 +106,51 @@ class _Run:
             files.write_json(path, {"harm": harm})
         return allocate(files.read_json(path)["harm"], self.decoder, blocks, self.job.bits)
 
-    def layer(self, index: int, bits: dict[str, Width] | None, before: Path, folder: Path) -> None:
-        scratch = folder.with_name("scratch")
-        scratch.mkdir()
-        piece, sqnr = LayerCalibration(
+    def _calibration(self, index: int, bits: dict[str, Width] | None) -> LayerCalibration:
+        return LayerCalibration(
             exact=self.forward(index),
-            before=Spool(before),
-            after=Spool(folder),
-            scratch=Spool(scratch),
+            before=self._spool(index, "entering"),
+            after=self._spool(index + 1, "entering"),
+            scratch=self._spool(index, "within"),
             sequences=self.count,
             followed=self.followed,
             bits=bits,
             workers=self.workers,
-        ).run()
+        )
+
+    def layers(
+        self, first: int, widths: list[dict[str, Width]] | None
+    ) -> Iterator[LayerCalibration]:
+        """Each is ready to quantise, and the next one has started. Two are in memory at once."""
+        ahead = (
+            self._calibration(index, widths[index] if widths else None)
+            for index in range(first, self.decoder.layers)
+        )
+        if current := next(ahead, None):
+            current.start()
+        while current:
+            following = next(ahead, None)
+            current.observe()
+            if following:
+                following.start()
+            yield current
+            current = following
+
+    def layer(self, index: int, calibration: LayerCalibration, folder: Path) -> None:
+        piece, sqnr = calibration.quantize()
         if not np.isfinite([sqnr, *piece.limits.values()]).all():
             raise BuildError(f"Layer {index} overflows in float32. Check the checkpoint's weights.")
         piece.save(folder / f"layer_{index}.safetensors")
         files.write_json(folder / "summary.json", _summary(index, piece, sqnr, self.decoder))
 
-    def head(self, before: Path, folder: Path) -> None:
+    def head(self, folder: Path) -> None:
+        before = self._spool(self.decoder.layers, "entering")
+
         def sample(i: int) -> list[Floats]:
-            exact = rms_norm(Spool(before).read("exact", i), self.decoder.epsilon)
+            exact = rms_norm(before.read("exact", i), self.decoder.epsilon)
             if self.followed < self.count:
                 return [exact]
-            noisy = rms_norm(Spool(before).read("noisy", i), self.decoder.epsilon)
+            noisy = rms_norm(before.read("noisy", i), self.decoder.epsilon)
             return [noisy, exact - noisy]
 
         def part(rows: slice) -> Matrix:
@@ -128,9 +159,9 @@ class _Run:
 
         gain = self.weights.gain(FINAL_NORM) * self.decoder.logit_scale
         gptq = fit(sample, self.count, self.workers)
-        head = _vocabulary_matrix(self.weights, part)
+        head = self._vocabulary_matrix(part)
         each = -(-_LOGIT_ROWS // self.count)
-        states = (Spool(before).read("exact", i) for i in range(self.count))
+        states = (before.read("exact", i) for i in range(self.count))
         rows = np.concatenate([x[:: -(-len(x) // each)].copy() for x in states])
         x = rms_norm(rows, self.decoder.epsilon)
         peaks = self.workers.map(
@@ -147,22 +178,23 @@ def _stages(folder: Path, layers: int) -> list[Path]:
 
 def _calibrate(job: _Job) -> None:
     run = _Run(job)
-    stages, widths = _stages(job.folder, run.decoder.layers), run.widths()
+    stages = _stages(job.folder, run.decoder.layers)
     left = [number for number, stage in enumerate(stages) if not stage.exists()]
     if 1 < len(stages) - len(left) <= run.decoder.layers:
         say(f"  Quantising: resuming at layer {left[0] - 1}")
+    layers = run.layers(max(len(stages) - len(left) - 1, 0), run.widths())
     for number in track(left, "Quantising"):
-        index, before = number - 1, stages[number - 1]
+        index = number - 1
         with files.staged(stages[number]) as draft:
             draft.mkdir()
             if number == 0:
                 run.embedding(draft)
             elif index < run.decoder.layers:
-                run.layer(index, widths[index] if widths else None, before, draft)
+                run.layer(index, next(layers), draft)
             else:
-                run.head(before, draft)
-        for activations in before.glob("*.npy"):
-            activations.unlink()
+                run.head(draft)
+        if number:
+            run.forget(index)
 
 
 def quantize(
