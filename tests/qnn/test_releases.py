@@ -47,4 +47,5 @@ def test_the_oldest_release_passes_on_its_emulator_and_loads_on_ours(rebuilt):
     assert manifest.runtime["onnxruntime-qnn"] == "2.3.0"
     checks = {check["name"]: check for check in rebuilt.report("toy")["checks"]}
     assert checks["agreement"]["status"] == checks["genie_agreement"]["status"] == "passed"
+    assert checks["traffic"]["metrics"]["token_read_bytes"] > 0
     assert "their own release" in checks["genie_agreement"]["detail"]

@@ -1,24 +1,23 @@
 """Compiling ONNX models into one context binary, with the same bytes in any folder."""
 
-import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-import onnxruntime
-
 from npu_assets.base.errors import BuildError
-from npu_assets.base.isolation import isolated
-from npu_assets.base.ort_messages import plain
+from npu_assets.base.isolation import KEEP_FREED, isolated
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import ahead
-from npu_assets.qnn.provider import PROVIDER, session_options
+from npu_assets.qnn.compiler_process import run_compiler
+from npu_assets.qnn.provider import PROVIDER
 from npu_assets.qnn.traffic import Traffic, read_traffic
 
 # The compiler copies uninitialised heap bytes into its output. These make glibc clear every
 # allocation; its per-thread cache would hand memory back uncleared.
 CLEAN_HEAP = {"MALLOC_PERTURB_": "255", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+# Its threads take turns, so each can have what another has freed.
+_ONE_HEAP = {"MALLOC_ARENA_MAX": "1", **KEEP_FREED}
 
 
 def compile_options(chip: Chip) -> dict[str, str]:
@@ -30,47 +29,6 @@ def compile_options(chip: Chip) -> dict[str, str]:
         "enable_htp_fp16_precision": str(int(chip.fp16)),
     }
     return options | ({"vtcm_mb": str(chip.vtcm_mb)} if chip.vtcm_mb else {})
-
-
-def _compile(
-    models: Sequence[Path],
-    names: Sequence[str],
-    chip: Chip,
-    options: Mapping[str, str],
-    folder: Path,
-    whole: bool,
-    verbose: bool,
-) -> None:
-    if verbose:
-        onnxruntime.set_default_logger_severity(0)
-    sessions = []
-    for number, (model, name) in enumerate(zip(models, names, strict=True), 1):
-        entries = {
-            "ep.context_enable": "1",
-            "ep.context_embed_mode": "0",
-            "ep.context_file_path": str(folder / f"graph_{number}.onnx"),
-            "session.disable_cpu_ep_fallback": str(int(whole)),
-        }
-        if len(models) > 1:
-            entries["ep.share_ep_contexts"] = "1"
-            entries["ep.stop_share_ep_contexts"] = str(int(number == len(models)))
-        settings = session_options(options, entries, name)
-        settings.intra_op_num_threads = 1
-        if verbose:
-            settings.log_severity_level = 0
-        # A graph is named after a hash of its model's path. This one is the same in every folder.
-        os.chdir(model.parent)
-        path = f"/proc/self/cwd/{model.name}"
-        try:
-            sessions.append(onnxruntime.InferenceSession(path, settings, enable_fallback=False))
-        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-            reason = plain(error)
-            if "fallback to CPU EP has been explicitly disabled" in reason:
-                reason = "its NPU cannot run every operator at this precision"
-            raise BuildError(
-                f"Cannot compile {model.name} for {chip.name}: {reason}. "
-                "The compiler's own messages are in the log."
-            ) from None
 
 
 def compile_graphs(
@@ -90,15 +48,17 @@ def compile_graphs(
     `environment` holds the wheels of another release to compile with.
     `options` adds to the provider options. With `provider_model`, operators may stay on the CPU:
     the provider's own model, which shows them, goes there. If all stay, nothing is written.
-    With `traffic`, return that of each graph; only the compiler's most verbose log has it.
+    With `traffic`, return that of each graph; only the compiler's log has it.
     """
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".compile-") as scratch:
         folder = Path(scratch).resolve()
         models = [model.absolute() for model in models]
         options = {**compile_options(chip), **(options or {})}
         names = names or [PROVIDER] * len(models)
-        job = partial(_compile, models, names, chip, options, folder, not provider_model, traffic)
-        activity, env = f"Compiling {output.name} for {chip.name}", CLEAN_HEAP | ahead(environment)
+        whole = not provider_model
+        job = partial(run_compiler, models, names, chip.name, options, folder, whole, traffic)
+        activity = f"Compiling {output.name} for {chip.name}"
+        env = CLEAN_HEAP | _ONE_HEAP | ahead(environment)
         with tempfile.TemporaryFile(dir=folder) as log:
             try:
                 isolated(job, activity, env=env, log=log if traffic else None)
