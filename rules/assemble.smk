@@ -72,6 +72,7 @@ rule cpu_stages:
         directory(f"build/cpu_stages/{FOR_CHIP}"),
     log:
         f"logs/cpu_stages/{FOR_CHIP}.log",
+    priority: 1  # genai_config waits for it
     params:
         settings("checkpoint"),
     shell:

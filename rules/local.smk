@@ -14,6 +14,11 @@ def part_names(entry):
     return binaries_for(parts, entry.prompt_window, entry.contexts, shared=entry.shared)
 
 
+def head_first(wildcards):
+    """The embedding, and then other short jobs, fill the cores that the last layers leave idle."""
+    return 1 + part_number(wildcards.part) / 1000
+
+
 checkpoint split:
     """Check the checkpoint, and deal its layers out to parts."""
     input:
@@ -92,7 +97,7 @@ rule compile:
         f"logs/compile/{COMPILED}.{{part}}.log",
     benchmark:
         f"logs/compile/{COMPILED}.{{part}}.tsv"
-    priority: 1  # short jobs then fill the cores that the last compile leaves idle
+    priority: head_first
     resources:
         mem_mb=memory(700, graphs=8, largest="*.data"),
     params:

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from npu_assets.base.isolation import isolated
 from npu_assets.llm.graphs import npu_decoder
+from npu_assets.llm.graphs.binaries import binaries, part_number
 from npu_assets.llm.model.architecture import read_decoder
 from npu_assets.llm.model.reference import float_logits, float_trace
 from npu_assets.llm.model.tensors import EMBEDDING
@@ -154,3 +155,9 @@ def test_attention_is_cut_only_where_it_would_spill(
     shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
     decoder = read_decoder(write_toy(tmp_path, **shape))
     assert npu_decoder.attention_slices(decoder, window, context) == slices
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_binarys_stem_gives_its_part(shared):
+    for stem, names in binaries(12, 64, [512, 4096], shared=shared).items():
+        assert {name.part for name in names} == {part_number(stem)}

@@ -1,5 +1,6 @@
 """Which graphs go into which of a local model's context binaries; and the gather step."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,6 +25,11 @@ def binaries(
             alone = f"{name.place}" if context == max(contexts) else f"{name.place}_cl{context}"
             found.setdefault(f"part{name.part}_of_{parts}" if shared else alone, []).append(name)
     return found
+
+
+def part_number(stem: str) -> int:
+    """Of one of `binaries`."""
+    return int(re.findall(r"\d+", stem)[0])
 
 
 def gather(*, parts: list[Path], output: Path) -> None:
