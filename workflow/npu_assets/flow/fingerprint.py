@@ -52,15 +52,22 @@ class _Unworded(ast.NodeTransformer):
         """A phrase that was put together only to be raised or said goes as well."""
         self.generic_visit(node)
         for _ in range(3):  # a phrase can be made of phrases
-            names = (n for n in ast.walk(node) if isinstance(n, ast.Name))
-            read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
-            for line in ast.walk(node):
-                match line:
-                    case ast.Assign([ast.Name(name)], value) | ast.AugAssign(
-                        ast.Name(name), _, value
-                    ) if name not in read and isinstance(value, _PHRASES):
-                        line.value = ast.Constant("")
+            if not _blank_unread_phrases(node):
+                break
         return node
+
+
+def _blank_unread_phrases(function: ast.FunctionDef) -> bool:
+    """Whether there were any."""
+    nodes, found = list(ast.walk(function)), False
+    read = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+    for line in (n for n in nodes if isinstance(n, ast.Assign | ast.AugAssign)):
+        match line:
+            case ast.Assign([ast.Name(name)], value) | ast.AugAssign(ast.Name(name), _, value) if (
+                name not in read and isinstance(value, _PHRASES)
+            ):
+                line.value, found = ast.Constant(""), True
+    return found
 
 
 def _imports(tree: ast.AST) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """The functions that rules are written with. Only this module is handed Snakemake's objects."""
 
+import gc
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -39,6 +40,7 @@ InputFunction = Callable[[Any], list[str]]
 
 class Flow:
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
+        gc.freeze()  # Snakemake's imports, which every collection and the exit would go through
         self._workflow, self._run = workflow, Run()
         self._recipes: dict[str, Recipe] = {}
         is_module = not workflow.modifier.is_main_snakefile()

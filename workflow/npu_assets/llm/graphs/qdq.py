@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.llm.model.tensors import Floats
+from npu_assets.llm.quantize.arithmetic import transposed
 from npu_assets.llm.quantize.quantized import Matrix
 from npu_assets.llm.quantize.widths import BLOCK
 
@@ -69,6 +70,8 @@ class Store:
             return name
         kind = TensorProto.INT4 if nibbles else helper.np_dtype_to_tensor_dtype(values.dtype)
         tensor = self.tensors[name] = TensorProto(name=name, dims=values.shape, data_type=kind)
+        if values.ndim == 2 and not values.flags.c_contiguous:
+            values = transposed(values.T)
         data: NDArray[Any] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         if nibbles:
             data = np.pad(data, (0, len(data) % 2))
@@ -101,7 +104,7 @@ class Graph:
         return output or name
 
     def _small(self, values: NDArray[Any]) -> str:
-        key = f"{values.dtype}{values.shape}{values.tobytes().hex()}"
+        key = f"{values.dtype.str}{values.shape}{values.tobytes().hex()}"
         if key not in self._constants:
             self._constants[key] = f"{self._name}_constant_{len(self._constants)}"
             self._proto.initializer.append(numpy_helper.from_array(values, self._constants[key]))

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import linalg
 
 from npu_assets.llm.model.tensors import Floats
 from npu_assets.llm.quantize.arithmetic import Workers, peaks, tiles, transposed
@@ -79,6 +78,8 @@ def _grid(
 
 def _cholesky(gram: Floats, order: NDArray[np.intp], damping: float) -> Floats:
     """The lower factor of the reordered, damped matrix."""
+    from scipy import linalg  # slow to load, and most who import this module round to nearest
+
     while True:
         damped = np.empty_like(gram)
         for rows in tiles(len(gram), _GATHERED_ROWS):
@@ -146,6 +147,7 @@ class Gptq:
 
     def _solve(self, lower: Floats, order: NDArray[np.intp], moments: Floats) -> None:
         """In place."""
+        from scipy import linalg
 
         def solve(rows: slice) -> None:
             ordered = moments[rows][:, order].T
