@@ -88,21 +88,26 @@ def test_a_pad_may_name_its_axes_and_may_crop(tmp_path):
 def test_an_average_reads_what_a_pad_or_a_crop_leaves(tmp_path, precision):
     net, x = start()
 
-    def pool(kind, *given, then="Identity", **window):
-        mixed = net.op("Conv", x, normal(4, 4, 1, 1, seed=next(seeds)))
-        cut = net.op(then, net.op(kind, mixed, *given))
-        return net.op("AveragePool", cut, kernel_shape=[3, 3], **window)
+    def cut(kind, *given):
+        return net.op(kind, net.op("Conv", x, normal(4, 4, 1, 1, seed=next(seeds))), *given)
+
+    def pool(y, **window):
+        return net.op("AveragePool", y, kernel_shape=[3, 3], **window)
 
     seeds, border = count(), ([1, 1, 1, 1], "", [2, 3])
     finish(
         net,
         tmp_path,
-        pool("Slice", [1], [8], [2]),
-        pool("Slice", [1], [7], [3], then="Relu"),
-        pool("Pad", [0, 0, 1, -1, 0, 0, 1, 1]),
-        pool("Pad", *border),
-        pool("Pad", *border, pads=[1, 1, 1, 1]),
-        pool("Pad", *border, strides=[2, 2], ceil_mode=1),
+        pool(cut("Slice", [1], [8], [2])),
+        pool(net.op("Relu", cut("Slice", [1], [7], [3]))),
+        pool(net.op("Reshape", cut("Slice", [1], [8], [2]), [1, 4, 7, 8])),
+        pool(net.op("Concat", cut("Slice", [1], [8], [2]), axis=1)),
+        pool(cut("Pad", [0, 0, 1, -1, 0, 0, 1, 1])),
+        pool(cut("Pad", *border)),
+        pool(cut("Pad", *border), pads=[1, 1, 1, 1]),
+        pool(cut("Pad", *border), strides=[2, 2], ceil_mode=1),
+        net.op("GlobalAveragePool", cut("Pad", *border)),
+        net.op("ReduceMean", cut("Pad", *border), [2, 3]),
     )
     assert worst_db(tmp_path, precision) > 35
 

@@ -1,5 +1,7 @@
 """Pads, crops and the windows of pools, which the compiler folds together and gets wrong."""
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -7,8 +9,10 @@ from onnx.external_data_helper import uses_external_data
 
 from npu_assets.boards.onnx import graphs
 
-_CUTS = ("Pad", "Slice", "Split")
-_FOLDED = ("Relu", "Clip")
+_CROPS = {"Slice", "Split"}
+_FOLDED = {"Relu", "Clip", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
+# What each kind of average must be kept apart from.
+_FENCED = {"AveragePool": {"Pad", *_CROPS}, "GlobalAveragePool": {"Pad"}, "ReduceMean": {"Pad"}}
 
 
 def _shapes(graph: onnx.GraphProto) -> dict[str, list[int]]:
@@ -89,18 +93,24 @@ def add_borders(graph: onnx.GraphProto) -> None:
     graphs.sort_nodes(graph)
 
 
+def _folded_into(name: str, makers: Mapping[str, onnx.NodeProto]) -> Iterator[str]:
+    """The kinds of operator that lead to a value, as far back as the compiler may see through."""
+    while maker := makers.get(name):
+        yield (kind := maker.op_type)
+        if kind not in _FOLDED | _CROPS and (kind, len(maker.input)) != ("Concat", 1):
+            return
+        name = maker.input[0]
+
+
 def fence_pools(graph: onnx.GraphProto) -> None:
-    """Put Max(x, x) between a Pad or a crop and an AveragePool, so that they stay apart.
+    """Put Max(x, x) between a Pad or a crop and an average, so that they stay apart.
 
     Folded together, they count the wrong values, read the wrong ones, or crash.
     """
     makers = {name: node for node in graph.node for name in node.output}
-    for pool in [node for node in graph.node if node.op_type == "AveragePool"]:
-        maker = makers.get(x := pool.input[0])
-        while maker and maker.op_type in _FOLDED:
-            maker = makers.get(maker.input[0])
-        if maker and maker.op_type in _CUTS:
+    for pool in [node for node in graph.node if node.op_type in _FENCED]:
+        if _FENCED[pool.op_type].intersection(_folded_into(x := pool.input[0], makers)):
             pool.input[0] = f"{pool.output[0]}/fenced"
             graph.node.append(graphs.added("Max", [x, x], pool.input[0]))
-            graph.node[-1].name = f"{pool.name or pool.output[0]} (an AveragePool's input)"
+            graph.node[-1].name = f"{pool.name or pool.output[0]} (an average's input)"
     graphs.sort_nodes(graph)
