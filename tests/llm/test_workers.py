@@ -39,6 +39,15 @@ def test_work_started_earlier_neither_holds_up_a_map_nor_keeps_its_arrays():
 
 
 @pytest.mark.parametrize("threads", [1, 3])
+def test_finished_work_keeps_no_arrays(threads):
+    kept = weakref.ref(array := np.arange(3))
+    finish = Workers(threads).start(array.item, range(3))
+    del array
+    assert finish() == [0, 1, 2]
+    assert kept() is None
+
+
+@pytest.mark.parametrize("threads", [1, 3])
 def test_an_error_reaches_the_caller(threads):
     with pytest.raises(ZeroDivisionError):
         Workers(threads).map(lambda number: 1 / number, [2, 1, 0, 3])

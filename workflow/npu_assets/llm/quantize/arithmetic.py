@@ -6,7 +6,7 @@ spread over our own threads in pieces whose size never varies.
 """
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -71,10 +71,11 @@ class Workers:
     def start(self, function: Callable[[T], U], items: Iterable[T]) -> Callable[[], list[U]]:
         """Give idle threads work. Call the result, once, to finish it and get its values."""
         calls = [partial(function, item) for item in items]
-        if not self._others:
-            return lambda: [call() for call in calls]
-        # By number, so that a cancelled task that waits in the queue keeps no arrays alive.
-        tasks = [self._others.submit(lambda i: calls[i](), i) for i in range(len(calls))]
+        # By number, so that once `calls` is cleared, nothing here keeps their arrays alive.
+        tasks: list[Future[U]] = [
+            self._others.submit(lambda i: calls[i](), i) if self._others else Future()
+            for i in range(len(calls))
+        ]
 
         def finish() -> list[U]:
             own = {i: calls[i]() for i, task in enumerate(tasks) if task.cancel()}

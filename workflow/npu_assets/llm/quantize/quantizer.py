@@ -69,8 +69,9 @@ class _Run:
         return Spool(folder)
 
     def forget(self, layer: int) -> None:
-        """Remove the activations that enter a layer, and those within it."""
-        files.remove(self.job.folder / f"streams_{layer}")
+        """Remove the activations of a finished layer, and any that a stopped run left before it."""
+        for finished in range(layer + 1):
+            files.remove(self.job.folder / f"streams_{finished}")
 
     def _vocabulary_matrix(self, part: Callable[[slice], Matrix]) -> Matrix:
         """A matrix with a row for each token, made a few rows at a time."""
@@ -193,8 +194,7 @@ def _calibrate(job: _Job) -> None:
                 run.layer(index, next(layers), draft)
             else:
                 run.head(draft)
-        if number:
-            run.forget(index)
+        run.forget(index)
 
 
 def quantize(
