@@ -10,6 +10,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime_qnn
 
 from npu_assets.base.errors import BuildError
@@ -184,9 +185,9 @@ def describe(binary: Path) -> dict[str, Any]:
         raise BuildError("it is empty")
     provider, handle, info = _provider(), ctypes.c_void_p(), ctypes.c_void_p()
     with binary.open("rb") as file:
-        content = ctypes.c_char.from_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        content = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
     status = _call(provider.u64(32), ctypes.byref(handle)) or _call(
-        provider.u64(48), handle, ctypes.addressof(content), size, ctypes.byref(info)
+        provider.u64(48), handle, content.ctypes.data, size, ctypes.byref(info)
     )
     if status or not info.value:
         raise BuildError(f"Qualcomm's library refuses it with error {status}")
