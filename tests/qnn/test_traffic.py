@@ -1,5 +1,11 @@
+import onnx
+import pytest
+
 from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.bundle.results import read_checks
+from npu_assets.config.chips import find_chip
+from npu_assets.qnn.compiler import compile_graphs
 from npu_assets.qnn.traffic import read_traffic
 from npu_assets.validate import traffic
 
@@ -11,6 +17,16 @@ def test_figures_are_kept_and_only_warnings_shown():
     first, second = read_traffic(log, (shown := []).append)
     assert (first, second["read"]) == ({"spill": 0, "fill": 1, "write": 2, "read": 3}, 7)
     assert shown == log[2:4]
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_the_compilers_reason_for_a_refusal_is_shown(wanted, tmp_path, capfd):
+    text = """<ir_version: 10, opset_import: ["": 21]>
+        deep (float[2,2,2,2,2,2,2,2] x) => (float[2,2,2,2,2,2,2,2] y) { y = Softmax(x) }"""
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "deep.onnx")
+    with pytest.raises(BuildError, match="messages are in the log"):
+        compile_graphs([model], find_chip("x-elite"), tmp_path / "deep.bin", traffic=wanted)
+    assert "incorrect Rank 8" in capfd.readouterr().err
 
 
 def test_the_real_compiler_reads_about_the_weights_and_the_cache(built):

@@ -1,5 +1,6 @@
 """Compiling ONNX models into one context binary, with the same bytes in any folder."""
 
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -29,6 +30,10 @@ def compile_options(chip: Chip) -> dict[str, str]:
         "enable_htp_fp16_precision": str(int(chip.fp16)),
     }
     return options | ({"vtcm_mb": str(chip.vtcm_mb)} if chip.vtcm_mb else {})
+
+
+def _show(line: bytes) -> None:
+    sys.stderr.write(line.decode(errors="replace"))
 
 
 def compile_graphs(
@@ -61,10 +66,10 @@ def compile_graphs(
         env = CLEAN_HEAP | _ONE_HEAP | ahead(environment)
         with tempfile.TemporaryFile(dir=folder) as log:
             try:
-                isolated(job, activity, env=env, log=log if traffic else None)
+                isolated(job, activity, env=env, log=log)
             finally:
                 log.seek(0)
-                moved = read_traffic(log, lambda line: print(line.decode(errors="replace"), end=""))
+                moved = read_traffic(log, _show)
         binaries = list(folder.glob("*.bin"))
         if provider_model:
             if not binaries:

@@ -22,14 +22,13 @@ def run_compiler(
     options: Mapping[str, str],
     folder: Path,
     whole: bool,
-    verbose: bool,
+    traffic: bool,
 ) -> None:
     """Leave the binary in `folder`. With `whole`, no operator may stay on the CPU."""
     # Each of many thousand calls wakes another thread, which need not displace the caller for it.
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if verbose:
-        onnxruntime.set_default_logger_severity(_VERBOSE)
+    onnxruntime.set_default_logger_severity(_VERBOSE)
     sessions = []
     for number, (model, name) in enumerate(zip(models, names, strict=True), 1):
         entries = {
@@ -43,7 +42,7 @@ def run_compiler(
             entries["ep.stop_share_ep_contexts"] = str(int(number == len(models)))
         settings = session_options(options, entries, name)
         settings.intra_op_num_threads = 1
-        if verbose:
+        if traffic:
             settings.log_severity_level = _INFO
         # A graph is named after a hash of its model's path. This one is the same in every folder.
         os.chdir(model.parent)

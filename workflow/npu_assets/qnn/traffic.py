@@ -8,6 +8,7 @@ Traffic = dict[str, int]
 
 _FIGURE = re.compile(rb"\b(read|write|spill|fill)(?:_total)?_bytes=(\d+)")
 _RECORD, _CHATTER = b":onnxruntime", (b"[V", b"[I")
+_COMPLAINT = b" <E> "  # ONNX Runtime logs even the compiler's errors as verbose
 _KINDS = 4
 
 
@@ -18,7 +19,7 @@ def read_traffic(log: Iterable[bytes], show: Callable[[bytes], object]) -> list[
     for line in log:
         if (mark := line.find(_RECORD)) >= 0:
             is_chatter = line.endswith(_CHATTER, 0, mark)
-        if not is_chatter:
+        if not is_chatter or _COMPLAINT in line:
             show(line)
         elif b"_bytes=" in line and (found := _FIGURE.search(line)):
             if not graphs or len(graphs[-1]) == _KINDS:
