@@ -107,7 +107,7 @@ def fence_pools(graph: onnx.GraphProto) -> None:
 
     Folded together, they count the wrong values, read the wrong ones, or crash.
     """
-    makers = {name: node for node in graph.node for name in node.output}
+    makers = graphs.makers(graph)
     for pool in [node for node in graph.node if node.op_type in _FENCED]:
         if _FENCED[pool.op_type].intersection(_folded_into(x := pool.input[0], makers)):
             pool.input[0] = f"{pool.output[0]}/fenced"

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from npu_assets.boards.onnx import graphs
 from npu_assets.boards.ranges import Range
 
 FLOAT_FLOOR = -1e4
@@ -18,7 +19,7 @@ _MARGIN = 16  # a hidden position keeps at most e^-16 of a visible one's weight
 
 class Masks:
     def __init__(self, model: onnx.ModelProto) -> None:
-        makers = {name: node for node in model.graph.node for name in node.output}
+        makers = graphs.makers(model.graph)
         pending = [node.input[0] for node in model.graph.node if node.op_type == "Softmax"]
         reached = set()
         while pending:
