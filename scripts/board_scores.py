@@ -1,5 +1,6 @@
 """How far a model's outputs are from the reference's. It travels with check_board.py."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -282,6 +283,15 @@ class Recorded:
         with np.load(self.folder / f"{data}_{number}.npz") as arrays:
             inputs = [stored(arrays[f"in_{n}"], t) for n, t in enumerate(model["inputs"])]
             return inputs, [arrays[f"out_{n}"] for n in range(len(model["outputs"]))]
+
+    def samples_sha256(self) -> str:
+        """Return a digest of the inputs. Figures can be compared only where it is the same."""
+        digest = hashlib.sha256()
+        for number in range(self.about["samples"]):
+            with np.load(self.folder / f"{WHOLE}_{number}.npz") as arrays:
+                for key in (key for key in arrays if key.startswith("in_")):
+                    digest.update(arrays[key].astype("<f8").tobytes())
+        return digest.hexdigest()
 
     def _ties(self, number: int) -> dict[str, Array]:
         if not (path := self.folder / f"ties_{number}.npz").exists():

@@ -168,6 +168,7 @@ class Board:
     def verdict(self, name: str, route: str, score: Score, data: str = WHOLE) -> Check:
         reference = self.recording["reference"] if data == WHOLE else "the plain model"
         low, findings, metrics = score.judge()
+        metrics["samples_sha256"] = self.recorded.samples_sha256()
         against = f"against {reference}, on {self.recording['samples']} {self.recording['origin']}"
         faults = [f"Too far off: {', '.join(low[:_FAULTS_SHOWN])}, {against}."] if low else []
         if faults and self.is_onnx and route == "compiled":
