@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -32,6 +35,15 @@ def test_the_bundle_holds_every_form_of_the_model(boards):
     assert 35 < checks["agreement"]["metrics"]["sqnr_db"]["logits"] < 70
     assert checks["agreement"]["metrics"]["top1"] == 1
     assert "8 samples held out" in checks["agreement"]["detail"]
+    assert len(checks["agreement"]["metrics"]["samples_sha256"]) == 64
+
+
+def test_the_example_puts_its_own_skel_before_the_boards(boards):
+    code = "import os, runpy; runpy.run_path('example.py'); print(os.environ['ADSP_LIBRARY_PATH'])"
+    env = {**os.environ, "ADSP_LIBRARY_PATH": "/usr/lib/rfsa/adsp"}
+    command = [sys.executable, "-B", "-c", code]
+    said = subprocess.check_output(command, cwd=boards / "assets/cnn", env=env, text=True)
+    assert said.endswith("onnxruntime_qnn;/usr/lib/rfsa/adsp\n")
 
 
 def test_w8a8_with_quantised_tensors_and_the_binary_inside(bench):
