@@ -94,6 +94,7 @@ class Board:
             del settings["backend_type"]
             if self.job.emulator:
                 settings.pop(_SHARED, None)
+                settings.pop("htp_reused_io_limit_mb", None)
             if route == "portable":
                 settings["soc_model"] = str(self.manifest["chip"]["soc_model"])
                 settings["offload_graph_io_quantization"] = "0"

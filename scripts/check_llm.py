@@ -65,6 +65,7 @@ class Pipeline:
             if job.emulator:
                 options.pop("enable_htp_shared_memory_allocator", None)
                 options.pop("device_filtering_options", None)
+                options.pop("htp_reused_io_limit_mb", None)
         for name in () if mode else self.graphs:
             profile = {"enable_profiling": str(folder / f"profile_{name}")}
             stages[name]["session_options"] = stages[name].get("session_options", session) | profile

@@ -5,7 +5,6 @@ Some faults abort the process, so use it in one of its own.
 
 import ctypes
 import functools
-import importlib.util
 import json
 import os
 import sys
@@ -34,13 +33,18 @@ _choosers: list[Callable[[Logits], int]] = []
 
 
 def _file(name: str) -> Path:
-    wheel = importlib.util.find_spec("onnxruntime_qnn")
-    folder = Path(wheel.origin if wheel and wheel.origin else __file__).parent
+    import onnxruntime_qnn
+
+    # The x64 Windows wheel has a folder of libraries for each processor, and picks one itself.
+    folder = Path(onnxruntime_qnn.get_library_path()).parent
     return folder / (f"{name}.dll" if sys.platform == "win32" else f"lib{name}.so")
 
 
 def is_installed() -> bool:
-    return _file("Genie").is_file()
+    try:
+        return _file("Genie").is_file()
+    except ImportError:
+        return False
 
 
 def _choose(size: int, logits: Any, count: int, tokens: Any, user: Any) -> None:

@@ -53,6 +53,22 @@ def test_genais_settings_are_refused_where_they_would_do_nothing():
         load_config(overrides={"models": {"m": entry | {"runtime": {"sampling": {"top_k": 1}}}}})
 
 
+@pytest.mark.parametrize(
+    ("chip", "default"),
+    [
+        ("x-elite", "burst"),
+        ("8-elite", "burst"),
+        ("rb3-gen2", "sustained_high_performance"),
+        ("ventuno-q", "sustained_high_performance"),
+        ("q-8750", "sustained_high_performance"),
+    ],
+)
+def test_linux_chips_avoid_burst_unless_it_is_asked_for(chip, default):
+    assert runtime_of(device_id=0).for_chip(find_chip(chip)).htp_performance_mode == default
+    asked = runtime_of(htp_performance_mode="burst")
+    assert asked.for_chip(find_chip(chip)).htp_performance_mode == "burst"
+
+
 def test_every_performance_mode_is_taken_in_any_case():
     for mode in get_args(PerformanceMode):
         options = runtime_of(htp_performance_mode=mode.upper()).provider_options()

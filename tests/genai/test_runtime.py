@@ -23,6 +23,7 @@ EVERYTHING = {
     "qnn_context_priority": "high",
     "rpc_control_latency": 100,
     "device_id": 0,
+    "htp_reused_io_limit_mb": 64,
     SHARED_MEMORY: True,
     "device_filtering_options": {"hardware_device_type": "NPU"},
     "log_level": "warning",
@@ -81,6 +82,7 @@ def test_every_setting_reaches_the_config_and_passes_the_checks(configured, vali
         "qnn_context_priority": "high",
         "rpc_control_latency": "100",
         "device_id": "0",
+        "htp_reused_io_limit_mb": "64",
         "enable_htp_shared_memory_allocator": "1",
         "device_filtering_options": {"hardware_device_type": "npu"},
     }
@@ -128,9 +130,27 @@ def test_the_card_opens_with_a_program_that_answers(configured, built, low_memor
     assert reply.strip() and reply.strip() in run_snippet(bundle).stdout
 
 
+def test_the_cards_program_puts_the_wheels_skel_before_the_devices(configured, monkeypatch):
+    import onnxruntime_qnn
+
+    monkeypatch.setenv("ADSP_LIBRARY_PATH", "/usr/lib/rfsa/adsp")
+    stop = ('model = og.Model(".")', 'print(os.environ["ADSP_LIBRARY_PATH"]); raise SystemExit')
+    printed = run_snippet(configured(), stop).stdout.strip()
+    assert printed == f"{onnxruntime_qnn.LIB_DIR_FULL_PATH};/usr/lib/rfsa/adsp"
+
+
+def test_the_cards_genie_steps_name_the_skel_on_every_system(configured):
+    card = (configured() / "README.md").read_text()
+    assert 'ADSP_LIBRARY_PATH="$LIB" ./chat' in card
+    assert r'$env:ADSP_LIBRARY_PATH = "$SDK\lib\hexagon-v73\unsigned"' in card
+    pushed = re.findall(r"adb push .*/(hexagon\S+)", card)
+    assert pushed == ["hexagon-v73/unsigned/libQnnHtpV73Skel.so"]
+
+
 def test_the_cards_switch_reaches_the_provider(configured):
     """The provider's only sign of having read a mode is its complaint about a wrong one."""
-    bundle = configured(**EVERYTHING | {"device_filtering_options": None, SHARED_MEMORY: False})
+    device_only = ("device_filtering_options", "htp_reused_io_limit_mb", SHARED_MEMORY)
+    bundle = configured(**{key: EVERYTHING[key] for key in EVERYTHING if key not in device_only})
     wrong = ('"htp_performance_mode", "power_saver"', '"htp_performance_mode", "x"')
     assert "ParseHtpPerformanceMode" in run_snippet(bundle, wrong).stderr
     assert not re.search("Parse|Invalid", run_snippet(bundle).stderr)

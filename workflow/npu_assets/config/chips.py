@@ -37,6 +37,11 @@ class Chip(BaseModel):
         return self.weight_sharing and self.hexagon >= OLDEST_SHARING_HEXAGON
 
     @property
+    def may_run_linux(self) -> bool:
+        """Whether the chip's boards run Linux, or no source says what they run."""
+        return not (self.os or "").startswith(("Android", "Windows"))
+
+    @property
     def soc_models(self) -> set[int]:
         """Every number by which a toolchain knows this chip."""
         return {self.soc_model, self.litert_soc_model or self.soc_model}

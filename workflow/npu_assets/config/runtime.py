@@ -1,9 +1,10 @@
 """`runtime:` settings: how a bundle runs on the device. None of them affects compilation."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from npu_assets.config.chips import Chip
 from npu_assets.config.fields import AnyCase, Settings, fault_at
 
 PerformanceMode = Literal[
@@ -72,7 +73,7 @@ class Runtime(Settings):
     backend_type: Annotated[Literal["htp"], AnyCase] = "htp"
     """The QNN backend. Context binaries are compiled for the NPU, and load on no other."""
     htp_performance_mode: Annotated[PerformanceMode, AnyCase] = "burst"
-    """The NPU's clock and power profile."""
+    """The NPU's clock and power profile. Linux chips default to sustained_high_performance."""
     qnn_context_priority: Annotated[Priority, AnyCase] | None = None
     """How this model ranks when several share the NPU."""
     rpc_control_latency: int | None = Field(default=None, ge=0, lt=1 << 32)
@@ -81,6 +82,8 @@ class Runtime(Settings):
     """Which NPU to use, on a chip that has several."""
     enable_htp_shared_memory_allocator: bool = False
     """Keep tensors in memory that the CPU and the NPU share, which spares copies."""
+    htp_reused_io_limit_mb: int | None = Field(default=None, ge=1, lt=1 << 32)
+    """The MB of I/O buffers that a binary uses at once. Unset, QNN counts all its graphs'."""
     device_filtering_options: DeviceFilter | None = None
     """Offer the provider only the NPU, or only one with these ids."""
     log_level: Annotated[LogLevel, AnyCase] | None = None
@@ -96,6 +99,16 @@ class Runtime(Settings):
             return "It belongs under `runtime.sampling`."
         return _TRUE_SETTING.get(key) or super().advice_for(key)
 
+    def for_chip(self, chip: Chip) -> Self:
+        """Return these settings with the default performance mode that suits the chip.
+
+        `burst` also asks for RPC polling. The FastRPC of older Linux images rejects that, and the
+        whole power setting is then dropped. The sustained mode votes for the same voltages.
+        """
+        if "htp_performance_mode" in self.model_fields_set or not chip.may_run_linux:
+            return self
+        return self.model_copy(update={"htp_performance_mode": "sustained_high_performance"})
+
     def refuse_genai_settings(self) -> None:
         """For the validator of an entry that GenAI does not run, where these would do nothing."""
         for key in ("device_filtering_options", "log_level", "sampling", "low_memory"):
@@ -110,6 +123,7 @@ class Runtime(Settings):
             "qnn_context_priority": self.qnn_context_priority,
             "rpc_control_latency": self.rpc_control_latency,
             "device_id": self.device_id,
+            "htp_reused_io_limit_mb": self.htp_reused_io_limit_mb,
             "enable_htp_shared_memory_allocator": int(self.enable_htp_shared_memory_allocator)
             or None,
         }

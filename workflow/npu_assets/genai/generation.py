@@ -70,6 +70,7 @@ class Model:
             config = og.Config(str(self.folder))
             if self._emulated:  # these settings need a real NPU
                 config.set_provider_option("QNN", SHARED_MEMORY, "0")
+                config.set_provider_option("QNN", "htp_reused_io_limit_mb", "0")
                 config.clear_decoder_provider_options_hardware_device_type("QNN")
                 config.clear_decoder_provider_options_hardware_device_id("QNN")
                 config.clear_decoder_provider_options_hardware_vendor_id("QNN")

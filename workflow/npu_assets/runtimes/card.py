@@ -32,6 +32,7 @@ def write_card(folder: Path, manifest: Manifest, chip: Chip, checkpoint: Path) -
         folder,
         manifest,
         runtimes=sorted(manifest.runtimes, key=lambda name: (name == "genie") != is_phone),
+        may_run_windows=(chip.os or "Windows").startswith("Windows"),
         licence=declared_licence(checkpoint),
         chats=bool(files.read_json(folder / "tokenizer_config.json").get("chat_template")),
         around=Format(*map(_c_literal, around)),

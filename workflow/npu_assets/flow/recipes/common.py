@@ -48,6 +48,7 @@ class Recipe:
         self.variant, self.pins, self.config = variant, pins, pins.config
         self.name = self.model = variant.name
         self.chip = variant.chip.model_copy(update={"aliases": ()})
+        self.runtime = variant.entry.runtime.for_chip(variant.chip)
         self.sdk, self.tools = pins.config.qnn_sdk_root, tool_versions(RUNTIMES)
         readers = self.sdk.glob(f"bin/*/{UTILITY}") if self.sdk and self.sdk.is_dir() else None
         self.readers = self.sdk and readers and pins.hashed(self.sdk, readers)
