@@ -1,17 +1,24 @@
 """Turning a folder of images into samples."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from npu_assets.base.errors import BuildError
+from npu_assets.boards import pictures
 from npu_assets.boards.interface import Array, described, to_stored
 from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor
 
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm"),
+    *(".ppm", ".tga", ".tif", ".tiff", ".webp"),
+)
+_WHITE = {"uint8": 255, "uint16": 65535}
+_LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R BT.601, as Pillow and OpenCV make grey
 
 
 def layouts_of(shape: Sequence[int]) -> list[str]:
@@ -44,7 +51,8 @@ class Images:
             )
         if len(layouts) > 1:
             raise BuildError(f"{described(inputs)} fits both layouts. Set preprocessing.layout.")
-        self._paths, self._tensor, self._how = paths, inputs[0], preprocessing
+        self._pages = [(path, n) for path in paths for n in range(pictures.count_pages(path))]
+        self._tensor, self._how = inputs[0], preprocessing
         self._planar = layouts == ["nchw"]
         axes = (0, 2, 3, 1) if self._planar else (0, 1, 2, 3)
         self._batch, self._height, self._width, self._channels = (inputs[0].shape[a] for a in axes)
@@ -56,31 +64,69 @@ class Images:
                 )
 
     def __len__(self) -> int:
-        return len(self._paths) // self._batch
+        return len(self._pages) // self._batch
 
-    def _pixels(self, path: Path) -> Array:
-        try:
-            with Image.open(path) as opened:
-                image = ImageOps.exif_transpose(opened)
-                if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("RGB" if self._channels == 3 else "L")
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise BuildError(f"{path} is not a readable image. Replace or remove it.") from error
+    def _resize(self, image: Image.Image) -> Array:
         size = (self._width, self._height)
-        if self._how.resize == "crop":
-            border = (1 - self._how.crop_fraction) / 2
-            image = ImageOps.fit(image, size, Image.Resampling.BILINEAR, bleed=border)
+        if self._how.resize == "stretch":
+            return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+        border = (1 - self._how.crop_fraction) / 2
+        return np.asarray(ImageOps.fit(image, size, Image.Resampling.BILINEAR, bleed=border))
+
+    def _fit(self, pixels: Array) -> Array:
+        """Give a picture the input's size and channels."""
+        if pixels.dtype == np.uint8:
+            image = Image.fromarray(pixels).convert("RGB" if self._channels == 3 else "L")
+            fitted = np.atleast_3d(self._resize(image))
         else:
-            image = image.resize(size, Image.Resampling.BILINEAR)
-        pixels = np.asarray(image).reshape(self._height, self._width, self._channels)
-        return pixels[..., ::-1] if self._how.channels == "bgr" else pixels
+            if pixels.shape[2] > self._channels:
+                pixels = (pixels @ _LUMA)[..., None]
+            planes = np.moveaxis(pixels, 2, 0).astype(np.float32)
+            fitted = np.dstack([self._resize(Image.fromarray(plane)) for plane in planes])
+            fitted = np.broadcast_to(fitted, (self._height, self._width, self._channels))
+        return fitted[..., ::-1] if self._how.channels == "bgr" else fitted
+
+    def _as_integers(self, path: Path, pixels: Array) -> Array:
+        """An input of plain integers gets the pixels as they are, or 16-bit ones as bytes."""
+        fitted, limits = self._fit(pixels), np.iinfo(self._tensor.dtype)
+        if pixels.dtype == np.uint16 and limits.dtype == np.uint8:
+            fitted = fitted / 257
+        if fitted.min() < limits.min or np.rint(fitted.max()) > limits.max:
+            raise BuildError(
+                f"The pixels of {path} do not fit in the input {described([self._tensor])}. Give"
+                " the samples as a .npz file, with the values that the model gets."
+            )
+        return np.asarray(np.rint(fitted.astype(np.float64)))
+
+    def _as_reals(self, path: Path, pixels: Array) -> Array:
+        how = self._how
+        if not (divisor := how.divide_by or _WHITE.get(pixels.dtype.name)):
+            raise BuildError(
+                f"{path} has {pixels.dtype.name} pixels, for which no value means white. Set"
+                " preprocessing.divide_by; 1 leaves them as they are."
+            )
+        return np.asarray((self._fit(pixels).astype(np.float64) / divisor - how.mean) / how.std)
+
+    def _prepare_pictures(self) -> Iterator[Array]:
+        takes_reals = self._tensor.scale is not None or np.dtype(self._tensor.dtype).kind == "f"
+        depths_must_agree = self._how.divide_by if takes_reals else self._tensor.dtype != "uint8"
+        first_of_type: dict[str, Path] = {}
+        for path, page in self._pages:
+            pixels = pictures.read_picture(path, page)
+            if not np.isfinite(pixels).all():
+                raise BuildError(f"{path} holds NaN or infinity. Correct or remove it.")
+            first_of_type.setdefault(pixels.dtype.name, path)
+            if depths_must_agree and len(first_of_type) > 1:
+                each = " and ".join(f"{file} has {kind}" for kind, file in first_of_type.items())
+                raise BuildError(
+                    f"{each} pixels, so no one scale suits both. Save all at one depth, or remove"
+                    " preprocessing.divide_by if it is set."
+                )
+            yield self._as_reals(path, pixels) if takes_reals else self._as_integers(path, pixels)
 
     def __iter__(self) -> Iterator[Array]:
-        how, tensor = self._how, self._tensor
-        for start in range(0, len(self) * self._batch, self._batch):
-            batch = np.stack([self._pixels(p) for p in self._paths[start : start + self._batch]])
-            if tensor.scale is not None or np.dtype(tensor.dtype).kind == "f":
-                batch = (batch / how.divide_by - how.mean) / how.std
+        prepared = self._prepare_pictures()
+        for _ in range(len(self)):
+            batch = np.stack(list(islice(prepared, self._batch)))
             batch = batch.transpose(0, 3, 1, 2) if self._planar else batch
-            yield np.ascontiguousarray(to_stored(batch, tensor))
+            yield np.ascontiguousarray(to_stored(batch, self._tensor))

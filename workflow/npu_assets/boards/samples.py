@@ -25,6 +25,10 @@ Sample = list[Array]
 """An array for each input, in the input's own type and shape."""
 
 _MAX_HELD_OUT = 8
+_UNREADABLE_SAMPLES = (
+    *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".jp2", ".jxl"),
+    *(".nef", ".npz", ".pfm", ".raw"),
+)
 _DAMAGE = (ValueError, EOFError, SyntaxError, TokenError, TypeError, RuntimeError)
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error)
 
@@ -137,21 +141,52 @@ def _in_archive(path: Path, inputs: Sequence[Tensor]) -> list[list[_Stored]]:
     ]
 
 
-def _in_folder(path: Path, found: list[Path], inputs: Sequence[Tensor]) -> list[list[_Stored]]:
+def _distinct(found: Sequence[Path]) -> list[Path]:
+    """Keep one name for each file of a folder that links lead to more than once."""
+    by_place: dict[Path, Path] = {}
+    for file in found:
+        by_place.setdefault(file.parent.resolve() / file.name, file)
+    return list(by_place.values())
+
+
+def _arrays_by_input(path: Path, found: list[Path], inputs: Sequence[Tensor]) -> list[list[Path]]:
     if len(inputs) == 1:
-        return [[_loose(file, inputs[0]) for file in found]]
+        return [_distinct(found)]
+    homes = [path / tensor.name.lstrip("/") for tensor in inputs]
+
+    def home_of(file: Path) -> Path | None:
+        return next((p for p in (file.with_suffix(""), *file.parents) if p in homes), None)
+
     columns = []
-    for tensor in inputs:
-        own = path / tensor.name.lstrip("/")
-        mine = [file for file in found if own in (file.parent, file.with_suffix(""))]
+    for tensor, home in zip(inputs, homes, strict=True):
+        mine = _distinct([file for file in found if home_of(file) == home])
         if not mine:
             hint = did_you_mean(tensor.name, (item.stem for item in path.iterdir()))
             raise BuildError(
                 f"{path} has no samples for the input '{tensor.name}'.{hint} With several inputs,"
                 f" give each a subfolder of its name: {described(inputs)}."
             )
-        columns.append([_loose(file, tensor) for file in mine])
+        columns.append(mine)
     return columns
+
+
+def _sort_out(path: Path, found: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the arrays and the pictures. Whatever else looks like a sample is refused."""
+    arrays = [file for file in found if file.suffix.lower() == ".npy"]
+    pictures = [file for file in found if file.suffix.lower() in images.SUFFIXES]
+    if unread := [file for file in found if file.suffix.lower() in _UNREADABLE_SAMPLES]:
+        raise BuildError(
+            f"{unread[0]} looks like a sample, but only .npy files and common images are read from"
+            " a folder. Convert such files or move them out; name a .npz file by itself."
+        )
+    if arrays and pictures:
+        raise BuildError(
+            f"{path} holds both arrays ({arrays[0].name}) and images ({pictures[0].name}). Keep"
+            " the samples in a folder of their own, in one form."
+        )
+    if not (arrays or pictures):
+        raise BuildError(f"{path} holds no .npy files and no images. Name a folder that does.")
+    return arrays, pictures
 
 
 class Samples:
@@ -160,23 +195,40 @@ class Samples:
     def __init__(
         self, path: Path, inputs: Sequence[Tensor], preprocessing: Preprocessing | None
     ) -> None:
-        found = sample_files(path) if path.is_dir() else [path]
-        arrays = [file for file in found if file.suffix.lower() == ".npy"]
         self._columns: Sequence[Sequence[_Stored | images.Images]]
-        if not path.is_dir():
-            alone = arrays and len(inputs) == 1
-            self._columns = [[_loose(path, inputs[0])]] if alone else _in_archive(path, inputs)
-        elif arrays:
-            self._columns = _in_folder(path, arrays, inputs)
-        elif pictures := [file for file in found if file.suffix.lower() in images.SUFFIXES]:
-            self._columns = [[images.Images(path, pictures, inputs, preprocessing)]]
+        self.left_out: list[Path] = []
+        """The files of a folder that are no samples, such as labels."""
+        if path.is_dir():
+            self._read_folder(path, inputs, preprocessing)
+        elif path.suffix.lower() == ".npy" and len(inputs) == 1:
+            self._columns = [[_loose(path, inputs[0])]]
         else:
-            raise BuildError(f"{path} holds no .npy files and no images. Name a folder that does.")
+            self._columns = _in_archive(path, inputs)
         counts = [sum(map(len, column)) for column in self._columns]
         if len(set(counts)) > 1 or not counts[0]:
             each = ", ".join(f"{n} for '{t.name}'" for n, t in zip(counts, inputs, strict=True))
             raise BuildError(f"{path} holds samples: {each}. Give each input as many, at least 1.")
         self._count = counts[0]
+
+    def _read_folder(
+        self, path: Path, inputs: Sequence[Tensor], preprocessing: Preprocessing | None
+    ) -> None:
+        found = sample_files(path)
+        arrays, pictures = _sort_out(path, found)
+        if pictures:
+            columns = [_distinct(pictures)]
+            self._columns = [[images.Images(path, columns[0], inputs, preprocessing)]]
+        else:
+            columns = _arrays_by_input(path, arrays, inputs)
+            pairs = zip(inputs, columns, strict=True)
+            self._columns = [[_loose(file, tensor) for file in own] for tensor, own in pairs]
+        self.left_out = sorted(set(found).difference(*columns))
+
+    def say_what_is_left_out(self) -> None:
+        """Tell the user which files of the folder are not read."""
+        if self.left_out:
+            count, first = len(self.left_out), self.left_out[0]
+            progress.say(f"  Files that are not read as samples: {count}, such as {first}")
 
     def __len__(self) -> int:
         return self._count
@@ -207,6 +259,7 @@ class Calibrating(NamedTuple):
                 " a .npz file, a folder of .npy files or a folder of images."
             )
         samples = Samples(self.calibration, inputs, self.preprocessing)
+        samples.say_what_is_left_out()
         kept = held_out(len(samples)) if self.hold_out else set()
         numbers = progress.track(range(len(samples)), "calibrating")
         return (sample for n, sample in zip(numbers, samples, strict=True) if n not in kept)

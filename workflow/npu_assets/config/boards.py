@@ -36,7 +36,8 @@ class Preprocessing(Settings):
     """`crop` keeps the aspect ratio and takes the middle."""
     crop_fraction: float = Field(default=1.0, gt=0, le=1)
     """How much of the largest possible crop to keep; 0.875 is "resize to 256, crop 224"."""
-    divide_by: PositiveFloat = 255.0
+    divide_by: PositiveFloat | None = None
+    """By default the value of white: 255, or 65535 for a 16-bit picture."""
     mean: Annotated[tuple[float, ...], PerChannel] = (0.0,)
     """One number, or one for each channel in the model's order."""
     std: Annotated[tuple[PositiveFloat, ...], PerChannel] = (1.0,)

@@ -1,7 +1,7 @@
 """Which files an entry reads, found without any library that is slow to import."""
 
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
@@ -79,10 +79,37 @@ def is_within(name: str) -> bool:
     return name.isprintable() and bool(path.parts) and not {"..", path.anchor} & {*path.parts}
 
 
+def _visible_entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise BuildError(f"Cannot list {folder}: {error.strerror}. Correct that.") from error
+
+
+def _files_below(start: Path, root: Path) -> Iterator[Path]:
+    """Each folder is entered once, and a link back to a folder above it is not followed."""
+    pending, entered = [start], set[Path]()
+    while pending:
+        path = pending.pop()
+        if path.is_file():
+            yield path
+        elif path.is_dir():
+            target = path.resolve()
+            leads_back = any(p.resolve().is_relative_to(target) for p in (root, path.parent))
+            if not leads_back and target not in entered:
+                entered.add(target)
+                pending += reversed(_visible_entries(path))
+        elif path.is_symlink() and not path.exists():
+            raise BuildError(
+                f"{path} is a link to {path.readlink()}, which leads nowhere, so samples may be"
+                " missing. Correct or remove it."
+            )
+
+
 def sample_files(folder: Path) -> list[Path]:
-    """What a folder holds, without the hidden files that file managers leave."""
-    return [
-        path
-        for path in files.members(folder)
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+    """List the files below a folder, through links too, but not what file managers leave.
+
+    Its subfolders are walked apart, since two inputs may link to the same samples.
+    """
+    entries = (path for path in _visible_entries(folder) if path.name != "__MACOSX")
+    return [path for entry in entries for path in _files_below(entry, folder)]
