@@ -13,6 +13,7 @@ from npu_assets.boards.onnx.search import Search, ranked
 from support.board_rig import (
     CNN,
     IMAGE,
+    computation_of,
     cpu_result,
     manifest_of,
     nearness,
@@ -52,7 +53,8 @@ def test_the_operator_at_fault_is_named_and_auto_raises_only_its_neighbours(benc
 
     pinned = {**AUTO, "calibration": None, "ranges": str(bundle / "ranges.json")}
     again = bench.step(pinned, "prepare_onnx") / "model.qdq.onnx"
-    assert again.read_bytes() == (bundle / "model.qdq.onnx").read_bytes()
+    shipped = (bundle / "model.qdq.onnx").read_bytes()
+    assert computation_of(again.read_bytes()) == computation_of(shipped)
 
 
 def test_auto_goes_to_the_cpu_only_where_that_is_allowed(bench):

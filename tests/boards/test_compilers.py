@@ -10,7 +10,7 @@ import pytest
 from npu_assets.boards.emulate import obstacle
 from npu_assets.bundle.manifest import read_manifest
 from support import stand_in_sdk
-from support.board_rig import CNN, manifest_of, write_cnn
+from support.board_rig import CNN, assert_metadata_is_kept, computation_of, manifest_of, write_cnn
 from support.hub_service import HubService
 from support.projects import Project, rules_in
 
@@ -33,6 +33,7 @@ def test_the_sdks_chain_runs_as_rules_by_either_route(bench, calls):
     assert "compile_onnx" not in rules
     assert project.report("dlc")["verdict"] == "emulated"
     assert manifest_of(project / "assets/library")["settings"]["qairt_route"] == "library"
+    assert_metadata_is_kept(project / "assets/dlc")
     made = calls()
     assert set(made) == set(stand_in_sdk.FLAGS)
     for quantizer in (made["qairt-quantizer"], made["qnn-onnx-converter"]):
@@ -95,13 +96,15 @@ def test_ai_hub_compiles_and_links_and_no_job_is_submitted_twice(bench, service)
     assert "link" in bench.fault(entry)
     service.runners["link"] = link
     bundle, _ = bench.passes(entry)
+    assert_metadata_is_kept(bundle)
     shutil.rmtree(bench / "build/compile_on_hub")
     bench.step(entry, "compile_on_hub")
     (compiled,), links = service.jobs_of("compile"), service.jobs_of("link")
     assert [job.options for job in links] == ["--qairt_version 2.51"] * 2
     assert compiled.options == "--target_runtime qnn_dlc --output_names logits --qairt_version 2.51"
     assert compiled.device.name == "Dragonwing RB3 Gen 2 Vision Kit"
-    assert service.files[compiled.model.model_id] == (bundle / "model.qdq.onnx").read_bytes()
+    uploaded = computation_of(service.files[compiled.model.model_id])
+    assert uploaded == computation_of((bundle / "model.qdq.onnx").read_bytes())
 
 
 def test_external_data_is_uploaded_with_its_model(bench, service):

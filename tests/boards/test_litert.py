@@ -8,22 +8,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_assets.base.errors import BuildError
+from npu_assets.boards.litert import packages
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.tflite import DENSIFY, read_tflite
 from npu_assets.bundle.manifest import read_manifest, write_manifest
 from npu_assets.validate.structure_level import structure_checks
-from support.board_rig import LITE, download_wheel, manifest_of, normal, write_tflite
+from support.board_rig import (
+    LITE,
+    assert_metadata_is_kept,
+    download_wheel,
+    manifest_of,
+    normal,
+    write_tflite,
+)
 from support.projects import hashes
 
 FLOAT = {**LITE, "calibration": None}
 
 
-def test_the_bundle_holds_the_plain_and_the_compiled_model(boards):
+def test_the_bundle_holds_the_plain_and_the_compiled_model(boards, litert):
+    packages.attach(litert)
     bundle = boards / "assets/lite"
     assert set(hashes(bundle)) == {
         *("model.tflite", "model_npu.tflite", "model.bin", "model.json", "ranges.json"),
         *("example.py", "gstreamer.sh", "README.md", "manifest.json"),
     }
+    assert_metadata_is_kept(bundle)
+    assert read_tflite(bundle / "model_npu.tflite").signature_inputs[0].name == "x"
     manifest = manifest_of(bundle)
     assert manifest["model"]["portable"]["inputs"][0]["dtype"] == "int16"
     assert manifest["model"]["offload"]["cpu_operators"] == {}
@@ -74,7 +85,8 @@ def test_an_old_file_with_float16_weights_is_quantised_and_then_taken_as_it_is(b
 def test_partial_offload_is_counted_and_fails_unless_allowed(bench, litert):
     write_tflite(litert, bench / "net.tflite", middle="ZEROS_LIKE", old=True)
     assert "refuses 1 of 8 operators (1 ZEROS_LIKE)" in bench.fault(FLOAT)
-    _, checks = bench.passes({**FLOAT, "allow_cpu_fallback": True})
+    bundle, checks = bench.passes({**FLOAT, "allow_cpu_fallback": True})
+    assert_metadata_is_kept(bundle)
     assert "the CPU runs 1 of 8 operators" in checks["offload"]["detail"]
     assert checks["partition_0"]["status"] == "passed"
 

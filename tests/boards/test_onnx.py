@@ -11,7 +11,16 @@ import pytest
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.onnx.model_file import cpu_session
 from npu_assets.validate.structure_level import structure_checks
-from support.board_rig import CNN, IMAGE, manifest_of, normal, write_attention, write_cnn
+from support.board_rig import (
+    CNN,
+    IMAGE,
+    assert_metadata_is_kept,
+    computation_of,
+    manifest_of,
+    normal,
+    write_attention,
+    write_cnn,
+)
 from support.projects import hashes
 
 FLOAT = {**CNN, "calibration": None, "chip": "iq-9075"}
@@ -29,6 +38,7 @@ def test_the_bundle_holds_every_form_of_the_model(boards):
     }
     assert types_of(boards / "assets/cnn") == {"image": "float32", "logits": "float32"}
     assert "NOT COMPILED OR RUN" in (boards / "assets/cnn/example.cpp").read_text()
+    assert_metadata_is_kept(boards / "assets/cnn")
     report = boards.report("cnn")
     checks = {check["name"]: check for check in report["checks"]}
     assert (report["verdict"], checks["example"]["status"]) == ("emulated", "passed")
@@ -56,6 +66,7 @@ def test_w8a8_with_quantised_tensors_and_the_binary_inside(bench):
     taken, checks = bench.passes(given)
     assert manifest_of(taken)["settings"]["precision"] == "as-is"
     assert types_of(taken) == {"image_dq": "float32", "logits_dq": "float32"}
+    assert_metadata_is_kept(taken)
     assert "against the QDQ model" in checks["agreement"]["detail"]
     before, after = (onnx.load(b / "model.qdq.onnx").graph for b in (bundle, taken))
     assert (after.node, after.initializer) == (before.node, before.initializer)
@@ -64,6 +75,7 @@ def test_w8a8_with_quantised_tensors_and_the_binary_inside(bench):
 def test_a_float_model_with_external_data_runs_as_fp16(bench):
     write_cnn(bench / "net.onnx", external=True)
     bundle, checks = bench.passes(FLOAT)
+    assert_metadata_is_kept(bundle)
     assert (bundle / "model.onnx.data").stat().st_size > 7000
     assert checks["agreement"]["metrics"]["sqnr_db"]["logits"] > 50
     (bench / "weights.bin").write_bytes(bytes((bench / "weights.bin").stat().st_size))
@@ -88,6 +100,7 @@ def test_refused_operators_are_named_and_stay_on_the_cpu_only_if_allowed(bench):
     bundle, checks = bench.passes({**CNN, "allow_cpu_fallback": True})
     assert checks["offload"]["metrics"]["cpu_operators"] == {"Softsign": 1}
     assert checks["offload"]["metrics"]["partitions"] == 2
+    assert_metadata_is_kept(bundle)
     assert "1 Softsign" in (bundle / "README.md").read_text()
     (other := bench / "elsewhere").mkdir()
     for name in ("net.onnx", "samples.npz"):
@@ -107,7 +120,8 @@ def test_a_model_that_the_npu_refuses_whole_fails_even_with_fallback(bench):
 def test_pinned_ranges_give_the_same_model_without_samples(bench, boards):
     pinned = {**CNN, "calibration": None, "ranges": str(boards / "assets/cnn/ranges.json")}
     model = bench.step(pinned, "prepare_onnx") / "model.qdq.onnx"
-    assert model.read_bytes() == (boards / "assets/cnn/model.qdq.onnx").read_bytes()
+    shipped = (boards / "assets/cnn/model.qdq.onnx").read_bytes()
+    assert computation_of(model.read_bytes()) == computation_of(shipped)
     assert "is for w8a16, not w8a8" in bench.fault({**pinned, "precision": "w8a8"})
 
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from npu_assets.boards.litert import packages
 from support.projects import Project, outputs_in
 
 IMAGE = (3, 8, 8)
+METADATA = {"names": "{0: 'kite', 1: 'bouée'}", "location": "harbour"}
 CNN = {
     "source": "onnx",
     "path": "net.onnx",
@@ -40,9 +42,13 @@ def write_cnn(path, *, middle=None, seed=0, external=False):
     x = net.op("Flatten", net.op("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2]))
     weights = normal(144, 10, scale=0.1)
     net.op("Gemm", x, weights - weights.mean(0), out=net.output("logits", "float32", ["batch", 10]))
+    net.graph.doc_string, net.graph.output[0].doc_string = "Two layers", "A score for each class"
+    net.graph.input[0].type.denotation = "IMAGE"
     net.save(path)
-    if external:
-        onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.bin")
+    model = onnx.load(path)
+    model.MergeFrom(onnx.ModelProto(producer_name="trainer", model_version=7, doc_string="Toys"))
+    onnx.helper.set_model_props(model, METADATA)
+    onnx.save(model, path, save_as_external_data=external, location="weights.bin")
 
 
 def write_attention(path, gain):
@@ -108,7 +114,11 @@ def write_tflite(environment, path, *, middle=None, old=False):
     if not old:
         sides = [s.TensorMapT("x", graph.inputs[0])], [s.TensorMapT("logits", graph.outputs[0])]
         model.signatureDefs = [s.SignatureDefT(*sides, "serving_default")]
+    model.metadata = [s.MetadataT("TFLITE_METADATA", len(model.buffers))]
+    model.buffers.append(s.BufferT(data=np.frombuffer(b"about the model", np.uint8)))
     flatbuffer_utils.write_model(model, str(path))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr(zipfile.ZipInfo("labels.txt"), "kite\nbuoy\n")
 
 
 def write_inputs(folder, environment):
@@ -180,6 +190,41 @@ def nearness(right, found):
     """In dB, against the spread of `right`."""
     right, found = np.asarray(right, float), np.asarray(found, float)
     return 10 * np.log10(right.var() / (np.square(found - right).mean() + 1e-20))
+
+
+def assert_metadata_is_kept(bundle):
+    """In both models of a bundle made from `write_cnn` or `write_tflite`."""
+    model = manifest_of(bundle)["model"]
+    for path in (bundle / model[form]["file"] for form in ("portable", "compiled")):
+        if path.suffix == ".onnx":
+            _assert_onnx_metadata(onnx.load(path, load_external_data=False))
+        else:
+            _assert_tflite_metadata(path)
+
+
+def _assert_onnx_metadata(model):
+    assert {entry.key: entry.value for entry in model.metadata_props} == METADATA
+    assert (model.producer_name, model.model_version, model.doc_string) == ("trainer", 7, "Toys")
+    assert (model.graph.name, model.graph.doc_string) == ("net", "Two layers")
+    assert model.graph.input[0].type.denotation == "IMAGE"
+    assert model.graph.output[0].doc_string == "A score for each class"
+
+
+def _assert_tflite_metadata(path):
+    from ai_edge_litert.schema_py_generated import ModelT
+
+    model = ModelT.InitFromPackedBuf(path.read_bytes(), 0)
+    [entry] = (entry for entry in model.metadata if entry.name == b"TFLITE_METADATA")
+    assert bytes(model.buffers[entry.buffer].data) == b"about the model"
+    with zipfile.ZipFile(path) as archive:
+        assert archive.namelist() == ["labels.txt"]
+        assert archive.read("labels.txt") == b"kite\nbuoy\n"
+
+
+def computation_of(content):
+    """The nodes and weights of a serialised ONNX model."""
+    graph = onnx.load_from_string(content).graph
+    return list(graph.node), list(graph.initializer)
 
 
 def manifest_of(bundle):

@@ -19,6 +19,8 @@ Array = NDArray[Any]
 AS_IS = "as-is"
 """The precision of a model that came quantised."""
 PREPARED = "prepared.json"
+METADATA = "metadata.pb"
+"""Beside a prepared ONNX model: the source's metadata, which no compiler needs."""
 BINARY = "model.bin"
 
 

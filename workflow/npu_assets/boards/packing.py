@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.boards.interface import PREPARED, Contents
+from npu_assets.boards.interface import METADATA, PREPARED, Contents
 from npu_assets.bundle.card import render
 from npu_assets.bundle.manifest import Manifest, Target, write_manifest
 from npu_assets.config.chips import Chip
@@ -31,7 +31,7 @@ def start(folder: Path, prepared: Path, checkpoint: Path | None) -> None:
     """Copies, not links: ONNX refuses external data that has a second name."""
     folder.mkdir()
     for path in (*files.members(prepared), *(matching(checkpoint, LICENCES) if checkpoint else ())):
-        if path.name != PREPARED:
+        if path.name not in (PREPARED, METADATA):
             files.copy(path, folder / path.name)
 
 

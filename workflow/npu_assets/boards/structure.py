@@ -10,9 +10,9 @@ from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import BINARY, Contents, Interface, contents_of
 from npu_assets.boards.litert import tflite
 from npu_assets.boards.onnx.graphs import is_ours
+from npu_assets.boards.onnx.model_file import external_files
 from npu_assets.bundle.manifest import MANIFEST, Manifest
 from npu_assets.bundle.results import Check, judged
-from npu_assets.config.model_files import external_names
 from npu_assets.qnn.binary_checks import (
     LEVEL,
     binary_checks,
@@ -69,11 +69,12 @@ def _model_faults(
     bundle: Path, manifest: Manifest, listed: Interface, binaries: Binaries
 ) -> list[str]:
     path = bundle / listed.file
-    if missing := [name for name in external_names(path) if name not in manifest.files]:
-        return [f"{listed.file} keeps weights in {missing[0]}, which is not in the bundle."]
     if faults := list(wrapper_faults(path, binaries)):
         return faults
-    graph = onnx.load(path, load_external_data=False).graph
+    model = onnx.load(path, load_external_data=False)
+    if missing := [name for name in external_files(model) if name not in manifest.files]:
+        return [f"{listed.file} keeps weights in {missing[0]}, which is not in the bundle."]
+    graph = model.graph
     for node in (node for node in graph.node if node.op_type == "EPContext"):
         values = {item.name: helper.get_attribute_value(item) for item in node.attribute}
         embeds = values.get("embed_mode", 1) and values.get("main_context", 1)

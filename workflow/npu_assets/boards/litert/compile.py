@@ -11,6 +11,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.tools import run_tool
 from npu_assets.boards.interface import Offload, check_fp16, read_prepared
 from npu_assets.boards.litert import packages, tflite
+from npu_assets.boards.litert.associated_files import copy_associated_files
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import site_of
 from npu_assets.qnn.compiler import CLEAN_HEAP
@@ -68,6 +69,7 @@ def compile_model(
     output.mkdir()
     source, target = prepared / about.model.file, output / COMPILED
     _apply_plugin(environment, source, chip, target)
+    copy_associated_files(source, target)
     offload = _offload(environment, tflite.read_tflite(source), tflite.read_tflite(target))
     refusal = (
         f"The NPU of {chip.name} refuses {offload.left_on_cpu()} at precision {about.precision}."

@@ -10,6 +10,7 @@ from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import AS_IS, PREPARED, Array, Prepared
 from npu_assets.boards.litert import tflite
+from npu_assets.boards.litert.associated_files import copy_associated_files
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.rewrite import rewrite
 from npu_assets.boards.ranges import Calibration, Range, measure, read_ranges, write_ranges
@@ -73,6 +74,7 @@ def prepare(
     needs_rewriting = tflite.DENSIFY in source.operators or source.has_packed_weights
     if precision in (AS_IS, "fp16") and needs_rewriting:
         rewrite(environment, folder / file, output / PLAIN)
+        copy_associated_files(folder / file, output / PLAIN)
     elif precision in (AS_IS, "fp16"):
         files.copy(folder / file, output / PLAIN)
     else:
@@ -93,6 +95,7 @@ def prepare(
             found = Calibration(precision=precision, ranges=measured)
         write_ranges(output, found)
         _quantize(wide, found.ranges, precision, output / PLAIN)
+        copy_associated_files(folder / file, output / PLAIN)
         try:
             Runner(environment, output / PLAIN)
         except BuildError as error:

@@ -12,6 +12,7 @@ from npu_assets.base.onnx_graph import IR_VERSION
 from npu_assets.boards import packing
 from npu_assets.boards.interface import (
     BINARY,
+    METADATA,
     Contents,
     Interface,
     Offload,
@@ -22,6 +23,7 @@ from npu_assets.boards.interface import (
 from npu_assets.boards.onnx.compile import PARTIAL, offload_of
 from npu_assets.boards.onnx.float_types import restore_ends
 from npu_assets.boards.onnx.graphs import all_nodes
+from npu_assets.boards.onnx.metadata import copy_metadata
 from npu_assets.bundle.manifest import tool_versions
 from npu_assets.fetch.environments import versions_in
 from npu_assets.qnn.metadata import Metadata, Tensor
@@ -86,7 +88,6 @@ def _wrap_partial(model: onnx.ModelProto, metadata: Metadata, context: str | byt
     model.opset_import.extend(helper.make_opsetid(*opset) for opset in opsets)
     model.graph.initializer.sort(key=lambda tensor: tensor.name)
     model.graph.value_info.sort(key=lambda value: value.name)
-    model.ClearField("metadata_props")
     model.ir_version = IR_VERSION
 
 
@@ -95,6 +96,12 @@ def _with_ends(folder: Path, interface: Interface, ends: Mapping[str, str]) -> I
     restored = restore_ends(model, interface, ends)
     path.write_bytes(model.SerializeToString())
     return restored
+
+
+def _restore_metadata(prepared: Path, path: Path) -> None:
+    model = onnx.load(path, load_external_data=False)
+    copy_metadata(onnx.ModelProto.FromString((prepared / METADATA).read_bytes()), model)
+    path.write_bytes(model.SerializeToString())
 
 
 def assemble(
@@ -127,6 +134,8 @@ def assemble(
         interface, offload = about.model.model_copy(update={"file": path.name}), offload_of(model)
     else:
         interface, offload = _wrap_whole(metadata, context, about.model, float_io, path), Offload()
+    for file in (about.model.file, CONTEXT_MODEL):
+        _restore_metadata(prepared, output / file)
     portable, ends = about.model, about.cast_ends
     if ends:
         portable, interface = (_with_ends(output, each, ends) for each in (portable, interface))

@@ -29,6 +29,12 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from (item.t for node in each.node for item in node.attribute if item.HasField("t"))
 
 
+def external_files(model: onnx.ModelProto) -> list[str]:
+    """Return the names of the files in which a model keeps weights."""
+    stored = filter(external.uses_external_data, _tensors(model.graph))
+    return sorted({external.ExternalDataInfo(tensor).location for tensor in stored})
+
+
 def load_weights(model: onnx.ModelProto, folder: Path) -> bool:
     """Read external data in, and say if there was any. ONNX's own reader refuses linked files."""
     stored = [tensor for tensor in _tensors(model.graph) if external.uses_external_data(tensor)]

@@ -9,7 +9,7 @@ import onnx
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.onnx_graph import element_type
-from npu_assets.boards.interface import AS_IS, PREPARED, Prepared
+from npu_assets.boards.interface import AS_IS, METADATA, PREPARED, Prepared
 from npu_assets.boards.onnx import control_flow, levels, model_file
 from npu_assets.boards.onnx.graphs import DEQUANTIZE, QUANTIZE, keep_only
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
@@ -92,6 +92,7 @@ def _write(opened: Opened, about: Prepared, quantized_io: bool, output: Path) ->
         if about.precision == "fp16":
             raise BuildError("`io: quantized` needs a quantised model. Set `calibration`.")
         quantize_io(opened.model)
+    (output / METADATA).write_bytes(opened.metadata.SerializeToString())
     name = "model.onnx" if about.precision == "fp16" else "model.qdq.onnx"
     about.model, about.cast_ends = model_file.interface_of(opened.model, name), opened.ends
     files.write_json(output / PREPARED, about.model_dump(mode="json"))

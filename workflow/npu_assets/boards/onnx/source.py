@@ -8,6 +8,7 @@ import onnx
 from npu_assets.boards.interface import Interface
 from npu_assets.boards.onnx import float_types, model_file, packed_weights, versions
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
+from npu_assets.boards.onnx.metadata import extract_metadata
 from npu_assets.boards.samples import Samples, random_samples
 from npu_assets.config.boards import Preprocessing, Shapes
 
@@ -19,6 +20,8 @@ class Opened(NamedTuple):
     """The types that float32 inputs and outputs have in the user's file, where they differ."""
     was_apart: bool
     """Whether the file has external data."""
+    metadata: onnx.ModelProto
+    """The file's own, which rewriting and quantising would lose."""
     masks: Masks | None = None
     """Set in a simplified float model."""
 
@@ -35,6 +38,7 @@ class Source(NamedTuple):
     def opened(self, folder: Path, scratch: Path) -> tuple[Opened, Any]:
         """With static shapes and its large weights in `scratch`, and a session that runs it."""
         model, was_apart = model_file.read_model(folder / self.file)
+        metadata = extract_metadata(model)
         model_file.fix_inputs(model, self.shapes)
         keeps_half = self.keeps_half or model_file.is_quantized(model)
         kinds = (*float_types.UNUSUAL, *[onnx.TensorProto.FLOAT16] * (not keeps_half))
@@ -47,7 +51,8 @@ class Source(NamedTuple):
         given = Samples(self.samples, inputs, self.preprocessing) if self.samples else None
         first = next(iter(given or random_samples(inputs, 1)))
         model_file.fix_outputs(model, model_file.run(session, first, is_made_up=not given))
-        return Opened(model, model_file.interface_of(model, self.file), ends, was_apart), session
+        interface = model_file.interface_of(model, self.file)
+        return Opened(model, interface, ends, was_apart, metadata), session
 
     def simplified(self, folder: Path, scratch: Path) -> Opened:
         """With all its weights. A model that is quantised already stays as it is."""
