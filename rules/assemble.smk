@@ -97,6 +97,22 @@ rule genai_config:
         "--tokenizer {input.tokenizer:q} --stages {input.stages:q}"
 
 
+rule twin_sampling:
+    """Give the twin the entry's sampling settings."""
+    input:
+        twin=need(rules.twin),
+        tokenizer=need(rules.tokenizer),
+    output:
+        directory(f"build/twin_sampling/{SHAPED}"),
+    log:
+        f"logs/twin_sampling/{SHAPED}.log",
+    params:
+        settings("runtime"),
+    shell:
+        STEP + "genai.twin:write_sampling_twin {params:q} --twin {input.twin:q} "
+        "--tokenizer {input.tokenizer:q}"
+
+
 rule genie_config:
     """Write genie_config.json, if Genie can run the binaries."""
     input:

@@ -45,7 +45,7 @@ rule fetch:
     localrule: True
     params:
         settings(
-            "repository commit weights file=remote_file adapter=is_adapter",
+            "repository commit weights file=remote_file adapter=is_adapter +checkpoint_files",
             code=False,
             first=check_before_weights,
         ),

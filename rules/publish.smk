@@ -10,7 +10,8 @@ def staged(entry):
         return [rules.checksums, list(map(archived, entry.members))]
     if entry.target.startswith("dist/"):
         return [rules.archive, published(entry)]
-    by_folder = {"assets": [bundle, rules.gate], "twins": rules.twin, "kits": rules.kit}
+    twin = rules.twin_sampling if entry.has_own_sampling else rules.twin
+    by_folder = {"assets": [bundle, rules.gate], "twins": twin, "kits": rules.kit}
     return by_folder[entry.target.partition("/")[0]]
 
 

@@ -7,11 +7,13 @@ Tasks need task_scoring.py too.
 import gc
 import json
 import os
+import re
 import shutil
 import statistics
 import sys
 import tempfile
 import time
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,15 @@ def _link(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def normalize(text: str, normalization: dict[str, Any] | None) -> str:
+    """Put a prompt into the Unicode normal form of the bundle's tokenizer, which GenAI skips."""
+    if not normalization:
+        return text
+    form, verbatim = normalization["form"], normalization["verbatim"]
+    parts = re.split(f"({'|'.join(map(re.escape, verbatim))})", text) if verbatim else [text]
+    return "".join(p if p in verbatim else unicodedata.normalize(form, p) for p in parts)
 
 
 class Pipeline:
@@ -104,6 +115,7 @@ class Pipeline:
             prompt = self.tokenizer.apply_chat_template(
                 messages, template_str=template, add_generation_prompt=True
             )
+        prompt = normalize(prompt, described.get("unicode_normalization"))
         return [int(token) for token in self.tokenizer.encode(prompt)]
 
     def append(self, tokens: Sequence[int]) -> None:

@@ -56,7 +56,8 @@ def change(folder, **changes):
 def shipped(folder, template=CHAT_TEMPLATE, **tokenizer):
     write_tokenizer(folder, 384)
     write_json(folder / "config.json", {"vocab_size": 384})
-    change(folder, tokenizer=tokenizer, tokenizer_config={"chat_template": template})
+    as_saved = {"chat_template": template, "tokenizer_class": "PreTrainedTokenizerFast"}
+    change(folder, tokenizer=tokenizer, tokenizer_config=as_saved)
     tokenizer_files.write(checkpoint=folder, output=folder / "out")
     return Tokenizer(folder / "out")
 
@@ -100,7 +101,7 @@ def test_a_difference_in_rare_chats_warns_and_one_in_all_fails(tmp_path):
 
 @pytest.mark.parametrize(
     ("normalizer", "status", "example"),
-    [("NFC", "warning", r"'Cafe\u0301"), ("Lowercase", "failed", '"The tide')],
+    [("StripAccents", "warning", "'"), ("Lowercase", "failed", '"The tide')],
 )
 def test_a_normaliser_that_genai_skips_is_reported(tmp_path, normalizer, status, example):
     check = checks(shipped(tmp_path, normalizer={"type": normalizer}))["token_ids"]
@@ -108,7 +109,9 @@ def test_a_normaliser_that_genai_skips_is_reported(tmp_path, normalizer, status,
 
 
 def test_a_warning_is_published_and_shown(project):
-    change(write_toy(project / "toy"), tokenizer={"normalizer": {"type": "NFC"}})
+    rare = {"type": "Replace", "pattern": {"String": "€"}, "content": "EUR"}
+    as_saved = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    change(write_toy(project / "toy"), tokenizer={"normalizer": rare}, tokenizer_config=as_saved)
     unshared = {"weight_sharing": True, "validation": {"twin": False, "emulator": False}}
     project.configure({"toy": TOY | unshared})
     assert "toy: warning: token_ids: 1 of" in project.build("assets/toy", brief=True)
@@ -142,11 +145,6 @@ def test_a_template_file_wins_over_the_original_in_a_bundles_settings(tmp_path):
     (first / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     tokenizer_files.write(checkpoint=first, output=tmp_path / "second")
     assert Tokenizer(tmp_path / "second").original == CHAT_TEMPLATE
-
-
-def test_a_trim_that_leaves_wide_spaces_is_reported(tmp_path):
-    check = checks(shipped(tmp_path, "{{ messages[-1].content | trim }}"))["template_rendering"]
-    assert check.status == "warning" and "With wide spaces" in check.detail
 
 
 def test_a_llama_tokenizer_gets_no_stray_space_after_its_markers(tmp_path):
@@ -207,6 +205,6 @@ def test_rewriting_keeps_the_meaning_in_both_engines(engine, test, gaps, content
         template = template.replace("{}", gap, 1)
     template = template.replace("TEST", test)
     said = Conversation("", [{"role": "user", "content": content}])
-    wanted, other = render(template, said, {}), rewritten(template)
+    wanted, other = render(template, said, {}), rewritten(template, {})
     assert wanted is not None
     assert render(other, said, {}) == wanted == engine.apply(other, said)

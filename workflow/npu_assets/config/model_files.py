@@ -2,7 +2,6 @@
 
 import mmap
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from npu_assets.base import files
@@ -10,13 +9,19 @@ from npu_assets.base.errors import BuildError
 
 LICENCES = ("LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*", "COPYING*")
 NOTICES = ("README.md", *LICENCES)
+TEMPLATE_FILES = (
+    "chat_template.jinja",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
 SETTINGS = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    "added_tokens.json",
+    *TEMPLATE_FILES,
 )
 DESCRIPTIVE = (*SETTINGS, *NOTICES)
 INDEX = "model.safetensors.index.json"
@@ -31,9 +36,7 @@ _LOCATION = b"\x0a\x08location\x12"
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    found = (
-        path for pattern in patterns for path in folder.iterdir() if fnmatch(path.name, pattern)
-    )
+    found = (path for pattern in patterns for path in folder.glob(pattern))
     return sorted({path for path in found if path.is_file()})
 
 
@@ -57,6 +60,22 @@ def require_weights(folder: Path) -> list[Path]:
         if not path.is_file():
             raise BuildError(f"The weight file {path} is missing. Download the checkpoint again.")
     return found
+
+
+def named_base(adapter: Path) -> str:
+    """Return the base model that an adapter's folder names, which may be nothing."""
+    return str(files.read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+
+
+def unknown_merge(checkpoint: str, base: str) -> str:
+    """Word the refusal of weights that may or may not hold the adapter beside them."""
+    return (
+        f"{checkpoint} has both weights and an adapter for another model, '{base}'. Do the weights"
+        " hold the adapter already? It must not be merged twice. Either way, you can name that base"
+        f" as `checkpoint`, and {checkpoint} as `adapter`. In a folder of your own, you can instead"
+        f" move {' and '.join(ADAPTER)} out, and name their new folder as `adapter` only if they"
+        " are not merged yet."
+    )
 
 
 def external_names(model: Path) -> list[str]:

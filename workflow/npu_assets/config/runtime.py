@@ -53,8 +53,10 @@ class DeviceFilter(Settings):
 
 
 class Sampling(Settings):
-    """GenAI's `search` options. Giving any of the first three turns sampling on."""
+    """GenAI's `search` options. Giving temperature, top_k or top_p turns sampling on."""
 
+    do_sample: bool | None = None
+    """`false` always takes the likeliest token, whatever the checkpoint asks for."""
     temperature: PositiveFloat | None = None
     top_k: PositiveInt | None = None
     top_p: float | None = Field(default=None, gt=0, le=1)
@@ -63,10 +65,16 @@ class Sampling(Settings):
 
     @classmethod
     def advice_for(cls, key: str) -> str:
-        return {
-            "max_length": "The application sets it, with GenAI's search options.",
-            "do_sample": "Sampling is on when temperature, top_k or top_p is given.",
-        }.get(key) or super().advice_for(key)
+        if key == "max_length":
+            return "The application sets it, with GenAI's search options."
+        return super().advice_for(key)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether tokens are drawn at random, and not chosen greedily."""
+        if self.do_sample is not None:
+            return self.do_sample
+        return bool(self.temperature or self.top_k or self.top_p)
 
 
 class Runtime(Settings):
@@ -89,7 +97,7 @@ class Runtime(Settings):
     log_level: Annotated[LogLevel, AnyCase] | None = None
     """The least severe message that ONNX Runtime and QNN print."""
     sampling: Sampling = Sampling()
-    """A language model's default way of choosing tokens. Without any, it is greedy."""
+    """A language model's default way of choosing tokens. Without any, it is the checkpoint's."""
     low_memory: bool = False
     """Release a language model's prompt graphs while it generates. Needs unshared weights."""
 

@@ -27,6 +27,8 @@ from npu_assets.config.model_files import (
     external_names,
     is_within,
     matching,
+    named_base,
+    unknown_merge,
     weight_files,
 )
 
@@ -133,6 +135,13 @@ def _shards(folder: Path) -> list[str]:
     return [n for n in names if is_within(n) and not fnmatch(n, WEIGHTS[0])]
 
 
+def _refuse_leftover_adapter(repository: str, folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG).is_file():
+        base = named_base(folder)
+        if base and base.casefold() != repository.casefold():
+            raise BuildError(unknown_merge(repository, base))
+
+
 def fetch(
     *,
     repository: str,
@@ -160,8 +169,13 @@ def fetch(
     patterns, first = (
         ((*SETTINGS, *ADAPTER), ADAPTER_CONFIG) if adapter else (patterns, "config.json")
     )
-    cached = snapshot(*patterns, *([escape(file)] if file else []))
-    wanted = {path.name: path for path in matching(cached, patterns)}
+    if weights and not (file or adapter):
+        _refuse_leftover_adapter(repository, snapshot("config.json", ADAPTER_CONFIG))
+    nested = [pattern for pattern in patterns if "/" in pattern]
+    cached = snapshot(*(p for p in patterns if p not in nested), *([escape(file)] if file else []))
+    if nested:  # apart, or the other patterns would match in every folder
+        snapshot(*nested)
+    wanted = {path.relative_to(cached).as_posix(): path for path in matching(cached, patterns)}
     if not (model := cached / (file or first)).is_file():
         raise BuildError(
             f"{repository} has no file {file or model.name}. Correct `checkpoint` or `path`; the"

@@ -43,12 +43,15 @@ def write_tokens(
 ) -> None:
     """Chats go in whatever the text, because a template's own tokens cause the widest ranges."""
     encoder = Tokenizer(tokenizer)
+    encoder.require_genai_rendering()
     count = -(-total // length)
     conversations = json.loads(chats.read_bytes())[: count // 4] if encoder.template else []
     sequences = [encoder.chat(chat, ask=False)[:length] for chat in conversations]
     room = length - len(encoder.opening), count - len(sequences)
     if is_jsonl(text):
-        windows = _packed(encoder, read_examples(text), *room)
+        examples = read_examples(text)
+        encoder.require_tools_rendered(examples)
+        windows = _packed(encoder, examples, *room)
     else:
         windows = _windows(encoder, files.read_text(text, MAX_TEXT_BYTES), *room)
     if (found := sum(map(len, windows))) < _FEWEST_TOKENS:

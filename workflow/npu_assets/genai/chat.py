@@ -14,7 +14,7 @@ class Chat:
         self.model, self.capacity = model, model.capacity
         self._tokenizer = Tokenizer(model.folder, dated=True)
         self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
-        self._session = model.start()
+        self._session = model.start(greedy=False)
 
     @property
     def is_full(self) -> bool:
@@ -34,7 +34,7 @@ class Chat:
         known = self._session.tokens
         is_rewritten = len(known) >= len(tokens) or tokens[: len(known)] != known  # by the template
         if is_rewritten or (known and self.model.has_one_turn):
-            self._session = self.model.start()
+            self._session = self.model.start(greedy=False)
         self._session.append(tokens[len(self._session.tokens) :])
         stream, text = self._tokenizer.stream(), ""
         for token in self._session.generate(max_tokens):

@@ -8,13 +8,13 @@ import onnx
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED, Runtime
+from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED, Runtime, Sampling
 from npu_assets.genai import cache, stages
-from npu_assets.genai.token_ids import TokenIds, read_token_ids
+from npu_assets.genai.token_ids import TokenIds, read_default_sampling, read_token_ids
+from npu_assets.llm.generation_defaults import DEFAULT_TOP_K, choose_sampling
 from npu_assets.llm.layout import Layout, read_layout
 
 CONFIG = "genai_config.json"
-_DEFAULT_TOP_K = 50
 _LAST_WINDOW_ONLY = {"is_lm_head": True}
 
 
@@ -92,6 +92,15 @@ def genai_config(
     return {"model": model, "search": search}
 
 
+def set_sampling(config: dict[str, Any], sampling: Sampling) -> None:
+    """Make `sampling` the default of a genai_config.json, in the place of any that it had."""
+    search = {k: v for k, v in config["search"].items() if k not in Sampling.model_fields}
+    search |= sampling.model_dump(exclude_none=True) | {"do_sample": sampling.is_random}
+    if sampling.is_random:
+        search["top_k"] = min(sampling.top_k or DEFAULT_TOP_K, config["model"]["vocab_size"])
+    config["search"] = search
+
+
 def _session(runtime: Runtime) -> dict[str, Any]:
     options: dict[str, Any] = runtime.provider_options()
     if wanted := runtime.device_filtering_options:
@@ -115,10 +124,7 @@ def write_config(
 ) -> None:
     plan = read_layout(layout)
     config = genai_config(plan, read_token_ids(tokenizer), stages, _session(runtime))
-    search = runtime.sampling.model_dump(exclude_none=True)
-    if search.keys() & {"temperature", "top_k", "top_p"}:
-        search = {"do_sample": True, "top_k": min(_DEFAULT_TOP_K, plan.vocab_size), **search}
-    config["search"] |= search
+    set_sampling(config, choose_sampling(runtime.sampling, read_default_sampling(tokenizer)))
     if runtime.low_memory:
         _release_prompt_graphs(plan, config["model"]["decoder"]["pipeline"][0])
     files.write_json(output, config)

@@ -78,11 +78,15 @@ class Model:
         except RuntimeError as error:
             raise BuildError(f"ONNX Runtime GenAI cannot load {self.folder}: {error}") from error
 
-    def start(self) -> "Session":
+    def start(self, *, greedy: bool = True) -> "Session":
+        """Start a conversation. Unless it is `greedy`, it samples as the folder's config says."""
         if self._releases and self._used:  # a new generator crashes on a released stage
             self._model = self._load()
         self._used = True
-        return Session(self, og.Generator(self._model, og.GeneratorParams(self._model)))
+        params = og.GeneratorParams(self._model)
+        if greedy:
+            params.set_search_options(do_sample=False, repetition_penalty=1.0)
+        return Session(self, og.Generator(self._model, params))
 
 
 class Session:

@@ -65,10 +65,11 @@ def _chat_check(tokenizer: Tokenizer, eos: list[int]) -> Check:
         text = tokenizer.apply(tokenizer.template, Conversation("", [*turn, turn[0]]))
     except BuildError as error:
         return judged("chat_template", LEVEL, [str(error)], "")
+    between = text.partition(_REPLY)[2].partition(_QUESTION)[0]
     faults = []
     if _QUESTION not in text or _REPLY not in text:
         faults.append("The chat template drops messages.")
-    elif not set(eos) & set(tokenizer.encode(text.partition(_REPLY)[2].partition(_QUESTION)[0])):
+    elif not set(eos) & set(tokenizer.encode_in_genai(between)):
         faults.append(
             f"A reply ends in none of the EOS ids {eos}, so it would not stop. Add the token that"
             " ends a turn to eos_token_id in the checkpoint's generation_config.json."

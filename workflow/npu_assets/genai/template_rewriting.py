@@ -1,8 +1,11 @@
 """A chat template in words that GenAI's engine reads as Jinja reads the original."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+from jinja2 import nodes
+
+from npu_assets.genai.template_prelude import quote, write_prelude
 from npu_assets.llm.chat_template import ENVIRONMENT, without_generation_tags
 
 Token = tuple[str, str]
@@ -11,10 +14,8 @@ Token = tuple[str, str]
 _KEEP_TOOLS = "{#- tool.function -#}"
 _OPENING, _CLOSING = "([{", ")]}"
 _KEYWORDS = {"and", "or", "not", "if", "else", "in", "is", "elif", "for", "set"}
-
-
-def _literal(text: str) -> str:
-    return '"' + re.sub(r'[\\"]', r"\\\g<0>", text).replace("\n", "\\n") + '"'
+_STRIPPED_SIDES = {"strip": "true, true", "lstrip": "true, false", "rstrip": "false, true"}
+_JSON_OPTIONS = ("ensure_ascii", "indent", "separators", "sort_keys")
 
 
 def _group_end(tokens: list[Token], at: int, step: int) -> int:
@@ -87,27 +88,80 @@ def _searches_spelled_out(tokens: list[Token]) -> list[Token]:
     return tokens
 
 
-def _pieces(template: str) -> Iterator[str]:
+def _as_macro_call(tokens: list[Token], first: int, at: int, macro: str, fixed: str) -> list[Token]:
+    """Turn `operand.name(…)` or `operand | name(…)` into `macro(operand, fixed, …)`.
+
+    The operand starts at `first`, and the dot or bar is at `at`.
+    """
+    arguments = [*tokens[first:at], *([("operator", ","), ("done", fixed)] if fixed else [])]
+    if tokens[at + 3][1] != ")":
+        arguments.append(("operator", ","))
+    return [*tokens[:first], ("name", macro), ("operator", "("), *arguments, *tokens[at + 3 :]]
+
+
+def _with_json_options_renamed(tokens: list[Token], opening: int) -> list[Token]:
+    """In GenAI a macro's parameter outlives the call, so `indent` would hide the filter."""
+    renamed = list(tokens)
+    for at in range(opening, _group_end(tokens, opening, 1)):
+        if tokens[at][1] in _JSON_OPTIONS and tokens[at + 1][1] == "=":
+            renamed[at] = ("name", f"json_{tokens[at][1]}")
+    return renamed
+
+
+def _with_macro_calls(tokens: list[Token]) -> list[Token]:
+    """Send `strip` and its kin, and `tojson` with arguments, to the prelude's macros."""
+    for at in range(1, len(tokens) - 3):
+        mark, name, bracket, argument = (text for _, text in tokens[at : at + 4])
+        if (mark, bracket) == (".", "(") and name in _STRIPPED_SIDES:
+            first = at - _operand_length(tokens, at - 1, -1, ".")
+            sides = _STRIPPED_SIDES[name]
+            return _with_macro_calls(_as_macro_call(tokens, first, at, "strip_text", sides))
+        if (mark, name, bracket) == ("|", "tojson", "(") and argument != ")":
+            first = at - _operand_length(tokens, at - 1, -1, ".|")
+            renamed = _with_json_options_renamed(tokens, at + 2)
+            return _with_macro_calls(_as_macro_call(renamed, first, at, "to_json", ""))
+    return tokens
+
+
+def _requoted(literal: str) -> str:
+    """GenAI knows few escapes: it reads \\u00e9 as u00e9."""
+    [constant] = ENVIRONMENT.parse(f"{{{{ {literal} }}}}").find_all(nodes.Const)
+    return quote(constant.value)
+
+
+def _mend_tag(tokens: list[Token]) -> list[Token]:
+    return _searches_spelled_out(_replacements_spelled_out(_with_macro_calls(tokens)))
+
+
+def _pieces(template: str, mend: Callable[[list[Token]], list[Token]]) -> Iterator[str]:
     """Text becomes literals, since GenAI trims no whitespace around tags as Jinja is told to."""
     inside: list[Token] = []
     for _, kind, text in ENVIRONMENT.lex(template):
-        if kind == "data":
-            yield f"{{{{- {_literal(text)} -}}}}" if text else ""
+        if kind == "data" and text:
+            yield f"{{{{- {quote(text)} -}}}}"
         elif kind in ("block_end", "variable_end"):
-            tag = _text(_searches_spelled_out(_replacements_spelled_out(inside)))
+            tag = _text(mend(inside))
             yield f"{{%- {tag} -%}}" if kind == "block_end" else f"{{{{- {tag} -}}}}"
             inside = []
-        elif kind in ("name", "string", "integer", "float", "operator"):
+        elif kind == "string":
+            inside.append((kind, _requoted(text)))
+        elif kind in ("name", "integer", "float", "operator"):
             inside.append((kind, text))
 
 
-def rewritten(template: str) -> str:
-    pieces = filter(None, _pieces(without_generation_tags(template)))
-    return "\n".join([_KEEP_TOOLS, *pieces])
+def needs_prelude(template: str, tokens: Mapping[str, str]) -> bool:
+    """Tell whether the template uses a variable or function that GenAI lacks or gets wrong."""
+    body = "".join(_pieces(without_generation_tags(template), _with_macro_calls))
+    return bool(write_prelude(body, tokens))
+
+
+def rewritten(template: str, tokens: Mapping[str, str]) -> str:
+    """Rewrite a template for GenAI. `tokens` are the special tokens that it gets by name."""
+    body = "\n".join(_pieces(without_generation_tags(template), _mend_tag))
+    prelude = _pieces(write_prelude(body, tokens), list)
+    return "\n".join([_KEEP_TOOLS, *prelude, body])
 
 
 def plain_template(opening: str) -> str:
     """For a model with no template: the messages' text, after the BOS if it wants one."""
-    return (
-        f"{{{{ {_literal(opening)} }}}}{{{{ messages | map(attribute='content') | join('\\n') }}}}"
-    )
+    return f"{{{{ {quote(opening)} }}}}{{{{ messages | map(attribute='content') | join('\\n') }}}}"

@@ -22,14 +22,15 @@ _VARIED = (
     "東京駅はどこですか。车站在哪里 역은 어디입니까?",
     "Fine 🙂👍🏽 ∑ → € https://example.org/a_b?c=1",
     "Cafe\u0301 \u212b \ufb01",
+    "ภาษาไทยน้ำ สวัสดีครับ हिन्दी में क़लम مَرْحَبًا",
     "a\u00a0b\u200bc\u3000d",
 )
 _MOST_ADDED_TOKENS, _SHOWN = 32, 40
 _REMEDIES = {
     "template_rendering": "Put a simpler template in the checkpoint's chat_template.jinja.",
     "token_ids": (
-        "GenAI skips most normalisers and `add_prefix_space`. To accept its ids, take those out of"
-        " the checkpoint's tokenizer.json."
+        "GenAI skips `add_prefix_space` and most normalisers, and programs make up only for Unicode"
+        " normal forms. To accept its ids, take the others out of the checkpoint's tokenizer files."
     ),
 }
 
@@ -69,8 +70,8 @@ def template_differences(tokenizer: Tokenizer, template: str) -> dict[str, Diffe
 def _compared(tokenizer: Tokenizer, texts: Iterable[str], basic: bool) -> list[Difference | None]:
     found: list[Difference | None] = []
     for text in texts:
-        got = tokenizer.encode(text)
-        wanted = tokenizer.own.encode(text, add_special_tokens=False).ids
+        got = tokenizer.encode_in_genai(text)
+        wanted = tokenizer.encode(text)
         ids = "GenAI gives the ids {}, and tokenizer.json {}.".format(*_parting(got, wanted, 8))
         found.append(None if got == wanted else Difference(text, basic, f"For {text!a:.90}: {ids}"))
     return found

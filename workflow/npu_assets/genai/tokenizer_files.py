@@ -1,81 +1,157 @@
-"""The tokenizer step: the files that GenAI's tokenizer reads, and the special token ids."""
+"""The tokenizer step: the tokenizer files of a bundle, its special token ids and its sampling."""
 
+import json
+import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.genai.template_rewriting import plain_template, rewritten
+from npu_assets.genai.template_rewriting import needs_prelude, plain_template, rewritten
 from npu_assets.genai.text_fidelity import prompt_differences, template_differences
 from npu_assets.genai.token_ids import FILES, IDS, TokenIds
 from npu_assets.genai.tokenizer import ORIGINAL, Tokenizer
-from npu_assets.llm.chat_template import conversations, render
+from npu_assets.llm.chat_template import Conversation, conversations, render
+from npu_assets.llm.checkpoint_template import read_template
+from npu_assets.llm.checkpoint_tokenizer import CheckpointTokenizer, read_tokenizer
+from npu_assets.llm.generation_defaults import (
+    choose_eos,
+    listed_ids,
+    read_generation_config,
+    read_sampling,
+)
 from npu_assets.llm.model.checkpoint_config import read_config
-from npu_assets.llm.vocabulary import content_of, special_tokens
+from npu_assets.llm.vocabulary import (
+    NORMALIZATION,
+    ROLES,
+    content_of,
+    find_unicode_form,
+    special_tokens,
+    wrapping_ids,
+)
 
-_MAX_TEMPLATE_BYTES = 1 << 20
-
-
-def _optional(path: Path) -> dict[str, Any]:
-    return files.read_json(path) if path.is_file() else {}
-
-
-def _chat_template(checkpoint: Path, settings: Mapping[str, Any]) -> str | None:
-    if (path := checkpoint / "chat_template.jinja").is_file():
-        return files.read_text(path, _MAX_TEMPLATE_BYTES)
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return {item["name"]: item["template"] for item in template}.get("default")
-    return template
+_TAG_WORDS = re.compile("tool|call|function|think|thought|reason", re.IGNORECASE)
 
 
-def _vocabulary(tokenizer: Mapping[str, Any]) -> dict[str, int]:
-    vocabulary = tokenizer["model"]["vocab"]
-    if isinstance(vocabulary, list):
-        vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
-    added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}
-    return {**vocabulary, **added}
-
-
-def _token_ids(checkpoint: Path, settings: Mapping[str, Any], roles: Mapping[str, Any]) -> TokenIds:
-    tokenizer = files.read_json(checkpoint / "tokenizer.json")
-    vocabulary = _vocabulary(tokenizer)
-    config = read_config(checkpoint)
-    generation = _optional(checkpoint / "generation_config.json")
-
-    def ids_of(role: str) -> list[int]:
-        found = [vocabulary.get(content_of(source.get(role))) for source in (settings, roles)]
-        for source in (generation, config):
-            value = source.get(f"{role}_id")
-            found += value if isinstance(value, list) else [value]
-        return list(dict.fromkeys(token for token in found if token is not None))
-
-    size, eos, bos = int(config["vocab_size"]), ids_of("eos_token"), ids_of("bos_token")
+def _choose_token_ids(checkpoint: Path, source: CheckpointTokenizer, template: str) -> TokenIds:
+    config, tokens = read_config(checkpoint), special_tokens(source.settings)
+    size = int(config["vocab_size"])
+    eos = choose_eos(checkpoint, source.tokenizer, template, tokens)
     if not eos or not all(0 <= token < size for token in eos):
         raise BuildError(
             f"The checkpoint's EOS ids are {eos}, for a vocabulary of {size}. Correct eos_token_id"
             " in its config.json and generation_config.json."
         )
-    pad = [token for token in ids_of("pad_token") if 0 <= token < size]
-    return TokenIds(bos=(bos or eos)[0], eos=eos, pad=(pad or eos)[0])
+
+    def first_id(role: str) -> int:
+        found = listed_ids(source.tokenizer.token_to_id(tokens.get(role, "")))
+        for settings in (read_generation_config(checkpoint), config):
+            found += listed_ids(settings.get(f"{role}_id"))
+        return next((token for token in found if 0 <= token < size), eos[0])
+
+    return TokenIds(bos=first_id("bos_token"), eos=eos, pad=first_id("pad_token"))
+
+
+def _require_embeddings(source: CheckpointTokenizer, template: str) -> None:
+    """A marker that the model has no row for would be spelled out, with no error."""
+    tokens = special_tokens(source.settings)
+    texts = [render(template, said, tokens) or "" for said in conversations("")]
+    for token in source.beyond_embedding:
+        if any(token in text for text in texts):
+            raise BuildError(
+                f"The chat template writes the token {token!r}, whose id is past the vocab_size in"
+                " config.json. Use the weights that were saved after the token was added."
+            )
+
+
+def _show_tags(
+    added: list[dict[str, Any]], eos: list[int], template: str, tokens: Mapping[str, str]
+) -> None:
+    """GenAI's decoder drops every special token, the tags around a tool call or reasoning too.
+
+    So only what frames a turn stays special. The flag has no bearing on how text is encoded.
+    """
+    question = Conversation("", [{"role": "user", "content": "?"}], ask=False)
+    frame = render(template, question, tokens) or ""
+    named = {tokens[role] for role in ROLES if role in tokens}
+    for token in added:
+        text = token["content"]
+        if token["id"] in eos:
+            token["special"] = True
+        elif text not in named and (text not in frame or _TAG_WORDS.search(text)):
+            token["special"] = False
+
+
+def _describe_normalization(content: Mapping[str, Any]) -> dict[str, Any] | None:
+    form: Any = find_unicode_form(content["normalizer"])
+    if not form:
+        return None
+    markers = (token["content"] for token in content["added_tokens"] if not token["normalized"])
+    verbatim = [text for text in markers if not unicodedata.is_normalized(form, text)]
+    return {"form": form, "verbatim": sorted(verbatim, key=len, reverse=True)}
+
+
+def _write_tokenizer(
+    source: CheckpointTokenizer, template: str, ids: TokenIds, output: Path
+) -> None:
+    """Write the three files so that each says what the others do, whichever a runtime reads."""
+    content, tokens = json.loads(source.tokenizer.to_str()), special_tokens(source.settings)
+    _show_tags(content["added_tokens"], ids.eos, template, tokens)
+    merges = content["model"].get("merges", [])
+    if not any(" " in piece for pair in merges for piece in pair):  # older readers take no pairs
+        merges[:] = map(" ".join, merges)
+    special = {token["content"] for token in content["added_tokens"] if token["special"]}
+    listed = map(content_of, source.settings["additional_special_tokens"])
+    extra_names = source.settings["extra_special_tokens"]
+    before, after = wrapping_ids(source.tokenizer)
+    settings = source.settings | tokens
+    settings |= {
+        "tokenizer_class": source.class_name,
+        "added_tokens_decoder": {
+            str(token["id"]): {key: value for key, value in token.items() if key != "id"}
+            for token in content["added_tokens"]
+        },
+        "additional_special_tokens": [text for text in dict.fromkeys(listed) if text in special],
+        "extra_special_tokens": {name: tokens[name] for name in extra_names if name in tokens},
+        "add_bos_token": bool(before),
+        "add_eos_token": bool(after),
+        "clean_up_tokenization_spaces": False,  # GenAI would decode a special token as a space
+    }
+    for key in ("chat_template", ORIGINAL, NORMALIZATION):
+        settings.pop(key, None)
+    if template:
+        settings["chat_template"] = template
+    if normalization := _describe_normalization(content):
+        settings[NORMALIZATION] = normalization
+    (output / "tokenizer.json").write_text(json.dumps(content, ensure_ascii=False), "utf-8")
+    files.write_json(output / "tokenizer_config.json", settings)
+    files.write_json(output / "special_tokens_map.json", tokens)
 
 
 def _for_genai(tokenizer: Tokenizer) -> str:
     """The checkpoint's template; or other words for it, if they mend something in GenAI."""
     if not (original := tokenizer.original):
         return plain_template("".join(str(tokenizer.own.id_to_token(n)) for n in tokenizer.opening))
-    tokens = special_tokens(tokenizer.settings)
-    if not (before := {d.case for d in template_differences(tokenizer, original).values() if d}):
+    tokens, each = special_tokens(tokenizer.settings), list(conversations(original))
+    wanted = [render(original, said, tokens) for said in each]
+    if all(text is None for text in wanted):  # it may not even be Jinja
         return original
-    other = rewritten(original)
-    after = {d.case for d in template_differences(tokenizer, other).values() if d}
-    each = conversations(original)
-    means_the_same = all(render(other, c, tokens) == render(original, c, tokens) for c in each)
-    return other if means_the_same and after < before else original
+
+    def differing(template: str) -> set[str]:
+        return {d.case for d in template_differences(tokenizer, template).values() if d}
+
+    # No set of conversations meets all that a prelude mends, such as every argument of `trim`.
+    is_lacking = needs_prelude(original, tokens)
+    if not (is_lacking or differing(original)):
+        return original
+    other = rewritten(original, tokens)
+    if [render(other, said, tokens) for said in each] != wanted:
+        return original
+    left = differing(other)
+    return other if not left or left < differing(original) else original
 
 
 def _drop_space_after_markers(folder: Path) -> None:
@@ -99,30 +175,25 @@ def write(*, checkpoint: Path, output: Path) -> None:
             raise BuildError(
                 f"The checkpoint has no {name}. Add it; `AutoTokenizer.save_pretrained` writes it."
             )
-    settings = files.read_json(checkpoint / "tokenizer_config.json")
-    roles = _optional(checkpoint / "special_tokens_map.json") or special_tokens(settings)
-    if ORIGINAL in settings:  # a bundle's files can serve as a checkpoint's
-        settings["chat_template"] = settings.pop(ORIGINAL)
     try:
-        if (template := _chat_template(checkpoint, settings)) is not None:
-            settings["chat_template"] = TypeAdapter(str).validate_python(template)
-        else:
-            settings.pop("chat_template", None)  # GenAI cannot read a null here
-        # transformers knows the tokens of both files, and GenAI only those of the first.
-        settings |= {k: v for k, v in special_tokens(roles).items() if not settings.get(k)}
-        ids = _token_ids(checkpoint, settings, roles)
-    except (KeyError, TypeError, ValueError) as error:
+        source = read_tokenizer(checkpoint, read_config(checkpoint))
+        given = source.settings
+        if ORIGINAL in given:  # a bundle's files can serve as a checkpoint's
+            given = {"chat_template": given[ORIGINAL]}
+        template = read_template(checkpoint, given) or ""
+        ids = _choose_token_ids(checkpoint, source, template)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise BuildError(
             f"The checkpoint's tokenizer or config files are damaged ({error!r}). Get whole copies."
         ) from error
+    _require_embeddings(source, template)
     output.mkdir()
-    files.copy(checkpoint / "tokenizer.json", output / "tokenizer.json")
-    files.write_json(output / "tokenizer_config.json", settings)
-    files.write_json(output / "special_tokens_map.json", roles)
+    _write_tokenizer(source, template, ids, output)
     model = {"type": "decoder-pipeline", "context_length": 1, **ids.for_genai()}
-    files.write_json(output / IDS, {"model": model})
+    search = read_sampling(checkpoint).model_dump(exclude_none=True)
+    files.write_json(output / IDS, {"model": model, "search": search})
     _drop_space_after_markers(output)
     tokenizer = Tokenizer(output)
     if (shipped := _for_genai(tokenizer)) != tokenizer.original:
-        settings |= {"chat_template": shipped, ORIGINAL: tokenizer.original}
+        settings = tokenizer.settings | {"chat_template": shipped, ORIGINAL: tokenizer.original}
         files.write_json(output / "tokenizer_config.json", settings)

@@ -9,12 +9,14 @@ from onnx import helper, numpy_helper
 
 from npu_assets.base import files
 from npu_assets.base.onnx_graph import Builder
+from npu_assets.config.runtime import Runtime
 from npu_assets.genai import token_ids
 from npu_assets.genai.cache import with_cache
 from npu_assets.genai.cpu_graph import for_cpu
-from npu_assets.genai.genai_config import CONFIG, genai_config
+from npu_assets.genai.genai_config import CONFIG, genai_config, set_sampling
 from npu_assets.genai.stages import save_stages
 from npu_assets.llm.fit import plan_layout
+from npu_assets.llm.generation_defaults import choose_sampling
 from npu_assets.llm.graphs.qdq import Store
 from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
@@ -68,6 +70,7 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
     layout = plan_layout(described, read_config(checkpoint))
     save_stages(layout, checkpoint, output)
     config = genai_config(layout, token_ids.read_token_ids(tokenizer), output, _SESSION)
+    set_sampling(config, token_ids.read_default_sampling(tokenizer))
     for number, pair in enumerate(zip(layout.prompt, layout.token, strict=True), 1):
         with (output / f"weights_{number}_of_{len(layout.token)}.data").open("wb") as file:
             store = Store(file)
@@ -78,3 +81,14 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
     files.write_json(output / CONFIG, config)
     for name in token_ids.FILES:
         files.copy(tokenizer / name, output / name)
+
+
+def write_sampling_twin(*, twin: Path, tokenizer: Path, runtime: Runtime, output: Path) -> None:
+    """Write `twin` again with the entry's `runtime.sampling`, which its checks do not depend on."""
+    output.mkdir()
+    for path in files.members(twin):
+        if path.name != CONFIG:
+            files.link(path, output / path.name)
+    config, default = files.read_json(twin / CONFIG), token_ids.read_default_sampling(tokenizer)
+    set_sampling(config, choose_sampling(runtime.sampling, default))
+    files.write_json(output / CONFIG, config)

@@ -26,7 +26,7 @@ class Chat:
         self.capacity: int = model["context_length"]
         self.is_full = False
         self._longest_prompt: int = self.capacity - model["prompt_window"] + 1
-        self._prompts = Prompts(folder, model["eos_token_ids"])
+        self._prompts = Prompts(folder, model["eos_token_ids"], dated=True)
         self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self._known: str | None = None
         """What Genie holds, if its last reply came to an end."""

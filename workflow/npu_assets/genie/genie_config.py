@@ -8,9 +8,10 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.chips import Chip
 from npu_assets.config.runtime import Runtime, Sampling
-from npu_assets.genai.token_ids import TokenIds, read_token_ids
+from npu_assets.genai.token_ids import TokenIds, read_default_sampling, read_token_ids
 from npu_assets.genie.graphs import graph_faults
 from npu_assets.genie.rope import to_genie
+from npu_assets.llm.generation_defaults import DEFAULT_TOP_K, choose_sampling
 from npu_assets.llm.layout import COS, Layout, contexts_of, read_layout
 from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.llm.model.rope import ropes_of
@@ -22,7 +23,7 @@ OBSTACLE = "obstacle.txt"
 
 _TOKENIZER, _OWN_TOKENIZER = "tokenizer.json", "genie_tokenizer.json"
 _IDLE_CONTEXTS = " Without Genie only one context is used, so compiling the others gains nothing."
-_DEFAULT_TOP_K, _RPC_LATENCY = 50, 100
+_RPC_LATENCY = 100
 
 
 def _versioned(**values: Any) -> dict[str, Any]:
@@ -31,10 +32,10 @@ def _versioned(**values: Any) -> dict[str, Any]:
 
 def _sampler(sampling: Sampling, layout: Layout) -> dict[str, Any]:
     sampler = _versioned(greedy=True, temp=0.0, top_k=1)  # with `greedy` alone it samples
-    if sampling.temperature or sampling.top_k or sampling.top_p:
+    if sampling.is_random:
         sampler = _versioned(
             temp=sampling.temperature or 1.0,
-            top_k=min(sampling.top_k or _DEFAULT_TOP_K, layout.vocab_size),
+            top_k=min(sampling.top_k or DEFAULT_TOP_K, layout.vocab_size),
             top_p=sampling.top_p or 1.0,
         )
     if sampling.random_seed is not None:
@@ -129,7 +130,8 @@ def write_config(
         (output / OBSTACLE).write_text(f"{error}{idle}", encoding="utf-8")
         return
     ids, words = read_token_ids(tokenizer), _write_tokenizer(tokenizer, output)
-    dialog = _dialog(plan, sorted(binaries), ropes, ids, runtime.sampling, words)
+    sampling = choose_sampling(runtime.sampling, read_default_sampling(tokenizer))
+    dialog = _dialog(plan, sorted(binaries), ropes, ids, sampling, words)
     files.write_json(output / CONFIG, {"dialog": dialog})
     shared = any(binary.shares_weights for binary in binaries.values())
     files.write_json(output / BACKEND, _backend(chip, runtime, shared))

@@ -52,5 +52,6 @@ def model_files(*, source: Path, member: str, output: Path) -> None:
                     f"{item.name} in {delivery.title} is over the limit of"
                     f" {files.MAX_JSON_BYTES >> 20} MiB. Set `checkpoint` to use other files."
                 )
+            (output / name).parent.mkdir(exist_ok=True)
             delivery.extract(item, output / name)
     _keep_genie_eos(output)

@@ -22,7 +22,7 @@ from typing import IO
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import MAX_BYTES
-from npu_assets.config.model_files import DESCRIPTIVE
+from npu_assets.config.model_files import DESCRIPTIVE, TEMPLATE_FILES
 
 MAX_MEMBERS = 100_000
 GENIE_CONFIG = "genie_config.json"
@@ -127,7 +127,11 @@ class Delivery:
 
         patterns = (*DESCRIPTIVE, GENIE_CONFIG)
         wanted = [i for i in self.items if any(fnmatch(i.name.name, p) for p in patterns)]
-        return {item.name.name: item for item in sorted(wanted, key=distance, reverse=True)}
+        found = {item.name.name: item for item in sorted(wanted, key=distance, reverse=True)}
+        for item in sorted(self.items, key=distance, reverse=True):
+            if (name := "/".join(item.name.parts[-2:])) in TEMPLATE_FILES:
+                found[name] = item
+        return found
 
     def extract(self, item: Item, target: Path) -> None:
         if isinstance(item.place, Path):

@@ -2,17 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import date
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from npu_assets.base.errors import BuildError
+
 Message = Mapping[str, Any]
 
-_FIXED_DAY = date(2025, 1, 1)
+FIXED_DAY = datetime(2025, 1, 1)
+"""The date in every check and bundle, so that a build does not depend on when it runs."""
+
+WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
+"""All that Jinja's `trim` removes."""
+
+_DATE_DIRECTIVES = "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _SEARCHED_FOR = re.compile(r"""(["'])([^"'\\\n]{1,40})\1\s+(?:not\s+)?in\s""")
@@ -29,6 +37,14 @@ _TOOL = {
         },
     },
 }
+_OTHER_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "stand_in_for_any_tool",
+        "description": "It takes no arguments.",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
 
 
 class Conversation(NamedTuple):
@@ -37,11 +53,23 @@ class Conversation(NamedTuple):
     tools: Sequence[Mapping[str, Any]] | None = None
     ask: bool = True
     """Whether to go on up to where the model's reply starts."""
+    documents: Sequence[Any] | None = None
 
 
 def undated(template: str) -> str:
-    """With a fixed day in the place of today."""
-    return _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), template)
+    """Put a fixed day in the place of today, for an engine that cannot be told the date."""
+    template = _TODAY.sub(lambda call: json.dumps(FIXED_DAY.strftime(call[2])), template)
+    if not re.search(r"strftime_now\s*\(", template):
+        return template
+    # The format is worked out as the template runs, so each directive is replaced then.
+    directives = (f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_DIRECTIVES)
+    pairs = json.dumps([[directive, FIXED_DAY.strftime(directive)] for directive in directives])
+    return (
+        "{% macro strftime_now(format) %}{% set dating = namespace(text=format) %}"
+        f"{{% for directive, value in {pairs} %}}"
+        "{% set dating.text = dating.text.split(directive) | join(value) %}"
+        f"{{% endfor %}}{{{{ dating.text }}}}{{% endmacro %}}{template}"
+    )
 
 
 def without_generation_tags(template: str) -> str:
@@ -55,16 +83,24 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter sorts keys, and escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
 )
 ENVIRONMENT.filters["tojson"] = _to_json
-ENVIRONMENT.globals |= {"raise_exception": _refuse, "strftime_now": _FIXED_DAY.strftime}
+ENVIRONMENT.globals["raise_exception"] = _refuse
 
 
 @cache
@@ -72,13 +108,56 @@ def _compiled(template: str) -> jinja2.Template:
     return ENVIRONMENT.from_string(without_generation_tags(template))
 
 
-def render(template: str, said: Conversation, tokens: Mapping[str, object]) -> str | None:
-    """`None` where the template does not take such a conversation. `tokens` has bos_token etc."""
-    given = {"messages": said.messages, "tools": said.tools, "documents": None, **tokens}
+def render_or_raise(
+    template: str,
+    said: Conversation,
+    variables: Mapping[str, object],
+    strftime_now: Callable[[str], str] = FIXED_DAY.strftime,
+) -> str:
+    """Render a conversation. `variables` has the special tokens, and any switches.
+
+    Raises:
+        jinja2.TemplateError: The template does not take such a conversation.
+    """
+    given: dict[str, object] = {
+        "messages": said.messages,
+        "tools": said.tools,
+        "documents": said.documents,
+    }
+    given |= {"add_generation_prompt": said.ask, "strftime_now": strftime_now, **variables}
     try:
-        return _compiled(template).render(given, add_generation_prompt=said.ask)
-    except Exception:  # a template is a program, and can fail in any way
+        return _compiled(template).render(given)
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise jinja2.TemplateError(str(error).rstrip(".")) from error
+
+
+def render(template: str, said: Conversation, variables: Mapping[str, object]) -> str | None:
+    """Render a conversation on the fixed day, or return `None` if the template refuses it."""
+    try:
+        return render_or_raise(template, said, variables)
+    except jinja2.TemplateError:
         return None
+
+
+def render_chat(
+    template: str, said: Conversation, variables: Mapping[str, object], *, dated: bool
+) -> str:
+    """Render a user's conversation, with today's date if `dated`. A refusal is a `BuildError`."""
+    day = datetime.now() if dated else FIXED_DAY
+    try:
+        return render_or_raise(template, said, variables, day.strftime)
+    except jinja2.TemplateError as error:
+        place = f"{said.title}: the" if said.title else "The"
+        raise BuildError(
+            f"{place} model's chat template refuses this chat ({error}). Check its roles and their"
+            " order."
+        ) from error
+
+
+def ignores_tools(template: str, said: Conversation, variables: Mapping[str, object]) -> bool:
+    """Tell whether the conversation would read the same with other tools than its own."""
+    other = said._replace(tools=[_OTHER_TOOL])
+    return render(template, said, variables) == render(template, other, variables)
 
 
 def _turns(*texts: str, system: str | None = None) -> list[Message]:
@@ -102,12 +181,13 @@ def conversations(template: str) -> Iterator[Conversation]:
     )
     yield Conversation("a system prompt alone", _turns(system="Be brief."), ask=False)
     yield Conversation("odd text", _turns(' \n"Où?" \\ {{ 1 }}\t東京 \n', "\n Là. \n\n", "<b>&'"))
-    yield Conversation("wide spaces", _turns("\u00a0東京\u3000"))
+    yield Conversation("wide spaces", _turns(*["\u00a0 東京。\u3000\f"] * 3))
     thought = "<think>\nThe sun rises in the east.\n</think>\n\nTo your left."
     yield Conversation("reasoning", _turns("Which way is north?", thought, "And south?"))
     yield Conversation("reasoning in the last turn", _turns("Which way?", thought), ask=False)
     asked = _turns("How high is the tide at Brest?", system="Be brief.")
     yield Conversation("tools", asked, [_TOOL])
+    yield Conversation("several tools", asked[1:], [_TOOL, _OTHER_TOOL])
     call = {"id": "call00001", "function": {"name": "tide", "arguments": {"harbour": "Brest"}}}
     calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", **call}]}
     answer = {"role": "tool", "name": "tide", "tool_call_id": "call00001", "content": "4.2"}

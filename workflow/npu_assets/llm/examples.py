@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.llm.chat_template import Conversation, render
+from npu_assets.llm.chat_template import Conversation, ignores_tools, render_chat
 
 MAX_TEXT_BYTES = 64 << 20
 _FORMS = 'Give {"messages": [{"role": …, "content": …}, …]} or {"text": …}.'
@@ -41,6 +41,7 @@ class Said(BaseModel):
 class _Line(BaseModel):
     messages: list[Said] | None = Field(default=None, min_length=1)
     tools: list[dict[str, Any]] | None = None
+    documents: Any = None
     text: str | None = None
 
 
@@ -52,12 +53,21 @@ class Example(NamedTuple):
         """With no template, a chat is its messages' text."""
         if isinstance(self.content, str):
             return self.content
-        if not template:
-            return "\n".join(message["content"] or "" for message in self.content.messages)
-        if (text := render(template, self.content, tokens)) is None:
+        said = self.content._replace(title=self.place)
+        if template:
+            text = render_chat(template, said, tokens, dated=False)
+        else:
+            text = "\n".join(message["content"] or "" for message in said.messages)
+        if said.tools and (not template or ignores_tools(template, said, tokens)):
+            cause = (
+                "the model's chat template ignores them"
+                if template
+                else "the model has no chat template"
+            )
             raise BuildError(
-                f"{self.place}: the model's chat template refuses this chat. Check its roles and"
-                " their order."
+                f"{self.place}: this chat has tools, but {cause}, so the model would never hear of"
+                " them. Put a template that renders `tools` in the checkpoint's"
+                " chat_template.jinja, or describe the tools in a system message instead."
             )
         return text
 
@@ -102,7 +112,8 @@ def read_examples(path: Path) -> list[Example]:
             raise BuildError(f"{place}: {first_fault(error)}. {_FORMS}") from error
         if line.messages:
             messages = [message.model_dump() for message in line.messages]
-            found.append(Example(place, Conversation(place, messages, line.tools, ask=False)))
+            said = Conversation(place, messages, line.tools, ask=False, documents=line.documents)
+            found.append(Example(place, said))
         elif line.text is not None:
             found.append(Example(place, line.text))
         else:

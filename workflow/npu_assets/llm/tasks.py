@@ -36,6 +36,7 @@ class Task(BaseModel):
     prompt: Words | None = None
     messages: list[Said] | None = Field(default=None, min_length=1)
     tools: list[dict[str, Any]] | None = None
+    documents: Any = None
     contains: Words | None = None
     equals: Words | None = None
     choices: list[Words] | None = Field(default=None, min_length=2, max_length=64)

@@ -10,9 +10,11 @@ from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import RUNTIMES, Manifest, Target, tool_versions, write_manifest
 from npu_assets.config.chips import Chip
 from npu_assets.config.model_files import ADAPTER_CONFIG, LICENCES, matching
+from npu_assets.config.runtime import Runtime
 from npu_assets.genai import token_ids
 from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genie.genie_config import OBSTACLE
+from npu_assets.llm.generation_defaults import choose_sampling
 from npu_assets.llm.layout import contexts_of, read_layout
 from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.llm.model.rope import ropes_of
@@ -71,6 +73,8 @@ def assemble(
         and (checkpoint / ADAPTER_CONFIG).exists()
     ):
         source = {**source, "adapter": source["checkpoint"], "adapter_revision": source["revision"]}
+    asked = Runtime.model_validate(settings.get("runtime", {})).sampling
+    sampling = choose_sampling(asked, token_ids.read_default_sampling(tokenizer))
     manifest = Manifest(
         kind="llm",
         name=name,
@@ -90,6 +94,7 @@ def assemble(
             "layers": plan.layers,
             "vocab_size": plan.vocab_size,
             "eos_token_ids": token_ids.read_token_ids(tokenizer).eos,
+            "sampling": sampling.model_dump(exclude_none=True) | {"do_sample": sampling.is_random},
             "ropes": list(map(asdict, ropes_of(config, plan.head_size).values())),
             "weight_sharing": any(binary.shares_weights for binary in described.values()),
         },

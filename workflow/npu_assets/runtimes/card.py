@@ -1,7 +1,10 @@
 """A language model's card. It leads with the runtime that suits the chip."""
 
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
@@ -9,7 +12,9 @@ from npu_assets.bundle.card import declared_licence, render
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.config.chips import Chip
 from npu_assets.config.runtime import Runtime
-from npu_assets.genie.prompts import Format, Prompts
+from npu_assets.genie.prompts import Format, Prompts, Trimmed
+from npu_assets.llm.generation_defaults import find_unsupported_settings
+from npu_assets.llm.vocabulary import NORMALIZATION
 
 _EXAMPLE_TOKENS = 256
 
@@ -21,11 +26,25 @@ def _c_literal(text: str) -> str:
     return f'"{"".join(shown)}"'
 
 
+def _describe_sampling(sampling: Mapping[str, Any]) -> str:
+    keys = ["repetition_penalty"]
+    if sampling.get("do_sample"):
+        keys = ["temperature", "top_k", "top_p", *keys, "random_seed"]
+    values = (f"`{key}` {sampling[key]}" for key in keys if key in sampling)
+    return ", ".join(["sampled" if sampling.get("do_sample") else "greedy", *values])
+
+
 def write_card(folder: Path, manifest: Manifest, chip: Chip, checkpoint: Path) -> None:
     runtime = Runtime.model_validate(manifest.settings.get("runtime", {}))
     mode, around = runtime.htp_performance_mode, Format("", "", "")
+    dated_opening, trimmed = None, Trimmed([], [])
     with suppress(BuildError):  # the structure level words such a fault
-        around = Prompts(folder, manifest.model["eos_token_ids"]).format()
+        prompts = Prompts(folder, manifest.model["eos_token_ids"])
+        around, trimmed = prompts.format(), prompts.find_trimmed()
+        dated_opening = prompts.find_dated_opening()
+    text_settings = files.read_json(folder / "tokenizer_config.json")
+    normalization = text_settings.get(NORMALIZATION, {})
+    markers = "|".join(map(re.escape, normalization.get("verbatim", [])))
     is_phone = (chip.os or "Android").startswith("Android")
     render(
         Path(__file__).with_suffix(".README.md.j2"),
@@ -34,7 +53,13 @@ def write_card(folder: Path, manifest: Manifest, chip: Chip, checkpoint: Path) -
         runtimes=sorted(manifest.runtimes, key=lambda name: (name == "genie") != is_phone),
         may_run_windows=(chip.os or "Windows").startswith("Windows"),
         licence=declared_licence(checkpoint),
-        chats=bool(files.read_json(folder / "tokenizer_config.json").get("chat_template")),
+        chats=bool(text_settings.get("chat_template")),
+        form=normalization.get("form"),
+        markers=markers and ascii(f"({markers})").replace("`", "\\x60"),
+        sampling=_describe_sampling(manifest.model.get("sampling", {})),
+        unsupported=find_unsupported_settings(checkpoint),
+        dated_opening=dated_opening and _c_literal(dated_opening),
+        trimmed=Trimmed(*(list(map(_c_literal, side)) for side in trimmed)),
         around=Format(*map(_c_literal, around)),
         shared=bool(manifest.model.get("weight_sharing")),
         low_memory=runtime.low_memory,

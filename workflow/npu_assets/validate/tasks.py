@@ -28,7 +28,7 @@ _CHARACTERS_A_TOKEN = 16
 
 
 def _posed(tokenizer: Tokenizer, place: str, task: Task, context: int | None) -> Case:
-    asked = Example(place, Conversation(place, task.chat, task.tools))
+    asked = Example(place, Conversation(place, task.chat, task.tools, documents=task.documents))
     text = tokenizer.text_of(asked, enable_thinking=False)
     opening = [] if tokenizer.original else tokenizer.opening
     tokens = tokenizer.encode(text[: context and context * _CHARACTERS_A_TOKEN])

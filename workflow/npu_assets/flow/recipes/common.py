@@ -32,6 +32,10 @@ class Recipe:
     weights: bool | None = None
     is_adapter: bool | None = None
     """The Hugging Face repository to fetch, and what of it."""
+    has_own_sampling = False
+    """Whether the entry sets `runtime.sampling`."""
+    checkpoint_files: tuple[str, ...] = ()
+    """What is fetched beside the weights. A download that lacks a newer name is done again."""
     check_scripts: tuple[str, ...] = ()
     """In scripts/: the check for the emulator and devices, then what it imports."""
     packages: tuple[str, ...] = ("onnxruntime", "onnxruntime-qnn")

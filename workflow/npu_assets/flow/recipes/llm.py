@@ -16,7 +16,7 @@ from npu_assets.config.model_files import (
     matching,
     require_weights,
 )
-from npu_assets.config.runtime import Runtime
+from npu_assets.config.runtime import Runtime, Sampling
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.recipes.common import Recipe
 from npu_assets.qnn.sdk import find_utility
@@ -25,6 +25,7 @@ from npu_assets.qnn.sdk import find_utility
 class LlmRecipe(Recipe):
     check_scripts = ("check_llm.py", "check_genie.py", "genie_dialog.py", "task_scoring.py")
     packages = (*Recipe.packages, "onnxruntime-genai")
+    checkpoint_files = SETTINGS
     checkpoint: Pinned | None = None
     """The user's folder, without its README and licences."""
     lora: Pinned | None = None
@@ -36,6 +37,7 @@ class LlmRecipe(Recipe):
     def read_entry(self) -> None:
         self.title, self.required = self.name, self.entry.runtimes or ()
         self.runtimes = self.required or get_args(RuntimeName)
+        self.has_own_sampling = self.runtime.sampling != Sampling()
         self.needs_genie = "genie" in self.required
         if "genai" not in self.runtimes:
             self.packages = Recipe.packages
