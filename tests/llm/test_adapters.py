@@ -4,9 +4,13 @@ import json
 import shutil
 
 import pytest
+from ml_dtypes import bfloat16
+from safetensors.numpy import load_file, save_file
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
+from npu_assets.fetch import huggingface
+from npu_assets.flow.recipes.adapters import find_unmerged_weights
 from npu_assets.llm.model.reference import float_logits
 from npu_assets.llm.model.weights import Weights
 from support.adapters import write_adapter
@@ -48,13 +52,54 @@ def test_another_models_adapter_is_refused(other, tmp_path):
         Weights(tmp_path / "base")
 
 
+def save_merged(base, lora, folder):
+    """Merged weights in bfloat16, as a trainer leaves them beside its adapter."""
+    shutil.copytree(lora, shutil.copytree(base, folder), dirs_exist_ok=True)
+    weights = Weights(folder)
+    merged = {name: weights.read(name) for name in load_file(base / "model.safetensors")}
+    save_file({n: v.astype(bfloat16) for n, v in merged.items()}, folder / "model.safetensors")
+    return folder
+
+
+def test_an_adapter_is_merged_into_weights_that_do_not_hold_it(tmp_path):
+    base = write_toy(tmp_path / "base")
+    lora = write_adapter(tmp_path / "lora", base, base_model_name_or_path=str(base))
+    merged = save_merged(base, lora, tmp_path / "merged")
+    copy = shutil.copytree(lora, shutil.copytree(base, tmp_path / "copy"), dirs_exist_ok=True)
+    other = write_toy(tmp_path / "other", seed=1)
+    assert find_unmerged_weights(merged, merged) == find_unmerged_weights(merged, lora) == base
+    assert find_unmerged_weights(copy, copy) == copy
+    assert find_unmerged_weights(other, lora) == other
+
+    shutil.copytree(lora, other, dirs_exist_ok=True)
+    with pytest.raises(BuildError, match="Do the weights hold the adapter already"):
+        find_unmerged_weights(other, other)
+    shutil.rmtree(base)
+    with pytest.raises(BuildError, match="Do the weights hold the adapter already"):
+        find_unmerged_weights(merged, merged)
+
+
+def test_a_repository_with_weights_and_another_models_adapter_is_refused(tmp_path, monkeypatch):
+    snapshot = write_toy(tmp_path / "snapshot")
+    write_adapter(snapshot, snapshot, base_model_name_or_path="owner/base")
+    monkeypatch.setattr(huggingface.hub, "snapshot_download", lambda *_, **__: snapshot)
+    asked = {"commit": "c" * 40, "weights": True, "output": tmp_path / "fetched"}
+    with pytest.raises(BuildError, match="name that base as `checkpoint`, and owner/tuned as"):
+        huggingface.fetch(repository="owner/tuned", **asked)
+    huggingface.fetch(repository="owner/base", **asked)
+    assert (tmp_path / "fetched/adapter_config.json").is_file()
+
+
 def test_every_way_of_naming_an_adapter_gives_the_same_model(project):
     lora = write_adapter(
         project / "lora", write_toy(project / "toy"), base_model_name_or_path="toy"
     )
     shutil.copytree(lora, shutil.copytree(project / "toy", project / "both"), dirs_exist_ok=True)
     remote = shutil.copytree(lora, project / "cache/models--owner--lora/snapshots" / ("c" * 40))
+    save_merged(project / "toy", lora, project / "merged")
     entries = {
+        "merged": {"checkpoint": "merged"},
+        "twice": {"checkpoint": "merged", "adapter": "merged"},
         "named": {"adapter": "lora"},
         "found": {"checkpoint": "lora"},
         "beside": {"checkpoint": "both"},
