@@ -36,9 +36,7 @@ def refusal(load, content):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_every_encoding_and_line_ending_reads_the_same(load, encoding, ending):
     config = load(ENTRY.replace("\n", ending).encode(encoding))
     assert config.models["mine"] == load(ENTRY).models["mine"]

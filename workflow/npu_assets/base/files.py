@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from npu_assets.base import progress
+import webencodings
+
 from npu_assets.base.errors import BuildError
 
 MAX_BYTES = 100 << 30
@@ -22,8 +23,6 @@ ENGINE_TIMESTAMP = ".snakemake_timestamp"
 _FICLONE = 0x40049409
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-# Left to choose among all code pages, the library takes short Western text for other languages.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def sha256(path: Path) -> str:
@@ -42,7 +41,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
+def _read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -54,23 +53,27 @@ def _read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """Read Unicode or Windows-1252 text of at most `limit` bytes, with LF endings."""
-    from charset_normalizer import from_bytes  # most jobs read no text
-
-    readings = from_bytes(_read_bytes(path, limit), cp_isolation=_ENCODINGS, threshold=1.0)
-    found = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
-    if found is None or "\0" in str(found):
-        raise BuildError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    if found.encoding != "utf_8" and not found.bom:
-        progress.say(f"{path} is read as {found.encoding}. If it is not that, save it as UTF-8.")
-    return str(found).replace("\r\n", "\n").replace("\r", "\n")
+    """Read at most `limit` bytes of UTF-8, or of UTF-16 with a byte-order mark, with LF endings."""
+    try:
+        text: str = webencodings.decode(_read_bytes(path, limit), "utf-8", errors="strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BuildError(
+            f"{path} is not valid {error.encoding.upper()} at line {line}: it is in another"
+            " encoding, such as Windows-1252, or is cut short. Save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise BuildError(
+            f"{path} holds NUL characters: it is not text, or is UTF-32, or is UTF-16 with no"
+            " byte-order mark. Save it as UTF-8."
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a file that holds one JSON object. People edit a config; all else is Unicode."""
-    is_config = path.name.endswith("config.json")
+    """Read a file that holds one JSON object."""
     try:
-        value = json.loads(read_text(path, MAX_JSON_BYTES) if is_config else _read_bytes(path))
+        value = json.loads(read_text(path, MAX_JSON_BYTES))
     except (ValueError, RecursionError) as error:
         raise BuildError(f"{path} is not valid JSON ({error}). Get a whole copy of it.") from error
     if not isinstance(value, dict):

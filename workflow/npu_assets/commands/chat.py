@@ -30,11 +30,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _typed(fd: int) -> Iterator[str]:
-    with open(fd, encoding="utf-8", errors="replace") as lines:
+    # A terminal's backspace can leave half a character, which should not end the chat.
+    with open(fd, encoding="utf-8-sig", errors="replace" if os.isatty(fd) else "strict") as lines:
         while True:
             if lines.isatty():
                 print("> ", end="", flush=True)
-            if not (line := lines.readline()):
+            try:
+                line = lines.readline()
+            except UnicodeDecodeError as error:
+                raise BuildError("The piped prompts are not UTF-8. Save them as UTF-8.") from error
+            if not line:
                 return
             if line.strip():
                 yield line.strip()

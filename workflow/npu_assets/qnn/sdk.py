@@ -58,7 +58,7 @@ def android_files(sdk: Path, hexagon: int) -> list[Path]:
 
 
 def release_of(sdk: Path) -> str | None:
-    described = (sdk / "sdk.yaml").read_text() if (sdk / "sdk.yaml").is_file() else ""
+    described = (sdk / "sdk.yaml").read_text("utf-8") if (sdk / "sdk.yaml").is_file() else ""
     found = re.search(r"^version:\W*([\d.]+)", described, re.MULTILINE)
     return found[1] if found else None
 
