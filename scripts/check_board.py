@@ -97,6 +97,7 @@ class Board:
                 settings.pop("htp_reused_io_limit_mb", None)
             if route == "portable":
                 settings["soc_model"] = str(self.manifest["chip"]["soc_model"])
+                settings["vtcm_mb"] = str(self.manifest["chip"].get("vtcm_mb") or 0)
                 settings["offload_graph_io_quantization"] = "0"
                 raised = self.manifest["model"].get("raised", ())
                 is_float = "fp16" in (self.manifest["settings"]["precision"], *raised)

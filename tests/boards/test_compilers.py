@@ -39,10 +39,10 @@ def test_the_sdks_chain_runs_as_rules_by_either_route(bench, calls):
     for quantizer in (made["qairt-quantizer"], made["qnn-onnx-converter"]):
         assert quantizer["samples"] == [{"image": 3 * 8 * 8 * 4}] * 24
         assert (quantizer["act_bitwidth"], quantizer["weights_bitwidth"]) == ("16", "8")
-        assert quantizer["use_per_channel_quantization"]
+        assert quantizer["use_per_channel_quantization"] and quantizer["use_per_row_quantization"]
     assert made["qnn-onnx-converter"]["preserve_io"] == "layout"
     assert made["qnn-context-binary-generator"]["htp"] == {
-        "graphs": [{"graph_names": ["model"], "O": 3}],
+        "graphs": [{"graph_names": ["model"], "O": 3, "vtcm_mb": 2}],
         "devices": [{"soc_model": 93, "dsp_arch": "v68"}],
     }
 

@@ -10,7 +10,13 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from npu_assets.base.errors import BuildError
-from npu_assets.llm.graphs.split import GRAPH_BYTES, check_sizes, group_layers, split
+from npu_assets.llm.graphs.split import (
+    GRAPH_BYTES,
+    check_binary_count,
+    check_sizes,
+    group_layers,
+    split,
+)
 from npu_assets.llm.model.architecture import read_decoder
 from npu_assets.llm.model.rope import rope_tables
 from npu_assets.llm.model.tensors import FINAL_NORM
@@ -127,6 +133,42 @@ def test_parts_hold_every_layer_once_and_are_even(decoder, layers, width, most):
     sizes = [stop - start for start, stop in groups]
     assert 1 <= min(sizes) >= max(sizes) - 1
     assert max(sizes) <= most if most else max(sizes) * model.layer_weights < GRAPH_BYTES
+
+
+def shaped(decoder, layers, hidden, intermediate, heads, kv_heads):
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "head_size": hidden // heads}
+    return replace(decoder, layers=layers, heads=heads, kv_heads=kv_heads, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "binaries"),
+    [
+        pytest.param((30, 576, 1536, 9, 3), 6, id="SmolLM2-135M"),
+        pytest.param((24, 2048, 8192, 32, 32), 6, id="SmolLM2-1.7B"),
+        pytest.param((28, 3072, 8192, 24, 8), 9, id="Llama-3.2-3B"),
+        pytest.param((32, 3072, 8192, 32, 32), 13, id="Phi-3.5-mini"),
+        pytest.param((28, 3584, 18944, 28, 4), 6, id="Qwen2.5-7B"),
+        pytest.param((32, 4096, 11008, 32, 32), 6, id="Llama-2-7B"),
+        pytest.param((32, 4096, 14336, 32, 8), 7, id="Llama-3.1-8B"),
+        pytest.param((36, 4096, 12288, 32, 8), 7, id="Qwen3-8B"),
+    ],
+)
+def test_well_known_models_have_few_parts(decoder, shape, binaries):
+    model = shaped(decoder, *shape)
+    groups = group_layers(model)
+    assert len(groups) + 2 == binaries
+    check_sizes(model, groups, 8)
+    check_binary_count(model, groups, 1, shared=False)
+
+
+@pytest.mark.parametrize(
+    ("most", "contexts", "shared", "words"),
+    [(1, 1, True, "34 context .* Remove layers_per_part"), (None, 3, False, "42 .* Share weights")],
+)
+def test_a_large_model_in_too_many_binaries_is_refused(decoder, most, contexts, shared, words):
+    model = shaped(decoder, 32, 4096, 14336, 32, 8)
+    with pytest.raises(BuildError, match=words):
+        check_binary_count(model, group_layers(model, most), contexts, shared=shared)
 
 
 def test_a_part_past_the_compilers_limit_is_refused(decoder):

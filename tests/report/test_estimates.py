@@ -59,6 +59,13 @@ def test_fewer_bits_and_a_shorter_context_are_smaller_and_faster(estimate):
     assert short["tokens_per_s"] > long["tokens_per_s"]
 
 
+def test_io_buffers_grow_with_each_context_and_device_memory_hardly_does(estimate):
+    one, two = (estimate(context_length=c, prompt_window=128) for c in (4096, [2048, 4096]))
+    cache_mb, logits_mb = 2 * 16 * 8 * 64 * 2048 / 1e6, 2 * 128256 * 129 / 1e6
+    assert two.io_buffers_mb - one.io_buffers_mb == pytest.approx(2 * cache_mb + logits_mb, abs=1)
+    assert two.memory_mb < 1.05 * one.memory_mb
+
+
 def test_memory_grows_with_each_context_that_is_emulated(estimate):
     def host_mb(runtimes, contexts):
         return estimate(runtimes=runtimes, context_length=contexts).host_memory_mb
@@ -106,7 +113,8 @@ def test_the_command_writes_nothing_and_says_what_it_is(estimate, tmp_path, monk
     assert main(["estimate", "m", "--json", "--configfile", "c.yaml"]) == 0
     phone, old = json.loads(capsys.readouterr().out)
     assert list(phone) == [
-        *("name", "bundle_mb", "memory_mb", "build_minutes", "host_memory_mb", "disk_mb", "speed")
+        *("name", "bundle_mb", "memory_mb", "io_buffers_mb"),
+        *("build_minutes", "host_memory_mb", "disk_mb", "speed"),
     ]
     assert (len(phone["speed"]), old["speed"]) == (1, [])
     assert {path.name for path in tmp_path.iterdir()} == {"c.yaml", "model"}

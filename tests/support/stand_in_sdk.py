@@ -12,7 +12,10 @@ import sys
 from pathlib import Path
 
 HOST = "x86_64-linux-clang"
-QUANTIZING = "input_list act_bitwidth weights_bitwidth bias_bitwidth !use_per_channel_quantization"
+QUANTIZING = (
+    "input_list act_bitwidth weights_bitwidth bias_bitwidth"
+    " !use_per_channel_quantization !use_per_row_quantization"
+)
 FLAGS = {
     "qairt-converter": "input_network output_path float_bitwidth",
     "qairt-quantizer": f"input_dlc output_dlc {QUANTIZING}",

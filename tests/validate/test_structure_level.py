@@ -98,6 +98,24 @@ def test_binaries_are_held_to_the_manifest(bundle, read_back, check, change, wor
     assert found.keys() - {"genie_graphs"} == {check} and words in found[check]
 
 
+def test_a_manifest_without_vtcm_is_held_to_the_chip_table(bundle, read_back):
+    edit_json(bundle / "manifest.json", lambda m: m["chip"].update(name="rb3-gen2", vtcm_mb=None))
+    assert "needs 8 MB of VTCM; rb3-gen2 has 2" in failures(bundle)["memory"]
+
+
+def test_io_buffers_are_reported_apart_from_ram(bundle, read_back):
+    def memory(binaries):
+        return binary_checks.memory_check(bundle, read_manifest(bundle), binaries, 0, 100)
+
+    before, binary = memory(read_back), read_back["part2_of_3.bin"]
+    declared = [graph.io_tensor_bytes for each in read_back.values() for graph in each.graphs]
+    assert before.status == "passed" and before.metrics["io_bytes"] == sum(declared) > 0
+    graphs = [graph.model_copy(update={"io_tensor_bytes": 2 * 10**9}) for graph in binary.graphs]
+    after = memory(read_back | {"part2_of_3.bin": binary.model_copy(update={"graphs": graphs})})
+    assert after.metrics["total_bytes"] == before.metrics["total_bytes"]
+    assert after.status == "warning" and "part2_of_3.bin counts as 4.0 GB" in after.detail
+
+
 def test_a_memory_budget_is_kept(bundle, read_back):
     assert not failures(bundle, max_memory_mb=2)
     with (bundle / "part2_of_3.bin").open("ab") as file:

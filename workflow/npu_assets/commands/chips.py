@@ -21,13 +21,13 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps([chip.model_dump() for chip in chips], indent=2))
         return 0
-    table = Table(*_HEADINGS, box=None, caption="? = no source gives it; the default applies")
+    table = Table(*_HEADINGS, box=None, caption="? = no source gives it")
     for chip in chips:
         table.add_row(
             chip.name,
             str(chip.soc_model),
             f"v{chip.hexagon}",
-            str(chip.vtcm_mb or "?"),
+            str(chip.vtcm_mb),
             "yes" if chip.fp16 else "no",
             "yes" if chip.can_share_weights else "no",
             chip.os or "?",

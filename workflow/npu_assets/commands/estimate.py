@@ -13,6 +13,7 @@ from npu_assets.flow.launch import add_configfile_option
 _COLUMNS = {
     "bundle_mb": "Bundle, MB",
     "memory_mb": "Device memory, MB",
+    "io_buffers_mb": "I/O buffers, MB",
     "build_minutes": "Build, min",
     "host_memory_mb": "Host memory, MB",
     "disk_mb": "Disk, MB",

@@ -11,6 +11,12 @@ from npu_assets.base.errors import BuildError, did_you_mean
 
 _NPU_FIELDS = ("soc_model", "hexagon", "vtcm_mb", "fp16", "weight_sharing")
 OLDEST_SHARING_HEXAGON = 73
+MAX_BINARIES = 32
+"""The most context binaries of one model that GenieX loads. Few more exhaust any runtime."""
+PROCESS_DOMAIN_BYTES = 3_500_000_000
+"""About what one process on the NPU can address. A binary cannot span two."""
+WHEEL_SKELS = {"win_arm64": (68, 73, 81), "linux_aarch64": (68, 69, 73, 75, 79, 81)}
+"""The Hexagon versions that each onnxruntime-qnn 2.7.0 wheel has a Skel for."""
 
 
 class Chip(BaseModel):
@@ -21,7 +27,7 @@ class Chip(BaseModel):
     name: str
     soc_model: int
     hexagon: int
-    vtcm_mb: int | None = None
+    vtcm_mb: int
     fp16: bool
     weight_sharing: bool
     os: str | None = None

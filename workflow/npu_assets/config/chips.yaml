@@ -1,8 +1,9 @@
-# The chip table. A figure that no source gives is left out, and the compiler's default applies.
+# The chip table. What no source gives is left out.
 #
 # soc_model, hexagon, fp16, weight_sharing, os and the hub_ names: qai-hub-models 0.65.0.
-# vtcm_mb: Olive's recipes and ExecuTorch's chip list, for the same soc_model; the figure for
-# ventuno-q is from a third party's patch to that list. The litert_ fields: LiteRT 2.2.0.
+# vtcm_mb: what the QAIRT 2.51 compiler writes when asked for the chip's maximum. Every chip needs
+# it: the compiler's default is 4, and a chip refuses a binary that declares more than it has.
+# The litert_ fields: LiteRT 2.2.0.
 
 x-elite:
   soc_model: 60
@@ -110,6 +111,7 @@ x2-elite:
 8-elite-gen-6:
   soc_model: 113
   hexagon: 85
+  vtcm_mb: 8
   fp16: true
   weight_sharing: true
   os: Android 17
@@ -120,6 +122,7 @@ x2-elite:
 8-elite-extreme-gen-6:
   soc_model: 103
   hexagon: 85
+  vtcm_mb: 12
   fp16: true
   weight_sharing: true
   os: Android 17
@@ -130,6 +133,7 @@ x2-elite:
 7-gen-4:
   soc_model: 86
   hexagon: 73
+  vtcm_mb: 4
   fp16: false
   weight_sharing: true
   os: Android 15
@@ -140,6 +144,7 @@ x2-elite:
 778g:
   soc_model: 35
   hexagon: 68
+  vtcm_mb: 2
   fp16: false
   weight_sharing: true
   os: Android 12
@@ -150,6 +155,7 @@ x2-elite:
 rb3-gen2:
   soc_model: 93
   hexagon: 68
+  vtcm_mb: 2
   fp16: false
   weight_sharing: false
   os: Qualcomm Linux 1.6
@@ -162,6 +168,7 @@ rb3-gen2:
 q-6690:
   soc_model: 78
   hexagon: 73
+  vtcm_mb: 2
   fp16: false
   weight_sharing: true
   os: Android 15
@@ -228,6 +235,7 @@ sa8295p:
 sa7255p:
   soc_model: 67
   hexagon: 75
+  vtcm_mb: 8
   fp16: true
   weight_sharing: true
   os: Android 14

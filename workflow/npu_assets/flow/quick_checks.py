@@ -40,14 +40,15 @@ def _check_tokenizer(recipe: Recipe, checkpoint: Path, scratch: Path) -> None:
 
 
 def _check_shape(recipe: Recipe, folder: Path, *, weights: bool) -> None:
-    from npu_assets.llm.graphs.split import plan_parts
+    from npu_assets.llm.graphs.split import check_binary_count, plan_parts
     from npu_assets.llm.model.architecture import read_decoder
     from npu_assets.llm.model.weights import Weights
 
     if isinstance(recipe, LocalRecipe):
         decoder = Weights(folder).decoder if weights else read_decoder(folder)
         shape = recipe.context_length, recipe.prompt_window, recipe.layers_per_part
-        plan_parts(decoder, recipe.precision, *shape, recipe.bits)
+        groups = plan_parts(decoder, recipe.precision, *shape, recipe.bits)
+        check_binary_count(decoder, groups, len(recipe.contexts), shared=recipe.shared)
 
 
 def _adapted(recipe: Recipe, checkpoint: Path, scratch: Path) -> Path:

@@ -1,8 +1,9 @@
 """Structure checks on the context binaries and wrappers of a bundle of any kind."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -11,11 +12,13 @@ from google.protobuf.message import DecodeError
 from npu_assets.base.ort_messages import plain
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check, judged, not_run
+from npu_assets.config.chips import MAX_BINARIES, PROCESS_DOMAIN_BYTES
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import Metadata, parse_metadata, read_metadata
-from npu_assets.qnn.readback import Binaries, chip_faults, option_faults
+from npu_assets.qnn.readback import Binaries, chip_faults, option_faults, vtcm_faults
 
 LEVEL = "structure"
+_RESIDENT = ("bytes", "spill_fill_bytes", "ddr_tensor_bytes")
 
 
 def read_back(bundle: Path, names: Iterable[str], sdk: Path | None = None) -> dict[str, Metadata]:
@@ -52,31 +55,61 @@ def binary_checks(bundle: Path, manifest: Manifest, binaries: Binaries) -> Itera
         yield judged("compile_options", LEVEL, faults, f"Every graph has {success}.")
 
 
+def _placement_risks(parts: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Say what may keep QNN from placing these binaries on the NPU, however much RAM is free."""
+    if len(parts) > MAX_BINARIES:
+        yield (
+            f"There are {len(parts)} binaries, and a device may load only {MAX_BINARIES}. Share"
+            " weights, list fewer contexts, or raise layers_per_part."
+        )
+    for part in parts:
+        assumed = sum(part[key] for key in (*_RESIDENT, "io_bytes"))
+        if assumed > PROCESS_DOMAIN_BYTES:
+            yield (
+                f"With its I/O buffers {part['binary']} counts as {assumed / 1e9:.1f} GB, and a"
+                f" process on the NPU addresses about {PROCESS_DOMAIN_BYTES / 1e9:.1f}. List fewer"
+                " contexts, lower layers_per_part, or set runtime.htp_reused_io_limit_mb."
+            )
+            return
+
+
 def memory_check(
     bundle: Path, manifest: Manifest, binaries: Binaries, cache_bytes: int, budget_mb: int | None
 ) -> Check:
-    parts = [
+    """Hold the binaries to the chip's VTCM, and the RAM that they take to `budget_mb`.
+
+    I/O buffers are reported apart: graphs take turns, but QNN places a binary as if they did not.
+    """
+    parts: list[dict[str, Any]] = [
         {
             "binary": name,
             "bytes": (bundle / name).stat().st_size,
             "spill_fill_bytes": sum(graph.spill_fill_bytes or 0 for graph in binary.graphs),
             "ddr_tensor_bytes": sum(graph.ddr_tensor_bytes or 0 for graph in binary.graphs),
+            "io_bytes": binary.io_bytes,
         }
         for name, binary in binaries.items()
     ]
-    total = cache_bytes + sum(v for part in parts for v in part.values() if isinstance(v, int))
+    total = cache_bytes + sum(part[key] for part in parts for key in _RESIDENT)
+    io_bytes = sum(part["io_bytes"] for part in parts)
     needs = f"Weights, cache and working buffers take {total / 1e6:.0f} MB"
-    faults = [
-        f"{name} needs {graph.vtcm_mb} MB of VTCM; the chip has {manifest.chip.vtcm_mb}."
-        for name, binary in binaries.items()
-        for graph in binary.graphs
-        if manifest.chip.vtcm_mb and (graph.vtcm_mb or 0) > manifest.chip.vtcm_mb
-    ]
+    faults = vtcm_faults(binaries, manifest.chip)
     if budget_mb and total > budget_mb * 1e6:
         faults.append(f"{needs}, over validation.max_memory_mb ({budget_mb}).")
     limit = f" of {budget_mb}" if budget_mb else "; validation.max_memory_mb sets no limit"
-    metrics = {"total_bytes": total, "cache_bytes": cache_bytes, "parts": parts}
-    return judged("memory", LEVEL, faults, f"{needs}{limit}.", metrics=metrics)
+    buffers = f"Apart from that, QNN counts {io_bytes / 1e6:.0f} MB of I/O buffers when it loads."
+    risks = list(_placement_risks(parts))
+    metrics = {
+        "total_bytes": total,
+        "cache_bytes": cache_bytes,
+        "io_bytes": io_bytes,
+        "parts": parts,
+    }
+    detail = " ".join([f"{needs}{limit}.", buffers, *risks])
+    check = judged("memory", LEVEL, faults, detail, metrics=metrics)
+    if risks and not faults:
+        check.status = "warning"
+    return check
 
 
 def _load_fault(path: Path, has_context: bool) -> str | None:

@@ -23,13 +23,13 @@ _ONE_HEAP = {"MALLOC_ARENA_MAX": "1", **KEEP_FREED}
 
 def compile_options(chip: Chip) -> dict[str, str]:
     """Provider options for a chip. The compiler's own defaults are 4 MB and level 0."""
-    options = {
+    return {
         "soc_model": str(chip.soc_model),
+        "vtcm_mb": str(chip.vtcm_mb),
         "htp_graph_finalization_optimization_mode": "3",
         "offload_graph_io_quantization": "0",
         "enable_htp_fp16_precision": str(int(chip.fp16)),
     }
-    return options | ({"vtcm_mb": str(chip.vtcm_mb)} if chip.vtcm_mb else {})
 
 
 def _show(line: bytes) -> None:

@@ -62,6 +62,7 @@ class Graph(_Record):
     spill_fill_bytes: NonNegativeInt | None = None
     ddr_tensor_bytes: NonNegativeInt | None = None
     shared_weights_bytes: NonNegativeInt | None = None
+    io_tensor_bytes: NonNegativeInt | None = None
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -82,6 +83,14 @@ class Metadata(_Record):
     @property
     def shares_weights(self) -> bool:
         return any(graph.shared_weights_bytes for graph in self.graphs)
+
+    @property
+    def io_bytes(self) -> int:
+        """The I/O buffers of all graphs, as declared, or else as their tensors add up."""
+        return sum(
+            graph.io_tensor_bytes or sum(t.nbytes for t in (*graph.inputs, *graph.outputs))
+            for graph in self.graphs
+        )
 
 
 def sdk_version(build_id: str) -> str | None:
@@ -137,6 +146,7 @@ def _graph(versioned: Any) -> Graph:
         spill_fill_bytes=blob.get("spillFillBufferSize"),
         ddr_tensor_bytes=blob.get("ddrTensorSize"),
         shared_weights_bytes=blob.get("sharedWeightsSize"),
+        io_tensor_bytes=blob.get("ioTensorSize"),
     )
 
 

@@ -35,6 +35,24 @@ def chip_faults(binaries: Binaries, target: Target) -> list[str]:
     return faults
 
 
+def vtcm_faults(binaries: Binaries, target: Target) -> list[str]:
+    """Name each binary that declares more VTCM than the chip has, which the chip would refuse.
+
+    Older manifests lack the figure for some chips, so the chip table fills in for them.
+    """
+    listed = (chip.vtcm_mb for chip in all_chips() if chip.name == target.name)
+    available = target.vtcm_mb or next(listed, None)
+    faults = []
+    for name, binary in binaries.items():
+        declared = max(graph.vtcm_mb or 0 for graph in binary.graphs)
+        if available and declared > available:
+            faults.append(
+                f"{name} needs {declared} MB of VTCM; {target.name} has {available}, and would"
+                f" not load it. Compile it again for {available} MB."
+            )
+    return faults
+
+
 def option_faults(binaries: Binaries, settings: Mapping[str, Any]) -> list[str]:
     """The compiler falls back to its defaults in silence."""
     return [

@@ -55,6 +55,13 @@ class Plan:
         """GenAI holds one cache for the prompt graphs, and one for the token graphs."""
         return self.binary_bytes + self.shape.cache_bytes(2 * self.contexts[-1] - self.window - 1)
 
+    @property
+    def io_bytes(self) -> float:
+        """The cache and logits that all graphs declare, which is nearly all of their I/O."""
+        caches = 2 * sum(self.shape.cache_bytes(context) for context in self.contexts)
+        logits = 2 * self.shape.decoder.vocab_size * (self.window + 1) * len(self.contexts)
+        return caches + logits
+
 
 class Cost(NamedTuple):
     seconds: float

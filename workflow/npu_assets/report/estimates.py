@@ -12,7 +12,7 @@ from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry, base_of
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.config.settings import Config, Variant, bare_name
-from npu_assets.llm.graphs.split import plan_parts
+from npu_assets.llm.graphs.split import check_binary_count, plan_parts
 from npu_assets.llm.model.architecture import Decoder, read_decoder
 from npu_assets.report import costs
 from npu_assets.report.shape import Shape
@@ -29,6 +29,8 @@ class Estimate:
     bundle_mb: float
     memory_mb: float
     """On the device: weights, programs and cache."""
+    io_buffers_mb: float
+    """Not RAM in use: what QNN counts for all graphs' inputs and outputs when it loads them."""
     build_minutes: float
     """On this host, with validation and without downloads."""
     host_memory_mb: float
@@ -73,9 +75,10 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
     contexts = contexts if "genie" in (entry.runtimes or ["genie"]) else contexts[-1:]
     window = getattr(entry, "prompt_window", _PUBLISHED_WINDOW)
     if isinstance(entry, LocalEntry):
-        plan_parts(
+        groups = plan_parts(
             decoder, entry.precision, contexts[-1], window, entry.layers_per_part, entry.bits
         )
+        check_binary_count(decoder, groups, len(contexts), shared=entry.shares_weights(chip))
         shape = Shape.of(decoder, vars(entry) | {"block_scales": entry.has_block_scales(chip)})
         plan = costs.Plan(shape, contexts, window, entry.shares_weights(chip))
         build = costs.local_build(plan, entry, cores)
@@ -86,6 +89,7 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
         name=variant.name,
         bundle_mb=round(plan.bundle_bytes / 1e6, 1),
         memory_mb=round(plan.memory_bytes / 1e6, 1),
+        io_buffers_mb=round(plan.io_bytes / 1e6, 1),
         build_minutes=round(build.seconds / 60, 1),
         host_memory_mb=round(build.memory_bytes / 1e6),
         disk_mb=round(build.disk_bytes / 1e6),

@@ -125,6 +125,10 @@ def footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
         bars = [Bar(name, values, size(sum(values))) for name, values in amounts.items()]
         series = ("weights and code", "spill-fill", "tensors")
         yield Chart("Memory by part", "As the binaries declare it.", bars, series)
+    if memory.get("io_bytes"):
+        bars = [Bar(p["binary"], [p["io_bytes"]], size(p["io_bytes"])) for p in memory["parts"]]
+        note = "Not RAM in use: QNN places a binary as if all its graphs' buffers were live."
+        yield Chart("I/O buffers by part", note, bars)
     if graphs := metrics_of(checks, "structure", "traffic").get("graphs"):
         longest = max(graph["context"] for graph in graphs)
         bars = [

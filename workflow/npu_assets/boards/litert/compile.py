@@ -45,7 +45,7 @@ def _apply_plugin(environment: Path, model: Path, chip: Chip, target: Path) -> N
             "--soc_manufacturer=Qualcomm",
             f"--soc_model={chip.litert_soc}",
             f"--libs={litert / 'vendors' / 'qualcomm' / 'compiler'}",
-            f"--qualcomm_vtcm_size={chip.vtcm_mb or 0}",
+            f"--qualcomm_vtcm_size={chip.vtcm_mb}",
             "--qualcomm_optimization_level=O3",
             "--err=--",
         ],

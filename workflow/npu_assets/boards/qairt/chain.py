@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import AS_IS, BINARY, check_fp16, read_prepared
+from npu_assets.boards.onnx.versions import opset_of
 from npu_assets.boards.qairt import programs
 from npu_assets.boards.samples import Calibrating
 from npu_assets.config.chips import Chip
@@ -16,6 +18,9 @@ INPUT_LIST = "input_list.txt"
 _GRAPH = "model"  # the converters name a graph after the file that they write
 _DLC, _SOURCE, _WEIGHTS = f"{_GRAPH}.dlc", f"{_GRAPH}.cpp", f"{_GRAPH}.bin"
 _LIBRARY = f"{HOST}/lib{_GRAPH}.so"
+# The first covers convolutions only, and the second MatMul and FullyConnected.
+_PER_CHANNEL = ("--use_per_channel_quantization", "--use_per_row_quantization")
+_NEWEST_OPSET = 22  # that the converter of QAIRT 2.39 takes
 
 
 def write_inputs(*, prepared: Path, precision: str, calibrating: Calibrating, output: Path) -> None:
@@ -48,7 +53,7 @@ def _calibration_flags(inputs: Path, precision: str, per_channel: bool, folder: 
         *("--input_list", f"inputs/{INPUT_LIST}"),
         *("--act_bitwidth", precision.rpartition("a")[2]),
         *("--weights_bitwidth", "8", "--bias_bitwidth", "32"),
-        *(["--use_per_channel_quantization"] if per_channel else []),
+        *(_PER_CHANNEL if per_channel else ()),
     ]
 
 
@@ -79,7 +84,16 @@ def convert(
         if precision == AS_IS:
             flags.append("--float_fallback")  # take the model's own encodings, with no samples
         command = ["qnn-onnx-converter", *flags, "--preserve_io", "layout"]
-    programs.run(sdk, python, command, scratch, result)
+    try:
+        programs.run(sdk, python, command, scratch, result)
+    except BuildError as error:
+        opset = opset_of(onnx.load(prepared / about.model.file, load_external_data=False))
+        if opset <= _NEWEST_OPSET:
+            raise
+        raise BuildError(
+            f"The model has opset {opset}, and an SDK's converter may stop at {_NEWEST_OPSET}."
+            f" Try exporting it with that. {error}"
+        ) from error
 
 
 def quantize(
@@ -112,9 +126,8 @@ def model_library(*, sdk: Path, python: Path | None, converted: Path, output: Pa
 
 
 def htp_settings(chip: Chip) -> dict[str, object]:
-    memory = {"vtcm_mb": chip.vtcm_mb} if chip.vtcm_mb else {}
     return {
-        "graphs": [{"graph_names": [_GRAPH], "O": 3, **memory}],
+        "graphs": [{"graph_names": [_GRAPH], "O": 3, "vtcm_mb": chip.vtcm_mb}],
         "devices": [{"soc_model": chip.soc_model, "dsp_arch": f"v{chip.hexagon}"}],
     }
 

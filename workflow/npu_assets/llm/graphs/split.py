@@ -5,6 +5,7 @@ from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import write_json
+from npu_assets.config.chips import MAX_BINARIES
 from npu_assets.llm.model.architecture import Decoder
 from npu_assets.llm.model.rope import ropes_of
 from npu_assets.llm.model.weights import Weights
@@ -14,12 +15,26 @@ from npu_assets.llm.quantize.widths import check_budget
 # from the host, so that every host builds the same bundle.
 _PART_WEIGHTS = 420_000_000
 _PART_LAYERS = 8
+# A model that this would cut into more groups, as it would a 7B one, gets larger parts: a device
+# loads only so many binaries. At 8 bits such a part is still below the limit for a graph, and takes
+# half of what a process on the NPU can address.
+_MOST_SMALL_GROUPS = 12
+_LARGE_PART_WEIGHTS = 1_650_000_000
 GRAPH_BYTES = 1 << 31
+
+
+def _layers_within(decoder: Decoder, weights: int) -> int:
+    return max(1, min(_PART_LAYERS, weights // decoder.layer_weights))
+
+
+def _needs_large_parts(decoder: Decoder) -> bool:
+    return decoder.layers > _MOST_SMALL_GROUPS * _layers_within(decoder, _PART_WEIGHTS)
 
 
 def group_layers(decoder: Decoder, most: int | None = None) -> list[tuple[int, int]]:
     """The fewest even groups of at most `most` layers, as [start, stop)."""
-    most = most or max(1, min(_PART_LAYERS, _PART_WEIGHTS // decoder.layer_weights))
+    part_weights = _LARGE_PART_WEIGHTS if _needs_large_parts(decoder) else _PART_WEIGHTS
+    most = most or _layers_within(decoder, part_weights)
     count = -(-decoder.layers // most)
     return list(pairwise(decoder.layers * i // count for i in range(count + 1)))
 
@@ -37,6 +52,29 @@ def check_sizes(decoder: Decoder, groups: list[tuple[int, int]], bits: float) ->
             f"{most} layers hold {too_large}. Remove layers_per_part, or set it to"
             f" {(GRAPH_BYTES - 1) // layer} or less."
         )
+
+
+def check_binary_count(
+    decoder: Decoder, groups: list[tuple[int, int]], contexts: int, *, shared: bool
+) -> None:
+    """Refuse, before hours are spent on it, a large model in more binaries than a device loads.
+
+    A small model may be cut so for the emulator's sake. The structure level warns of that.
+    """
+    parts = len(groups) + 2  # with the embedding and the head
+    count = parts if shared else parts * 2 * contexts
+    if count <= MAX_BINARIES or not _needs_large_parts(decoder):
+        return
+    if len(groups) > len(group_layers(decoder)):
+        fix = "Remove layers_per_part, or raise it."
+    elif parts <= MAX_BINARIES:
+        fix = "Share weights, on a chip that can, or list fewer contexts."
+    else:
+        fix = "Use a smaller model."
+    raise BuildError(
+        f"This model would take {count} context binaries, and a device loads at most"
+        f" {MAX_BINARIES}. {fix}"
+    )
 
 
 def plan_parts(
