@@ -6,6 +6,7 @@ prompts travel as data, so no shell ever sees them. It runs on Python 3.8, to re
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import json
 import os
@@ -44,9 +45,20 @@ def _chip_names() -> list[str]:
     return [name.strip() for name in names if name.strip()]
 
 
+def _missing_libraries() -> list[str]:
+    """Name the system's libraries that the wheels need, do not bring, and would not find here."""
+    needed = "msvcp140.dll" if sys.platform == "win32" else "libatomic.so.1"
+    try:
+        ctypes.CDLL(needed)
+    except OSError:
+        return [needed]
+    return []
+
+
 def probe(packages: list[str]) -> dict[str, Any]:
-    """What this machine is, found without loading any native library."""
+    """What this machine is, found without loading any of the runtime's libraries."""
     versions = {}
+    facts: dict[str, Any] = {"platform": sysconfig.get_platform(), "chip": _chip_names()}
     for package in packages:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
@@ -55,8 +67,11 @@ def probe(packages: list[str]) -> dict[str, Any]:
         info = Path(str(wheel.locate_file("onnxruntime_qnn/build_and_package_info.py")))
         with suppress(OSError, IndexError):
             versions["qairt"] = re.findall(r"qnn_version\W+([\d.]+)", info.read_text())[0]
+        skels = (re.fullmatch(r"libQnnHtpV(\d+)Skel\.so", p.name) for p in info.parent.rglob("*"))
+        facts["skels"] = sorted({int(found[1]) for found in skels if found})
+        facts["missing_libraries"] = _missing_libraries()
     versions["python"] = ".".join(map(str, sys.version_info[:3]))
-    return {"platform": sysconfig.get_platform(), "chip": _chip_names(), "versions": versions}
+    return {**facts, "versions": versions}
 
 
 def sha256(path: Path) -> str | None:

@@ -120,6 +120,14 @@ def temperature_c(zones: Path = Path("/sys/class/thermal")) -> float | None:
     return max(readings)[1] if readings else None
 
 
+def _bundle_mode(bundle: Path) -> str:
+    """Return the performance mode that the bundle ships with."""
+    with suppress(OSError, KeyError):
+        manifest = json.loads((bundle / "manifest.json").read_bytes())
+        return str(manifest["settings"]["runtime"]["htp_performance_mode"])
+    return "burst"
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("bundle", type=Path)
@@ -154,7 +162,7 @@ def main(checks: Callable[[Job], Iterable[Check]]) -> int:
             recorded=args.recorded and args.recorded.resolve(),
             settings=json.loads(args.settings.read_bytes()) if args.settings else {},
             emulator=args.emulator,
-            performance_modes=args.performance_mode or ["burst"],
+            performance_modes=args.performance_mode or [_bundle_mode(args.bundle)],
         )
         for check in checks(job):
             save(check)

@@ -10,3 +10,5 @@ default-resources:
 set-resources:
   quantize:
     runtime: 480
+  export:
+    runtime: 1440 # 2 to 3 hours of work, and the wait in AI Hub's queues

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -13,10 +14,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from npu_assets.base.errors import BuildError
 from npu_assets.config.devices import LocalDevice, SshDevice
 from npu_assets.devices import agent
 from support.device_rig import (
     AWKWARD,
+    SSHD,
     altered,
     by_name,
     failures,
@@ -254,6 +257,30 @@ def test_windows_shells_get_a_quoted_python():
     assert agent.remote_command(SshDevice(**device)).startswith(f'"{device["python"]}" -c "')
     powershell = agent.remote_command(SshDevice(**device, shell="PowerShell"))
     assert powershell.startswith(r"& 'C:\Ann''s $(x) & y\python.exe' -c ")
+
+
+def test_a_plain_windows_path_suits_cmd_and_powershell_alike():
+    device = {"transport": "ssh", "host": "h", "python": r"C:\Users\me\npu\python.exe"}
+    guessed = agent.remote_command(SshDevice(**device))
+    assert guessed == agent.remote_command(SshDevice(**device, shell="powershell"))
+    assert guessed.startswith(f'{device["python"]} -c "')
+
+
+def test_a_device_without_python3_is_reached_as_python(tmp_path):
+    if not SSHD:
+        pytest.skip("sshd is not installed (Debian: openssh-server)")
+    far_python(tmp_path / "bin", arm=True)
+    program(tmp_path / "bin/python3", "echo Python was not found >&2; exit 49")
+    with sshd(tmp_path) as given:
+        device = SshDevice(**given | {"python": None})
+        with closing(agent.AgentTransport(device)) as transport:
+            assert transport.probe([]).platform == "linux-aarch64"
+        program(tmp_path / "bin/python", "exit 1")
+        with (
+            closing(agent.AgentTransport(device)) as transport,
+            pytest.raises(BuildError, match="its `python`, and that its login `shell` is sh"),
+        ):
+            transport.probe([])
 
 
 @pytest.mark.opt_in("powershell")

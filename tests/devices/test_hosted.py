@@ -12,8 +12,12 @@ from qai_hub import public_api_pb2 as pb
 from qai_hub.util import session
 from qai_hub.util.dataset_entries_converters import dataset_entries_to_h5, h5_to_dataset_entries
 
+from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
+from npu_assets.config.chips import find_chip
+from npu_assets.config.devices import HubDevice
 from npu_assets.devices.cases import read_recording
+from npu_assets.devices.hosted import HubTransport
 from support import device_rig
 from support.device_rig import AWKWARD, altered, android, by_name, failures
 from support.hub_service import TOKEN, Fault, HubService, id_of
@@ -156,3 +160,13 @@ def test_hub_and_adb_devices_gate_a_build(service, rebuilt, tmp_path):
     assert "Speed on hosted" in (rebuilt / "reports/plain/report.html").read_text()
     written = [p for p in rebuilt.folder.rglob("*") if p.suffix in (".log", ".json", ".html")]
     assert not any(TOKEN in text for text in (output, *(p.read_text() for p in written)))
+
+
+def test_an_input_that_the_client_refuses_is_named_before_any_upload(service, job, tmp_path):
+    case = next(iter(read_recording(job["replay"])))
+    unsigned = case.graph.inputs[0].model_copy(update={"dtype": "uint32"})
+    graph = case.graph.model_copy(update={"inputs": (unsigned,)})
+    transport = HubTransport(HubDevice(**HUB), find_chip("x-elite"), tmp_path)
+    with pytest.raises(BuildError, match=f"no uint32 input, and {unsigned.name} of"):
+        transport._submit(None, case.name, case.binary, graph, case.inputs)
+    assert not service.models

@@ -14,6 +14,8 @@ from npu_assets.config.load import load_config
 from npu_assets.config.runtime import PerformanceMode
 from npu_assets.devices.advice import with_advice
 from npu_assets.devices.readiness import Facts, chips_named, readiness
+from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.recipes.common import Recipe
 from support.projects import TOY
 
 
@@ -154,3 +156,42 @@ def test_the_npus_own_sensor_gives_the_temperature(tmp_path):
         (zone / "type").write_text(kind)
         (zone / "temp").write_text(value)
     assert read(tmp_path) == 55.5
+
+
+@pytest.mark.parametrize(
+    ("facts", "chip", "words"),
+    [
+        ({"skels": [68, 73, 81]}, "x-elite", "It has"),
+        ({"skels": [68, 73, 81]}, "8-elite-gen-6", "no libQnnHtpV85Skel.so"),
+        ({"missing_libraries": ["msvcp140.dll"]}, "x-elite", "Visual C++ Redistributable"),
+        ({"missing_libraries": ["libatomic.so.1"]}, "x-elite", "libatomic1"),
+        ({"platform": "ai-hub", "versions": {"qairt": "2.50"}}, "x-elite", "`qairt_version`"),
+    ],
+)
+def test_what_a_devices_runtime_lacks_is_named(facts, chip, words):
+    facts = Facts(**{"platform": "win-arm64", "versions": {"qairt": "2.51"}} | facts)
+    _, runtime = readiness(facts, Target.of(find_chip(chip)), [], {"qairt": "2.51.0"}, False)
+    assert words in runtime.detail
+    assert (runtime.status == "passed") == (words == "It has")
+
+
+def test_the_probe_finds_the_wheels_skels(tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime_qnn-9.dist-info").mkdir()
+    (tmp_path / "onnxruntime_qnn-9.dist-info/METADATA").write_text("Version: 9\n")
+    (libraries := tmp_path / "onnxruntime_qnn/libs/arm64ec").mkdir(parents=True)
+    for name in ("libQnnHtpV73Skel.so", "libQnnHtpV81Skel.so", "libQnnHtpV85Stub.so"):
+        (libraries / name).touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    facts = Facts(**load_script("device_agent").probe(["onnxruntime-qnn"]))
+    assert (facts.skels, facts.missing_libraries) == ([73, 81], [])
+
+
+@pytest.mark.parametrize(
+    ("chip", "platform"), [("8-elite-gen-6", "linux_aarch64"), ("8-elite", "win_arm64")]
+)
+def test_there_is_no_kit_whose_wheel_lacks_the_skel(chip, platform):
+    entry = {"source": "onnx", "checkpoint": "owner/net", "path": "m.onnx", "chip": chip}
+    config = load_config(overrides={"models": {"m": entry}})
+    recipe = Recipe(config.variants["m"], Pinboard(config, recording=False))
+    with pytest.raises(BuildError, match=f"no Skel for {chip}"):
+        recipe.kit(platform)

@@ -12,6 +12,7 @@ GOOD = Host("x86_64", (2, 39), (3, 12), False, 16 * 10**9, 10**11, "ext4", True,
     [
         ({"glibc": (2, 31)}, "problem", "needs 2.35"),
         ({"glibc": None}, "problem", "needs 2.35"),
+        ({"has_libatomic": False}, "problem", "install libatomic1"),
         ({"python": (3, 14)}, "problem", "Use 3.11"),
         ({"machine": "aarch64"}, "warning", "Not known"),
         ({"machine": "riscv64"}, "problem", "no compiler"),

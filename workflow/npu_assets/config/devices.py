@@ -70,7 +70,7 @@ class SshDevice(ConnectedDevice):
     ssh_config: UserPath | None = None
     """A file to read in place of ~/.ssh/config."""
     shell: Annotated[Literal["sh", "cmd", "powershell"], AnyCase] | None = None
-    """The device's login shell. The default is cmd if `python` is a Windows path, else sh."""
+    """The login shell, which says how to quote `python`. Default: cmd for a Windows path, or sh."""
     container: Word | None = None
     """A running container on the device to work in."""
     container_engine: Annotated[Literal["docker", "podman"], AnyCase] = "docker"

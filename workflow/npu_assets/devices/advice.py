@@ -4,13 +4,14 @@ import re
 
 _ADVICE = {
     1002: "the NPU is out of memory. Close other programs that use it, or build with a shorter"
-    " context_length, fewer bits or a smaller model.",
+    " context_length, fewer bits or a smaller model. With several contexts, set"
+    " runtime.htp_reused_io_limit_mb.",
     1008: "the NPU could not be set up. Check that `chip` is this device's chip, that its NPU"
     " driver is current, and that ADSP_LIBRARY_PATH holds the runtime's own Skel libraries.",
     5000: "the runtime is older than the compiler, or the binaries are for another chip. Upgrade"
     " the device's QAIRT or onnxruntime-qnn to the versions in manifest.json.",
-    5005: "the binaries do not suit this NPU, most likely because they are for another chip. Set"
-    " `chip` to the device's own, and build again.",
+    5005: "the binaries do not suit this NPU, most likely because they are for another chip or"
+    " declare more VTCM than it has. Set `chip` to the device's own, and build again.",
     30010: "the runtime cannot use this binary. Compile for the device's chip with a QAIRT no"
     " newer than the device's, and take all QNN libraries from one release.",
 }

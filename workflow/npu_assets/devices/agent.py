@@ -28,6 +28,7 @@ _BOOTSTRAP = "import sys;exec(eval(sys.stdin.buffer.readline()))"
 _MARK = b"npu-assets-agent:"
 _CHUNK = 1 << 20
 _GRACE_SECONDS = 3
+_SSH_FAILED = 255  # any other status is the far shell's
 
 
 def remote_command(device: SshDevice) -> str:
@@ -38,6 +39,8 @@ def remote_command(device: SshDevice) -> str:
     words = [*inside, python]
     if shell == "sh":
         start = re.sub(r"^'~/", "~/'", shlex.join(words))
+    elif all(re.fullmatch(r"[\w:\\.-]+", word, re.ASCII) for word in words):
+        start = " ".join(words)  # cmd and PowerShell read it alike, so `shell` need not be known
     elif shell == "cmd":
         start = " ".join(f'"{word}"' for word in words)
     else:  # PowerShell also takes typographic quotes for '
@@ -95,7 +98,8 @@ class AgentTransport(Transport):
         fix = "Check its `python`."
         if isinstance(self._device, SshDevice):
             fix = (
-                f"Check that `ssh {self._device.host}` logs in with no question, and its `python`."
+                f"Check that `ssh {self._device.host}` logs in with no question, its `python`, and"
+                f" that its login `shell` is {self._device.login_shell}."
             )
         return BuildError(f"Cannot reach the device: it {how}. {fix}{said}")
 
@@ -150,7 +154,24 @@ class AgentTransport(Transport):
                 )
 
     def probe(self, packages: Sequence[str]) -> Facts:
-        return Facts.model_validate(self._ask("probing", {"do": "probe", "packages": packages}))
+        request = {"do": "probe", "packages": packages}
+        try:
+            reply = self._ask("probing", request)
+        except BuildError:
+            if not self._lacks_python3():
+                raise
+            self._stop()
+            self._device = self._device.model_copy(update={"python": "python"})
+            reply = self._ask("probing", request)
+        return Facts.model_validate(reply)
+
+    def _lacks_python3(self) -> bool:
+        """Whether the login worked and our guess `python3` did not, as on Windows."""
+        device = self._device
+        if not isinstance(device, SshDevice) or device.python or device.login_shell != "sh":
+            return False
+        status = self._process.poll() if self._process else None
+        return not self._answered and status not in (None, _SSH_FAILED)
 
     def _send(self, job: Job) -> None:
         state = self._ask("comparing files", {"do": "compare", "files": job.hashes})
@@ -180,7 +201,7 @@ class AgentTransport(Transport):
             if run.status is None:
                 return  # a device that hung once is not given the time again
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         if process := self._process:
             assert process.stdin and process.stdout
             process.stdin.close()
@@ -189,4 +210,8 @@ class AgentTransport(Transport):
                 process.wait(_GRACE_SECONDS)
             process.kill()
             process.wait()
+        self._process, self._received = None, b""
+
+    def close(self) -> None:
+        self._stop()
         self._errors.close()

@@ -26,6 +26,7 @@ from npu_assets.hub.journal import JOURNALS, Journal
 from npu_assets.qnn.metadata import Graph, Tensor
 
 _LONGEST_PAUSE_SECONDS = 15
+_REFUSED_TYPES = ("uint32", "uint64")
 
 
 def _stored(tensor: Tensor, values: NDArray[Any]) -> NDArray[Any]:
@@ -88,6 +89,12 @@ class HubTransport(Transport):
         return self._models[digest]
 
     def _submit(self, job: Job, name: str, binary: str, graph: Graph, inputs: Tensors) -> Any:
+        for tensor in graph.inputs:
+            if tensor.dtype in _REFUSED_TYPES:
+                raise BuildError(
+                    f"AI Hub takes no {tensor.dtype} input, and {tensor.name} of {name} is one."
+                    " Give the model an int32 input, or list another kind of device."
+                )
         options = f"--qnn_options context_enable_graphs={graph.name}"
         needed = release_of(job.manifest.runtime.get("qairt", "0"))[:2]
         if fit := [version for version in self._offered if release_of(version)[:2] >= needed]:

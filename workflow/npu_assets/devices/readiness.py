@@ -16,6 +16,10 @@ OLDEST_PYTHON = "3.11"
 HOSTED = "ai-hub"
 
 _SPARE_BYTES = 20e6
+_PACKAGE_OF = {
+    "libatomic.so.1": "the system's libatomic1 package",
+    "msvcp140.dll": "Microsoft's Visual C++ Redistributable",
+}
 # Windows gives marketing names, in which only the model number is dependable.
 _LAPTOPS = {r"\bX2[EP]-?\d": "x2-elite", r"\bX1P-?\d": "x-plus", r"\bX1E?-?\d": "x-elite"}
 
@@ -26,6 +30,9 @@ class Facts(BaseModel):
     chip: list[str] = Field(default_factory=list)
     """Every name that the system gives its chip or board."""
     versions: dict[str, str] = Field(default_factory=dict)
+    skels: list[int] = Field(default_factory=list)
+    """The Hexagon versions that its onnxruntime-qnn has a Skel for. The x86 wheel has none."""
+    missing_libraries: list[str] = Field(default_factory=list)
 
 
 def chips_named(names: Sequence[str]) -> list[Chip]:
@@ -62,7 +69,20 @@ def _chip_check(facts: Facts, target: Target) -> Check:
     return judged("chip", LEVEL, [] if fits else [fault], f"It has the NPU of {target.name}.")
 
 
-def _runtime_check(facts: Facts, packages: Sequence[str], oldest: Mapping[str, str]) -> Check:
+def _library_faults(facts: Facts, target: Target) -> Iterator[str]:
+    for library in facts.missing_libraries:
+        yield f"The device lacks {library}. Install {_PACKAGE_OF.get(library, 'it')} there."
+    if facts.skels and target.hexagon not in facts.skels:
+        yield (
+            f"Its onnxruntime-qnn has no libQnnHtpV{target.hexagon}Skel.so, which {target.name}"
+            " needs. Copy that and its stub into the package's folder, from a QAIRT SDK of the"
+            " same release."
+        )
+
+
+def _runtime_check(
+    facts: Facts, target: Target, packages: Sequence[str], oldest: Mapping[str, str]
+) -> Check:
     oldest = {"python": OLDEST_PYTHON, **oldest}
     faults = [f"The device lacks {name}." for name in packages if name not in facts.versions]
     faults += [
@@ -72,8 +92,11 @@ def _runtime_check(facts: Facts, packages: Sequence[str], oldest: Mapping[str, s
     ]
     if faults and "python" in facts.versions:
         faults = [" ".join(faults), "Install envs/device-*.txt there, or set its `python`."]
+    elif faults and facts.platform == HOSTED:
+        faults.append("AI Hub offers no newer one. Build with its release as `qairt_version`.")
     elif faults:
         faults.append("Use a newer QAIRT there, or binaries from an older one.")
+    faults += _library_faults(facts, target)
     listed = ", ".join(f"{name} {version}" for name, version in facts.versions.items())
     if not (faults or listed):
         return not_run("runtime", LEVEL, "The device does not say which runtime it has.")
@@ -97,7 +120,7 @@ def readiness(
     chip = _chip_check(facts, target)
     if not (emulator and chip.status == "not_run"):
         yield chip
-    yield _runtime_check(facts, packages, oldest)
+    yield _runtime_check(facts, target, packages, oldest)
 
 
 def require_space(needed: int, free: int, folder: str) -> None:

@@ -1,5 +1,6 @@
 """Whether this host can build, and what to do where it cannot."""
 
+import ctypes
 import os
 import platform
 import shutil
@@ -41,6 +42,15 @@ class Host:
     hard_links: bool | None
     """`None` where the folder cannot be written at all."""
     crlf_files: tuple[str, ...]
+    has_libatomic: bool = True
+
+
+def _can_load(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
 
 
 def _has_hard_links(folder: Path) -> bool | None:
@@ -76,6 +86,7 @@ def observe(folder: Path) -> Host:
         file_system=host.file_system(folder),
         hard_links=_has_hard_links(folder),
         crlf_files=crlf_files(ROOT),
+        has_libatomic=_can_load("libatomic.so.1"),
     )
 
 
@@ -103,6 +114,11 @@ def _platform(found: Host) -> Iterator[Finding]:
         has = _dotted(found.glibc) if found.glibc else "none"
         needs = f"Qualcomm's compiler needs {_dotted(_OLDEST_GLIBC)}"
         yield Finding("problem", "glibc", f"{has}. {needs}: use Ubuntu 22.04, Debian 12 or later.")
+    if found.has_libatomic:
+        yield Finding("ok", "libatomic", "installed")
+    else:
+        fix = "Install it: `sudo apt-get install libatomic1`."
+        yield Finding("problem", "libatomic", f"QNN needs libatomic.so.1, which is missing. {fix}")
     if (3, 11) <= found.python < (3, 14):
         yield Finding("ok", "python", _dotted(found.python))
     else:

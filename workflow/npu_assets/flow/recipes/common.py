@@ -12,6 +12,7 @@ from npu_assets.base.files import digest
 from npu_assets.base.resources import ROOT
 from npu_assets.bundle.manifest import RUNTIMES, tool_versions
 from npu_assets.config import devices
+from npu_assets.config.chips import WHEEL_SKELS
 from npu_assets.config.entry import Entry
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.config.settings import Variant
@@ -166,6 +167,13 @@ class Recipe:
         if platform not in self.kit_locks:
             known = ", ".join(f"kits/{self.name}-{name}" for name in self.kit_locks)
             raise BuildError(f"{self.name} has no kit for {platform}. It has {known}.")
+        has_skel = self.chip.hexagon in WHEEL_SKELS[platform]
+        if "onnxruntime-qnn" in self.packages and not has_skel:
+            raise self.refusal(
+                f"the {platform} wheel of onnxruntime-qnn has no Skel for {self.chip.name}"
+                f" (Hexagon v{self.chip.hexagon}), so its kit could not run. Check the platform, or"
+                " validate on an `adb` or `hub` device."
+            )
         carried = [d for d in self.config.devices.values() if isinstance(d, devices.KitDevice)]
         versions = {device.python_version for device in carried} or {None}
         return self.but(
