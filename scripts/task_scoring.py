@@ -1,5 +1,6 @@
 """Scoring a user's tasks. The host and the device share this, so both judge alike."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from device_support import Check, judged
 from numpy.typing import NDArray
 
 Case = Mapping[str, Any]
-"""`line`, `prompt` and `tokens`; `max_tokens` with `contains` or `equals`, or else `choices`,
+"""`line`, `prompt`, `digest` and `tokens`; `max_tokens` with `contains` or `equals`, or `choices`,
 `choice_tokens` and `answer`; and `float`, the float model's answer, where there is one."""
 Rows = Callable[[Sequence[int], Sequence[int]], NDArray[np.float32]]
 """The logits after a prompt, and after each of some more tokens."""
@@ -71,6 +72,9 @@ def scored(cases: Sequence[Case], answers: Sequence[str], max_drop: float | None
     """Only a loss against the float model can fail."""
     rows, count = [_row(*pair) for pair in zip(cases, answers, strict=True)], len(cases)
     metrics: dict[str, Any] = {"count": count, "max_task_drop": max_drop}
+    if all("digest" in case for case in cases):
+        digests = " ".join(sorted(case["digest"] for case in cases))
+        metrics["tasks_sha256"] = hashlib.sha256(digests.encode()).hexdigest()
     right, told = {}, {}
     for side in (side for side in ("float", "quantized") if side in rows[0]):
         right[side] = sum(row[f"{side}_right"] for row in rows)

@@ -1,5 +1,7 @@
+import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -23,11 +25,29 @@ def with_answers(name, *answers):
     files.write_json(path, report | {"checks": [*report["checks"], check]})
 
 
+def with_metrics(name, level, check_name, **metrics):
+    """Set metrics of a stored report's check, and drop those that are None."""
+    report = files.read_json(path := Path("reports", name, "validation.json"))
+    (check,) = (c for c in report["checks"] if (c["level"], c["name"]) == (level, check_name))
+    check["metrics"] = {k: v for k, v in (check["metrics"] | metrics).items() if v is not None}
+    files.write_json(path, report)
+
+
+def compared(capsys, *names):
+    """What the command prints, its page and its JSON."""
+    assert main(["compare", *names]) == 0
+    text = capsys.readouterr().out
+    assert main(["compare", *names, "--json"]) == 0
+    return text, Path("reports/compare.html").read_text(), json.loads(capsys.readouterr().out)
+
+
 @pytest.fixture
 def here(built, tmp_path, monkeypatch):
     for folder in ("assets", "reports", "config"):
         shutil.copytree(built / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
+    for name in ("toy", "plain"):
+        with_metrics(name, "twin", "quality", text_sha256="a")
     return tmp_path
 
 
@@ -63,9 +83,41 @@ def test_what_is_not_built_is_named(here, capsys, name, words):
 def test_scores_of_other_tasks_are_marked(here, capsys):
     with_answers(here / "reports/toy", "yes", "yes")
     with_answers(here / "reports/plain", "yes")
-    assert main(["compare", "toy", "plain"]) == 0
-    for text in (capsys.readouterr().out, (here / "reports/compare.html").read_text()):
-        assert "do not compare" in text
+    text, page, builds = compared(capsys, "toy", "plain")
+    assert "do not compare" in text and "do not compare" in page
+    assert "100%" not in text and "Task score against size" not in page
+    assert [build["task_score"] for build in builds] == [None, None]
+
+
+def test_tasks_that_differ_only_before_their_last_message_do_not_compare(here, capsys):
+    for name in ("toy", "plain"):
+        with_answers(here / "reports" / name, "yes")
+        with_metrics(name, "twin", "tasks", tasks_sha256=name)
+    assert "the same `validation.tasks`" in compared(capsys, "toy", "plain")[0]
+
+
+@pytest.mark.parametrize("digests", [("a", "b"), ("a", None), (None, None)])
+def test_kl_on_other_or_unknown_text_is_shown_nowhere(here, capsys, digests):
+    for name, digest in zip(("toy", "plain"), digests, strict=True):
+        with_metrics(name, "twin", "quality", kl=0.0961, text_sha256=digest)
+    text, page, builds = compared(capsys, "toy", "plain")
+    assert re.search("KL from float +not comparable +not comparable", text)
+    assert "0.0961" not in text + page and 'id="plots"' not in page
+    assert [(build["kl"], build["top1"]) for build in builds] == [(None, None)] * 2
+    for told in (text, page, builds[0]["not_compared"]["kl"]):
+        assert "the same `validation.text`" in told
+    assert ("earlier release" in text) == (None in digests)
+    assert "0.0961" in compared(capsys, "plain")[0]
+
+
+def test_builds_that_share_their_samples_still_compare_beside_one_that_does_not(here, capsys):
+    shutil.copytree(here / "reports/plain", here / "reports/odd")
+    for name, digest, sqnr in (("odd", "b", 46), ("toy", "a", 31), ("plain", "a", 32)):
+        with_metrics(name, "emulator", "agreement", sqnr_db={"y": sqnr}, samples_sha256=digest)
+    text, _, builds = compared(capsys, "odd", "toy", "plain")
+    assert re.search(r"Signal to noise, dB +not comparable +31.0 +32.0", text)
+    assert "of odd were not measured on the same samples as those of toy, plain" in text
+    assert [list(build["not_compared"]) for build in builds] == [["sqnr_db"], [], []]
 
 
 @pytest.mark.parametrize("page", ["assets/toy", "reports/", "."])

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from npu_assets.base import files
+from npu_assets.base.scripts import load_script
 from npu_assets.report import figures
 from npu_assets.report.page import write_page
 from support.device_rig import AWKWARD, altered
@@ -44,8 +45,9 @@ def device_check(name, status="passed", **metrics):
 def draw(built, tmp_path):
     """`draw(verdict, *more checks)`: the page of assets/plain, had those checks run too."""
 
-    def page(verdict, *checks, bundle=built / "assets/plain", emulators=()):
+    def page(verdict, *checks, bundle=built / "assets/plain", emulators=(), without=None):
         report = built.report("plain")
+        report["checks"] = [check for check in report["checks"] if check["name"] != without]
         report |= {"verdict": verdict, "checks": [*report["checks"], *checks]}
         files.write_json(tmp_path / "validation.json", report)
         write_page(
@@ -84,6 +86,39 @@ def test_an_emulator_never_lights_the_device_rung(draw):
     emulated = draw("emulated", device_check("replay"), emulators=["laptop"])
     assert rungs(emulated) == [*["passed"] * 3, "not_run"]
     assert rungs(draw("failed", device_check("load"), device_check("x", "failed")))[3] == "failed"
+
+
+def task_check(right, float_right, count=20):
+    """The twin's check of `count` tasks, of which it gets the first `right` right."""
+    cases = [
+        {"line": n, "prompt": f"Question {n}?", "contains": "yes"}
+        | {"float": "yes" if n < float_right else "no"}
+        for n in range(count)
+    ]
+    answers = ["yes" if n < right else f"{MARKUP} {n}." for n in range(count)]
+    found = load_script("task_scoring").scored(cases, answers, None)
+    return found | {"level": "twin", "evidence": None}
+
+
+@pytest.mark.parametrize(
+    ("right", "float_right", "is_poor"),
+    [(3, 3, True), (15, 15, True), (18, 20, True), (16, 16, False), (19, 20, False)],
+)
+def test_a_poor_task_score_leads_the_page_with_its_wrong_answers(draw, right, float_right, is_poor):
+    html = draw("emulated", task_check(right, float_right)).read_text()
+    top = Page(html[: html.index('<ol class="ladder">')]).text
+    assert (f"Poor task score: {right} of 20 right" in top) == is_poor
+    shown = [n for n in range(20) if f"{MARKUP} {n}." in top]
+    assert shown == (list(range(right, 20)) if is_poor else [])
+
+
+def test_each_kind_of_text_has_a_row(draw):
+    row = {"positions": 200, "kl": 0.008, "max_kl": 0.02, "clipped": 0}
+    kinds = {"Japanese": row, "a repeat": row | {"kl": 0.15, "clipped": 1234}}
+    check = {"name": "text_kinds", "level": "twin", "status": "failed", "detail": ""}
+    page = draw("failed", check | {"metrics": {"kinds": kinds}}, without="text_kinds")
+    cells = " ".join(Page(page.read_text().replace("<td>", " <td>")).text.split())
+    assert "Japanese 200 0.0080 0.0200 0 a repeat 200 0.150 0.0200 1,234 ✕ over" in cells
 
 
 def test_speeds_are_drawn_to_scale(draw):

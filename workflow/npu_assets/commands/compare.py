@@ -34,23 +34,24 @@ def _bundles(typed: str, configfiles: list[Path]) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     from npu_assets.report.comparison import (
         differing,
+        keep_comparable,
+        list_caveats,
         read_build,
         table,
-        unlike_tasks,
         write_comparison,
     )
 
     if args.page.is_dir() or not args.page.name:
         raise BuildError(f"{args.page} is a folder. Name a file, as {args.page / 'compare.html'}.")
     names = dict.fromkeys(name for typed in args.names for name in _bundles(typed, args.configfile))
-    builds = [read_build(name) for name in names]
+    builds = keep_comparable([read_build(name) for name in names])
     with replacing(args.page) as draft:
         write_comparison(builds, draft)
     if args.json:
         print(json.dumps([asdict(build) for build in builds], indent=2))
         return 0
     print(aligned([["", *names], *table(builds)]))
-    if caveat := unlike_tasks(builds):
+    for caveat in list_caveats(builds):
         print(f"\n{caveat}")
     for row, answers in (tasks := differing(builds))[:_MOST_SHOWN]:
         print(f"\nLine {row['line']}: {row['prompt'][:200]!r} expects {row['expected']!r}")

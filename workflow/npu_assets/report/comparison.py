@@ -1,7 +1,10 @@
 """Built entries side by side, from their reports and manifests."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from npu_assets.bundle.headline import metrics_of, task_checks
 from npu_assets.bundle.manifest import MANIFEST, read_manifest
 from npu_assets.bundle.results import read_report
 from npu_assets.report import figures
+from npu_assets.report.comparability import MEASURES, explain, find_outsiders
 from npu_assets.report.html import write_html
 
 _MARGIN = 0.08  # of the plot's span, around its points
@@ -41,6 +45,20 @@ class Build:
     estimated_tokens_per_s: float | None = None
     """For Qualcomm's runtime, at the longest context."""
     tasks: list[dict[str, Any]] = field(default_factory=list)
+    text_sha256: str | None = None
+    samples_sha256: str | None = None
+    tasks_sha256: str | None = None
+    """These three identify the data behind `kl`, `sqnr_db` and `task_score`."""
+    not_compared: dict[str, str] = field(default_factory=dict)
+    """For each figure that is left out for having been measured on other data: why, and the fix."""
+
+
+def _tasks_digest(tasks: Mapping[str, Any]) -> str | None:
+    """Reports of earlier releases have no digest, but list each question and what it expects."""
+    if digest := tasks.get("tasks_sha256"):
+        return str(digest)
+    asked = sorted((row["prompt"], row["expected"]) for row in tasks.get("cases", ()))
+    return hashlib.sha256(json.dumps(asked).encode()).hexdigest() if asked else None
 
 
 def read_build(name: str) -> Build:
@@ -59,17 +77,41 @@ def read_build(name: str) -> Build:
     build.bits = metrics_of(checks, "structure", "traffic").get("bits_per_weight")
     quality = metrics_of(checks, "twin", "quality")
     build.kl, build.top1 = quality.get("kl"), quality.get("top1")
-    ratios = metrics_of(checks, "emulator", "agreement").get("sqnr_db", {}).values()
+    build.text_sha256 = quality.get("text_sha256")
+    agreement = metrics_of(checks, "emulator", "agreement")
+    build.samples_sha256 = agreement.get("samples_sha256")
+    ratios = agreement.get("sqnr_db", {}).values()
     build.sqnr_db = min((db for db in ratios if db is not None), default=None)
     tasks = next((check.metrics for check in task_checks(checks)), {})
     build.task_score, build.float_task_score = tasks.get("quantized"), tasks.get("float")
     build.task_interval, build.task_count = tasks.get("quantized_interval"), tasks.get("count")
-    build.tasks = tasks.get("cases", [])
+    build.tasks, build.tasks_sha256 = tasks.get("cases", []), _tasks_digest(tasks)
     rates = (row.get("tokens_per_s") for *_, rows in figures.speeds(checks) for row in rows)
     build.tokens_per_s = max(filter(None, rates), default=None)
     estimated = {row["context"]: row["tokens_per_s"] for row in report.estimated_speed}
     build.estimated_tokens_per_s = estimated.get(build.context)
     return build
+
+
+def keep_comparable(builds: Sequence[Build]) -> list[Build]:
+    """Return the builds without those figures that were not measured on the same data."""
+    kept = {build.name: build for build in builds}
+    for measure in MEASURES:
+        measured = [build for build in builds if getattr(build, measure.figures[0]) is not None]
+        digests = {build.name: getattr(build, measure.digest) for build in measured}
+        outsiders = find_outsiders(digests)
+        for name in outsiders:
+            reasons = dict.fromkeys(measure.figures, explain(measure, digests, outsiders))
+            blanks: dict[str, Any] = dict.fromkeys(measure.figures)
+            kept[name] = replace(
+                kept[name], **blanks, not_compared=kept[name].not_compared | reasons
+            )
+    return list(kept.values())
+
+
+def list_caveats(builds: Sequence[Build]) -> list[str]:
+    """Return each reason why figures are left out, once."""
+    return list(dict.fromkeys(why for build in builds for why in build.not_compared.values()))
 
 
 _ROWS = {
@@ -92,29 +134,30 @@ _ROWS = {
 }
 
 
+def _cell(build: Build, key: str, form: str) -> str:
+    if key in build.not_compared:
+        return "not comparable"
+    value = getattr(build, key)
+    return "-" if value is None else form.format(value)
+
+
 def table(builds: Sequence[Build]) -> Iterator[list[str]]:
     """A row for each measure that any of them has, and one for speed in any case."""
     for title, (key, form) in _ROWS.items():
-        values = [getattr(build, key) for build in builds]
-        if any(value is not None for value in values) or key == "tokens_per_s":
-            yield [title, *("-" if value is None else form.format(value) for value in values)]
-
-
-def _question(row: dict[str, Any]) -> object:
-    return row["line"], row["prompt"], row["expected"]
-
-
-def unlike_tasks(builds: Sequence[Build]) -> str:
-    asked = {frozenset(map(_question, build.tasks)) for build in builds if build.tasks}
-    return "These were asked different tasks, so their scores do not compare." * (len(asked) > 1)
+        cells = [_cell(build, key, form) for build in builds]
+        if any(cell != "-" for cell in cells) or key == "tokens_per_s":
+            yield [title, *cells]
 
 
 def differing(builds: Sequence[Build]) -> list[tuple[dict[str, Any], list[tuple[str, str, bool]]]]:
     """Each task that they answer differently, with who said what. First those judged unalike."""
     asked: dict[object, list[tuple[str, dict[str, Any]]]] = {}
     for build in builds:
+        repeats: Counter[object] = Counter()
         for row in build.tasks:
-            asked.setdefault(_question(row), []).append((build.name, row))
+            question = row["prompt"], row["expected"]
+            repeats[question] += 1
+            asked.setdefault((question, repeats[question]), []).append((build.name, row))
     found = [
         (rows[0][1], [(name, row["quantized"], row["quantized_right"]) for name, row in rows])
         for rows in asked.values()
@@ -155,6 +198,6 @@ def write_comparison(builds: Sequence[Build], output: Path) -> None:
         template,
         builds=builds,
         differing=differing(builds),
-        caveat=unlike_tasks(builds),
+        caveats=list_caveats(builds),
         **content,
     )

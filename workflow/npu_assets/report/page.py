@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from npu_assets.base import files
-from npu_assets.bundle.headline import MEANING, findings, meaning, task_checks
+from npu_assets.bundle.headline import MEANING, findings, meaning, metrics_of, task_checks
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.ownership import replacing
 from npu_assets.bundle.results import Check, Report, read_report, verdict_of
 from npu_assets.report import figures
 from npu_assets.report.html import write_html
+from npu_assets.report.task_scores import find_poor_score
 from npu_assets.runtimes.titles import TITLES, runtime_of
 
 _LEVELS = {
@@ -145,6 +146,7 @@ def _provenance(manifest: Manifest) -> dict[str, list[tuple[str, str]]]:
 
 def _write(output: Path, name: str, report: Report, **content: Any) -> None:
     said = {"meaning": meaning(report), "findings": findings(report)}
+    content["poor_score"] = find_poor_score(report.checks)
     template = Path(__file__).with_name("page.html.j2")
     write_html(output, template, name=name, report=report, **said, **content)
 
@@ -179,6 +181,7 @@ def write_page(
         speeds=list(figures.speeds(checks)),
         speed_columns=figures.SPEED_COLUMNS,
         tasks=task_checks(checks),
+        text_kinds=metrics_of(checks, "twin", "text_kinds").get("kinds", {}),
         footprint=list(figures.footprint(manifest, checks)),
         layer_error=figures.layer_error(measured),
         agreement=[*figures.operator_error(checks), *figures.agreement(checks)],

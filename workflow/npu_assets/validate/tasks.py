@@ -41,6 +41,7 @@ def _posed(tokenizer: Tokenizer, place: str, task: Task, context: int | None) ->
         return whole[len(tokens) :] if is_apart else tokenizer.encode(spaced)
 
     case: Case = {"line": int(place.rpartition(":")[2]), "prompt": task.chat[-1]["content"] or ""}
+    case["digest"] = files.digest([task.model_dump(exclude={"prompt", "messages"}), task.chat])
     case |= task.model_dump(include={"contains", "equals", "choices"}, exclude_none=True)
     if task.choices:
         case |= {"answer": task.answer, "choice_tokens": list(map(continued, task.choices))}
