@@ -111,7 +111,7 @@ def test_a_delegate_gets_its_options_and_fails_if_it_is_idle_or_absent(boards, l
     assert result.stdout.count("The delegate took no operator") == 3
     assert f"failed  gpu: GPU delegate: {tmp_path}/absent.so does not load" in result.stdout
     assert (tmp_path / "log").read_text().splitlines() == [
-        "log_level=1;backend_type=htp;htp_performance_mode=2;",
+        "log_level=1;backend_type=htp;htp_performance_mode=1;",  # sustained, on a Linux chip
         "log_level=1;backend_type=gpu;",
         "log_level=1;backend_type=dsp;",
     ]
