@@ -108,7 +108,7 @@ def test_the_provider_knows_every_option_that_we_write():
 
 def test_chat_takes_several_turns_with_released_stages_and_device_only_settings(configured):
     bundle = configured(**EVERYTHING | {"log_level": None})
-    turns = ("--prompt", "a", "--prompt", "b")
+    turns = ("--prompt", "a", "--prompt", "b\udcff")  # and a byte that is no UTF-8
     assert Project(bundle.parent).cli("chat", bundle, *turns, "--max-tokens", 2).strip()
 
 

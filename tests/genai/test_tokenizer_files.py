@@ -111,6 +111,12 @@ def test_a_token_of_any_file_is_one_id_in_every_runtime(write, tmp_path, changes
     assert in_genie.encode("<new>").ids == tokenizer.encode_in_genai("<new>") == [384]
 
 
+def test_an_earlier_bundle_keeps_the_tokens_that_only_its_config_lists(write, tmp_path):
+    write(tokenizer_config={"added_tokens_decoder": {"384": {"content": "<new>"}}})
+    shutil.copyfile(tmp_path / "tokenizer.json", tmp_path / "out/tokenizer.json")
+    assert Tokenizer(tmp_path / "out").encode("<new>") == [384]
+
+
 def test_a_token_that_the_model_has_no_row_for_is_refused_only_if_chats_hold_it(write, tmp_path):
     settings = {"additional_special_tokens": ["<new>"]}
     write(config={"vocab_size": 384}, tokenizer_config=settings)

@@ -146,6 +146,13 @@ def test_the_model_files_nearest_to_the_binaries_are_taken():
     assert files.read_json(Path("out/generation_config.json")) == {"eos_token_id": [4, 5]}
 
 
+def test_a_delivered_template_for_tools_keeps_its_folder():
+    name = "additional_chat_templates/tool_use.jinja"
+    source = as_zip({**OWN, "x/a.bin": ONE, f"x/{name}": b"tools"})
+    model_files(source=source, member="", output=Path("out"))
+    assert Path("out", name).read_bytes() == b"tools"
+
+
 def planned(ask=Project.plan, **settings):
     project = Project(Path.cwd())
     project.configure({"m": {"source": "binaries", "path": "given", "chip": "x-elite", **settings}})

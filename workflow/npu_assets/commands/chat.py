@@ -14,10 +14,18 @@ from npu_assets.config.entry import RuntimeName
 from npu_assets.runtimes.titles import TITLES
 
 
+def _decode_argument(argument: str) -> str:
+    """Bytes that are no UTF-8 become replacement characters, as they do in typed lines."""
+    return os.fsencode(argument).decode(errors="replace")
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, help="such as twins/NAME or assets/NAME")
     parser.add_argument(
-        "--prompt", action="append", help="answer this and leave; repeat it for further turns"
+        "--prompt",
+        action="append",
+        type=_decode_argument,
+        help="answer this and leave; repeat it for further turns",
     )
     parser.add_argument(
         "--runtime",
@@ -25,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=get_args(RuntimeName),
         help="by default, GenAI if it can",
     )
-    parser.add_argument("--system", help="a system message")
+    parser.add_argument("--system", type=_decode_argument, help="a system message")
     parser.add_argument("--max-tokens", type=int, default=256, help="the longest reply")
 
 

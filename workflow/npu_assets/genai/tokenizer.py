@@ -53,7 +53,14 @@ class Tokenizer:
     @cached_property
     def own(self) -> tokenizers.Tokenizer:
         """The same files as `transformers` reads them."""
-        return own_tokenizer(self.folder)
+        tokenizer = own_tokenizer(self.folder)
+        # A bundle of an earlier release can have tokens that only tokenizer_config.json lists.
+        listed = self.settings.get("added_tokens_decoder") or {}
+        contents = (listed[number]["content"] for number in sorted(listed, key=int))
+        tokenizer.add_special_tokens(
+            [text for text in contents if tokenizer.token_to_id(text) is None]
+        )
+        return tokenizer
 
     @cached_property
     def opening(self) -> list[int]:

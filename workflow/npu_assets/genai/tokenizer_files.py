@@ -101,7 +101,7 @@ def _write_tokenizer(
     content, tokens = json.loads(source.tokenizer.to_str()), special_tokens(source.settings)
     _show_tags(content["added_tokens"], ids.eos, template, tokens)
     merges = content["model"].get("merges", [])
-    if not any(" " in piece for pair in merges for piece in pair):  # older readers take no pairs
+    if " " not in "".join(map("".join, merges)):  # older readers take no pairs
         merges[:] = map(" ".join, merges)
     special = {token["content"] for token in content["added_tokens"] if token["special"]}
     listed = map(content_of, source.settings["additional_special_tokens"])
