@@ -72,6 +72,7 @@ rule check_twin:
     input:
         twin=need(rules.twin),
         graphs=need(rules.write_graphs),
+        quantized=need(rules.quantize),
         checkpoint=need(checkpoint_of),
         calibration=need(rules.calibration_tokens),
     output:
@@ -85,13 +86,14 @@ rule check_twin:
         mem_mb=memory(1500, twin=2.3),
     params:
         settings(
-            "checkpoint brief max_kl max_generation_kl min_part_sqnr_db answers text=evaluation",
+            "checkpoint brief max_kl max_generation_kl max_text_kind_kl max_overshoot"
+            " min_part_sqnr_db answers text=evaluation",
             first=read_evaluation_text,
         ),
     shell:
         STEP + "validate.twin_level:check {params:q} --twin {input.twin:q} "
         "--graphs {input.graphs:q} --checkpoint {input.checkpoint:q} "
-        "--calibration {input.calibration:q}"
+        "--quantized {input.quantized:q} --calibration {input.calibration:q}"
 
 
 rule check_emulator:

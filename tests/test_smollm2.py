@@ -17,6 +17,9 @@ def test_the_shipped_entry_builds_and_its_twin_talks(project, tmp_path):
     assert {check["status"] for check in checks.values()} == {"passed"}
     assert checks["agreement"]["evidence"] == checks["genie_agreement"]["evidence"]
     assert checks["quality"]["metrics"]["positions"] >= 512
+    kinds = checks["text_kinds"]["metrics"]["kinds"]
+    assert len(kinds) == 11 and max(kind["kl"] for kind in kinds.values()) <= 0.015
+    assert checks["quality"]["metrics"]["kl"] <= 0.0036
     [estimate] = npu_assets.estimate("smollm2_135m", workdir=project.folder)
     size = sum(path.stat().st_size for path in (project / "assets/smollm2_135m").iterdir())
     real = size / 1e6, checks["memory"]["metrics"]["total_bytes"] / 1e6

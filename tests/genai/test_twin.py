@@ -8,6 +8,7 @@ import onnx
 import onnxruntime_genai as og
 import pytest
 from onnx import numpy_helper
+from safetensors.numpy import load_file, save_file
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.resources import PACKAGE
@@ -20,10 +21,11 @@ from npu_assets.genai.generation import Model
 from npu_assets.genai.twin import write_twin
 from npu_assets.validate import parts, twin_level
 from support.llm_rig import build_graphs
-from support.toys import write_toy
+from support.toys import SPECIAL_TOKENS, write_toy
 
 TEXT = PACKAGE / "validate/evaluation.txt"
 CHATS = PACKAGE / "llm/quantize/texts/calibration_chats.json"
+STRESS_SEQUENCES = 13
 
 
 class Case:
@@ -50,11 +52,14 @@ class Case:
         arguments = {
             "twin": self.twin,
             "graphs": self.graphs,
+            "quantized": self.folder / "quantized",
             "checkpoint": self.toy,
             "calibration": self.folder / "tokens.json",
             "text": TEXT,
             "max_kl": 0.02,
             "max_generation_kl": 0.05,
+            "max_text_kind_kl": 0.03,
+            "max_overshoot": 1.25,
             "min_part_sqnr_db": 15,
             "answers": [],
             "brief": False,
@@ -114,9 +119,9 @@ def scale_weights(case, graph, matrix, factor):
 
 def test_a_sound_twin_passes_every_check(case):
     checks = case.checks()
-    assert {name: check.status for name, check in checks.items()} == dict.fromkeys(
-        ("held_out_text", "quality", "generation", "context_limit", "answers", "parts"), "passed"
-    )
+    names = "held_out_text quality text_kinds clipping generation context_limit answers parts"
+    statuses = {name: check.status for name, check in checks.items()}
+    assert statuses == dict.fromkeys(names.split(), "passed")
     assert checks["quality"].metrics["positions"] >= 512
     assert len(checks["generation"].metrics["kl"]) == 9
     assert len(checks["parts"].metrics["sqnr_db"]) == 6
@@ -128,7 +133,7 @@ def test_a_brief_run_says_what_it_left_out(case):
         "context_limit",
         "full_depth",
     }
-    assert checks["quality"].metrics["positions"] == 512
+    assert checks["quality"].metrics["positions"] == 768
     assert list(checks["generation"].metrics["kl"]) == ["second turn"]
 
 
@@ -152,7 +157,7 @@ def test_a_late_window_whose_last_row_is_not_moved_back(case):
         node.CopyFrom(onnx.helper.make_node("Identity", node.input[1:], node.output))
 
     edit(case.twin / stages.POSITIONS_FILE, keep_row)
-    failures = case.failures(max_kl=100)
+    failures = case.failures(max_kl=100, max_text_kind_kl=100)
     assert set(failures) == {"generation"}
     assert failures["generation"].startswith("context nearly full")
 
@@ -188,7 +193,60 @@ def test_too_little_text_is_refused(case):
 
 def test_calibration_tokens_bounds_the_text_that_is_used(case):
     for total in (256, 1024):
-        assert 0.75 * total < sum(map(len, case.calibrate_on(TEXT, total))) <= total
+        asked_for = case.calibrate_on(TEXT, total)[:-STRESS_SEQUENCES]
+        assert 0.75 * total < sum(map(len, asked_for)) <= total
+
+
+def test_the_evaluation_text_is_named_by_its_content_however_it_was_saved(case):
+    def digest(name, content, encoding):
+        (path := case.folder / name).write_bytes(content.encode(encoding))
+        return case.checks(text=path, brief=True)["quality"].metrics["text_sha256"]
+
+    words = TEXT.read_text()
+    plain = digest("plain.txt", words, "utf-8")
+    assert digest("notepad.txt", words.replace("\n", "\r\n"), "utf-8-sig") == plain
+    assert digest("other.txt", words.replace("ferry", "barge"), "utf-8") != plain
+
+
+def plant_outlier_for_other_scripts(toy):
+    """One MLP channel of the last layer wakes only on the bytes that continue a UTF-8 character."""
+    path = toy / "model.safetensors"
+    weights = {name: x.astype(np.float32) for name, x in load_file(path).items()}
+    continuing = slice(len(SPECIAL_TOKENS) + 0x80, len(SPECIAL_TOKENS) + 0xC0)
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.embed_tokens.weight"][continuing, 0] = 1
+    for name in weights:
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weights[name][0] = 0
+    for name in ("gate", "up"):
+        weights[f"model.layers.1.mlp.{name}_proj.weight"][5] = 2 * np.eye(64)[0]
+    save_file(weights, path)
+
+
+@pytest.mark.parametrize("has_stress_texts", [True, False])
+def test_an_outlier_that_only_other_scripts_wake(case, has_stress_texts):
+    write_toy(case.toy, dtype=np.float32)
+    plant_outlier_for_other_scripts(case.toy)
+    english = case.folder / "english.txt"
+    english.write_bytes(CHATS.with_name("calibration.txt").read_text().encode("ascii", "ignore"))
+    sequences = case.calibrate_on(english)
+    if not has_stress_texts:
+        sequences = sequences[:-STRESS_SEQUENCES]
+    shutil.rmtree(case.graphs), shutil.rmtree(case.folder / "quantized")
+    build_graphs(case.toy, case.folder, sequences=sequences)
+    case.write_twin()
+
+    checks = case.checks(brief=True)
+    failed = {name for name, check in checks.items() if check.status == "failed"}
+    kinds = checks["text_kinds"].metrics["kinds"]
+    clipped = {name for name, kind in kinds.items() if kind["clipped"]}
+    if has_stress_texts:
+        assert (failed, clipped) == (set(), set())
+    else:
+        assert failed == {"text_kinds", "clipping"}
+        assert clipped == set(kinds) - {"a repeated word", "a repeated sign"}
+        assert "Japanese" in checks["text_kinds"].detail
+        assert "in layer 1 reaches" in checks["clipping"].detail
 
 
 def test_the_emulator_on_the_first_layers_earns_no_verdict(case):

@@ -15,7 +15,14 @@ from npu_assets.llm.model.reference import float_logits, float_trace
 from npu_assets.llm.model.tensors import EMBEDDING
 from npu_assets.llm.quantize.quantized import Piece
 from npu_assets.llm.quantize.rotation import rotate
-from support.llm_rig import Runner, build_graphs, divergence, emulated_logits, random_tokens
+from support.llm_rig import (
+    Runner,
+    build_graphs,
+    divergence,
+    emulated_logits,
+    quantize_toy,
+    random_tokens,
+)
 from support.projects import REPOSITORY
 from support.toys import ARCHITECTURES, write_toy
 
@@ -86,6 +93,10 @@ def test_a_loud_mlp_channel_gets_its_own_branch(tmp_path):
     assert from_cpu < 0.003
 
 
+def opened_by_the_sink(texts):
+    return [[0, *(token or 1 for token in text)] for text in texts]
+
+
 def test_an_attention_sink_costs_the_emulator_no_more_than_the_cpu(tmp_path):
     """Token 0 opens every text. One MLP channel makes its state thousands of times the others'."""
     toy = write_toy(tmp_path / "toy", dtype=np.float32)
@@ -95,16 +106,17 @@ def test_an_attention_sink_costs_the_emulator_no_more_than_the_cpu(tmp_path):
     weights[f"{mlp}.gate_proj.weight"][5] = weights[f"{mlp}.up_proj.weight"][5] = np.eye(64)[0]
     weights[f"{mlp}.down_proj.weight"][:, 5] = 10 * np.eye(64)[1]
     save_file(weights, toy / "model.safetensors")
-    ids, *texts = ([0, *(t or 1 for t in text)] for text in [IDS, *random_tokens(16, 31)])
-    graphs = build_graphs(toy, tmp_path, sequences=texts)
-    [exact] = float_logits(toy, [ids], [range(len(ids))], 64)
-    emulated = isolated(partial(emulated_logits, toy, graphs, ids), "The emulator", env=IMPORTS)
-    assert divergence(exact, emulated) < 1.25 * divergence(exact, Runner(toy, graphs).logits(ids))
+    graphs = build_graphs(toy, tmp_path, sequences=opened_by_the_sink(random_tokens(16, 31)))
+    texts = opened_by_the_sink(random_tokens(6, 35, seed=1))  # on one, the ratio varies by a tenth
+    exact = np.concatenate(float_logits(toy, texts, [range(36)] * len(texts), 64))
+    emulated = isolated(partial(emulated_logits, toy, graphs, *texts), "The emulator", env=IMPORTS)
+    on_cpu = np.concatenate([*map(Runner(toy, graphs).logits, texts)])
+    assert divergence(exact, emulated) < 1.25 * divergence(exact, on_cpu)
 
-    limits = Piece.load(tmp_path / "quantized/layer_0.safetensors").limits
-    _, state, *_ = float_trace(toy, ids, 64)
+    piece = Piece.load(tmp_path / "quantized/layer_0.safetensors")
+    _, state, *_ = float_trace(toy, texts[0], 64)
     assert abs(state[0]).max() > 1000 * abs(state[1:]).max()
-    assert 1.3 < limits["after_down"] / abs(rotate(state)).max() < 1.4
+    assert 1.2 < piece.limits["after_down"] / abs(rotate(state)).max() < 1.3
 
 
 def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path):
@@ -161,3 +173,28 @@ def test_attention_is_cut_only_where_it_would_spill(
 def test_a_binarys_stem_gives_its_part(shared):
     for stem, names in binaries(12, 64, [512, 4096], shared=shared).items():
         assert {name.part for name in names} == {part_number(stem)}
+
+
+def test_the_copies_of_a_sinks_channel_make_up_for_each_others_rounding(tmp_path):
+    """Trained models subtract the sink again, so its rounding error decides the first logits."""
+    toy = write_toy(tmp_path / "toy", dtype=np.float32)
+    weights = load_file(toy / "model.safetensors")
+    weights[EMBEDDING][:, 0] = weights["model.layers.0.self_attn.o_proj.weight"][0] = 0
+    weights[EMBEDDING][0, 0] = 100
+    mlp = "model.layers.0.mlp"
+    weights[f"{mlp}.gate_proj.weight"][5] = weights[f"{mlp}.up_proj.weight"][5] = np.eye(64)[0]
+    weights[f"{mlp}.down_proj.weight"][:, 5] = 10 * np.random.default_rng(0).standard_normal(64)
+    save_file(weights, toy / "model.safetensors")
+    texts = opened_by_the_sink(random_tokens(16, 31))
+    piece = Piece.load(quantize_toy(toy, tmp_path, sequences=texts) / "layer_0.safetensors")
+
+    down = piece.matrices["spike_down"]
+    sink = rotate(weights[f"{mlp}.down_proj.weight"][:, 5].copy())
+    directions = down.values() / np.linalg.norm(down.values(), axis=0)
+    copies = down.values()[:, sink @ directions > 0.99 * np.linalg.norm(sink)]
+    assert copies.shape[1] == 9
+
+    def error(column):
+        return np.linalg.norm(column / np.linalg.norm(column) - sink / np.linalg.norm(sink))
+
+    assert error(copies.sum(axis=1)) < error(copies[:, 0]) / 4

@@ -132,8 +132,8 @@ class Runner:
         return np.concatenate(rows)
 
 
-def emulated_logits(checkpoint, graphs, ids):
-    return Runner(checkpoint, graphs, emulator=True).logits(ids)
+def emulated_logits(checkpoint, graphs, *sequences):
+    return np.concatenate([*map(Runner(checkpoint, graphs, emulator=True).logits, sequences)])
 
 
 def isolated_here(function, *arguments):

@@ -127,4 +127,4 @@ def test_a_build_scores_the_twin_and_a_device_and_compares(rebuilt, built, tmp_p
 
     ours, shared = json.loads(rebuilt.cli("compare", "plain", "assets/toy/", "--json"))
     assert (ours["task_score"], shared["task_score"]) == (1 / 3, None)
-    assert ours["kl"] == shared["kl"] and ours["bundle_mb"] > shared["bundle_mb"] > 0
+    assert ours["kl"] == shared["kl"] > 0 and ours["bundle_mb"] > shared["bundle_mb"] > 0

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
@@ -26,6 +26,11 @@ _OLDEST_BLOCK_SCALES_HEXAGON = 69
 class LocalValidation(LlmValidation):
     depth: Annotated[Literal["full", "brief"], AnyCase] = "full"
     """`brief` cuts the twin and emulator levels down, for models of billions of weights."""
+    max_text_kind_kl: PositiveFloat | None = None
+    """Twin against float: mean KL divergence on each built-in text of other scripts and emoji.
+    A repeat may have three times as much. The default rises with `max_kl`."""
+    max_overshoot: float = Field(default=1.25, ge=1, allow_inf_nan=False)
+    """How many times its range an activation may reach. Any lesser clipping gets a warning."""
     min_part_sqnr_db: float | None = Field(default=None, allow_inf_nan=False)
     """Each part against float: signal to noise in dB. The default depends on precision."""
     min_emulator_sqnr_db: float = Field(default=15, allow_inf_nan=False)
@@ -57,7 +62,7 @@ class LocalEntry(LlmEntry):
     calibration: UserPath | None = None
     """A text file, or a .jsonl file of chats and texts, in place of the built-in text."""
     calibration_tokens: int = Field(default=4096, ge=256, le=1 << 20)
-    """The most tokens to calibrate on. Time grows with it, and memory does not."""
+    """The most tokens of text and chats to calibrate on. Time grows with it; memory does not."""
     layers_per_part: int | None = Field(default=None, ge=1)
     """The most layers in one context binary. The default compiles in about 3 GB of memory."""
     qairt_version: CompilerRelease | None = None

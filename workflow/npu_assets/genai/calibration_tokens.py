@@ -11,6 +11,10 @@ from npu_assets.llm.examples import MAX_TEXT_BYTES, Example, is_jsonl, read_exam
 _FEWEST_TOKENS = 64
 _CHARACTERS_A_TOKEN = 12  # more than any tokenizer averages
 _RUNS_AN_EXAMPLE, _GOLDEN_RATIO = 4, 0.6180339887
+_LONGEST_MERGE = 16  # copies of a sign, such as "!", that one token can hold
+_STRESS_TEXT_TOKENS = 64
+# Channels that detect a repeat stay quiet for its first dozens of tokens.
+_STRESS_REPEAT_TOKENS = 96
 
 Runs = list[list[int]]
 
@@ -38,10 +42,31 @@ def _packed(tokenizer: Tokenizer, examples: list[Example], length: int, count: i
     return [run[len(opening) :] if run[: len(opening)] == opening else run for run in runs]
 
 
+def encode_repeat(tokenizer: Tokenizer, *, start: str, unit: str, length: int) -> list[int]:
+    """Return the first `length` tokens of `start` followed by `unit` over and over."""
+    return tokenizer.encode(start + unit * length * _LONGEST_MERGE)[:length]
+
+
+def _stress_sequences(tokenizer: Tokenizer, length: int) -> Runs:
+    """Tokenise the built-in scripts, emoji and repeats, which reach outliers that prose does not.
+
+    Each is a sequence of its own, so that the attention sink forms on many different tokens.
+    """
+    stress = files.read_json(Path(__file__).with_suffix(".stress.json"))
+    runs = [tokenizer.encode(text)[:_STRESS_TEXT_TOKENS] for text in stress["texts"].values()]
+    for repeat in stress["repeats"]:
+        runs.append(encode_repeat(tokenizer, **repeat, length=_STRESS_REPEAT_TOKENS))
+    return [(tokenizer.opening + run)[:length] for run in runs]
+
+
 def write_tokens(
     *, tokenizer: Path, text: Path, chats: Path, length: int, total: int, output: Path
 ) -> None:
-    """Chats go in whatever the text, because a template's own tokens cause the widest ranges."""
+    """Write up to `total` tokens of `text` and `chats`, and after them the stress texts.
+
+    The chats and the stress texts go in whatever `text` is. Activation ranges are static, and a
+    template's own tokens, other scripts and repeats set the widest of them.
+    """
     encoder = Tokenizer(tokenizer)
     encoder.require_genai_rendering()
     count = -(-total // length)
@@ -60,4 +85,5 @@ def write_tokens(
             " and better a few thousand."
         )
     sequences += (encoder.opening + window for window in windows if len(window) > 1)
+    sequences += _stress_sequences(encoder, length)
     files.write_json(output, {"sequences": sequences})

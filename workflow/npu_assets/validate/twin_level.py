@@ -1,7 +1,9 @@
 """The twin level: the quantised pipeline, run by GenAI on the CPU, against the float model."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,9 @@ from npu_assets.llm.divergence import kl_divergence, surprise
 from npu_assets.llm.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
 from npu_assets.llm.model.reference import float_logits, greedy
 from npu_assets.validate import parts
+from npu_assets.validate.clipping import check_clipping, measure_clipping
 from npu_assets.validate.scenarios import SECOND_TURN, Scenario, overflow_faults, play, scenarios
+from npu_assets.validate.text_kinds import check_text_kinds, encode_text_kinds
 
 LEVEL = "twin"
 MIN_POSITIONS = 512
@@ -46,9 +50,15 @@ def evaluation_pieces(tokenizer: Tokenizer, text: Path) -> list[Tokens]:
     return pieces
 
 
-def _windows(pieces: list[Tokens], opening: Tokens, size: int, positions: int) -> list[Tokens]:
+def _digest_text(text: Path) -> str:
+    """Identify the evaluation text, however it was saved, so that `compare` can tell two apart."""
+    lines = files.read_text(text, MAX_TEXT_BYTES).splitlines()
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def _windows(pieces: list[Tokens], opening: Tokens, size: int) -> list[Tokens]:
     """Each piece starts a window of its own, and every window starts with `opening`."""
-    found, step = list[Tokens](), size - len(opening)
+    found, step, positions = list[Tokens](), size - len(opening), _MAX_POSITIONS
     for piece in pieces:
         rest = (piece[len(opening) :] if piece[: len(opening)] == opening else piece)[:positions]
         found += (opening + rest[start : start + step] for start in range(0, len(rest), step))
@@ -70,7 +80,9 @@ def _held_out(scored: list[Tokens], calibration: Path, *, chats: bool) -> Check:
     return judged("held_out_text", LEVEL, [fault] if is_seen else [], success)
 
 
-def _quality(model: Model, texts: list[Tokens], floats: Sequence[Logits], max_kl: float) -> Check:
+def _quality(
+    model: Model, texts: list[Tokens], floats: Sequence[Logits], max_kl: float, text_sha256: str
+) -> Check:
     kl, same, own, ideal = [], [], [], []
     for tokens, wanted in track(list(zip(texts, floats, strict=True)), "Scoring the twin"):
         got = model.start().score(tokens)
@@ -78,7 +90,8 @@ def _quality(model: Model, texts: list[Tokens], floats: Sequence[Logits], max_kl
         same.append(got.argmax(axis=1) == wanted.argmax(axis=1))
         own.append(surprise(got[:-1], tokens[1:]))
         ideal.append(surprise(wanted[:-1], tokens[1:]))
-    metrics = {
+    metrics: dict[str, Any] = {
+        "text_sha256": text_sha256,
         "positions": sum(map(len, texts)),
         "kl": float(np.concatenate(kl).mean()),
         "max_kl": max_kl,
@@ -141,22 +154,25 @@ def check(
     *,
     twin: Path,
     graphs: Path,
+    quantized: Path,
     checkpoint: Path,
     calibration: Path,
     text: Path,
     max_kl: float,
     max_generation_kl: float,
+    max_text_kind_kl: float,
+    max_overshoot: float,
     min_part_sqnr_db: float,
     answers: list[Answer],
     brief: bool,
     output: Path,
     threads: int = 1,
 ) -> None:
-    """`brief` scores the fewest positions, plays one scenario and asks only configured prompts."""
+    """Write the twin level's checks. `brief` plays one scenario and asks only `answers`."""
     model, tokenizer = Model(twin), Tokenizer(twin)
     pieces, context, opening = evaluation_pieces(tokenizer, text), model.capacity, tokenizer.opening
-    positions = MIN_POSITIONS if brief else _MAX_POSITIONS
-    texts = _windows(pieces, opening, min(_TEXT_WINDOW, context - 1), positions)
+    texts = _windows(pieces, opening, min(_TEXT_WINDOW, context - 1))
+    kinds = encode_text_kinds(tokenizer, context - 1)
     tokens = [token for piece in pieces for token in piece if token not in model.eos]
     cases = scenarios(model.window, model.capacity)
     if brief:
@@ -169,17 +185,23 @@ def check(
     # Every scenario is a prefix of one conversation, so one float pass serves them all.
     rows = sorted({row for case in cases for row in case.rows})
     conversation = np.resize(opening + tokens, rows[-1] + 1).tolist()
+    scored = [*texts, *kinds.values()]
     forced, *floats = float_logits(
         checkpoint,
-        [conversation, *texts],
-        [rows, *(range(len(window)) for window in texts)],
+        [conversation, *scored],
+        [rows, *(range(len(window)) for window in scored)],
         context,
         threads,
     )
     by_row = dict(zip(rows, forced, strict=True))
+    kind_floats = dict(zip(kinds, floats[len(texts) :], strict=True))
+    sequences = {"the evaluation text": texts} | {name: [run] for name, run in kinds.items()}
+    clipping = measure_clipping(quantized, sequences, context, threads)
     checks = [
         _held_out(pieces if is_jsonl(text) else texts, calibration, chats=is_jsonl(text)),
-        _quality(model, texts, floats, max_kl),
+        _quality(model, texts, floats[: len(texts)], max_kl, _digest_text(text)),
+        check_text_kinds(model, kinds, kind_floats, clipping, max_text_kind_kl),
+        check_clipping(clipping, max_overshoot),
         *_generation(model, cases, conversation, by_row, max_generation_kl),
     ]
     if answers or not brief:
@@ -190,6 +212,6 @@ def check(
             not_run("full_depth", LEVEL, f"validation.depth is brief: it skips {skipped}.")
         )
     window = np.resize(opening + tokens, model.window + 1).tolist()
-    del model, floats
+    del model, floats, kind_floats
     checks.append(parts.agreement(graphs, checkpoint, window, context, min_part_sqnr_db))
     write_checks(output, checks)

@@ -19,6 +19,8 @@ _GATES = {
     "w8a16": {"max_kl": 0.02, "max_generation_kl": 0.05, "min_part_sqnr_db": 15},
     "w4a16": {"max_kl": 0.13, "max_generation_kl": 0.25, "min_part_sqnr_db": 10},
 }
+# Each kind of text may lose this many times `max_kl`. Even unclipped, other scripts lose more.
+_TEXT_KIND_ROOM = {"w8a16": 1.5, "w4a16": 2.5}
 _OPTIMIZATION_LEVEL = 3
 _TEXTS = PACKAGE / "llm/quantize/texts"
 
@@ -48,6 +50,11 @@ class LocalRecipe(LlmRecipe):
         self.brief = checks.depth == "brief"
         gates = _GATES[entry.precision]
         vars(self).update(gates | checks.model_dump(include=set(gates), exclude_none=True))
+        usual_kl = max(self.max_kl, gates["max_kl"])
+        self.max_text_kind_kl = (
+            checks.max_text_kind_kl or _TEXT_KIND_ROOM[entry.precision] * usual_kl
+        )
+        self.max_overshoot = checks.max_overshoot
         if not checks.twin:
             self.skipped["twin"] = "validation.twin is false"
         self.asked = {

@@ -103,9 +103,8 @@ class LayerCalibration:
             layer=Layer({}, layer.biases, layer.gains),
             probe=rounding_probe(self._piece.limits),
         )
-        for name, weights in layer.matrices.items():
-            if name.startswith(SPIKE):
-                self._keep(name, round_to_bytes(weights))
+        if f"{SPIKE}down" in layer.matrices:
+            self._round_spike_branch()
         self._block(("q", "k", "v"), "o", self._noisy.attend, self.before, self.scratch)
         self._block(("gate", "up"), "down", self._noisy.expand, self.scratch, self.after)
         errors = [
@@ -129,6 +128,23 @@ class LayerCalibration:
         down = seen("down", seen("before_spikes", rest) - middle)
         seen("down_unbiased", down - self.exact.layer.biases.get("down", 0))
         return seen
+
+    def _round_spike_branch(self) -> None:
+        """Round it to 8 bits, letting the copies of a channel make up for each other's error.
+
+        A late layer takes the attention sink out of the stream again, and leaves its rounding
+        error. With nearest rounding that decides the logits of the first token, and of every token
+        in a text that repeats its first.
+        """
+
+        def sample(i: int) -> list[Floats]:
+            return [self.exact.expand(self.scratch.read("exact", i), SPIKE)]
+
+        floats = self.exact.layer.matrices
+        for name in (f"{SPIKE}gate", f"{SPIKE}up"):
+            self._keep(name, round_to_bytes(floats[name]))
+        gptq = fit(sample, self.sequences, self.workers)
+        self._keep(f"{SPIKE}down", gptq.round(floats[f"{SPIKE}down"], 8, False))
 
     def _block(
         self,

@@ -1,5 +1,7 @@
 """Activation ranges: observing them, evening them out between channels, and setting limits."""
 
+import math
+import statistics
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -13,13 +15,19 @@ from npu_assets.llm.quantize.quantized import LOUD, SPIKE
 from npu_assets.llm.quantize.rotation import scale_outputs
 from npu_assets.llm.quantize.widths import BLOCK, SPIKE_COPIES
 
-# Room for text unlike the calibration's. It costs 16-bit activations little, and the cache more.
+# Room for text unlike the calibration's. It costs 16-bit activations little. The 8-bit KV cache
+# gets none: on other scripts too, its finer steps are worth more than its few clipped values.
 HEADROOM = 2.0
-_CACHE_HEADROOM = 1.1
+_CACHE_HEADROOM = 1.0
 _SCORE_HEADROOM = 1.25
+# The MLP's gated activation is a product, so its tail is long: one channel that calibration never
+# woke can reach ten times the largest value seen. It and `down` get up to this much room, as far as
+# the range stays within _WIDEST_CREST times the RMS, where 16 bits still give an SQNR of 47 dB.
+_GATED_HEADROOM, _WIDEST_CREST = 10.0, 512
+_GATED = ("gated", "down", "down_unbiased")
 # An attention sink is much the same size whichever token opens the text, and each step of the range
 # that it sets is lost to all the other tokens, twice a layer.
-_SINK_HEADROOM, _SINK_RATIO = 1.35, 8
+_SINK_HEADROOM, _SINK_RATIO = 1.25, 8
 _STREAM = ("after_o", "after_down", "before_spikes", f"{SPIKE}down")
 _SMALLEST_LIMIT = 1e-4
 _WIDEST_RATIO = 64
@@ -38,7 +46,10 @@ class Peaks:
         self._turning = turning
         self.peaks: dict[str, Floats] = {}
         self.energy: dict[str, Floats] = {}
-        self.past_first: dict[str, float] = {}
+        self.tokens = 0
+        """How many tokens `energy` is summed over."""
+        self.sink_ratios: dict[str, list[float]] = {}
+        """For each sequence, its first token's largest magnitude over that of the others."""
         self._queries: Floats
 
     def __call__(self, name: str, x: Floats) -> Floats:
@@ -57,8 +68,10 @@ class Peaks:
         if name == "gated":
             # The first token, the attention sink, can be thousands of times the others.
             self.energy[name] = np.einsum("tc,tc->c", x[1:], x[1:])
+            self.tokens = len(x) - 1
         elif name in _STREAM:
-            self.past_first[name] = float(np.abs(x[1:]).max(initial=0))
+            others = float(np.abs(x[1:]).max(initial=_SMALLEST_LIMIT))
+            self.sink_ratios[name] = [float(np.abs(x[0]).max()) / others]
         return x
 
     @classmethod
@@ -69,8 +82,9 @@ class Peaks:
                 whole.peaks[name] = np.maximum(whole.peaks.get(name, peaks), peaks)
             for name, energy in part.energy.items():
                 whole.energy[name] = whole.energy.get(name, 0) + energy
-            for name, peak in part.past_first.items():
-                whole.past_first[name] = max(whole.past_first.get(name, 0), peak)
+            whole.tokens += part.tokens
+            for name, ratios in part.sink_ratios.items():
+                whole.sink_ratios.setdefault(name, []).extend(ratios)
         return whole
 
 
@@ -168,18 +182,28 @@ def balance(layer: Layer, seen: Peaks, decoder: Decoder) -> None:
     rescale("up", np.reciprocal(gated))
     layer.matrices["down"] *= gated
     seen.peaks["gated"] = seen.peaks["gated"] / gated
+    seen.energy["gated"] = seen.energy["gated"] / np.square(gated)
 
 
 def limit(peak: float, headroom: float = HEADROOM) -> float:
     return float(np.float32(max(peak * headroom, _SMALLEST_LIMIT)))
 
 
+def _gated_headroom(seen: Peaks) -> float:
+    rms = math.sqrt(float(seen.energy["gated"].mean()) / seen.tokens)
+    peak = max(float(seen.peaks["gated"].max()), _SMALLEST_LIMIT)
+    return float(np.clip(_WIDEST_CREST * rms / peak, HEADROOM, _GATED_HEADROOM))
+
+
 def layer_limits(seen: Peaks) -> dict[str, float]:
     """The limit of every activation. `key` and `value` are the cache's."""
     largest = {name: float(peaks.max()) for name, peaks in seen.peaks.items()}
     limits = {name: limit(peak) for name, peak in largest.items()}
-    for name, others in seen.past_first.items():
-        if largest[name] > _SINK_RATIO * others:
+    gated_headroom = _gated_headroom(seen)
+    limits |= {name: limit(largest[name], gated_headroom) for name in _GATED if name in largest}
+    for name, ratios in seen.sink_ratios.items():
+        # The median, because in some texts a later token becomes a second sink of the same size.
+        if statistics.median(ratios) > _SINK_RATIO:
             limits[name] = limit(largest[name], _SINK_HEADROOM)
     limits["scores"] = limit(largest["scores"], _SCORE_HEADROOM)
     limits["key"] = limit(largest["k_turned"], _CACHE_HEADROOM)

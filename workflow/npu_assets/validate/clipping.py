@@ -1,0 +1,131 @@
+"""Counting the activations that pass their static 16-bit range, on text that was not calibrated on.
+
+At 4 bits the weights' own error can hide clipping from a limit on the KL divergence. The 8-bit KV
+cache is not counted: it is meant to clip its rarest values, which buys precision for all others.
+"""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from npu_assets.base.progress import track
+from npu_assets.bundle.results import Check, judged
+from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.llm.model.reference import rms_norm, tables_of
+from npu_assets.llm.model.tensors import Floats
+from npu_assets.llm.model.weights import Layer
+from npu_assets.llm.quantize.arithmetic import tiles
+from npu_assets.llm.quantize.forward import Forward
+from npu_assets.llm.quantize.quantized import Piece
+
+# A weighted mean of the cache's values has their range, and so passes it only where they do.
+_CACHE_RANGED = "attended"
+_HEAD_ROWS = 4096
+
+
+@dataclass
+class Clipping:
+    """What one text does to the activation ranges."""
+
+    count: int = 0
+    """The number of values outside their range."""
+    overshoot: float = 0.0
+    """The largest ratio of a value to its range. Below 1, nothing is clipped."""
+    activation: str = ""
+    """The activation that has that ratio."""
+
+    def observe(self, activation: str, values: Floats, limit: float) -> None:
+        """Take in some values of an activation whose range is [-limit, limit]."""
+        overshoot = max(float(values.max()), -float(values.min())) / limit
+        if overshoot > 1:
+            self.count += int(np.count_nonzero(np.abs(values) > limit))
+        if overshoot > self.overshoot:
+            self.overshoot, self.activation = overshoot, activation
+
+
+@dataclass
+class _LayerProbe:
+    """Holds one sequence's activations in one layer against their ranges, and changes none."""
+
+    clipping: Clipping
+    layer: int
+    limits: Mapping[str, float]
+    _queries: Floats = field(init=False)
+
+    def __call__(self, name: str, values: Floats) -> Floats:
+        if name in self.limits and name != _CACHE_RANGED:
+            self.clipping.observe(f"`{name}` in layer {self.layer}", values, self.limits[name])
+        if name == "q_turned":
+            self._queries = values
+        elif name == "k_turned":
+            self("scores", np.tril(self._queries @ values.swapaxes(2, 3)))
+        return values
+
+
+def measure_clipping(
+    quantized: Path, texts: Mapping[str, Sequence[list[int]]], context_length: int, threads: int = 1
+) -> dict[str, Clipping]:
+    """Run the quantised weights with float activations over each text's sequences."""
+    decoder = read_decoder(quantized)
+    found = {name: Clipping() for name in texts}
+    table = Piece.load(quantized / "embedding.safetensors").matrices["embedding"]
+    states = {
+        name: [table.codes[ids] * table.scales[ids, None] for ids in sequences]
+        for name, sequences in texts.items()
+    }
+    del table
+
+    def run_layer(index: int, layer: Layer, limits: Mapping[str, float], name: str) -> None:
+        spec, probe = decoder.specs[index], _LayerProbe(found[name], index, limits)
+        forward = Forward(decoder, spec, layer, *tables_of(spec, context_length), probe)
+        states[name] = [forward.run(hidden) for hidden in states[name]]
+
+    def run_head(weights: Floats, limit: float, name: str) -> None:
+        for hidden in states[name]:
+            found[name].observe("the logits", rms_norm(hidden, decoder.epsilon) @ weights.T, limit)
+
+    with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
+        for index in track(range(decoder.layers), "Counting clipped activations"):
+            piece = Piece.load(quantized / f"layer_{index}.safetensors")
+            matrices = {name: matrix.values() for name, matrix in piece.matrices.items()}
+            layer = Layer(matrices, piece.biases, piece.gains)
+            list(pool.map(partial(run_layer, index, layer, piece.limits), texts))
+        head = Piece.load(quantized / "head.safetensors")
+        for rows in tiles(decoder.vocab_size, _HEAD_ROWS):
+            weights = head.matrices["head"].rows(rows).values()
+            list(pool.map(partial(run_head, weights, head.limits["head"]), texts))
+    return found
+
+
+def _describe(text: str, clipping: Clipping) -> str:
+    return (
+        f"On {text}, {clipping.activation} reaches {clipping.overshoot:.2f} times its range"
+        f" (clipped values: {clipping.count})."
+    )
+
+
+def check_clipping(found: Mapping[str, Clipping], max_overshoot: float) -> Check:
+    """Fail if a value is over `max_overshoot` times its range, and warn of any lesser clipping."""
+    worst_first = sorted(found.items(), key=lambda item: -item[1].overshoot)
+    described = [_describe(text, clipping) for text, clipping in worst_first if clipping.count]
+    advice = "Add such text to `calibration`."
+    metrics = {
+        "texts": {text: asdict(clipping) for text, clipping in found.items()},
+        "max_overshoot": max_overshoot,
+    }
+    overshoot = worst_first[0][1].overshoot
+    if not described:
+        success = (
+            f"No 16-bit activation is clipped; the largest fills {overshoot:.0%} of its range."
+        )
+        return judged("clipping", "twin", [], success, metrics=metrics)
+    summary = f"Activations are clipped on {len(described)} of {len(found)} texts. {advice}"
+    check = judged("clipping", "twin", [summary, *described], "", metrics=metrics)
+    if overshoot <= max_overshoot:
+        check.status = "warning"
+    return check

@@ -1,0 +1,73 @@
+"""The twin against the float model on other scripts, emoji and repeats, each judged by itself.
+
+Activation ranges are static, so a build can be right on English prose and clip on anything else.
+A mean over all texts would hide that.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from npu_assets.base import files
+from npu_assets.base.progress import track
+from npu_assets.bundle.results import Check, judged
+from npu_assets.genai.calibration_tokens import encode_repeat
+from npu_assets.genai.generation import Logits, Model
+from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.llm.divergence import kl_divergence
+from npu_assets.validate.clipping import Clipping
+
+_TEXT_TOKENS = 96
+_REPEAT_TOKENS = 128
+# A repeat's positions are much alike, so its mean KL varies as widely as a single position's does.
+_REPEAT_LIMIT_FACTOR = 3
+
+
+def _read_kinds() -> dict[str, Any]:
+    return files.read_json(Path(__file__).with_suffix(".json"))
+
+
+def encode_text_kinds(tokenizer: Tokenizer, max_tokens: int) -> dict[str, list[int]]:
+    """Return the tokens of each built-in kind of text. None of them is calibrated on."""
+    kinds = _read_kinds()
+    runs = {name: tokenizer.encode(text)[:_TEXT_TOKENS] for name, text in kinds["texts"].items()}
+    for name, repeat in kinds["repeats"].items():
+        runs[name] = encode_repeat(tokenizer, **repeat, length=_REPEAT_TOKENS)
+    return {name: (tokenizer.opening + run)[:max_tokens] for name, run in runs.items()}
+
+
+def check_text_kinds(
+    twin: Model,
+    texts: Mapping[str, list[int]],
+    float_logits: Mapping[str, Logits],
+    clipping: Mapping[str, Clipping],
+    max_kl: float,
+) -> Check:
+    """Fail if the twin's mean KL divergence from the float model is too high on any text."""
+    repeat_limits = dict.fromkeys(_read_kinds()["repeats"], _REPEAT_LIMIT_FACTOR * max_kl)
+    limits = dict.fromkeys(texts, max_kl) | repeat_limits
+    kl: dict[str, float] = {}
+    for name in track(list(texts), "Scoring other kinds of text"):
+        logits = twin.start().score(texts[name])
+        kl[name] = float(kl_divergence(float_logits[name], logits).mean())
+
+    def describe(name: str) -> str:
+        return f"{kl[name]:.4f} on {name} (limit {limits[name]:.3g})"
+
+    over = [describe(name) for name in texts if not kl[name] <= limits[name]]
+    fault = (
+        f"Mean KL is {', '.join(over)}. Add such text to `calibration`, or use more bits. If your"
+        " users never write it, raise validation.max_text_kind_kl."
+    )
+    worst = describe(max(texts, key=kl.__getitem__))
+    success = f"In {len(kl)} texts of other scripts, emoji and repeats, mean KL is at most {worst}."
+    kinds = {
+        name: {
+            "positions": len(tokens),
+            "kl": kl[name],
+            "max_kl": limits[name],
+            "clipped": clipping[name].count,
+        }
+        for name, tokens in texts.items()
+    }
+    return judged("text_kinds", "twin", [fault] if over else [], success, metrics={"kinds": kinds})
