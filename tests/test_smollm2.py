@@ -6,6 +6,11 @@ import shutil
 import pytest
 
 import npu_assets
+from npu_assets.base.resources import PACKAGE
+from npu_assets.bundle.results import read_checks
+from npu_assets.llm.quantize import limits, quantizer
+from npu_assets.validate import twin_level
+from support.llm_rig import twin_of
 
 QUESTIONS = ["--prompt", "What is the capital of France?", "--prompt", "And of Italy?"]
 
@@ -45,3 +50,37 @@ def test_the_unshared_bundle_talks_on_the_emulator_from_another_folder(project, 
     )
     first, second = output.splitlines()[-2:]
     assert "Paris" in first and "Rome" in second, output
+
+
+@pytest.mark.opt_in("smollm2")
+def test_ranges_from_english_alone_fail_validation(project, tmp_path, monkeypatch):
+    project.build("twins/smollm2_135m", "--until", "calibration_tokens", timeout=2400)
+    [checkpoint] = (path.parent for path in project.folder.glob("build/fetch/*/config.json"))
+    [tokens] = project.folder.glob("build/calibration_tokens/[!.]*.json")
+    english = json.loads(tokens.read_text())["sequences"][:16]
+    monkeypatch.setattr(limits, "_GATED_HEADROOM", limits.HEADROOM)
+    monkeypatch.setattr(quantizer, "isolated", lambda calibrate, *_, **__: calibrate())
+    twin = twin_of(checkpoint, tmp_path, context=1024, window=64, sequences=english)
+
+    twin_level.check(
+        twin=twin,
+        graphs=tmp_path / "graphs",
+        quantized=tmp_path / "quantized",
+        checkpoint=checkpoint,
+        calibration=tmp_path / "tokens.json",
+        text=PACKAGE / "validate/evaluation.txt",
+        max_kl=0.02,
+        max_generation_kl=0.05,
+        max_text_kind_kl=0.03,
+        max_overshoot=1.25,
+        min_part_sqnr_db=15,
+        answers=[],
+        brief=True,
+        output=tmp_path / "checks.json",
+    )
+    failed = {
+        c.name: c.detail for c in read_checks(tmp_path / "checks.json") if c.status == "failed"
+    }
+    assert set(failed) == {"text_kinds", "clipping"}
+    assert "on emoji" in failed["text_kinds"]
+    assert "`gated` in layer 29" in failed["clipping"]
