@@ -176,7 +176,7 @@ rule check_board:
     resources:
         mem_mb=memory(800, bundle=4, folder=8),
     params:
-        settings("scripts folder explaining settings=emulator_settings"),
+        settings("scripts folder file evaluating explaining settings=emulator_settings"),
     shell:
         STEP + "boards.emulate:check {params:q} --bundle {input.bundle:q} "
         "--recorded {input.recorded:q} --environment {input.environment:q} "

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ _LOST_DB = 3.0
 _MEAN_SCORE, _NOTABLE_SCORE = 0.1, 0.25
 _TOGETHER = 0.98
 _RUNS_SHOWN = 6
+_FEW_DECISIONS, _SIGNIFICANCE = 32, 0.05
+_LAST_BITS = 1e-6  # what the NPU's conversion to float32 adds
+_LABEL_LIMITS = {"min_equal", "min_whole"}
 
 
 def stored(values: Array, tensor: Json) -> Array:
@@ -51,6 +55,7 @@ class Finding(NamedTuple):
     value: float
     limit: float
     words: str
+    is_met: bool
 
     @property
     def strain(self) -> float:
@@ -142,27 +147,122 @@ class _Slices:
         return f"channel{'s' * (len(slices) > 1)} {_listed(slices)} along axis {self._axis}"
 
 
-class _Output:
-    def __init__(self, name: str, limits: Json) -> None:
-        self.name, self.limits = name, limits
-        self.energy, self.cosine, self.agreed = np.zeros(2), 1.0, list[bool]()
-        self._slices: dict[int, _Slices] = {}
-        self._labels, self._matched = Counter[float](), Counter[float]()
+def _is_chance(count: int, share: float, limit: float) -> bool:
+    """Whether a model that is just at the limit would often do this badly on so few decisions."""
+    if count >= _FEW_DECISIONS:
+        return False
+    outcomes = range(round(share * count) + 1)
+    odds = (math.comb(count, n) * limit**n * (1 - limit) ** (count - n) for n in outcomes)
+    return sum(odds) > _SIGNIFICANCE
 
-    def add(self, right: Array, found: Array, mask: Array | None) -> None:
+
+def _slices_at(shape: Sequence[int], axis: int, places: Sequence[int]) -> Array:
+    chosen = np.zeros(shape, bool)
+    np.moveaxis(chosen, axis, 0)[places] = True
+    return chosen
+
+
+class _Labels:
+    """Counts of the labels that the reference gives, and of those that the model gives too."""
+
+    def __init__(self, name: str, ranking_axis: int | None) -> None:
+        self._name, self._ranking_axis = name, ranking_axis
+        self._wanted, self._matched = Counter[float](), Counter[float]()
+        self._equal = 0
+
+    def add(self, right: Array, found: Array, counted: Array) -> None:
+        found = np.trunc(found)  # as an application's int() reads it
+        equal = counted & (found == right)
+        self._equal += int(equal.sum())
+        self._wanted.update(_tally(right[counted]))
+        if self._ranking_axis is None:
+            self._matched.update(_tally(right[equal]))
+            return
+        length = right.shape[self._ranking_axis]
+        rows = (
+            np.moveaxis(a, self._ranking_axis, -1).reshape(-1, length)
+            for a in (right, found, counted)
+        )
+        for wanted, given, kept in zip(*rows, strict=True):
+            self._matched.update(_tally(wanted[kept]) & _tally(given[kept]))
+
+    @property
+    def equal(self) -> float:
+        """The plain share of labels that are equal, place by place."""
+        return self._equal / self._wanted.total() if self._wanted else 1.0
+
+    def shares(self) -> Iterator[tuple[float, int, str]]:
+        """Yield each share that must meet the limit, with its number of decisions, and in words."""
+        if not (total := self._wanted.total()):
+            return
+        share, words = self._matched.total() / total, f"{self.equal:.1%} equal in '{self._name}'"
+        if self._ranking_axis is not None:  # a near tie only swaps two places
+            words += f", and {share:.1%} in any order"
+        yield share, total, words
+        # An empty mask agrees with a sparse one nearly everywhere.
+        common = max(self._wanted, key=self._wanted.__getitem__)
+        others = total - self._matched[common]
+        if others >= _VALUES_FOR_LABEL and self._wanted[common] > total / 2:
+            wrong = total - self._matched.total()
+            share = 1 - wrong / max(others, total / 1000)
+            yield share, others, f"{words}, but {share:.1%} apart from the value {common:g}"
+        for label, count in self._wanted.items():
+            if count >= _VALUES_FOR_LABEL and (kept := self._matched[label] / count) < 0.5:
+                yield kept, count, f"{words}, but {kept:.0%} of the value {label:g}"
+
+
+def _tally(values: Array) -> Counter[float]:
+    labels, counts = np.unique(values, return_counts=True)
+    return Counter(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+
+
+class _Output:
+    """`layout` says which slices are whole numbers, and which of those are labels."""
+
+    def __init__(self, name: str, limits: Json, layout: Json | None) -> None:
+        self.name, self.limits, self._layout = name, limits, layout
+        self.energy, self.cosine, self.agreed = np.zeros(2), 1.0, list[bool]()
+        self.labels = _Labels(name, layout["ranking_axis"] if layout else None)
+        self._slices: dict[int, _Slices] = {}
+        self._whole = self._meant_whole = 0
+
+    def _label_places(self, shape: Sequence[int]) -> Array:
+        if not self._layout:
+            return np.ones(shape, bool)
+        places = self._layout["labels"] or self._layout["whole"]
+        return _slices_at(shape, self._layout["axis"], places)
+
+    def _count_whole(self, right: Array, found: Array) -> None:
+        assert self._layout
+        meant = _slices_at(right.shape, self._layout["axis"], self._layout["whole"])
+        values = found[meant & (right == np.rint(right))]
+        self._meant_whole += values.size
+        self._whole += int(np.isclose(values, np.trunc(values), rtol=_LAST_BITS).sum())
+
+    def add(self, right: Array, found: Array, mask: Array | None, ties: Array | None) -> None:
         counted = np.ones(right.shape, bool)
         if mask is not None and right.shape[:-1][: mask.ndim] == mask.shape:
             counted[mask == 0] = False
-        right, found = np.where(counted, right, 0), np.where(counted, found, 0)
+        if self.limits.get("min_whole"):
+            self._count_whole(right, found)
+        if self.limits.get("min_equal"):
+            are_labels = self._label_places(right.shape)
+            self.labels.add(right, found, counted & are_labels)
+            if self.limits.keys() <= _LABEL_LIMITS:
+                return
+        if ties is not None:
+            right = _nearest(right, ties.reshape(-1, *right.shape), found)
+        if self.limits.get("min_equal") and not are_labels.all():
+            found = np.where(are_labels, right, found)  # a wrong label is counted, and is no noise
+        self._add_numbers(np.where(counted, right, 0), np.where(counted, found, 0), counted)
+
+    def _add_numbers(self, right: Array, found: Array, counted: Array) -> None:
         noise = np.nan_to_num(np.square(found - right), nan=np.inf, posinf=np.inf)
         self.energy += np.square(right).sum(), noise.sum()
         if self.limits.get("min_slice_sqnr_db"):
             for axis in [axis for axis, size in enumerate(right.shape) if size > 1] or [0]:
                 slices = self._slices.setdefault(axis, _Slices(axis, right.shape[axis]))
                 slices.add(right, noise, counted)
-        if self.limits.get("min_equal"):
-            for tally, chosen in ((self._labels, counted), (self._matched, counted & (noise == 0))):
-                tally.update(dict(zip(*np.unique(right[chosen], return_counts=True), strict=True)))
         right, found = (values[counted[..., 0]] for values in (right, found))
         norms = np.linalg.norm(right, axis=1), np.linalg.norm(found, axis=1)
         cosines = np.nan_to_num((right * found).sum(axis=1) / norms[0] / norms[1])
@@ -170,32 +270,42 @@ class _Output:
         best = np.take_along_axis(right, found.argmax(axis=1)[:, None], axis=1)
         self.agreed += (best[:, 0] == right.max(axis=1)).tolist()
 
-    def _equal(self) -> tuple[float, str]:
-        """Agreeing on the commonest value earns nothing, or an empty mask would pass."""
-        total, common = self._labels.total(), max(self._labels, key=self._labels.__getitem__)
-        wrong = total - self._matched.total()
-        share = 1 - wrong / max(total - self._matched[common], total / 1000)
-        for label, count in self._labels.items():
-            kept = self._matched[label] / count
-            if count >= _VALUES_FOR_LABEL and kept < min(share, 0.5):
-                return float(kept), f"{kept:.0%} of the value {label:g} kept in '{self.name}'"
-        return float(share), f"{share:.1%} equal in '{self.name}'"
+    @property
+    def top1(self) -> float:
+        return float(np.mean(self.agreed or [False]))
 
-    def findings(self, by_spread: bool) -> Iterator[Finding]:
-        ratio, top1 = decibels(*self.energy), float(np.mean(self.agreed or [False]))
-        found = {
-            "min_sqnr_db": (ratio, f"{ratio:.1f} dB on '{self.name}'"),
-            "min_cosine": (self.cosine, f"cosine {self.cosine:.4f}"),
-            "min_top1": (top1, f"top-1 agreement {top1:.2f}"),
-        }
+    def _measures(self, by_spread: bool) -> Iterator[tuple[str, float, int | None, str]]:
+        """Yield each limit's key, the value, the number of decisions in a share, and words."""
+        ratio = decibels(*self.energy)
+        yield "min_sqnr_db", ratio, None, f"{ratio:.1f} dB on '{self.name}'"
+        yield "min_cosine", self.cosine, None, f"cosine {self.cosine:.4f}"
+        yield "min_top1", self.top1, len(self.agreed), f"top-1 agreement {self.top1:.2f}"
         if parts := [part for slices in self._slices.values() for part in slices.ratios(by_spread)]:
             worst, place = min(parts, key=lambda part: part[0])
-            found["min_slice_sqnr_db"] = worst, f"{worst:.1f} dB on {place} of '{self.name}'"
-        if self._labels:
-            found["min_equal"] = self._equal()
-        for key, (value, words) in found.items():
-            if limit := self.limits.get(key):
-                yield Finding(key, value, limit, f"{words} ({key} is {limit:g})")
+            yield "min_slice_sqnr_db", worst, None, f"{worst:.1f} dB on {place} of '{self.name}'"
+        if shares := list(self.labels.shares()):
+            missed = (each for each in shares if each[0] < self.limits["min_equal"])
+            yield "min_equal", *next(missed, shares[0])
+        if self._meant_whole:
+            share = self._whole / self._meant_whole
+            yield (
+                "min_whole",
+                share,
+                None,
+                f"{share:.1%} of the whole numbers in '{self.name}' whole",
+            )
+
+    def findings(self, by_spread: bool, is_excerpt: bool, group: str) -> Iterator[Finding]:
+        for key, value, decisions, words in self._measures(by_spread):
+            if not (limit := self.limits.get(key)):
+                continue
+            is_met, note = value >= limit, f"{key} is {limit:g}"
+            if not is_met and is_excerpt and decisions and _is_chance(decisions, value, limit):
+                is_met, note = True, f"{note}; on only {decisions}, this may be chance"
+            words += f" for {group}" if group else ""
+            yield Finding(
+                key, value, limit, words if key == "min_whole" else f"{words} ({note})", is_met
+            )
 
 
 def _nearest(right: Array, others: Array, found: Array) -> Array:
@@ -216,14 +326,16 @@ def _nearest(right: Array, others: Array, found: Array) -> Array:
 
 
 class Score:
-    """How far outputs are from the reference's, over all samples.
+    """How far outputs are from the reference's, over all samples of each group.
 
     `gates` has `outputs`, the limits of each, or else a `min_sqnr_db` for all.
     """
 
     def __init__(self, names: Sequence[str], gates: Json) -> None:
         limits = gates.get("outputs") or [{"min_sqnr_db": gates["min_sqnr_db"]}] * len(names)
-        self._outputs = [_Output(*pair) for pair in zip(names, limits, strict=True)]
+        layouts = gates.get("layouts") or [None] * len(names)
+        self._described = list(zip(names, limits, layouts, strict=True))
+        self._groups: dict[str, list[_Output]] = {}
         self._gates = gates
 
     def add(
@@ -232,45 +344,70 @@ class Score:
         got: Sequence[Array],
         mask: Array | None = None,
         ties: Mapping[str, Array] | None = None,
+        group: str = "",
     ) -> None:
-        """`ties` has as `out_<n>` a stack of what near ties would make of an output."""
-        for n, (output, right, found) in enumerate(zip(self._outputs, wanted, got, strict=True)):
+        """`ties` has as `out_<n>` a stack of what near ties would make of an output's numbers."""
+        if group not in self._groups:
+            self._groups[group] = [_Output(*each) for each in self._described]
+        triples = zip(self._groups[group], wanted, got, strict=True)
+        for number, (output, right, found) in enumerate(triples):
             if output.limits:
                 with np.errstate(all="ignore"):
+                    right = np.atleast_1d(right).astype(np.float64)
                     found = found.astype(np.float64).reshape(right.shape)
-                    right = right.astype(np.float64)
-                    if ties and f"out_{n}" in ties:
-                        right = _nearest(right, ties[f"out_{n}"], found)
-                    output.add(np.atleast_1d(right), np.atleast_1d(found), mask)
+                    output.add(right, found, mask, (ties or {}).get(f"out_{number}"))
 
-    @property
-    def sqnr_db(self) -> dict[str, float]:
-        return {o.name: decibels(*o.energy) for o in self._outputs if o.limits.get("min_sqnr_db")}
+    def _worst(self, key: str, measure: Callable[[_Output], float]) -> dict[str, float]:
+        """For each output that has this limit, the value of its worst group."""
+        columns = zip(*self._groups.values(), strict=True)
+        return {c[0].name: min(map(measure, c)) for c in columns if c[0].limits.get(key)}
 
-    def _findings(self) -> list[tuple[str, Finding]]:
-        by_spread = self._gates.get("by_spread", True)
+    def _findings(self) -> list[tuple[str, str, Finding]]:
+        """Return each finding after its group and the name of its output."""
+        how = self._gates.get("by_spread", True), self._gates.get("is_excerpt", False)
         with np.errstate(all="ignore"):
-            return [(o.name, found) for o in self._outputs for found in o.findings(by_spread)]
+            return [
+                (group, output.name, found)
+                for group, outputs in self._groups.items()
+                for output in outputs
+                for found in output.findings(*how, group)
+            ]
 
     def strains(self) -> list[float]:
-        return [found.strain for _, found in self._findings()]
+        return [found.strain for *_, found in self._findings()]
+
+    def is_any_group_right(self) -> bool:
+        """Whether the samples of some group meet every limit."""
+        failed = {group for group, _, found in self._findings() if not found.is_met}
+        return bool(self._groups.keys() - failed)
 
     def judge(self) -> tuple[list[str], str, dict[str, Any]]:
         """The faults, the nearest miss of each kind in words, and the figures."""
-        findings, worst = self._findings(), dict[str, Finding]()
-        for _, found in findings:
+        findings, worst, slices = self._findings(), dict[str, Finding](), dict[str, float]()
+        for _, name, found in findings:
             worst[found.key] = max(worst.get(found.key, found), found, key=lambda f: f.strain)
-        judged = [output for output in self._outputs if output.limits.keys() - {"min_equal"}]
+            if found.key == "min_slice_sqnr_db":
+                slices[name] = min(slices.get(name, found.value), found.value)
+        judged = [
+            o for each in self._groups.values() for o in each if o.limits.keys() - _LABEL_LIMITS
+        ]
         metrics = {
-            "sqnr_db": self.sqnr_db,
-            "slice_sqnr_db": {n: f.value for n, f in findings if f.key == "min_slice_sqnr_db"},
-            "equal": {n: f.value for n, f in findings if f.key == "min_equal"},
+            "sqnr_db": self._worst("min_sqnr_db", lambda output: decibels(*output.energy)),
+            "slice_sqnr_db": slices,
+            "equal": self._worst("min_equal", lambda output: output.labels.equal),
+            "counts_near_ties": False,
             "cosine": min((output.cosine for output in judged), default=None),
-            "top1": float(np.mean(judged[0].agreed or [False])) if judged else None,
+            "top1": min((o.top1 for o in judged if o.name == judged[0].name), default=None),
             **self._gates,
         }
-        faults = [found.words for _, found in findings if found.value < found.limit]
+        faults = [found.words for *_, found in findings if not found.is_met]
         return faults, ", ".join(found.words for found in worst.values()), metrics
+
+
+def add_to_digest(digest: "hashlib._Hash", inputs: Iterable[Array]) -> None:
+    """Add one sample's real values, whatever types the model takes them in."""
+    for values in inputs:
+        digest.update(values.astype("<f8").tobytes())
 
 
 class Recorded:
@@ -289,8 +426,7 @@ class Recorded:
         digest = hashlib.sha256()
         for number in range(self.about["samples"]):
             with np.load(self.folder / f"{WHOLE}_{number}.npz") as arrays:
-                for key in (key for key in arrays if key.startswith("in_")):
-                    digest.update(arrays[key].astype("<f8").tobytes())
+                add_to_digest(digest, (arrays[key] for key in arrays if key.startswith("in_")))
         return digest.hexdigest()
 
     def _ties(self, number: int) -> dict[str, Array]:
@@ -307,12 +443,13 @@ class Recorded:
         if data != WHOLE:
             gates, at = {"min_sqnr_db": gates["min_sqnr_db"]}, None
         score = Score([tensor["name"] for tensor in model["outputs"]], gates)
-        for number in range(self.about["samples"]):
+        groups = self.about.get("groups") or [""] * self.about["samples"]
+        for number, group in enumerate(groups):
             inputs, wanted = self.sample(model, data, number)
             got = first
             if number or not first:
                 got = [real(*pair) for pair in zip(run(inputs), model["outputs"], strict=True)]
             mask = None if at is None else real(inputs[at], model["inputs"][at])
-            score.add(wanted, got, mask, self._ties(number) if data == WHOLE else None)
+            score.add(wanted, got, mask, self._ties(number) if data == WHOLE else None, group)
             first = first or got
         return score, first

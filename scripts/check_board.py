@@ -25,7 +25,10 @@ from device_support import Check, Job, judged, not_run
 
 _FAULTS_SHOWN = 4
 _ADVICE = "Try a higher precision or more varied calibration data."
-_RANDOM_ADVICE = "A trained model may answer noise with nearly zero. Set validation.data."
+_RANDOM_ADVICE = (
+    "Only a real sample shows what the model's inputs are like. Give at least one as"
+    " `validation.data`, or several as `calibration` to quantise it."
+)
 _EXAMPLE_DB = 40.0
 _WARM_UPS, _MIN_RUNS, _MAX_RUNS, _TIMED_SECONDS = 2, 5, 200, 2.0
 _LABELS = {
@@ -170,16 +173,21 @@ class Board:
     def verdict(self, name: str, route: str, score: Score, data: str = WHOLE) -> Check:
         reference = self.recording["reference"] if data == WHOLE else "the plain model"
         low, findings, metrics = score.judge()
+        count, origin = self.recording["samples"], self.recording["origin"]
+        metrics |= {"sample_count": count, "origin": origin}
         metrics["samples_sha256"] = self.recorded.samples_sha256()
-        against = f"against {reference}, on {self.recording['samples']} {self.recording['origin']}"
+        against = f"against {reference}, on {count} {origin}"
         faults = [f"Too far off: {', '.join(low[:_FAULTS_SHOWN])}, {against}."] if low else []
-        if faults and self.is_onnx and route == "compiled":
+        if faults and origin.startswith("random"):
+            faults.append(_RANDOM_ADVICE)
+        # A model that is right in some range of inputs has no operator that is simply wrong.
+        if faults and self.is_onnx and route == "compiled" and not score.is_any_group_right():
             with contextlib.suppress(Exception):  # only advice; the fault stands without it
                 metrics["lost_by"], said = self._blame()
                 faults.append(said)
-        if faults and not (self.job.settings.get("is_explained") and "lost_by" in metrics):
-            is_random = self.recording["origin"].startswith("random")
-            faults.append(_RANDOM_ADVICE if is_random else _ADVICE)
+        is_explained = self.job.settings.get("is_explained") and "lost_by" in metrics
+        if faults and not (is_explained or origin.startswith("random")):
+            faults.append(_ADVICE)
         success = f"{_LABELS[route]}: {findings}, {against}.{self.placement}"
         return judged(name, faults, success, metrics=metrics, evidence=route in _ON_NPU)
 

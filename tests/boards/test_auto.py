@@ -89,7 +89,7 @@ def test_auto_keeps_eight_bits_that_hold_where_sixteen_gain_nothing(narrow, wide
     opened = SimpleNamespace(
         model=onnx.load(tmp_path / "net.onnx"), interface=SimpleNamespace(model_dump=dict)
     )
-    search = Search(opened, None, True, [], tmp_path)
+    search = Search(opened, None, True, None, tmp_path)
     search.strain = lambda raised: wide if raised else narrow
     assert bool(search.on_the_cpu({}, 0.8, None)) == raises
 

@@ -27,9 +27,13 @@ def test_a_detectors_scores_survive_beside_its_boxes_and_its_labels_are_equal(be
     joined = net.op("Concat", net.op("Mul", boxes, np.float32(416)), scores, axis=1)
     net.op("Reshape", joined, np.array([1, 11, 64]), out=net.output("head", "float32", None))
     net.op("ArgMax", scores, axis=1, out=net.output("labels", "int64", None))
+    ids = net.op("Cast", "labels", to=onnx.TensorProto.FLOAT)
+    net.op("Concat", boxes, ids, axis=1, out=net.output("rows", "float32", None))
     net.save(bench / "net.onnx")
     bundle, checks = bench.passes({**NET, "precision": "w8a8"})
-    (right, found), labels = both(bench, bundle, X)
+    (right, found), labels, (_, rows) = both(bench, bundle, X)
+    assert np.array_equal(rows[:, 4:], labels[1])
+    assert checks["agreement"]["metrics"]["equal"]["rows"] >= 0.9
     assert nearness(right[:, 4:], found[:, 4:]) > 25
     assert np.mean(np.equal(*labels)) > 0.85
     assert "Concat" in manifest_of(bundle)["model"]["raised"]["w8a16"].values()

@@ -65,7 +65,8 @@ def test_sparse_weights_are_stored_whole_with_the_same_results(bench, litert, me
 
 def test_a_trained_face_detector_is_fully_offloaded_and_agrees_with_xnnpack(bench, mediapipe):
     (bench / "net.tflite").write_bytes(model := mediapipe("short_range.tflite"))
-    bundle, checks = bench.passes({**FLOAT, "validation": {"samples": 2}})
+    np.savez(bench / "faces.npz", input=normal(2, 128, 128, 3, scale=0.4))  # it overflows on pixels
+    bundle, checks = bench.passes({**FLOAT, "validation": {"data": "faces.npz"}})
     assert checks["offload"]["detail"] == "All 164 operators run on the NPU."
     assert min(checks["agreement"]["metrics"]["sqnr_db"].values()) >= 30
     assert (bundle / "model.tflite").read_bytes() == model

@@ -3,13 +3,14 @@
 import numpy as np
 import onnx
 import pytest
+from onnx import helper
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.base.scripts import load_script
+from npu_assets.boards.evaluation import Evaluating
 from npu_assets.boards.gates import Gates
 from npu_assets.boards.onnx.record import record
 from npu_assets.boards.onnx.source import Source
-from npu_assets.boards.recording import Evaluating
 from support.board_rig import normal
 
 
@@ -62,3 +63,35 @@ def test_sizes_lists_and_a_skipped_infinity_are_recorded(net, tmp_path):
     net.op("Log", net.op("Relu", y), out=net.output("logs", "float32", None))
     assert not faults(net, tmp_path, np.copy, by_name={"logs": {}})
     assert not list(tmp_path.glob("recorded/ties*"))
+
+
+def test_a_label_map_of_close_scores_gets_no_allowance(net, tmp_path):
+    scores = net.op("MatMul", "x", normal(16, 2))
+    labels = net.op("Cast", net.op("ArgMax", scores, axis=-1), to=onnx.TensorProto.FLOAT)
+    net.op("Identity", labels, out=net.output("y", "float32", None))
+    close = normal(4, 64, 16, scale=0.001)
+    close[:, 0] *= 1e4  # beside this position, all others are near ties
+    [fault] = faults(net, tmp_path, lambda labels: 1 - labels, close)
+    assert fault.startswith("0.0% equal in 'y'")
+
+
+def rank(net):
+    """Rows of a score and a class id, the best first."""
+    inputs = [net.op("MatMul", "x", normal(16, 90)), net.constant([5])]
+    net.graph.node.append(helper.make_node("TopK", inputs, ["top", "places"]))
+    columns = (net.op("Unsqueeze", name, [3]) for name in ("top", net.op("Cast", "places", to=1)))
+    net.op("Concat", *columns, axis=3, out=net.output("y", "float32", None))
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (lambda ids: ids[..., ::-1], None),
+        (lambda ids: ids + 1, "in any order"),
+        (lambda ids: ids + 0.001, "0.0% of the whole numbers in 'y' whole"),
+    ],
+)
+def test_ranked_ids_may_swap_places_but_must_be_whole_and_present(net, tmp_path, change, fault):
+    rank(net)
+    found = faults(net, tmp_path, lambda rows: np.stack([rows[..., 0], change(rows[..., 1])], -1))
+    assert [fault in words for words in found] == ([True] if fault else [])

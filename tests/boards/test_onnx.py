@@ -10,6 +10,8 @@ import pytest
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.onnx.model_file import cpu_session
+from npu_assets.bundle.headline import findings
+from npu_assets.bundle.results import read_report
 from npu_assets.validate.structure_level import structure_checks
 from support.board_rig import (
     CNN,
@@ -45,7 +47,10 @@ def test_the_bundle_holds_every_form_of_the_model(boards):
     assert 35 < checks["agreement"]["metrics"]["sqnr_db"]["logits"] < 70
     assert checks["agreement"]["metrics"]["top1"] == 1
     assert "8 samples held out" in checks["agreement"]["detail"]
-    assert len(checks["agreement"]["metrics"]["samples_sha256"]) == 64
+    on_cpu, emulated = (checks[name]["metrics"] for name in ("all_samples", "agreement"))
+    assert on_cpu["samples_sha256"] == emulated["samples_sha256"]
+    assert "hold on all 32 samples" in checks["all_samples"]["detail"]
+    assert "random" not in (boards / "assets/cnn/README.md").read_text()
 
 
 def test_the_example_puts_its_own_skel_before_the_boards(boards):
@@ -76,11 +81,25 @@ def test_a_float_model_with_external_data_runs_as_fp16(bench):
     write_cnn(bench / "net.onnx", external=True)
     bundle, checks = bench.passes(FLOAT)
     assert_metadata_is_kept(bundle)
+    assert "only random inputs" in (bundle / "README.md").read_text()
+    assert "inputs were random" in findings(read_report(bench / "reports/net/validation.json"))
     assert (bundle / "model.onnx.data").stat().st_size > 7000
     assert checks["agreement"]["metrics"]["sqnr_db"]["logits"] > 50
     (bench / "weights.bin").write_bytes(bytes((bench / "weights.bin").stat().st_size))
     changed = bench.step(FLOAT, "prepare_onnx")
     assert not any((changed / "model.onnx.data").read_bytes())
+
+
+def test_a_model_that_overflows_on_pixels_is_not_published_without_a_sample(bench):
+    net = Builder("net")
+    x = net.op("MatMul", net.input("x", "float32", [1, 64]), normal(64, 32))
+    length = net.op("Sqrt", net.op("ReduceSum", net.op("Mul", x, x)))
+    net.op("Div", x, length, out=net.output("y", "float32", None))
+    net.save(bench / "net.onnx")
+    detail = bench.checks({**FLOAT, "shapes": {}})["agreement"]["detail"]
+    assert "for inputs of 0 to 255" in detail
+    assert "for inputs of 0 to 1" not in detail
+    assert "Give at least one as `validation.data`" in detail
 
 
 def test_external_data_does_not_change_what_is_quantised(bench, boards):

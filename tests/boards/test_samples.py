@@ -98,19 +98,21 @@ def test_a_damaged_archive_is_read_or_refused(tmp_path_factory, place, value, cu
 
 
 def test_an_archive_is_read_one_sample_at_a_time(tmp_path):
-    np.savez_compressed(tmp_path / "many.npz", x=np.ones((400, 25_000), np.float32))
+    np.savez_compressed(
+        tmp_path / "many.npz", x=np.arange(400, dtype="f").repeat(25_000).reshape(400, -1)
+    )
     samples = Calibrating(tmp_path / "many.npz").samples([tensor(1, 25_000)], "w8a8")
     tracemalloc.start()
     count = sum(1 for _ in samples)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert count == 392
+    assert count == 300
     assert peak < 2e6  # of 40 MB
 
 
-@given(st.integers(1, 5000))
-def test_at_most_a_quarter_of_the_samples_is_held_out(count):
-    assert len(held_out(count) & set(range(count))) == min(8, count // 4)
+@given(st.integers(4, 5000))
+def test_a_quarter_of_the_samples_is_held_out(count):
+    assert len(set(held_out(count)) & set(range(count))) == min(1000, count // 4)
 
 
 @given(st.floats(-1e30, 0), st.floats(1e-20, 1e30))

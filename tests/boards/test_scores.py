@@ -75,13 +75,44 @@ def test_a_large_mean_hides_no_lost_signal_and_many_channels_no_dead_one():
     assert "channel 77 along axis 1" in fault
 
 
-def test_labels_are_equal_or_a_near_tie():
+def test_labels_count_only_if_they_are_equal():
     labels = 900 + np.arange(20)
     assert not judge(labels, labels + 1, min_sqnr_db=40)[0]
     assert judge(labels, labels + 1, min_equal=0.9)[0] == ["0.0% equal in 'y' (min_equal is 0.9)"]
     ties = {"out_0": np.stack([labels, labels + 1])}
-    assert not judge(labels, labels + 1, ties=ties, min_equal=0.9)[0]
-    assert judge(labels, labels + 2, ties=ties, min_equal=0.9)[0]
+    assert judge(labels, labels + 1, ties=ties, min_equal=0.9)[0]
+
+
+@given(st.integers(0, 999), st.floats(0, 1))
+def test_the_share_of_labels_is_the_plain_one_and_is_the_gate(seed, share):
+    random = np.random.default_rng(seed)
+    labels = random.integers(0, 21, (1, 64, 64))
+    found = np.where(random.random(labels.shape) < share, labels, (labels + 1) % 21)
+    faults, _, metrics = judge(labels, found, min_equal=0.9)
+    assert metrics["equal"]["y"] == np.mean(labels == found)
+    assert bool(faults) == (metrics["equal"]["y"] < 0.9)
+
+
+@pytest.mark.parametrize(
+    ("right", "count", "is_excerpt", "passes"),
+    [(7, 8, False, False), (7, 8, True, True), (5, 8, True, False), (28, 32, True, False)],
+)
+def test_chance_excuses_only_a_few_samples_out_of_more(right, count, is_excerpt, passes):
+    gates = {"outputs": [{"min_top1": 0.9}], "is_excerpt": is_excerpt}
+    score = load_script("board_scores").Score(["y"], gates)
+    for number in range(count):
+        score.add([np.array([1, 0])], [np.array([1, 0 if number < right else 2])])
+    faults, _, metrics = score.judge()
+    assert (not faults, metrics["top1"]) == (passes, right / count)
+
+
+def test_a_loud_group_hides_no_fault_of_a_quiet_one():
+    score = load_script("board_scores").Score(["y"], {"min_sqnr_db": 20})
+    score.add([np.array([1000.0])], [np.array([1001.0])], group="pixels")
+    score.add([np.array([1.0])], [np.array([1.5])], group="shares")
+    faults, _, metrics = score.judge()
+    assert faults == ["6.0 dB on 'y' for shares (min_sqnr_db is 20)"]
+    assert metrics["sqnr_db"]["y"] == pytest.approx(6.02, abs=0.01)
 
 
 def test_a_near_tie_moves_a_box_whole():
@@ -100,9 +131,9 @@ def test_an_empty_mask_does_not_pass_for_a_sparse_one():
 @pytest.mark.parametrize(
     ("name", "row", "min_top1"),
     [
-        ("Logits", [3, -1], 0.75),
-        ("output", [0.2, 0.8], 0.75),
-        ("output", range(1000), 0.75),
+        ("Logits", [3, -1], 0.9),
+        ("output", [0.2, 0.8], 0.9),
+        ("output", range(1000), 0.9),
         ("embedding", [0.6, 0.8], None),
     ],
 )

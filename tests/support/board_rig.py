@@ -67,8 +67,11 @@ def write_attention(path, gain):
     net.save(path)
 
 
-def write_tflite(environment, path, *, middle=None, old=False):
-    """Two dense layers. An `old` file has float16 weights, old operator codes and no signature."""
+def write_tflite(environment, path, *, middle=None, old=False, with_label=False):
+    """Two dense layers. An `old` file has float16 weights, old operator codes and no signature.
+
+    `with_label` puts the best class's id after the logits.
+    """
     packages.attach(environment)
     from ai_edge_litert import schema_py_generated as s
     from ai_edge_litert.tools import flatbuffer_utils
@@ -111,6 +114,15 @@ def write_tflite(environment, path, *, middle=None, old=False):
     x = op("TANH", [dense(graph.inputs[0], "first", 24, 32)], "tanh", (1, 32))
     x = op(middle, [x], "middle", (1, 32)) if middle else x
     graph.outputs = [dense(x, "logits", 32, 10)]
+    if with_label:
+        axis = tensor("axis", (1,), np.int32([1]))
+        best = op("ARG_MAX", [*graph.outputs, axis], "best", (1,), s.ArgMaxOptionsT(2))
+        shape = tensor("shape", (2,), np.int32([1, 1]))
+        for index in (axis, best, shape):
+            graph.tensors[index].type = s.TensorType.INT32
+        label = op("RESHAPE", [op("CAST", [best], "id", (1,)), shape], "label", (1, 1))
+        joining = s.ConcatenationOptionsT(axis=1)
+        graph.outputs = [op("CONCATENATION", [*graph.outputs, label], "row", (1, 11), joining)]
     if not old:
         sides = [s.TensorMapT("x", graph.inputs[0])], [s.TensorMapT("logits", graph.outputs[0])]
         model.signatureDefs = [s.SignatureDefT(*sides, "serving_default")]

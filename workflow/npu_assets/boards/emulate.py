@@ -1,14 +1,27 @@
 """The emulator level for ONNX and LiteRT bundles: the device's script, run on this host."""
 
 import platform
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxruntime_qnn.build_and_package_info import qnn_version
 
+from npu_assets.boards.all_samples import check_all_samples
+from npu_assets.boards.evaluation import Evaluating
+from npu_assets.boards.gates import RANDOM
+from npu_assets.boards.interface import Array, contents_of, is_quantized_here
+from npu_assets.boards.litert import record as litert_record
+from npu_assets.boards.litert.interpreter import Runner
+from npu_assets.boards.onnx import model_file
+from npu_assets.boards.onnx import record as onnx_record
 from npu_assets.boards.onnx.blame import Explaining, explain
+from npu_assets.boards.onnx.source import Source
+from npu_assets.boards.recording import read_recording
+from npu_assets.boards.samples import Sample
 from npu_assets.bundle.manifest import Manifest, read_manifest
-from npu_assets.bundle.results import not_run, write_checks
+from npu_assets.bundle.results import Check, not_run, write_checks
 from npu_assets.devices.running import run_here
 from npu_assets.fetch.environments import ahead, site_of
 
@@ -27,6 +40,35 @@ def obstacle(manifest: Manifest) -> str | None:
     return None
 
 
+def _check_on_the_cpu(
+    bundle: Path,
+    recorded: Path,
+    evaluating: Evaluating,
+    path: Path,
+    source: Source | None,
+    environment: Path | None,
+    scratch: Path,
+) -> list[Check]:
+    """Run every sample, if there are any and the build quantised the model at `path`."""
+    manifest, recording = read_manifest(bundle), read_recording(recorded)
+    precision, portable = manifest.settings["precision"], contents_of(manifest).portable
+    if recording.origin == RANDOM or not is_quantized_here(precision):
+        return []
+    run: Callable[[Sample], list[Array]]
+    if source:
+        reference, _ = onnx_record.open_reference(
+            source, path.parent, recording.gates, precision, scratch
+        )
+        run = partial(model_file.run, model_file.cpu_session(bundle / portable.file))
+    else:
+        assert environment
+        reference = litert_record.open_reference(environment, path, scratch)
+        run = Runner(environment, bundle / portable.file)
+    division = evaluating.divide(reference.inputs, precision)
+    assert division
+    return [check_all_samples(reference, portable, run, division, recording, LEVEL)]
+
+
 def check(
     *,
     bundle: Path,
@@ -35,12 +77,18 @@ def check(
     settings: dict[str, Any],
     scripts: list[Path],
     folder: Path,
+    file: str,
+    evaluating: Evaluating,
     explaining: Explaining | None = None,
     output: Path,
 ) -> None:
-    manifest = read_manifest(bundle)
+    manifest, source = read_manifest(bundle), explaining.source if explaining else None
+    on_cpu = _check_on_the_cpu(
+        bundle, recorded, evaluating, folder / file, source, environment, output.parent
+    )
     if reason := obstacle(manifest):
-        write_checks(output, [not_run(LEVEL, LEVEL, f"{reason} Only a device can confirm it.")])
+        unrun = not_run(LEVEL, LEVEL, f"{reason} Only a device can confirm it.")
+        write_checks(output, [unrun, *on_cpu])
         return
     if environment and manifest.kind == "litert":
         settings = {**settings, "litert_folder": str(site_of(environment))}
@@ -50,4 +98,4 @@ def check(
     for each in checks:
         if explaining and "lost_by" in each.metrics:
             explain(each, explaining, folder, bundle, recorded, environment, output.parent)
-    write_checks(output, checks)
+    write_checks(output, [*checks, *on_cpu])

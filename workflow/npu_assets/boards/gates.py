@@ -1,22 +1,23 @@
 """The limits that each output of a board model is held to."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel, Field
 
 from npu_assets.base.errors import BuildError, did_you_mean
-from npu_assets.boards.interface import AS_IS, described
+from npu_assets.boards.interface import AS_IS, described, is_quantized_here
+from npu_assets.boards.output_layout import Layout, find_layout
+from npu_assets.boards.whole_numbers import Whole
 from npu_assets.qnn.metadata import Tensor
 
 _MIN_SQNR_DB = {"w8a8": 15.0, "w8a16": 20.0, "auto": 20.0, "fp16": 30.0, AS_IS: 20.0}
-_MIN_SLICE_SQNR_DB, _MIN_TOP1, _MIN_EQUAL = 10.0, 0.75, 0.9
+_MIN_SLICE_SQNR_DB, _MIN_TOP1, _MIN_EQUAL = 10.0, 0.9, 0.9
 _CLASSIFIER = re.compile("logit|prob|class|softmax|predict", re.IGNORECASE)
 RANDOM = "random samples"
-LABEL_SPAN = 16
-"""Whole numbers that spread further are quantities, such as pixels, unless a choice made them."""
 
 
 def _is_classifier(outputs: Sequence[Tensor], folder: Path) -> bool:
@@ -34,14 +35,17 @@ def is_whole(tensor: Tensor) -> bool:
     return tensor.scale is None and np.dtype(tensor.dtype).kind in "iub"
 
 
-def _are_labels(key: str, folder: Path) -> bool:
-    if key in tied_outputs(folder):
-        return True
-    ends = []
-    for path in folder.glob("model_*.npz"):
-        with np.load(path) as arrays:
-            ends += [float((values := arrays[key]).min()), float(values.max())]
-    return max(ends) - min(ends) <= LABEL_SPAN
+def _layouts(
+    outputs: Sequence[Tensor], traced: Sequence[Whole | None], folder: Path
+) -> list[Layout | None]:
+    """`traced` is what the graph says of each output. An integer one is whole in any case."""
+    tied, layouts = tied_outputs(folder), []
+    for number, (tensor, whole) in enumerate(zip_longest(outputs, traced)):
+        key = f"out_{number}"
+        if is_whole(tensor) and not whole:
+            whole = Whole(are_labels=key in tied)
+        layouts.append(find_layout(folder, key, whole) if whole else None)
+    return layouts
 
 
 def tied_outputs(folder: Path) -> set[str]:
@@ -64,6 +68,13 @@ class Gates(BaseModel):
     """The entry's `validation.outputs`."""
     outputs: list[dict[str, float]] = Field(default_factory=list)
     """The limits of each output, once completed. One with none is left out."""
+    layouts: list[Layout | None] = Field(default_factory=list)
+    """Where each output has whole numbers, once completed."""
+    is_excerpt: bool = False
+    """Whether the samples are a few of those that are judged, or stand in for real ones.
+
+    A share of few decisions then fails only if chance cannot explain how low it is.
+    """
     by_spread: bool = True
     """A trained model answers all noise alike, so then slices are held to their size."""
 
@@ -84,7 +95,7 @@ class Gates(BaseModel):
             f" {described(outputs)}. Correct or remove it."
         )
 
-    def check_names(self, outputs: Sequence[Tensor]) -> None:
+    def check_names(self, outputs: Sequence[Tensor], with_whole: Collection[str] = ()) -> None:
         names = [tensor.name for tensor in outputs]
         for name in (name for name in self.by_name if name not in names):
             raise BuildError(
@@ -92,7 +103,8 @@ class Gates(BaseModel):
                 f"{did_you_mean(name, names)} It gives {described(outputs)}."
             )
         for tensor in outputs:
-            if self.by_name.get(tensor.name, {}).get("min_equal") and not is_whole(tensor):
+            has_whole = is_whole(tensor) or tensor.name in with_whole
+            if self.by_name.get(tensor.name, {}).get("min_equal") and not has_whole:
                 raise BuildError(
                     f"validation.outputs gives '{tensor.name}' a min_equal, which is for whole"
                     f" numbers. It is {tensor.dtype}, so give it min_sqnr_db or min_cosine."
@@ -107,10 +119,16 @@ class Gates(BaseModel):
         return self.min_sqnr_db or _MIN_SQNR_DB[precision]
 
     def completed(
-        self, precision: str, outputs: Sequence[Tensor], folder: Path, origin: str = ""
+        self,
+        precision: str,
+        outputs: Sequence[Tensor],
+        folder: Path,
+        origin: str = "",
+        traced: Sequence[Whole | None] = (),
     ) -> "Gates":
         """With defaults for what the entry leaves open. `folder` holds the recorded samples."""
-        self.check_names(outputs)
+        layouts = _layouts(outputs, traced, folder)
+        self.check_names(outputs, [t.name for t, own in zip(outputs, layouts, strict=True) if own])
         defaults = {
             "min_sqnr_db": (least := self.least_db(precision)),
             "min_slice_sqnr_db": min(_MIN_SLICE_SQNR_DB, least / 2),
@@ -122,11 +140,23 @@ class Gates(BaseModel):
 
         def limits(number: int, tensor: Tensor) -> dict[str, float]:
             chosen = common | {"min_equal": None} | ({"min_top1": None} if number else {})
+            layout = layouts[number]
             if tensor.name in self.by_name:
-                chosen = {**self.by_name[tensor.name]}
-            elif is_whole(tensor) and common["min_equal"] and _are_labels(f"out_{number}", folder):
-                chosen = {"min_equal": common["min_equal"]}
+                return {**self.by_name[tensor.name]}
+            if layout and layout.labels and common["min_equal"]:
+                chosen = {} if layout.is_all_labels else chosen
+                chosen["min_equal"] = common["min_equal"]
+            if layout and not is_whole(tensor):
+                chosen["min_whole"] = 1
             return {key: limit for key, limit in chosen.items() if limit}
 
-        each = [limits(*pair) for pair in enumerate(outputs)]
-        return self.model_copy(update=common | {"outputs": each, "by_spread": origin != RANDOM})
+        return self.model_copy(
+            update={
+                **common,
+                "outputs": [limits(*pair) for pair in enumerate(outputs)],
+                "layouts": layouts,
+                "is_excerpt": origin == RANDOM
+                or (self.is_excerpt and is_quantized_here(precision)),
+                "by_spread": origin != RANDOM,
+            }
+        )

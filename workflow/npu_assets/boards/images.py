@@ -66,6 +66,11 @@ class Images:
     def __len__(self) -> int:
         return len(self._pages) // self._batch
 
+    @property
+    def paths_in_use(self) -> list[Path]:
+        """The files that are read. The last ones may be too few to fill a batch."""
+        return [path for path, _ in self._pages[: len(self) * self._batch]]
+
     def _resize(self, image: Image.Image) -> Array:
         size = (self._width, self._height)
         if self._how.resize == "stretch":

@@ -74,6 +74,8 @@ class Prepared(BaseModel):
     raised: dict[str, dict[str, str]] = _absent_if_empty()
     operators: dict[str, int] = _absent_if_empty()
     cast_ends: dict[str, str] = _absent_if_empty()
+    whole_outputs: list[int] = Field(default_factory=list)
+    """The places of the outputs that may hold whole numbers."""
 
 
 def read_prepared(folder: Path) -> Prepared:
@@ -85,6 +87,11 @@ def contents_of(manifest: Manifest) -> Contents:
         return Contents.model_validate(manifest.model)
     except ValidationError as error:
         raise BuildError(f"The `model` block of {MANIFEST} is damaged.") from error
+
+
+def is_quantized_here(precision: str) -> bool:
+    """Whether the build itself quantises the model, so that samples steer it."""
+    return precision not in ("fp16", AS_IS)
 
 
 def check_fp16(precision: str, chip: Chip) -> None:

@@ -1,7 +1,9 @@
 """The range of each activation: measured on samples, or read from an earlier bundle."""
 
 import math
-from collections.abc import Collection, Iterable
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +23,8 @@ Level = Literal["w8a8", "w8a16", "fp16", "cpu"]
 _WIDENING = {"w8a8": (1.0, 6), "auto": (1.0, 6), "w8a16": (1.5, 3)}
 # Keeps the grid's steps away from round numbers such as 1 and 6, where activations saturate.
 _SLACK = 0.9993
+_TAIL_SIGMAS = 4.5  # far out, since a few dozen peaks often understate the spread
+_FEWEST_PEAKS, _MOST_HEADROOM = 4, 8.0
 
 
 class Calibration(BaseModel):
@@ -35,9 +39,23 @@ class Calibration(BaseModel):
     """The operators that have more than the base precision."""
 
 
-def widened(low: float, high: float, precision: str) -> Range:
+def tail_headroom(peaks: Sequence[float]) -> float:
+    """Estimate by what factor unseen samples will exceed the greatest of these peaks.
+
+    Their logarithms are taken to be normal, and the upper half gives their spread. So peaks that
+    are all alike, as in most vision models, get next to no headroom.
+    """
+    if len(peaks) < _FEWEST_PEAKS or not (median := statistics.median(peaks)):
+        return 1.0
+    sigmas_seen = statistics.NormalDist().inv_cdf(1 - 0.5 / len(peaks))
+    exponent = max(_TAIL_SIGMAS / sigmas_seen - 1, 0)
+    return float(min((max(peaks) / median) ** exponent, _MOST_HEADROOM))
+
+
+def widened(low: float, high: float, precision: str, headroom: float = 1.0) -> Range:
     """Round outwards, so that the last bits, which differ between CPUs, seldom matter."""
     stretch, bits = _WIDENING[precision]
+    stretch *= headroom
     low, high = (value * stretch * _SLACK for value in (min(low, 0.0), max(high, 0.0)))
     step = 2.0 ** (math.frexp(max(-low, high))[1] - bits)
     noise = step / 4096
@@ -47,6 +65,7 @@ def widened(low: float, high: float, precision: str) -> Range:
 def measure(runs: Iterable[Iterable[tuple[str, Array]]], precision: str) -> dict[str, Range]:
     """`runs` gives, for each sample, the float tensors in the order of their computation."""
     found: dict[str, Range] = {}
+    peaks: defaultdict[str, list[float]] = defaultdict(list)
     for tensors in runs:
         for name, values in tensors:
             low, high = float(values.min(initial=0)), float(values.max(initial=0))
@@ -57,7 +76,10 @@ def measure(runs: Iterable[Iterable[tuple[str, Array]]], precision: str) -> dict
                 )
             before = found.get(name, (low, high))
             found[name] = min(before[0], low), max(before[1], high)
-    return {name: widened(*found[name], precision) for name in sorted(found)}
+            peaks[name].append(max(-low, high))
+    # `auto` must meet its limit on unseen samples, and can pay for headroom with more bits.
+    tails = {name: tail_headroom(peaks[name]) if precision == "auto" else 1.0 for name in found}
+    return {name: widened(*found[name], precision, tails[name]) for name in sorted(found)}
 
 
 def write_ranges(folder: Path, calibration: Calibration) -> None:

@@ -1,9 +1,8 @@
 """A folder of samples with the reference's results, which scripts/check_board.py reads."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -11,10 +10,10 @@ from pydantic import BaseModel, Field
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
-from npu_assets.boards.gates import RANDOM, Gates
-from npu_assets.boards.interface import Array, Interface, to_real
-from npu_assets.boards.samples import Sample, Samples, held_out, random_samples
-from npu_assets.config.boards import Preprocessing
+from npu_assets.boards.evaluation import GroupedSample, Reference
+from npu_assets.boards.gates import Gates
+from npu_assets.boards.interface import Array, Interface, to_real, to_stored
+from npu_assets.boards.samples import Sample
 from npu_assets.qnn.metadata import Tensor
 
 RECORDING = "recording.json"
@@ -43,6 +42,8 @@ class Recording(BaseModel):
 
     format_version: int = 1
     samples: int
+    groups: list[str] = Field(default_factory=list)
+    """The group of each sample. Every group must meet the limits by itself."""
     origin: str
     reference: str
     gates: Gates
@@ -56,25 +57,6 @@ def read_recording(folder: Path) -> Recording:
 
 def write_recording(folder: Path, recording: Recording) -> None:
     files.write_json(folder / RECORDING, recording.model_dump(mode="json"))
-
-
-class Evaluating(NamedTuple):
-    limit: int
-    data: Path | None = None
-    calibration: Path | None = None
-    preprocessing: Preprocessing | None = None
-
-    def samples(self, inputs: Sequence[Tensor]) -> tuple[Iterator[Sample], str]:
-        """The samples to judge a model on, and what to call them."""
-        if not (path := self.data or self.calibration):
-            return random_samples(inputs, self.limit), RANDOM
-        samples = Samples(path, inputs, self.preprocessing)
-        if self.data:
-            return islice(samples, self.limit), "samples of validation.data"
-        if kept := held_out(len(samples)):
-            chosen = (sample for number, sample in enumerate(samples) if number in kept)
-            return islice(chosen, min(self.limit, len(kept))), "samples held out from calibration"
-        return islice(samples, self.limit), "calibration samples (too few to hold any out)"
 
 
 def save_sample(
@@ -103,6 +85,26 @@ def save_sample(
             )
         real[key] = to_real(array, tensor)
     np.savez(folder / f"{data}_{number}.npz", allow_pickle=False, **real)
+
+
+def save_samples(
+    reference: Reference, samples: Iterable[GroupedSample], folder: Path, skipped: Collection[str]
+) -> list[str]:
+    """Record what the reference gives for each sample, and return their groups."""
+    folder.mkdir(exist_ok=True)
+    groups = []
+    for number, (group, sample) in enumerate(samples):
+        results = reference.run(sample)
+        save_sample(folder, WHOLE, number, reference.model, (*sample, *results), skipped)
+        save_ties(folder, number, results, reference.near_ties(sample))
+        groups.append(group)
+    return groups
+
+
+def read_inputs(folder: Path, number: int, inputs: Sequence[Tensor]) -> Sample:
+    """Return a recorded sample in the types of these inputs."""
+    with np.load(folder / f"{WHOLE}_{number}.npz") as arrays:
+        return [to_stored(arrays[f"in_{n}"], tensor) for n, tensor in enumerate(inputs)]
 
 
 def _spread(scores: Array) -> float:

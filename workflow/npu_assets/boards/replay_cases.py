@@ -53,7 +53,7 @@ def _cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]
             ignored = [
                 found.name
                 for n, (tensor, own) in enumerate(zip(part.wrapper.outputs, limits, strict=True))
-                if f"out_{n}" in tied or "min_sqnr_db" not in own
+                if f"out_{n}" in tied or "min_sqnr_db" not in own or "min_equal" in own
                 if (found := counterpart(tensor, graph.outputs))
             ]
         ignored = ignored if len(ignored) < len(graph.outputs) else []

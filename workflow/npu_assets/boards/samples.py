@@ -1,12 +1,14 @@
 """Calibration and evaluation samples, read one at a time and held to the model's inputs."""
 
+import hashlib
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, NamedTuple
@@ -24,7 +26,7 @@ from npu_assets.qnn.metadata import Tensor
 Sample = list[Array]
 """An array for each input, in the input's own type and shape."""
 
-_MAX_HELD_OUT = 8
+_MAX_HELD_OUT = 1000
 _UNREADABLE_SAMPLES = (
     *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".jp2", ".jxl"),
     *(".nef", ".npz", ".pfm", ".raw"),
@@ -216,8 +218,8 @@ class Samples:
         found = sample_files(path)
         arrays, pictures = _sort_out(path, found)
         if pictures:
-            columns = [_distinct(pictures)]
-            self._columns = [[images.Images(path, columns[0], inputs, preprocessing)]]
+            prepared = images.Images(path, _distinct(pictures), inputs, preprocessing)
+            columns, self._columns = [prepared.paths_in_use], [[prepared]]
         else:
             columns = _arrays_by_input(path, arrays, inputs)
             pairs = zip(inputs, columns, strict=True)
@@ -237,11 +239,71 @@ class Samples:
         streams = [(array for source in column for array in source) for column in self._columns]
         return map(list, zip(*streams, strict=True))
 
+    def pick(self, numbers: Iterable[int]) -> Iterator[Sample]:
+        """Return the samples with these numbers, in the order that they are stored."""
+        wanted = set(numbers)
+        leading = islice(self, max(wanted, default=-1) + 1)
+        return (sample for number, sample in enumerate(leading) if number in wanted)
 
-def held_out(count: int) -> set[int]:
-    """Which of `count` calibration samples are kept for evaluation: a few, evenly spread."""
-    kept = min(_MAX_HELD_OUT, count // 4)
-    return {(2 * number + 1) * count // (2 * kept) for number in range(kept)}
+
+def spread_evenly(numbers: Sequence[int], count: int) -> list[int]:
+    """Choose at most `count`, from all over, since files are often sorted by class."""
+    count = min(count, len(numbers))
+    return [numbers[(2 * place + 1) * len(numbers) // (2 * count)] for place in range(count)]
+
+
+def held_out(count: int) -> list[int]:
+    """Return which of `count` calibration samples are kept for evaluation: a quarter."""
+    kept = max(count // 4, 1) if count > 1 else 0
+    return spread_evenly(range(count), min(kept, _MAX_HELD_OUT))
+
+
+class Division(NamedTuple):
+    """The samples that steer a build, and the fresh ones, which are none of those."""
+
+    calibration: Samples
+    steering: Sequence[int]
+    evaluation: Samples
+    fresh: Sequence[int]
+    origin: str
+    """What to call the samples that are judged."""
+
+    @property
+    def judged(self) -> Sequence[int]:
+        """The fresh samples, or the only one that there is."""
+        return self.fresh or self.steering
+
+
+def _digests(samples: Samples) -> list[bytes]:
+    return [hashlib.sha256(b"".join(a.tobytes() for a in sample)).digest() for sample in samples]
+
+
+def _outside(digests: Sequence[bytes], others: Iterable[bytes]) -> list[int]:
+    excluded = set(others)
+    return [number for number, digest in enumerate(digests) if digest not in excluded]
+
+
+def divide_samples(
+    calibration: Path,
+    data: Path | None,
+    inputs: Sequence[Tensor],
+    preprocessing: Preprocessing | None,
+) -> Division:
+    """Divide the samples by their content, so that no copy of one is on both sides."""
+    samples = Samples(calibration, inputs, preprocessing)
+    own = _digests(samples)
+    if data:
+        evaluation, origin = Samples(data, inputs, preprocessing), "samples of validation.data"
+        given = _digests(evaluation)
+        if steering := _outside(own, given):
+            return Division(samples, steering, evaluation, range(len(given)), origin)
+        if fresh := _outside(given, own):
+            return Division(samples, range(len(own)), evaluation, fresh, origin)
+    fresh = held_out(len(own))
+    if fresh and (steering := _outside(own, (own[number] for number in fresh))):
+        return Division(samples, steering, samples, fresh, "samples held out from calibration")
+    origin = "calibration samples (too few to hold any out)"
+    return Division(samples, range(len(own)), samples, [], origin)
 
 
 class Calibrating(NamedTuple):
@@ -249,33 +311,23 @@ class Calibrating(NamedTuple):
 
     calibration: Path | None = None
     preprocessing: Preprocessing | None = None
-    hold_out: bool = True
+    data: Path | None = None
+    """The evaluation samples, which must steer nothing."""
     ranges: Path | None = None
 
-    def samples(self, inputs: Sequence[Tensor], precision: str) -> Iterator[Sample]:
+    def divide(self, inputs: Sequence[Tensor], precision: str) -> Division:
+        """Return which samples may steer the build."""
         if not self.calibration:
             raise BuildError(
                 f"A float model needs samples to be quantised to {precision}. Set `calibration` to"
                 " a .npz file, a folder of .npy files or a folder of images."
             )
-        samples = Samples(self.calibration, inputs, self.preprocessing)
-        samples.say_what_is_left_out()
-        kept = held_out(len(samples)) if self.hold_out else set()
-        numbers = progress.track(range(len(samples)), "calibrating")
-        return (sample for n, sample in zip(numbers, samples, strict=True) if n not in kept)
+        return divide_samples(self.calibration, self.data, inputs, self.preprocessing)
 
-
-def random_samples(inputs: Sequence[Tensor], count: int) -> Iterator[Sample]:
-    """Floats in [0, 1), the whole range of bytes and quantised types, and 0 or 1 for the rest."""
-    generator = np.random.default_rng(0)
-
-    def draw(tensor: Tensor) -> Array:
-        dtype = np.dtype(tensor.dtype)
-        if dtype.kind == "f":
-            return np.asarray(generator.random(tensor.shape), dtype)
-        if tensor.scale is None and dtype != np.uint8:
-            return np.asarray(generator.integers(0, 2, tensor.shape), dtype)
-        limits = np.iinfo(tensor.dtype)
-        return np.asarray(generator.integers(limits.min, limits.max + 1, tensor.shape), dtype)
-
-    return ([draw(tensor) for tensor in inputs] for _ in range(count))
+    def samples(self, inputs: Sequence[Tensor], precision: str) -> Iterator[Sample]:
+        """Return the samples to calibrate on, one at a time."""
+        division = self.divide(inputs, precision)
+        division.calibration.say_what_is_left_out()
+        steps = progress.track(division.steering, "calibrating")
+        chosen = division.calibration.pick(division.steering)
+        return (sample for _, sample in zip(steps, chosen, strict=True))

@@ -11,6 +11,7 @@ from npu_assets.boards.interface import BINARY, Contents, Interface, contents_of
 from npu_assets.boards.litert import tflite
 from npu_assets.boards.onnx.graphs import is_ours
 from npu_assets.boards.onnx.model_file import external_files
+from npu_assets.boards.onnx.whole_outputs import SNAPPING
 from npu_assets.bundle.manifest import MANIFEST, Manifest
 from npu_assets.bundle.results import Check, judged
 from npu_assets.qnn.binary_checks import (
@@ -83,6 +84,11 @@ def _model_faults(
     return [*faults, *_tensor_faults(graph, listed)]
 
 
+def _converts_an_end(node: onnx.NodeProto) -> bool:
+    """Whether it is ours, and only gives an input or output its type or its whole numbers."""
+    return is_ours(node) and node.op_type in ("Cast", *SNAPPING)
+
+
 def onnx_checks(
     bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
 ) -> Iterator[Check]:
@@ -96,7 +102,7 @@ def onnx_checks(
     yield judged("models", LEVEL, faults, "Both models load, and have the listed tensors.")
     if not faults:
         nodes = onnx.load(bundle / contents.compiled.file, load_external_data=False).graph.node
-        kinds = [n.op_type for n in nodes if not (n.op_type == "Cast" and is_ours(n))]
+        kinds = [node.op_type for node in nodes if not _converts_an_end(node)]
         glue = () if contents.offload.cpu_operators else ("QuantizeLinear", "DequantizeLinear")
         on_cpu = bool(set(kinds) - {"EPContext", *glue})
         yield _offload_check(manifest, contents, kinds.count("EPContext"), on_cpu)

@@ -39,6 +39,34 @@ def right_of(tasks: Mapping[str, Any], side: str) -> str:
     return f"{round(tasks[side] * tasks['count'])} of {tasks['count']}"
 
 
+def board_figures(checks: Sequence[Check]) -> Mapping[str, Any]:
+    """Return the metrics of the emulator, or of the CPU where it ran more fresh samples."""
+    emulated = metrics_of(checks, "emulator", "agreement")
+    on_cpu = metrics_of(checks, "emulator", "all_samples")
+    return on_cpu if on_cpu.get("sample_count", 0) > emulated.get("sample_count", 0) else emulated
+
+
+def _least_sqnr(metrics: Mapping[str, Any]) -> float | None:
+    return min((db for db in metrics.get("sqnr_db", {}).values() if db is not None), default=None)
+
+
+def _board_findings(checks: Sequence[Check], emulated: Mapping[str, Any]) -> Iterator[str]:
+    figures = board_figures(checks) or emulated
+    if (ratio := _least_sqnr(figures)) is not None:
+        same = f", top-1 agreement {figures['top1']:.1%}" if figures.get("min_top1") else ""
+        yield f"The worst output's signal-to-noise ratio is {ratio:.1f} dB{same}."
+    if equal := figures.get("equal"):
+        ties = " or near ties" if figures.get("counts_near_ties", True) else ""
+        yield f"Of the worst output's labels, {min(equal.values()):.1%} are equal{ties}."
+    if any(check.metrics.get("by_spread") is False for check in checks):
+        yield "The inputs were random, since the entry gives no samples."
+    elif "origin" in figures:
+        where = "" if figures is emulated else " the quantised model on the CPU,"
+        yield f"That is{where} on {figures['sample_count']} {figures['origin']}."
+        if where and (ratio := _least_sqnr(emulated)) is not None:
+            yield f"The emulator has {ratio:.1f} dB on {emulated['sample_count']} of them."
+
+
 def _findings(checks: Sequence[Check]) -> Iterator[str]:
     if (quality := metrics_of(checks, "twin", "quality")).get("kl") is not None:
         yield f"Against float: KL {quality['kl']:.4f}, top-1 agreement {quality['top1']:.1%}."
@@ -57,11 +85,7 @@ def _findings(checks: Sequence[Check]) -> Iterator[str]:
             f"In the first layers the emulator is {first['float_sqnr_db']:.1f} dB from float, and"
             f" the twin {first['twin_float_sqnr_db']:.1f} dB."
         )
-    if ratios := [db for db in whole.get("sqnr_db", {}).values() if db is not None]:
-        same = f", top-1 agreement {whole['top1']:.1%}" if whole.get("min_top1") else ""
-        yield f"The worst output's signal-to-noise ratio is {min(ratios):.1f} dB{same}."
-    if equal := whole.get("equal"):
-        yield f"Of the worst output's labels, {min(equal.values()):.1%} are equal or near ties."
+    yield from _board_findings(checks, whole)
 
 
 def findings(report: Report) -> str:

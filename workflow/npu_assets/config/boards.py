@@ -70,24 +70,25 @@ _MaySkip = BeforeValidator(_skipped, json_schema_input_type=OutputLimits | Liter
 
 class BoardValidation(Validation):
     data: DataPath | None = None
-    """Evaluation samples, in any form that `calibration` takes. By default a few calibration
-    samples are held out."""
-    samples: int = Field(default=8, ge=1, le=1000)
-    """The most samples to run."""
+    """Evaluation samples, in any form that `calibration` takes. By default a quarter of the
+    calibration samples is held out."""
+    samples: int | None = Field(default=None, ge=1, le=1000)
+    """The most samples to run on the emulator and on devices: by default 8, or 32 for a classifier
+    that the build does not quantise. The CPU runs them all."""
     min_sqnr_db: PositiveFloat | None = None
     """The least signal-to-noise ratio of any output. The default depends on precision."""
     min_slice_sqnr_db: float | None = Field(default=None, ge=0)
     """The same for each part of an output, against its own spread. By default 10, or half of
     `min_sqnr_db` if that is less; 0 turns it off."""
     min_equal: float | None = Field(default=None, ge=0, le=1)
-    """The least share of labels, indices or mask values that are equal or near ties; 0.9 by
-    default. With 0 they are judged as numbers."""
+    """The least share of labels, indices or mask values that are equal; 0.9 by default.
+    With 0 they are judged as numbers."""
     outputs: dict[Text, Annotated[OutputLimits, _MaySkip]] = Field(default_factory=dict)
     """By an output's name: limits in place of those here, or `skip` to leave it out."""
     min_cosine: float | None = Field(default=None, gt=0, le=1)
     """The least cosine between any vector along an output's last axis and its reference."""
     min_top1: float | None = Field(default=None, ge=0, le=1)
-    """The least top-1 agreement on the first output. It is 0.75 for what looks like a
+    """The least top-1 agreement on the first output. It is 0.9 for what looks like a
     classifier; 0 turns it off."""
     padding_mask: Text | None = None
     """An input, such as `attention_mask`, whose zeros mark output positions that do not count."""

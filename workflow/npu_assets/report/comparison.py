@@ -10,7 +10,7 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.headline import metrics_of, task_checks
+from npu_assets.bundle.headline import board_figures, metrics_of, task_checks
 from npu_assets.bundle.manifest import MANIFEST, read_manifest
 from npu_assets.bundle.results import read_report
 from npu_assets.report import figures
@@ -78,7 +78,7 @@ def read_build(name: str) -> Build:
     quality = metrics_of(checks, "twin", "quality")
     build.kl, build.top1 = quality.get("kl"), quality.get("top1")
     build.text_sha256 = quality.get("text_sha256")
-    agreement = metrics_of(checks, "emulator", "agreement")
+    agreement = board_figures(checks)
     build.samples_sha256 = agreement.get("samples_sha256")
     ratios = agreement.get("sqnr_db", {}).values()
     build.sqnr_db = min((db for db in ratios if db is not None), default=None)

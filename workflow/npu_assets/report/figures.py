@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from npu_assets.bundle.headline import metrics_of, right_of
+from npu_assets.bundle.headline import board_figures, metrics_of, right_of
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check
 
@@ -94,11 +94,16 @@ def headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
         yield f"{bits:.2f}", "bits a weight in the layers"
     if read := traffic.get("token_read_bytes"):
         yield size(read), "read for each token"
-    measured = metrics_of(checks, "emulator", "agreement") if manifest.kind != "llm" else {}
+    measured = board_figures(checks) if manifest.kind != "llm" else {}
     if ratios := measured.get("sqnr_db"):
         yield f"{min(db or 0 for db in ratios.values()):.1f} dB", "signal to noise, worst output"
     if measured.get("top1") is not None:
         yield f"{measured['top1']:.1%}", "top-1 agreement"
+    if equal := measured.get("equal"):
+        ties = " or near ties" if measured.get("counts_near_ties", True) else ""
+        yield f"{min(equal.values()):.1%}", f"labels equal{ties}, worst output"
+    if "origin" in measured:
+        yield str(measured["sample_count"]), measured["origin"]
     quality = metrics_of(checks, "twin", "quality")
     if {"kl", "top1", "perplexity", "float_perplexity"} <= quality.keys():
         yield number(quality["kl"]), "mean KL from the float model"

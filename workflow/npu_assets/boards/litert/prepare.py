@@ -13,8 +13,10 @@ from npu_assets.boards.litert import tflite
 from npu_assets.boards.litert.associated_files import copy_associated_files
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.rewrite import rewrite
+from npu_assets.boards.litert.whole_numbers import find_whole_numbers
 from npu_assets.boards.ranges import Calibration, Range, measure, read_ranges, write_ranges
 from npu_assets.boards.samples import Calibrating, Sample
+from npu_assets.boards.whole_numbers import exact_range
 
 PLAIN = "model.tflite"
 
@@ -27,6 +29,18 @@ def _activations(model: Any) -> dict[str, int]:
     computed = (*graph.inputs, *(n for operator in graph.operators for n in operator.outputs))
     floats = (n for n in computed if graph.tensors[n].type == TensorType.FLOAT32)
     return {graph.tensors[n].name.decode(): int(n) for n in floats}
+
+
+def _keep_whole_numbers(
+    model: Any, ranges: Mapping[str, Range], precision: str
+) -> dict[str, Range]:
+    """Return the ranges with a step on each whole number that reaches an output."""
+    is_symmetric = precision == "w8a16"
+    steps, kept = 2 * 32767 if is_symmetric else 255, dict(ranges)
+    for index, whole in find_whole_numbers(model).items():
+        if (name := model.subgraphs[0].tensors[index].name.decode()) in ranges:
+            kept[name] = exact_range(ranges[name], whole, steps, symmetric=is_symmetric)
+    return kept
 
 
 def _quantize(source: Path, ranges: Mapping[str, Range], precision: str, target: Path) -> None:
@@ -94,7 +108,8 @@ def prepare(
             measured = measure(map(tensors, samples), precision)
             found = Calibration(precision=precision, ranges=measured)
         write_ranges(output, found)
-        _quantize(wide, found.ranges, precision, output / PLAIN)
+        ranges = _keep_whole_numbers(model, found.ranges, precision)
+        _quantize(wide, ranges, precision, output / PLAIN)
         copy_associated_files(folder / file, output / PLAIN)
         try:
             Runner(environment, output / PLAIN)

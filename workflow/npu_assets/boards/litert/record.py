@@ -3,25 +3,21 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from npu_assets.base.errors import BuildError
 from npu_assets.boards import recording
-from npu_assets.boards.gates import LABEL_SPAN, Gates, is_whole
+from npu_assets.boards.evaluation import Evaluating, Reference
+from npu_assets.boards.gates import Gates
 from npu_assets.boards.interface import (
     AS_IS,
-    Array,
     Interface,
     contents_of,
     counterpart,
     described,
-    to_real,
-    to_stored,
 )
 from npu_assets.boards.litert import tflite
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.rewrite import rewrite
-from npu_assets.boards.samples import Sample
+from npu_assets.boards.litert.whole_numbers import find_whole_outputs
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.qnn.metadata import Tensor, read_metadata
 from npu_assets.qnn.wrap import plain_wrapper
@@ -52,22 +48,12 @@ def _partition(
     return recording.Partition(binary=binary, graph=name, wrapper=wrapper, data=data)
 
 
-def _near_ties(
-    run: Runner, model: Interface, sample: Sample, results: Sequence[Array], least_db: float
-) -> dict[int, Array]:
-    """The labels that noise on the inputs gives. LiteRT lets no inner tensor be set."""
-    labels = [
-        number
-        for number, (tensor, values) in enumerate(zip(model.outputs, results, strict=True))
-        if is_whole(tensor) and (values.itemsize > 2 or np.ptp(values.astype(int)) <= LABEL_SPAN)
-    ]
-    real = {n: to_real(sample[n], t) for n, t in enumerate(model.inputs) if not is_whole(t)}
-    runs = []
-    for noise in recording.jitters(list(real.values()), least_db) if labels and real else ():
-        moved = {n: real[n] + more for n, more in zip(real, noise, strict=True)}
-        pairs = enumerate(zip(sample, model.inputs, strict=True))
-        runs.append(run([to_stored(moved[n], t) if n in moved else own for n, (own, t) in pairs]))
-    return {number: np.stack([each[number] for each in runs]) for number in labels if runs}
+def open_reference(environment: Path, path: Path, scratch: Path) -> Reference:
+    """Return the user's own model, ready to run through XNNPACK."""
+    source = tflite.read_source(path)
+    if source.has_packed_weights:  # XNNPACK would round its activations to 8 bits on the way
+        rewrite(environment, path, path := scratch / "unpacked")
+    return Reference(source.interface, source.signature_inputs, Runner(environment, path))
 
 
 def record(
@@ -77,7 +63,7 @@ def record(
     file: str,
     bundle: Path,
     precision: str,
-    evaluating: recording.Evaluating,
+    evaluating: Evaluating,
     gates: Gates,
     output: Path,
 ) -> None:
@@ -102,30 +88,24 @@ def record(
         _partition(bundle, compiled.binary_names[piece.binary], piece.graph, sides, name, output)
         for piece, (name, sides) in zip(compiled.dispatches, pieces.items(), strict=True)
     ]
-    chosen, origin = evaluating.samples(source.signature_inputs)
-    precision, given = AS_IS if source.is_quantized else precision, folder / file
-    if source.has_packed_weights:  # XNNPACK would round its activations to 8 bits on the way
-        rewrite(environment, given, given := output.with_name("unpacked"))
-    reference, count = Runner(environment, given), 0
-    for count, sample in enumerate(chosen, 1):
-        arrays = (*sample, *(results := reference(sample)))
-        recording.save_sample(
-            output, recording.WHOLE, count - 1, source.interface, arrays, gates.skipped
-        )
-        ties = _near_ties(reference, source.interface, sample, results, gates.least_db(precision))
-        recording.save_ties(output, count - 1, results, ties)
-        if inner:
-            pairs = zip(sample, source.interface.inputs, plain.interface.inputs, strict=True)
-            inner([to_stored(to_real(values, own), taken) for values, own, taken in pairs])
+    precision = AS_IS if source.is_quantized else precision
+    reference = open_reference(environment, folder / file, output.parent)
+    chosen, origin = evaluating.choose_few(reference, precision, gates.skipped)
+    groups = recording.save_samples(reference, chosen, output, gates.skipped)
+    if inner:
+        for number in range(len(groups)):
+            inner(recording.read_inputs(output, number, plain.interface.inputs))
             for name, sides in pieces.items():
                 tensors = (*sides.inputs, *sides.outputs)
                 values = [inner.tensor(plain.names.index(tensor.name)) for tensor in tensors]
-                recording.save_sample(output, name, count - 1, sides, values)
+                recording.save_sample(output, name, number, sides, values)
+    whole = find_whole_outputs(environment, folder / file)
     done = recording.Recording(
-        samples=count,
+        samples=len(groups),
+        groups=groups,
         origin=origin,
         reference=f"the {'given' if source.is_quantized else 'float'} model on XNNPACK",
-        gates=gates.completed(precision, source.interface.outputs, output, origin),
+        gates=gates.completed(precision, source.interface.outputs, output, origin, whole),
         mask_input=gates.mask_index(source.signature_inputs, source.interface.outputs),
         partitions=partitions,
     )

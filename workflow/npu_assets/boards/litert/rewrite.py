@@ -9,7 +9,7 @@ import numpy as np
 from npu_assets.boards.litert import packages
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.tflite import DENSIFY, read_tflite
-from npu_assets.boards.samples import random_samples
+from npu_assets.boards.random_inputs import random_samples
 
 
 def _name_tensors(model: Any) -> None:

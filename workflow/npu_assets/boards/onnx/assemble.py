@@ -24,6 +24,7 @@ from npu_assets.boards.onnx.compile import PARTIAL, offload_of
 from npu_assets.boards.onnx.float_types import restore_ends
 from npu_assets.boards.onnx.graphs import all_nodes
 from npu_assets.boards.onnx.metadata import copy_metadata
+from npu_assets.boards.onnx.whole_outputs import snap_to_whole
 from npu_assets.bundle.manifest import tool_versions
 from npu_assets.fetch.environments import versions_in
 from npu_assets.qnn.metadata import Metadata, Tensor
@@ -98,6 +99,14 @@ def _with_ends(folder: Path, interface: Interface, ends: Mapping[str, str]) -> I
     return restored
 
 
+def _make_whole(path: Path, places: Sequence[int]) -> None:
+    model = onnx.load(path, load_external_data=False)
+    outputs = (model.graph.output[place] for place in places)
+    if floats := [v for v in outputs if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT]:
+        snap_to_whole(model.graph, floats)
+        path.write_bytes(model.SerializeToString())
+
+
 def _restore_metadata(prepared: Path, path: Path) -> None:
     model = onnx.load(path, load_external_data=False)
     copy_metadata(onnx.ModelProto.FromString((prepared / METADATA).read_bytes()), model)
@@ -136,6 +145,7 @@ def assemble(
         interface, offload = _wrap_whole(metadata, context, about.model, float_io, path), Offload()
     for file in (about.model.file, CONTEXT_MODEL):
         _restore_metadata(prepared, output / file)
+    _make_whole(path, about.whole_outputs)
     portable, ends = about.model, about.cast_ends
     if ends:
         portable, interface = (_with_ends(output, each, ends) for each in (portable, interface))

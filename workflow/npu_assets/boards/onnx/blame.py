@@ -11,7 +11,6 @@ import onnx
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.scripts import load_script
-from npu_assets.boards.gates import RANDOM
 from npu_assets.boards.interface import contents_of
 from npu_assets.boards.onnx import graphs, model_file
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR
@@ -121,8 +120,6 @@ def _by_the_npu(bundle: Path, manifest: Manifest, recorded: Any, emulator: Emula
         )
         return Blame(words, nodes[lost[0]], ratios)
     words = "No one operator is at fault: small differences add up."
-    if recorded.about["origin"] == RANDOM:
-        words += " A trained model may answer noise with nearly zero, so set validation.data."
     return Blame(words, None, ratios)
 
 

@@ -65,17 +65,7 @@ def restore_ends(
         if value.name in ends and value.type.tensor_type.elem_type == TensorProto.FLOAT
     ]
     inner = {value.name: f"{value.name}_float32" for value in values}
-    for node in graph.node:
-        renamed = [name for name in (*node.input, *node.output) if name in inner]
-        if renamed and node.op_type == "EPContext":  # the binary knows them by their old names
-            others = graphs.attributes_of(node).get("io_name_overrides", b"").decode()
-            pairs = "".join(f"{inner[name]}={name};" for name in renamed)
-            kept = [item for item in node.attribute if item.name != "io_name_overrides"]
-            graphs.keep_only(node.attribute, kept)
-            node.attribute.append(helper.make_attribute("io_name_overrides", others + pairs))
-        node.output[:] = [inner.get(name, name) for name in node.output]
-    graphs.redirect(graph.node, inner)
-    graphs.keep_only(graph.value_info, [v for v in graph.value_info if v.name not in inner])
+    graphs.rename_inside(graph, inner)
     for value in values:
         graph.value_info.add(name=inner[value.name], type=value.type)
         kind = value.type.tensor_type.elem_type = element_type(ends[value.name])

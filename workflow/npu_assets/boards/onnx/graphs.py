@@ -1,5 +1,6 @@
 """Finding one's way in an ONNX graph, and the small edits that every rewrite needs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -75,6 +76,22 @@ def redirect(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
         for graph in subgraphs(node):
             own = own_names(graph)
             redirect(graph.node, {old: new for old, new in names.items() if old not in own})
+
+
+def rename_inside(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Make all nodes use other names for these inputs and outputs, which keep their own."""
+    for node in graph.node:
+        renamed = [name for name in (*node.input, *node.output) if name in names]
+        if renamed and node.op_type == "EPContext":  # the binary knows them by their old names
+            earlier = attributes_of(node).get("io_name_overrides", b"").decode()
+            in_binary = dict(re.findall("([^=;]+)=([^;]+);", earlier))
+            in_binary |= {names[name]: in_binary.get(name, name) for name in renamed}
+            pairs = "".join(f"{new}={old};" for new, old in in_binary.items() if new not in names)
+            keep_only(node.attribute, [a for a in node.attribute if a.name != "io_name_overrides"])
+            node.attribute.append(helper.make_attribute("io_name_overrides", pairs))
+        node.output[:] = [names.get(name, name) for name in node.output]
+    redirect(graph.node, names)
+    keep_only(graph.value_info, [value for value in graph.value_info if value.name not in names])
 
 
 def added(kind: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import onnx
 
 from npu_assets.boards.onnx import graphs
+from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
 from npu_assets.boards.ranges import Level, Range
 
 Raised = Mapping[str, Level]
@@ -46,6 +47,11 @@ def unlike_joins(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[st
         if node.op_type in _MOVING and (is_join or joined.intersection(node.input)):
             joined.update(leading.intersection(node.output) & ranges.keys())
     return around(graph, sorted(joined), "w8a16")
+
+
+def whole_number_carriers(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[str, Level]:
+    """Return the operators that bring whole numbers to an output as floats, at 16 bits."""
+    return around(graph, sorted(find_whole_numbers(graph).keys() & ranges.keys()), "w8a16")
 
 
 def _span(ranges: Mapping[str, Range], name: str) -> float:

@@ -10,9 +10,9 @@ from onnx import helper
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.onnx_graph import element_type
-from npu_assets.boards.gates import LABEL_SPAN
 from npu_assets.boards.interface import Array
 from npu_assets.boards.onnx import graphs, model_file
+from npu_assets.boards.output_layout import LABEL_SPAN
 from npu_assets.boards.recording import jitters
 from npu_assets.boards.samples import Sample
 

@@ -15,6 +15,7 @@ from npu_assets.boards.onnx.graphs import DEQUANTIZE, QUANTIZE, keep_only
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
 from npu_assets.boards.onnx.model_file import encoding_of
 from npu_assets.boards.onnx.source import Opened, Source
+from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
 from npu_assets.boards.ranges import RANGES, Calibration, Level, read_ranges, write_ranges
 from npu_assets.boards.samples import Calibrating
 
@@ -65,8 +66,18 @@ def _calibrated(
         chosen = partial(calibrating.samples, model_file.input_tensors(model), precision)
         found = quantizer.calibrate(model, masks, chosen, precision, scratch)
     if precision != "w8a16":
-        found.raised = levels.highest(levels.unlike_joins(model.graph, found.ranges), found.raised)
+        found.raised = levels.highest(
+            levels.unlike_joins(model.graph, found.ranges),
+            levels.whole_number_carriers(model.graph, found.ranges),
+            found.raised,
+        )
     return found
+
+
+def _describe(opened: Opened, precision: str) -> Prepared:
+    carriers = find_whole_numbers(graph := opened.model.graph)
+    whole_outputs = [number for number, value in enumerate(graph.output) if value.name in carriers]
+    return Prepared(precision=precision, model=opened.interface, whole_outputs=whole_outputs)
 
 
 def write_quantized(
@@ -74,7 +85,7 @@ def write_quantized(
 ) -> None:
     from npu_assets.boards.onnx import quantizer
 
-    about = Prepared(precision=calibration.precision, model=opened.interface)
+    about = _describe(opened, calibration.precision)
     if calibration.raised or calibration.precision == "auto":
         base: Level = "w8a16" if calibration.precision == "w8a16" else "w8a8"
         nodes = [(calibration.raised.get(n.name, base), n) for n in opened.model.graph.node]
@@ -135,4 +146,4 @@ def prepare(
         floor = Calibration.model_validate(files.read_json(masks_like / RANGES)).mask_floor
         masks.set_floor(model, floor or FLOAT_FLOOR)
     control_flow.keep_on_cpu(model, on_cpu)
-    _write(opened, Prepared(precision=precision, model=opened.interface), quantized_io, output)
+    _write(opened, _describe(opened, precision), quantized_io, output)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
@@ -17,11 +18,14 @@ from npu_assets.boards.onnx.constants import NORMS, WEIGHTED, unshare
 from npu_assets.boards.onnx.levels import Raised
 from npu_assets.boards.onnx.masks import Masks
 from npu_assets.boards.onnx.model_file import cpu_session, run, save_model
+from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
 from npu_assets.boards.ranges import Calibration, Range, measure, widened
 from npu_assets.boards.samples import Sample
+from npu_assets.boards.whole_numbers import Whole, exact_range
 
 _ACTIVATIONS = {"auto": QuantType.QUInt8, "w8a8": QuantType.QUInt8, "w8a16": QuantType.QUInt16}
 _WITH_OWN_RANGE = (*WEIGHTED, "Add", "Div", "Mul", "Sub")
+_UINT16_STEPS = 65535
 
 
 def activations(model: onnx.ModelProto) -> list[str]:
@@ -58,14 +62,21 @@ def calibrate(
     return Calibration(precision=precision, ranges=ranges, mask_floor=floor)
 
 
-def _bounded(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[str, tuple[Any, Any]]:
-    """A range may do a Clip's work, so it has no headroom beyond the limits."""
+def _bounded(
+    graph: onnx.GraphProto, ranges: Mapping[str, Range], whole_numbers: Mapping[str, Whole]
+) -> dict[str, tuple[Any, Any]]:
+    """A range may do a Clip's work, so it has no headroom beyond the limits.
+
+    One that holds whole numbers has 16 bits, and a step on each of them.
+    """
     limits, made, found = clip_limits(graph), graphs.makers(graph), {}
     for name in limits:  # the compiler folds a run of them into the last one's range
         if (given := made[name].input[0]) in limits:
             limits[name] = tuple(np.clip(limits[given], *limits[name]))
     for name, ends in ranges.items():
         low, high = np.clip(ends, *limits.get(name, (-np.inf, np.inf)))
+        if name in whole_numbers:
+            low, high = exact_range((low, high), whole_numbers[name], _UINT16_STEPS)
         found[name] = np.array(low, np.float32), np.array(high, np.float32)
     return found
 
@@ -129,6 +140,21 @@ def _raising(
     return found
 
 
+def _exact_constants(
+    graph: onnx.GraphProto, whole_numbers: Mapping[str, Whole]
+) -> dict[str, dict[str, Any]]:
+    """Overrides that keep a table of ids, or an offset to them, whole."""
+    overrides = {}
+    for tensor in graph.initializer:
+        if tensor.name in whole_numbers and tensor.data_type == onnx.TensorProto.FLOAT:
+            values = numpy_helper.to_array(tensor)
+            measured = float(values.min()), float(values.max())
+            low, high = exact_range(measured, whole_numbers[tensor.name], _UINT16_STEPS)
+            limits = {"rmin": np.array(low, np.float32), "rmax": np.array(high, np.float32)}
+            overrides[tensor.name] = {"quant_type": QuantType.QUInt16, "symmetric": False, **limits}
+    return overrides
+
+
 def _stays_float(node: onnx.NodeProto, raised: Raised) -> bool:
     is_raised = raised.get(node.name) in ("fp16", "cpu")
     return is_raised or node.op_type == "Cast" or bool(graphs.subgraphs(node))
@@ -143,6 +169,7 @@ def quantized(
     model.CopyFrom(floats)
     unshare(graph := model.graph, raised)
     constants = {tensor.name for tensor in graph.initializer}
+    whole_numbers = find_whole_numbers(graph)
     overrides = {  # the NPU takes a norm's gain only as unsigned numbers
         node.input[1]: {"quant_type": QuantType.QUInt8, "symmetric": False}
         for node in graph.node
@@ -151,7 +178,8 @@ def quantized(
     if raised and calibration.precision != "w8a16":
         wide = {name: widened(*ends, "w8a16") for name, ends in ranges.items()}
         wide = wide if calibration.precision == "auto" else ranges
-        overrides |= _raising(graph, raised, _bounded(graph, wide))
+        overrides |= _raising(graph, raised, _bounded(graph, wide, whole_numbers))
+    overrides |= _exact_constants(graph, whole_numbers)
     config = get_qnn_qdq_config(
         onnx.ModelProto(  # it measures the model, which fails over 2 GB; names are all it needs
             opset_import=model.opset_import,
@@ -173,13 +201,13 @@ def quantized(
         reduce_range=False,
         weight_qType=config.weight_type,
         activation_qType=config.activation_type,
-        tensors_range=TensorsData(CalibrationMethod.MinMax, _bounded(graph, ranges)),
+        tensors_range=TensorsData(CalibrationMethod.MinMax, _bounded(graph, ranges, whole_numbers)),
         nodes_to_quantize=[],
         nodes_to_exclude=[node.name for node in graph.node if _stays_float(node, raised)],
         op_types_to_quantize=config.op_types_to_quantize,
         extra_options=config.extra_options,
     )
-    quantizer.droppable = () if whole else _droppable(graph, raised)
+    quantizer.droppable = () if whole else _droppable(graph, raised) - whole_numbers.keys()
     quantizer.quantize_model()
     quantizer.model.topological_sort()
     result: onnx.ModelProto = quantizer.model.model

@@ -5,15 +5,12 @@ import platform
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
-from npu_assets.base.scripts import load_script
 from npu_assets.boards import recording
 from npu_assets.boards.interface import AS_IS, read_prepared
 from npu_assets.boards.onnx import levels, model_file
@@ -23,14 +20,14 @@ from npu_assets.boards.onnx.masks import FLOAT_FLOOR
 from npu_assets.boards.onnx.npu_trial import Emulator, at_fault
 from npu_assets.boards.onnx.prepare import write_quantized
 from npu_assets.boards.onnx.quantizer import quantized
-from npu_assets.boards.onnx.record import save_samples
+from npu_assets.boards.onnx.search_trials import Trials, record_trials
 from npu_assets.boards.onnx.source import Opened, Source
 from npu_assets.boards.onnx.switchboard import Switchboard
 from npu_assets.boards.ranges import RANGES, Calibration, Level
 from npu_assets.boards.samples import Calibrating
 from npu_assets.config.chips import Chip
 
-_TUNING_SAMPLES, _MOST_TRIALS, _MOST_ROUNDS = 4, 160, 8
+_MOST_TRIALS, _MOST_ROUNDS = 160, 8
 _AIM = 0.8  # of the error that the limits allow, which leaves the NPU a decibel
 
 
@@ -52,13 +49,12 @@ class Search:
         opened: Opened,
         calibration: Calibration,
         per_channel: bool,
-        recordings: Sequence[Any],
+        trials: Trials,
         folder: Path,
     ) -> None:
-        """Operators are ranked on the first recording. The limits must hold on each."""
         self._floats, self._listed = opened.model, opened.interface.model_dump()
         self._calibration, self._per_channel = calibration, per_channel
-        self._recordings, self._folder = recordings, folder
+        self._trials, self._folder = trials, folder
         self._orders: dict[Level, list[list[str]]] = {}
 
     def with_raised(self, raised: Raised) -> Calibration:
@@ -71,8 +67,7 @@ class Search:
         """On the CPU: the worst error over the most that its limit allows."""
         model_file.save_model(self.model(raised), path := self._folder / "tried.onnx", apart=True)
         run = partial(model_file.run, model_file.cpu_session(path))
-        scores = (each.score(run, self._listed)[0] for each in self._recordings)
-        strain = float(max(strain for score in scores for strain in score.strains()))
+        strain = float(max(self._trials.holding.score(run, self._listed)[0].strains()))
         print(f"With {len(raised)} operators raised, {strain:.2f} of the allowed error")
         return strain
 
@@ -81,7 +76,7 @@ class Search:
             board = Switchboard(self._floats, self.model(raised, whole=True), self._folder)
 
             def harm(units: range) -> float:
-                score = self._recordings[0].score(partial(board.run, units), self._listed)[0]
+                score = self._trials.ranking.score(partial(board.run, units), self._listed)[0]
                 return float(sum(score.strains()))
 
             self._orders[level] = [board.units[n] for n in ranked(len(board.units), harm)]
@@ -142,7 +137,7 @@ class Search:
     def on_the_npu(self, ladder: Sequence[Level], emulator: Emulator | None) -> Raised:
         beyond = next((level for level in ladder if level in ("fp16", "cpu")), None)
         forced: Raised = self._calibration.raised
-        recorded, aim = self._recordings[-1], _AIM
+        recorded, aim = self._trials.emulating, _AIM
         samples = [
             recorded.sample(self._listed, recording.WHOLE, number)[0]
             for number in range(recorded.about["samples"])
@@ -180,29 +175,25 @@ def search(
     environment: Path | None = None,
     output: Path,
 ) -> None:
-    """Write what the prepare step writes. Where nothing helps, the check will say so."""
-    scratch, scores = output.parent, load_script("board_scores")
+    """Write what the prepare step writes. Where nothing helps, the check will say so.
+
+    `recorded` gives the limits alone. Its samples steer nothing, so that they can judge the result.
+    """
+    scratch = output.parent
     if read_prepared(prepared).precision == AS_IS:
         output.mkdir()
         for path in files.members(prepared):
             files.copy(path, output / path.name)
         return
-    (reference, session), about = source.opened(folder, scratch), recording.read_recording(recorded)
-    samples = islice(calibrating.samples(reference.interface.inputs, "auto"), _TUNING_SAMPLES)
-    least_db, tuning = about.gates.least_db("auto"), scratch / "tuning"
-    pairs = zip(reference.interface.outputs, about.gates.outputs, strict=True)
-    skipped = [tensor.name for tensor, limits in pairs if not limits]
-    about.samples = save_samples(reference, session, samples, least_db, tuning, skipped)
-    recording.write_recording(tuning, about)
-    del reference, session
+    about = recording.read_recording(recorded)
+    trials = record_trials(source, folder, calibrating, about, scratch)
     opened = source.simplified(folder, scratch)
     calibration = Calibration.model_validate(files.read_json(prepared / RANGES))
     assert opened.masks is not None
     opened.masks.set_floor(opened.model, calibration.mask_floor or FLOAT_FLOOR)
     allowed = {"fp16": chip.fp16, "cpu": allow_cpu_fallback}
     ladder = [level for level in levels.LADDER if allowed.get(level, True)]
-    recordings = [scores.Recorded(each) for each in (tuning, recorded)]
-    found = Search(opened, calibration, per_channel, recordings, scratch)
+    found = Search(opened, calibration, per_channel, trials, scratch)
     can_emulate = emulator and platform.machine() == "x86_64"
     try:
         raised = found.on_the_npu(

@@ -9,7 +9,8 @@ from npu_assets.boards.interface import Interface
 from npu_assets.boards.onnx import float_types, model_file, packed_weights, versions
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
 from npu_assets.boards.onnx.metadata import extract_metadata
-from npu_assets.boards.samples import Samples, random_samples
+from npu_assets.boards.random_inputs import random_samples
+from npu_assets.boards.samples import Samples
 from npu_assets.config.boards import Preprocessing, Shapes
 
 

@@ -35,14 +35,14 @@ class BoardRecipe(Recipe):
         self.calibration = self._samples("calibration", entry.calibration)
         self.ranges = self._samples("ranges", entry.ranges)
         data = self._samples("validation.data", entry.validation.data)
-        read = {"calibration": self.calibration, "preprocessing": entry.preprocessing}
+        read = {"calibration": self.calibration, "preprocessing": entry.preprocessing, "data": data}
         self.calibrating: dict[str, Any] = {}
         if self.precision != "fp16":
-            by_samples = read | {"hold_out": not data}
-            self.calibrating = {"ranges": self.ranges} if self.ranges else by_samples
-        self.evaluating = read | {"limit": self.samples}
-        self.evaluating |= {"data": data, "calibration": None} if data else {}
+            self.calibrating = {"ranges": self.ranges} if self.ranges else read
+        self.has_samples = bool(self.calibration or data)
+        self.evaluating = read | {"limit": self.samples, "ranges": self.ranges}
         self.gates = entry.validation.model_dump(include=_GATES)
+        self.gates["is_excerpt"] = entry.validation.emulator  # that level runs every sample
         limits = entry.validation.outputs.items()
         self.gates["by_name"] = {name: own.model_dump(exclude_none=True) for name, own in limits}
         self.asked = {"vtcm_mb": self.chip.vtcm_mb, "optimization_level": _OPTIMIZATION_LEVEL}
@@ -77,6 +77,7 @@ class BoardRecipe(Recipe):
             "calibration": self.calibration and self.calibration.sha256,
             "ranges": self.ranges and self.ranges.sha256,
             "preprocessing": self.preprocessing,
+            "random_inputs": None if self.has_samples else True,
             "allow_cpu_fallback": self.allow_cpu_fallback,
             "runtime": self.runtime.provider_options(),
             **self.asked,

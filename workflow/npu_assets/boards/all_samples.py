@@ -1,0 +1,76 @@
+"""The `all_samples` check: the quantised model on the CPU, which is cheap, on every sample."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+
+from npu_assets.base import progress
+from npu_assets.base.scripts import load_script
+from npu_assets.boards.evaluation import Reference
+from npu_assets.boards.interface import Array, Interface, to_real, to_stored
+from npu_assets.boards.recording import Recording
+from npu_assets.boards.samples import Division, Sample
+from npu_assets.bundle.results import Check, judged
+from npu_assets.qnn.metadata import Tensor
+
+_FAULTS_SHOWN = 4
+_ENOUGH_SAMPLES = 32
+_ADVICE = "Try a higher precision or more varied calibration data."
+
+
+def _every_sample(division: Division) -> Iterator[tuple[bool, Sample]]:
+    """Yield each sample once, after whether the reported figures come from it."""
+    yield from ((True, sample) for sample in division.evaluation.pick(division.judged))
+    if division.fresh:
+        yield from ((False, sample) for sample in division.calibration.pick(division.steering))
+
+
+def _as_real(arrays: Sequence[Array], tensors: Sequence[Tensor]) -> list[Array]:
+    return [to_real(*pair) for pair in zip(arrays, tensors, strict=True)]
+
+
+def check_all_samples(
+    reference: Reference,
+    portable: Interface,
+    run: Callable[[Sample], list[Array]],
+    division: Division,
+    recording: Recording,
+    level: str,
+) -> Check:
+    """Report on the fresh samples, and hold both those and all together to the limits.
+
+    Samples that steered the build can only flatter it, so they count against it and never for it.
+    """
+    scores, gates = load_script("board_scores"), recording.gates.model_dump(mode="json")
+    names = [tensor.name for tensor in portable.outputs]
+    fresh, overall = scores.Score(names, gates), scores.Score(names, gates | {"is_excerpt": False})
+    count, digest = len(division.judged), hashlib.sha256()
+    total = len(division.fresh) + len(division.steering)
+    steps = progress.track(range(total), "running every sample")
+    for _, (is_reported, sample) in zip(steps, _every_sample(division), strict=True):
+        given = _as_real(sample, reference.model.inputs)
+        wanted = _as_real(reference.run(sample), reference.model.outputs)
+        stored = [to_stored(*pair) for pair in zip(given, portable.inputs, strict=True)]
+        found = _as_real(run(stored), portable.outputs)
+        mask = None if recording.mask_input is None else given[recording.mask_input]
+        ties = {f"out_{n}": stack for n, stack in reference.near_ties(sample).items()}
+        overall.add(wanted, found, mask, ties)
+        if is_reported:
+            fresh.add(wanted, found, mask, ties)
+            scores.add_to_digest(digest, given)
+    low, findings, metrics = fresh.judge()
+    on = f"on {count} {division.origin}"
+    if not low and (low := overall.judge()[0]):
+        on = f"on all {total} samples"
+    against = f"against {recording.reference}, {on}"
+    faults = [f"{portable.file} is too far off: {', '.join(low[:_FAULTS_SHOWN])}, {against}."]
+    success = f"{portable.file} on the CPU: {findings}, {against}."
+    if total > count:
+        success += f" The limits hold on all {total} samples too."
+    if count < _ENOUGH_SAMPLES:
+        success += " More samples would give surer figures."
+    metrics |= {
+        "sample_count": count,
+        "origin": division.origin,
+        "samples_sha256": digest.hexdigest(),
+    }
+    return judged("all_samples", level, [*faults, _ADVICE] if low else [], success, metrics=metrics)

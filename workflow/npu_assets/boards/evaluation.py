@@ -1,0 +1,103 @@
+"""Choosing the samples that a board model is judged on."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.boards import random_inputs
+from npu_assets.boards.gates import RANDOM
+from npu_assets.boards.interface import Array, Interface, is_quantized_here
+from npu_assets.boards.ranges import Calibration
+from npu_assets.boards.samples import Division, Sample, Samples, divide_samples, spread_evenly
+from npu_assets.config.boards import Preprocessing
+from npu_assets.qnn.metadata import Tensor
+
+EMULATED_SAMPLES = 8
+_EMULATED_CLASSIFICATIONS = 32
+_PIXEL_PEAK = 128
+
+GroupedSample = tuple[str, Sample]
+"""A sample, after the name of the group that it is judged with."""
+
+
+class Reference(NamedTuple):
+    """The user's own model on the CPU."""
+
+    model: Interface
+    inputs: Sequence[Tensor]
+    """By the names that samples have."""
+    run: Callable[[Sample], list[Array]]
+    near_ties: Callable[[Sample], Mapping[int, Array]] = lambda _: {}
+    """For each output that a choice leads to, a stack of what it could be in a near tie."""
+
+
+def _is_defined(reference: Reference, sample: Sample, skipped: Collection[str]) -> bool:
+    try:
+        pairs = zip(reference.model.outputs, reference.run(sample), strict=True)
+    except BuildError:
+        return False
+    return all(tensor.name in skipped or np.isfinite(values).all() for tensor, values in pairs)
+
+
+def _gives_one_vector(model: Interface) -> bool:
+    return all(math.prod(tensor.shape[:-1]) == 1 for tensor in model.outputs)
+
+
+class Evaluating(NamedTuple):
+    """What an entry says of its evaluation samples."""
+
+    limit: int | None
+    """The most to run on the emulator and on devices."""
+    data: Path | None = None
+    calibration: Path | None = None
+    preprocessing: Preprocessing | None = None
+    ranges: Path | None = None
+
+    def divide(self, inputs: Sequence[Tensor], precision: str) -> Division | None:
+        """Return which samples steered the build and which are fresh, or None if there are none."""
+        if self.calibration and is_quantized_here(precision):
+            return divide_samples(self.calibration, self.data, inputs, self.preprocessing)
+        if not (path := self.data or self.calibration):
+            return None
+        samples = Samples(path, inputs, self.preprocessing)
+        origin = "samples of validation.data" if self.data else "samples that calibrated nothing"
+        return Division(samples, [], samples, range(len(samples)), origin)
+
+    def _random(
+        self, reference: Reference, precision: str, skipped: Collection[str]
+    ) -> Iterator[GroupedSample]:
+        count = self.limit or EMULATED_SAMPLES
+        if self.ranges and is_quantized_here(precision):  # they show what the inputs are like
+            ranges = Calibration.model_validate(files.read_json(self.ranges)).ranges
+            peaks = (ranges.get(tensor.name, (0, 0))[1] for tensor in reference.model.inputs)
+            spans = [random_inputs.PIXELS if p > _PIXEL_PEAK else random_inputs.UNIT for p in peaks]
+            yield from (
+                ("", s) for s in random_inputs.random_samples(reference.inputs, count, spans)
+            )
+            return
+        is_any_defined = False
+        for group, sample in random_inputs.samples_in_usual_ranges(reference.inputs, count):
+            if _is_defined(reference, sample, skipped):  # or else no user can feed it that
+                is_any_defined = True
+                yield group, sample
+        if not is_any_defined:  # recording this one will name the fault
+            yield "", next(random_inputs.random_samples(reference.inputs, 1))
+
+    def choose_few(
+        self, reference: Reference, precision: str, skipped: Collection[str]
+    ) -> tuple[Iterator[GroupedSample], str]:
+        """Return the samples for the emulator and for devices, and what to call them."""
+        if not (division := self.divide(reference.inputs, precision)):
+            return self._random(reference, precision, skipped), RANDOM
+        if self.data:
+            division.evaluation.say_what_is_left_out()
+        # Where nothing was quantised, no run on the CPU can add to the emulator's few decisions.
+        needs_more = not is_quantized_here(precision) and _gives_one_vector(reference.model)
+        count = self.limit or (_EMULATED_CLASSIFICATIONS if needs_more else EMULATED_SAMPLES)
+        chosen = division.evaluation.pick(spread_evenly(division.judged, count))
+        return (("", sample) for sample in chosen), division.origin

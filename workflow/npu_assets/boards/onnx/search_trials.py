@@ -1,0 +1,67 @@
+"""The calibration samples on which `precision: auto` tries its choices."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npu_assets.base.scripts import load_script
+from npu_assets.boards import recording
+from npu_assets.boards.evaluation import EMULATED_SAMPLES, GroupedSample, Reference
+from npu_assets.boards.onnx.record import open_reference
+from npu_assets.boards.onnx.source import Source
+from npu_assets.boards.samples import Calibrating, Sample, spread_evenly
+
+_RANKING_SAMPLES, _HOLDING_SAMPLES = 4, 64
+
+
+class Trials(NamedTuple):
+    """Three folders of recorded samples, each a `Recorded` of scripts/board_scores.py."""
+
+    ranking: Any
+    """A very few, on which each operator's harm is measured."""
+    holding: Any
+    """Many, on which the limits must hold on the CPU."""
+    emulating: Any
+    """A few, on which they must hold on the emulator."""
+
+
+def _group_by_loudness(reference: Reference, samples: Iterable[Sample]) -> list[str]:
+    """Rounding noise is the same for all, so a few loud samples would hide what the quiet lose."""
+    energies = [
+        sum(np.square(np.nan_to_num(values), dtype=float).sum() for values in reference.run(sample))
+        for sample in samples
+    ]
+    median = np.median(energies)
+    return ["quiet samples" if energy < median else "loud samples" for energy in energies]
+
+
+def record_trials(
+    source: Source,
+    folder: Path,
+    calibrating: Calibrating,
+    about: recording.Recording,
+    scratch: Path,
+) -> Trials:
+    """Record the float model on samples that calibration saw, with the limits of `about`."""
+    reference, _ = open_reference(source, folder, about.gates, "auto", scratch)
+    division = calibrating.divide(reference.inputs, "auto")
+    pairs = zip(reference.model.outputs, about.gates.outputs, strict=True)
+    skipped = [tensor.name for tensor, limits in pairs if not limits]
+
+    def pick(count: int) -> Iterable[Sample]:
+        return division.calibration.pick(spread_evenly(division.steering, count))
+
+    def save(name: str, samples: Iterable[GroupedSample]) -> Any:
+        groups = recording.save_samples(reference, samples, scratch / name, skipped)
+        own = about.model_copy(update={"samples": len(groups), "groups": groups})
+        recording.write_recording(scratch / name, own)
+        return load_script("board_scores").Recorded(scratch / name)
+
+    loudness = _group_by_loudness(reference, pick(_HOLDING_SAMPLES))
+    return Trials(
+        ranking=save("ranking", (("", sample) for sample in pick(_RANKING_SAMPLES))),
+        holding=save("holding", zip(loudness, pick(_HOLDING_SAMPLES), strict=True)),
+        emulating=save("emulating", (("", sample) for sample in pick(EMULATED_SAMPLES))),
+    )

@@ -1,0 +1,39 @@
+"""Making whole numbers exact where they leave the NPU as float32."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from npu_assets.boards.onnx import graphs
+from npu_assets.boards.onnx.graphs import ADDED, added
+
+# The NPU's conversion to float32 is up to two units off in the last place: 64 becomes 64.000015.
+_RELATIVE_ERROR = 2.0**-20
+SNAPPING = ("Round", "Sub", "Abs", "Mul", "Greater", "Where")
+"""The kinds of node that do it, on the CPU."""
+
+
+def snap_to_whole(graph: onnx.GraphProto, outputs: Sequence[onnx.ValueInfoProto]) -> None:
+    """Round those values of the outputs that only the last bits keep from being whole."""
+    inexact = {value.name: f"{value.name}_inexact" for value in outputs}
+    graphs.rename_inside(graph, inexact)
+    tolerance = numpy_helper.from_array(np.array(_RELATIVE_ERROR, np.float32), f"{ADDED}tolerance")
+    graph.initializer.append(tolerance)
+    for value in outputs:
+        given = inexact[value.name]
+        steps = ("nearest", "error", "distance", "size", "allowed", "is_fraction")
+        nearest, error, distance, size, allowed, is_fraction = (f"{given}/{s}" for s in steps)
+        graph.value_info.add(name=given, type=value.type)
+        graph.node.extend(
+            [
+                added("Round", [given], nearest),
+                added("Sub", [given, nearest], error),
+                added("Abs", [error], distance),
+                added("Abs", [nearest], size),
+                added("Mul", [size, tolerance.name], allowed),
+                added("Greater", [distance, allowed], is_fraction),
+                added("Where", [is_fraction, given, nearest], value.name),
+            ]
+        )
