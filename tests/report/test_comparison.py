@@ -98,8 +98,9 @@ def test_tasks_that_differ_only_before_their_last_message_do_not_compare(here, c
 
 @pytest.mark.parametrize("digests", [("a", "b"), ("a", None), (None, None)])
 def test_kl_on_other_or_unknown_text_is_shown_nowhere(here, capsys, digests):
-    for name, digest in zip(("toy", "plain"), digests, strict=True):
-        with_metrics(name, "twin", "quality", kl=0.0961, text_sha256=digest)
+    for name, digest, perplexity in zip(("toy", "plain"), digests, (20, 20.01), strict=True):
+        figures = {"kl": 0.0961, "float_perplexity": perplexity}
+        with_metrics(name, "twin", "quality", **figures, text_sha256=digest)
     text, page, builds = compared(capsys, "toy", "plain")
     assert re.search("KL from float +not comparable +not comparable", text)
     assert "0.0961" not in text + page and 'id="plots"' not in page
@@ -108,6 +109,19 @@ def test_kl_on_other_or_unknown_text_is_shown_nowhere(here, capsys, digests):
         assert "the same `validation.text`" in told
     assert ("earlier release" in text) == (None in digests)
     assert "0.0961" in compared(capsys, "plain")[0]
+
+
+@pytest.mark.parametrize("digests", [("a", None), (None, "a"), (None, None)])
+def test_earlier_reports_compare_where_they_show_the_same_data(here, capsys, digests):
+    for name, digest in zip(("toy", "plain"), digests, strict=True):
+        with_answers(here / "reports" / name, "yes", "no")
+        with_metrics(name, "twin", "tasks", tasks_sha256=digest)
+        with_metrics(name, "twin", "quality", kl=0.01, text_sha256=digest)
+    builds = compared(capsys, "toy", "plain")[2]
+    assert [(build["kl"], build["task_score"]) for build in builds] == [(0.01, 0.5)] * 2
+
+    with_metrics("plain", "twin", "quality", positions=512)
+    assert [build["kl"] for build in compared(capsys, "toy", "plain")[2]] == [None, None]
 
 
 def test_builds_that_share_their_samples_still_compare_beside_one_that_does_not(here, capsys):

@@ -24,8 +24,7 @@ MEASURES = (
         "text",
         ("kl", "top1"),
         "text_sha256",
-        "Give the entries the same `validation.text` and `validation.depth`, and build them again."
-        " Models with different tokenizers can be compared by `validation.tasks`.",
+        "Give the entries the same `validation.text`, and build them again.",
     ),
     Measure(
         "Signal-to-noise ratios",
@@ -69,6 +68,6 @@ def explain(measure: Measure, digests: Mapping[str, str | None], outsiders: list
     ]
     if unknown:
         sentences.append(
-            f"An earlier release did not record the {measure.data} of {', '.join(unknown)}."
+            f"An earlier release recorded no digest of the {measure.data} of {', '.join(unknown)}."
         )
     return " ".join([*sentences, measure.remedy])

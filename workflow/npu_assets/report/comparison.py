@@ -1,9 +1,8 @@
 """Built entries side by side, from their reports and manifests."""
 
-import hashlib
-import json
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,11 @@ from npu_assets.bundle.headline import board_figures, metrics_of, task_checks
 from npu_assets.bundle.manifest import MANIFEST, read_manifest
 from npu_assets.bundle.results import read_report
 from npu_assets.report import figures
-from npu_assets.report.comparability import MEASURES, explain, find_outsiders
+from npu_assets.report.comparability import MEASURES, Measure, explain, find_outsiders
 from npu_assets.report.html import write_html
 
 _MARGIN = 0.08  # of the plot's span, around its points
+_PERPLEXITY_TOLERANCE = 1e-5  # float32 rounding, which differs between hosts
 
 
 @dataclass
@@ -45,20 +45,15 @@ class Build:
     estimated_tokens_per_s: float | None = None
     """For Qualcomm's runtime, at the longest context."""
     tasks: list[dict[str, Any]] = field(default_factory=list)
+    positions: int | None = None
+    float_perplexity: float | None = None
+    """These two are of the text behind `kl`."""
     text_sha256: str | None = None
     samples_sha256: str | None = None
     tasks_sha256: str | None = None
     """These three identify the data behind `kl`, `sqnr_db` and `task_score`."""
     not_compared: dict[str, str] = field(default_factory=dict)
     """For each figure that is left out for having been measured on other data: why, and the fix."""
-
-
-def _tasks_digest(tasks: Mapping[str, Any]) -> str | None:
-    """Reports of earlier releases have no digest, but list each question and what it expects."""
-    if digest := tasks.get("tasks_sha256"):
-        return str(digest)
-    asked = sorted((row["prompt"], row["expected"]) for row in tasks.get("cases", ()))
-    return hashlib.sha256(json.dumps(asked).encode()).hexdigest() if asked else None
 
 
 def read_build(name: str) -> Build:
@@ -77,6 +72,8 @@ def read_build(name: str) -> Build:
     build.bits = metrics_of(checks, "structure", "traffic").get("bits_per_weight")
     quality = metrics_of(checks, "twin", "quality")
     build.kl, build.top1 = quality.get("kl"), quality.get("top1")
+    build.positions = quality.get("positions")
+    build.float_perplexity = quality.get("float_perplexity")
     build.text_sha256 = quality.get("text_sha256")
     agreement = board_figures(checks)
     build.samples_sha256 = agreement.get("samples_sha256")
@@ -85,7 +82,7 @@ def read_build(name: str) -> Build:
     tasks = next((check.metrics for check in task_checks(checks)), {})
     build.task_score, build.float_task_score = tasks.get("quantized"), tasks.get("float")
     build.task_interval, build.task_count = tasks.get("quantized_interval"), tasks.get("count")
-    build.tasks, build.tasks_sha256 = tasks.get("cases", []), _tasks_digest(tasks)
+    build.tasks, build.tasks_sha256 = tasks.get("cases", []), tasks.get("tasks_sha256")
     rates = (row.get("tokens_per_s") for *_, rows in figures.speeds(checks) for row in rows)
     build.tokens_per_s = max(filter(None, rates), default=None)
     estimated = {row["context"]: row["tokens_per_s"] for row in report.estimated_speed}
@@ -93,12 +90,43 @@ def read_build(name: str) -> Build:
     return build
 
 
+def _shows_same_data(measure: Measure, one: Build, other: Build) -> bool:
+    """Whether two reports show, without a digest, that they were measured on the same data."""
+    if measure.data == "tasks":
+        ours, theirs = (
+            Counter((row["prompt"], row["expected"]) for row in build.tasks)
+            for build in (one, other)
+        )
+        return bool(ours) and ours == theirs
+    if measure.data == "text" and one.float_perplexity and other.float_perplexity:
+        return one.positions == other.positions and math.isclose(
+            one.float_perplexity, other.float_perplexity, rel_tol=_PERPLEXITY_TOLERANCE
+        )
+    return False
+
+
+def _identify_data(measure: Measure, builds: Sequence[Build]) -> dict[str, str | None]:
+    """Return a key for the data of each build that was measured, or None where it is unknown.
+
+    Reports of earlier releases have no digest, so they take the key of a report that they match.
+    """
+    measured = [build for build in builds if getattr(build, measure.figures[0]) is not None]
+    keys: dict[str, str | None] = {build.name: getattr(build, measure.digest) for build in measured}
+    for build in measured:
+        if keys[build.name]:
+            continue
+        others = (other for other in measured if other is not build)
+        matching = [keys[other.name] for other in others if _shows_same_data(measure, build, other)]
+        if matching:
+            keys[build.name] = next(filter(None, matching), build.name)
+    return keys
+
+
 def keep_comparable(builds: Sequence[Build]) -> list[Build]:
     """Return the builds without those figures that were not measured on the same data."""
     kept = {build.name: build for build in builds}
     for measure in MEASURES:
-        measured = [build for build in builds if getattr(build, measure.figures[0]) is not None]
-        digests = {build.name: getattr(build, measure.digest) for build in measured}
+        digests = _identify_data(measure, builds)
         outsiders = find_outsiders(digests)
         for name in outsiders:
             reasons = dict.fromkeys(measure.figures, explain(measure, digests, outsiders))
