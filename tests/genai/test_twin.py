@@ -208,6 +208,19 @@ def test_the_evaluation_text_is_named_by_its_content_however_it_was_saved(case):
     assert digest("other.txt", words.replace("ferry", "barge"), "utf-8") != plain
 
 
+def test_a_script_that_the_tokenizer_drops_is_left_out(case):
+    content = json.loads((path := case.twin / "tokenizer.json").read_bytes())
+    not_ascii = range(len(SPECIAL_TOKENS) + 0x80, len(SPECIAL_TOKENS) + 0x100)
+    content["model"]["vocab"] = {
+        f"unused{number}" if number in not_ascii else token: number
+        for token, number in content["model"]["vocab"].items()
+    }
+    path.write_text(json.dumps(content))
+    check = case.checks(brief=True)["text_kinds"]
+    assert check.status == "passed"
+    assert {"Japanese", "emoji"} & set(check.metrics["kinds"]) == {"emoji"}
+
+
 def plant_outlier_for_other_scripts(toy):
     """One MLP channel of the last layer wakes only on the bytes that continue a UTF-8 character."""
     path = toy / "model.safetensors"

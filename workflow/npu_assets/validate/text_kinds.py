@@ -28,12 +28,15 @@ def _read_kinds() -> dict[str, Any]:
 
 
 def encode_text_kinds(tokenizer: Tokenizer, max_tokens: int) -> dict[str, list[int]]:
-    """Return the tokens of each built-in kind of text. None of them is calibrated on."""
+    """Return the tokens of each built-in kind of text. None of them is calibrated on.
+
+    A tokenizer with no byte fallback drops a script that it lacks, and that text is left out.
+    """
     kinds = _read_kinds()
     runs = {name: tokenizer.encode(text)[:_TEXT_TOKENS] for name, text in kinds["texts"].items()}
     for name, repeat in kinds["repeats"].items():
         runs[name] = encode_repeat(tokenizer, **repeat, length=_REPEAT_TOKENS)
-    return {name: (tokenizer.opening + run)[:max_tokens] for name, run in runs.items()}
+    return {name: (tokenizer.opening + run)[:max_tokens] for name, run in runs.items() if run}
 
 
 def check_text_kinds(
