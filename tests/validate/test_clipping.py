@@ -25,6 +25,7 @@ def test_slight_clipping_warns_and_more_fails(value, status):
     clipping.observe("`gated` in layer 3", np.float32([1, value]), 10)
     check = check_clipping({"prose": Clipping(), "Thai": clipping}, max_overshoot=1.25)
     assert check.status == status
+    assert ("max_overshoot allows 1.25" in check.detail) == (status != "passed")
     assert ("On Thai, `gated` in layer 3" in check.detail) == (status != "passed")
 
 

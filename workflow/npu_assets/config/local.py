@@ -64,7 +64,7 @@ class LocalEntry(LlmEntry):
     calibration_tokens: int = Field(default=4096, ge=256, le=1 << 20)
     """The most tokens of text and chats to calibrate on. Time grows with it; memory does not."""
     layers_per_part: int | None = Field(default=None, ge=1)
-    """The most layers in one context binary. The default compiles in about 3 GB of memory."""
+    """The most layers in one context binary. Fewer compile in less memory."""
     qairt_version: CompilerRelease | None = None
     """An older compiler's release, for an older runtime. The default is the installed one."""
     validation: LocalValidation = LocalValidation()

@@ -113,7 +113,6 @@ def check_clipping(found: Mapping[str, Clipping], max_overshoot: float) -> Check
     """Fail if a value is over `max_overshoot` times its range, and warn of any lesser clipping."""
     worst_first = sorted(found.items(), key=lambda item: -item[1].overshoot)
     described = [_describe(text, clipping) for text, clipping in worst_first if clipping.count]
-    advice = "Add such text to `calibration`."
     metrics = {
         "texts": {text: asdict(clipping) for text, clipping in found.items()},
         "max_overshoot": max_overshoot,
@@ -124,7 +123,10 @@ def check_clipping(found: Mapping[str, Clipping], max_overshoot: float) -> Check
             f"No 16-bit activation is clipped; the largest fills {overshoot:.0%} of its range."
         )
         return judged("clipping", "twin", [], success, metrics=metrics)
-    summary = f"Activations are clipped on {len(described)} of {len(found)} texts. {advice}"
+    summary = (
+        f"Activations are clipped on {len(described)} of {len(found)} texts. Add such text to"
+        f" `calibration`. validation.max_overshoot allows {max_overshoot:g} times the range."
+    )
     check = judged("clipping", "twin", [summary, *described], "", metrics=metrics)
     if overshoot <= max_overshoot:
         check.status = "warning"
