@@ -111,9 +111,16 @@ def test_io_buffers_are_reported_apart_from_ram(bundle, read_back):
     declared = [graph.io_tensor_bytes for each in read_back.values() for graph in each.graphs]
     assert before.status == "passed" and before.metrics["io_bytes"] == sum(declared) > 0
     graphs = [graph.model_copy(update={"io_tensor_bytes": 2 * 10**9}) for graph in binary.graphs]
-    after = memory(read_back | {"part2_of_3.bin": binary.model_copy(update={"graphs": graphs})})
+    large = read_back | {"part2_of_3.bin": binary.model_copy(update={"graphs": graphs})}
+    after = memory(large)
     assert after.metrics["total_bytes"] == before.metrics["total_bytes"]
     assert after.status == "warning" and "part2_of_3.bin counts as 4.0 GB" in after.detail
+
+    manifest = bundle / "manifest.json"
+    edit_json(manifest, lambda m: m["settings"]["runtime"].update(htp_reused_io_limit_mb=500))
+    assert memory(large).status == "warning"
+    edit_json(manifest, lambda m: m["model"].update(runtimes=["genai"]))
+    assert memory(large).status == "passed"
 
 
 def test_a_memory_budget_is_kept(bundle, read_back):

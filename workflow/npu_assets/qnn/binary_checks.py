@@ -1,5 +1,6 @@
 """Structure checks on the context binaries and wrappers of a bundle of any kind."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -55,7 +56,15 @@ def binary_checks(bundle: Path, manifest: Manifest, binaries: Binaries) -> Itera
         yield judged("compile_options", LEVEL, faults, f"Every graph has {success}.")
 
 
-def _placement_risks(parts: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+def _io_limit_bytes(manifest: Manifest) -> float:
+    """Return the most I/O that any of the bundle's runtimes has QNN count for one binary."""
+    limit_mb = manifest.settings.get("runtime", {}).get("htp_reused_io_limit_mb")
+    if not limit_mb or "genie" in manifest.runtimes:  # Genie takes no such limit
+        return math.inf
+    return int(limit_mb) << 20
+
+
+def _placement_risks(parts: Sequence[Mapping[str, Any]], io_limit: float) -> Iterator[str]:
     """Say what may keep QNN from placing these binaries on the NPU, however much RAM is free."""
     if len(parts) > MAX_BINARIES:
         yield (
@@ -63,12 +72,13 @@ def _placement_risks(parts: Sequence[Mapping[str, Any]]) -> Iterator[str]:
             " weights, list fewer contexts, or raise layers_per_part."
         )
     for part in parts:
-        assumed = sum(part[key] for key in (*_RESIDENT, "io_bytes"))
+        assumed = sum(part[key] for key in _RESIDENT) + min(part["io_bytes"], io_limit)
         if assumed > PROCESS_DOMAIN_BYTES:
             yield (
                 f"With its I/O buffers {part['binary']} counts as {assumed / 1e9:.1f} GB, and a"
                 f" process on the NPU addresses about {PROCESS_DOMAIN_BYTES / 1e9:.1f}. List fewer"
-                " contexts, lower layers_per_part, or set runtime.htp_reused_io_limit_mb."
+                " contexts or lower layers_per_part. Except under Genie,"
+                " runtime.htp_reused_io_limit_mb also lowers the count."
             )
             return
 
@@ -98,7 +108,7 @@ def memory_check(
         faults.append(f"{needs}, over validation.max_memory_mb ({budget_mb}).")
     limit = f" of {budget_mb}" if budget_mb else "; validation.max_memory_mb sets no limit"
     buffers = f"Apart from that, QNN counts {io_bytes / 1e6:.0f} MB of I/O buffers when it loads."
-    risks = list(_placement_risks(parts))
+    risks = list(_placement_risks(parts, _io_limit_bytes(manifest)))
     metrics = {
         "total_bytes": total,
         "cache_bytes": cache_bytes,
