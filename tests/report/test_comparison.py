@@ -134,6 +134,22 @@ def test_builds_that_share_their_samples_still_compare_beside_one_that_does_not(
     assert [list(build["not_compared"]) for build in builds] == [["sqnr_db"], [], []]
 
 
+def test_an_fp16_build_compares_with_quantised_ones_on_the_emulators_samples(here, capsys):
+    def measured(sqnr, count):
+        return {"sqnr_db": {"y": sqnr}, "sample_count": count, "samples_sha256": str(count)}
+
+    shutil.copytree(here / "reports/plain", here / "reports/fp16")
+    for name, sqnr in (("fp16", 60), ("toy", 31), ("plain", 41)):
+        with_metrics(name, "emulator", "agreement", **measured(sqnr, 8))
+    for name, sqnr in (("toy", 30), ("plain", 40)):
+        report = files.read_json(path := here / "reports" / name / "validation.json")
+        check = {"name": "all_samples", "level": "emulator", "status": "passed", "detail": ""}
+        report["checks"].append(check | {"metrics": measured(sqnr, 50)})
+        files.write_json(path, report)
+    for names, ratios in ((("toy", "plain"), [30, 40]), (("toy", "plain", "fp16"), [31, 41, 60])):
+        assert [build["sqnr_db"] for build in compared(capsys, *names)[2]] == ratios
+
+
 @pytest.mark.parametrize("page", ["assets/toy", "reports/", "."])
 def test_the_page_replaces_no_folder(here, capsys, page):
     before = files.members(here)

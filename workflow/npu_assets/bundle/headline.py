@@ -46,13 +46,14 @@ def board_figures(checks: Sequence[Check]) -> Mapping[str, Any]:
     return on_cpu if on_cpu.get("sample_count", 0) > emulated.get("sample_count", 0) else emulated
 
 
-def _least_sqnr(metrics: Mapping[str, Any]) -> float | None:
+def least_sqnr(metrics: Mapping[str, Any]) -> float | None:
+    """Return the SQNR of a check's worst output, in dB."""
     return min((db for db in metrics.get("sqnr_db", {}).values() if db is not None), default=None)
 
 
 def _board_findings(checks: Sequence[Check], emulated: Mapping[str, Any]) -> Iterator[str]:
     figures = board_figures(checks) or emulated
-    if (ratio := _least_sqnr(figures)) is not None:
+    if (ratio := least_sqnr(figures)) is not None:
         same = f", top-1 agreement {figures['top1']:.1%}" if figures.get("min_top1") else ""
         yield f"The worst output's signal-to-noise ratio is {ratio:.1f} dB{same}."
     if equal := figures.get("equal"):
@@ -63,7 +64,7 @@ def _board_findings(checks: Sequence[Check], emulated: Mapping[str, Any]) -> Ite
     elif "origin" in figures:
         where = "" if figures is emulated else " the quantised model on the CPU,"
         yield f"That is{where} on {figures['sample_count']} {figures['origin']}."
-        if where and (ratio := _least_sqnr(emulated)) is not None:
+        if where and (ratio := least_sqnr(emulated)) is not None:
             yield f"The emulator has {ratio:.1f} dB on {emulated['sample_count']} of them."
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.headline import board_figures, metrics_of, task_checks
+from npu_assets.bundle.headline import board_figures, least_sqnr, metrics_of, task_checks
 from npu_assets.bundle.manifest import MANIFEST, read_manifest
 from npu_assets.bundle.results import read_report
 from npu_assets.report import figures
@@ -52,6 +52,9 @@ class Build:
     samples_sha256: str | None = None
     tasks_sha256: str | None = None
     """These three identify the data behind `kl`, `sqnr_db` and `task_score`."""
+    emulator_sqnr_db: float | None = None
+    emulator_samples_sha256: str | None = None
+    """These two are of the emulator's few samples, where `sqnr_db` may be of all on the CPU."""
     not_compared: dict[str, str] = field(default_factory=dict)
     """For each figure that is left out for having been measured on other data: why, and the fix."""
 
@@ -77,8 +80,10 @@ def read_build(name: str) -> Build:
     build.text_sha256 = quality.get("text_sha256")
     agreement = board_figures(checks)
     build.samples_sha256 = agreement.get("samples_sha256")
-    ratios = agreement.get("sqnr_db", {}).values()
-    build.sqnr_db = min((db for db in ratios if db is not None), default=None)
+    build.sqnr_db = least_sqnr(agreement)
+    emulated = metrics_of(checks, "emulator", "agreement")
+    build.emulator_sqnr_db = least_sqnr(emulated)
+    build.emulator_samples_sha256 = emulated.get("samples_sha256")
     tasks = next((check.metrics for check in task_checks(checks)), {})
     build.task_score, build.float_task_score = tasks.get("quantized"), tasks.get("float")
     build.task_interval, build.task_count = tasks.get("quantized_interval"), tasks.get("count")
@@ -122,8 +127,26 @@ def _identify_data(measure: Measure, builds: Sequence[Build]) -> dict[str, str |
     return keys
 
 
+def _choose_shared_samples(builds: Sequence[Build]) -> Sequence[Build]:
+    """Take the emulator's SQNR for every build, if more of them then share their samples.
+
+    Only a model that the build quantised is also run on the CPU, so an fp16 one shares no others.
+    """
+    measured = [build for build in builds if build.sqnr_db is not None]
+    apart = find_outsiders({build.name: build.samples_sha256 for build in measured})
+    on_emulator = find_outsiders({build.name: build.emulator_samples_sha256 for build in measured})
+    has_all = all(build.emulator_sqnr_db is not None for build in measured)
+    if not has_all or len(on_emulator) >= len(apart):
+        return builds
+    return [
+        replace(build, sqnr_db=build.emulator_sqnr_db, samples_sha256=build.emulator_samples_sha256)
+        for build in builds
+    ]
+
+
 def keep_comparable(builds: Sequence[Build]) -> list[Build]:
     """Return the builds without those figures that were not measured on the same data."""
+    builds = _choose_shared_samples(builds)
     kept = {build.name: build for build in builds}
     for measure in MEASURES:
         digests = _identify_data(measure, builds)
