@@ -174,7 +174,7 @@ def fetch(
     nested = [pattern for pattern in patterns if "/" in pattern]
     cached = snapshot(*(p for p in patterns if p not in nested), *([escape(file)] if file else []))
     if nested:  # apart, or the other patterns would match in every folder
-        snapshot(*nested)
+        snapshot(first, *nested)  # the client warns if nothing matches
     wanted = {path.relative_to(cached).as_posix(): path for path in matching(cached, patterns)}
     if not (model := cached / (file or first)).is_file():
         raise BuildError(
