@@ -11,7 +11,7 @@ import onnxruntime
 
 from measure import Cost, measure
 from npu_assets.base import files
-from npu_assets.llm.model.tensors import Floats
+from npu_assets.models.tensors import Floats
 
 _REQUIREMENTS = Path(__file__).with_name("olive-requirements.txt")
 # Olive sends a heartbeat before it reads its own switch, unless CI is set.

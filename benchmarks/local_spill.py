@@ -10,13 +10,13 @@ import numpy as np
 from local_large import LLAMA_3B, Row
 from npu_assets.base import files
 from npu_assets.config.chips import find_chip
-from npu_assets.llm.graphs.compile import compile_part
-from npu_assets.llm.graphs.writer import write_graphs
-from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.quantize.quantized import LARGEST_BLOCK_STEP, Matrix, Piece
-from npu_assets.llm.quantize.widths import BLOCK
+from npu_assets.graphs.compile import compile_part
+from npu_assets.graphs.writer import write_graphs
+from npu_assets.models.architecture import read_decoder
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import parse_metadata
+from npu_assets.quantize.bit_allocation import BLOCK
+from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, Matrix, Piece
 
 _QWEN_7B = {
     "model_type": "qwen2",

@@ -6,9 +6,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from npu_assets.llm.model.reference import float_logits
-from npu_assets.llm.model.tensors import ALL, EMBEDDING, HEAD, Floats
-from npu_assets.llm.model.weights import Weights
+from npu_assets.models.reference import float_logits
+from npu_assets.models.tensors import ALL, EMBEDDING, HEAD, Floats
+from npu_assets.models.weights import Weights
 
 _BLOCK = 32
 

@@ -65,7 +65,7 @@ rule adapt:
     params:
         settings("checkpoint adapter=lora"),
     shell:
-        STEP + "llm.model.adapted:adapt {params:q} --checkpoint {input.checkpoint:q} "
+        STEP + "models.adapted:adapt {params:q} --checkpoint {input.checkpoint:q} "
         "--adapter {input.adapter:q}"
 
 

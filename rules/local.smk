@@ -31,7 +31,7 @@ checkpoint split:
     params:
         settings("checkpoint precision context_length prompt_window layers_per_part bits"),
     shell:
-        STEP + "llm.graphs.split:split {params:q} --checkpoint {input.checkpoint:q}"
+        STEP + "graphs.split:split {params:q} --checkpoint {input.checkpoint:q}"
 
 
 rule calibration_tokens:
@@ -65,7 +65,7 @@ rule quantize:
     params:
         settings("checkpoint precision context_length block_scales bits head_bits"),
     shell:
-        STEP + "llm.quantize.quantizer:quantize {params:q} --checkpoint {input.checkpoint:q} "
+        STEP + "quantize.quantizer:quantize {params:q} --checkpoint {input.checkpoint:q} "
         "--tokens {input.tokens:q}"
 
 
@@ -81,7 +81,7 @@ rule write_graphs:
     params:
         settings("context_length=graph_context longest prompt_window"),
     shell:
-        STEP + "llm.graphs.writer:write_graphs {params:q} --quantized {input.quantized:q} "
+        STEP + "graphs.writer:write_graphs {params:q} --quantized {input.quantized:q} "
         "--split {input.split:q}"
 
 
@@ -103,7 +103,7 @@ rule compile:
     params:
         settings("chip contexts prompt_window"),
     shell:
-        STEP + "llm.graphs.compile:compile_part {params:q} --graphs {input.graphs:q} "
+        STEP + "graphs.compile:compile_part {params:q} --graphs {input.graphs:q} "
         "--split {input.split:q} --environment {input.environment:q} --part {wildcards.part:q}"
 
 
@@ -119,7 +119,7 @@ rule gather:
     params:
         settings("+shared"),
     shell:
-        STEP + "llm.graphs.binaries:gather {params:q} --parts {input.parts:q}"
+        STEP + "graphs.binaries:gather {params:q} --parts {input.parts:q}"
 
 
 rule twin:

@@ -8,7 +8,7 @@ import pytest
 import npu_assets
 from npu_assets.base.resources import PACKAGE
 from npu_assets.bundle.results import read_checks
-from npu_assets.llm.quantize import limits, quantizer
+from npu_assets.quantize import limits, quantizer
 from npu_assets.validate import twin_level
 from support.llm_rig import twin_of
 

@@ -15,7 +15,7 @@ from npu_assets.base.onnx_graph import Builder
 from npu_assets.config.chips import find_chip
 from npu_assets.genai.generation import Model
 from npu_assets.llm.divergence import kl_divergence
-from npu_assets.llm.model.reference import float_logits
+from npu_assets.models.reference import float_logits
 from npu_assets.qnn.compiler import compile_graphs
 from support.projects import TOY
 

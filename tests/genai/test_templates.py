@@ -13,7 +13,7 @@ from npu_assets.genai import tokenizer_files
 from npu_assets.genai.calibration_tokens import write_tokens
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.chat_template import WHITE_SPACE, Conversation, undated
-from npu_assets.llm.model.adapted import adapt
+from npu_assets.models.adapted import adapt
 from npu_assets.validate.tasks import pose
 from support.adapters import write_adapter
 from support.toys import CHAT_TEMPLATE, write_tokenizer, write_toy
@@ -97,7 +97,7 @@ def test_tools_that_the_model_would_never_hear_of_stop_the_build(tmp_path, templ
     lines.write_text("\n".join(map(json.dumps, [*[plain] * 200, plain | {"tools": TOOLS}])))
     with pytest.raises(BuildError, match=f"lines.jsonl:201: .*{cause}"):
         pose(tasks=lines, tokenizer=folder, context_length=None, output=tmp_path / "posed")
-    texts = {"text": lines, "chats": PACKAGE / "llm/quantize/texts/calibration_chats.json"}
+    texts = {"text": lines, "chats": PACKAGE / "quantize/texts/calibration_chats.json"}
     with pytest.raises(BuildError, match=f"lines.jsonl:201: .*{cause}"):
         write_tokens(tokenizer=folder, **texts, length=32, total=128, output=tmp_path / "tokens")
 

@@ -127,7 +127,7 @@ def test_a_model_with_no_template_gets_its_bos(tmp_path):
         tokenizer.settings["chat_template"], Conversation("", [{"role": "user", "content": "a b"}])
     )
     assert tokenizer.encode(stock) == tokenizer.ask("a b")
-    texts = PACKAGE / "llm/quantize/texts"
+    texts = PACKAGE / "quantize/texts"
     given = {"text": texts / "calibration.txt", "chats": texts / "calibration_chats.json"}
     write_tokens(tokenizer=tmp_path / "out", length=32, total=256, output=tmp_path / "t", **given)
     sequences = json.loads((tmp_path / "t").read_text())["sequences"]

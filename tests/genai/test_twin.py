@@ -24,7 +24,7 @@ from support.llm_rig import build_graphs
 from support.toys import SPECIAL_TOKENS, write_toy
 
 TEXT = PACKAGE / "validate/evaluation.txt"
-CHATS = PACKAGE / "llm/quantize/texts/calibration_chats.json"
+CHATS = PACKAGE / "quantize/texts/calibration_chats.json"
 STRESS_SEQUENCES = 13
 
 

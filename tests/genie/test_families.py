@@ -9,8 +9,8 @@ from npu_assets.base.errors import BuildError
 from npu_assets.config.runtime import Runtime
 from npu_assets.genie.genie_config import OBSTACLE, write_config
 from npu_assets.genie.rope import from_genie, to_genie
-from npu_assets.llm.model.reference import float_logits
-from npu_assets.llm.model.rope import rope_tables, ropes_of
+from npu_assets.models.reference import float_logits
+from npu_assets.models.rope import rope_tables, ropes_of
 from npu_assets.qnn.graph_names import GraphName
 from support.genie_rig import CHIP, build_for_genie, scores
 from support.llm_rig import divergence

@@ -116,7 +116,7 @@ def _store(folder, form):
 
 def write_case(folder, case):
     """Return the checkpoint that the workflow would read."""
-    from npu_assets.llm.model.adapted import adapt
+    from npu_assets.models.adapted import adapt
     from support.adapters import write_adapter
     from support.toys import write_toy
 

@@ -35,7 +35,7 @@ def test_calibration_sees_the_template_and_no_json_however_the_file_was_saved(tm
         "d.json": clean,
     }.items():
         (text := tmp_path / name).write_bytes(data)
-        given = {"text": text, "chats": PACKAGE / "llm/quantize/texts/calibration_chats.json"}
+        given = {"text": text, "chats": PACKAGE / "quantize/texts/calibration_chats.json"}
         write_tokens(
             tokenizer=tmp_path / "t", **given, length=512, total=1536, output=tmp_path / "o"
         )

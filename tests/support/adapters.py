@@ -7,9 +7,9 @@ import zlib
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.model.tensors import EMBEDDING, HEAD
-from npu_assets.llm.model.weights import tensor_shapes
+from npu_assets.models.architecture import read_decoder
+from npu_assets.models.tensors import EMBEDDING, HEAD
+from npu_assets.models.weights import tensor_shapes
 
 LAYERS = ["q_proj", "v_proj", "down_proj"]
 

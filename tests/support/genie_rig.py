@@ -8,10 +8,10 @@ from npu_assets.config.chips import find_chip
 from npu_assets.config.runtime import Runtime
 from npu_assets.genai import tokenizer_files
 from npu_assets.genie.genie_config import write_config
+from npu_assets.graphs.binaries import binaries
+from npu_assets.graphs.compile import compile_part
+from npu_assets.graphs.writer import write_graphs
 from npu_assets.llm.fit import write_layout
-from npu_assets.llm.graphs.binaries import binaries
-from npu_assets.llm.graphs.compile import compile_part
-from npu_assets.llm.graphs.writer import write_graphs
 from npu_assets.qnn.inspect import inspect_all
 from support.llm_rig import build_graphs, random_tokens
 from support.projects import REPOSITORY

@@ -12,12 +12,12 @@ from npu_assets.base.isolation import isolated
 from npu_assets.genai import tokenizer_files
 from npu_assets.genai.generation import Model
 from npu_assets.genai.twin import write_twin
-from npu_assets.llm.graphs.split import split
-from npu_assets.llm.graphs.writer import write_graphs
-from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.model.rope import ropes_of
-from npu_assets.llm.quantize.quantizer import quantize
+from npu_assets.graphs.split import split
+from npu_assets.graphs.writer import write_graphs
+from npu_assets.models.architecture import read_decoder
+from npu_assets.models.rope import ropes_of
 from npu_assets.qnn.provider import session_options
+from npu_assets.quantize.quantizer import quantize
 from support.projects import REPOSITORY
 
 

@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.model.families import FAMILIES
-from npu_assets.llm.model.tensors import EMBEDDING, FINAL_NORM
-from npu_assets.llm.model.weights import tensor_shapes
+from npu_assets.models.architecture import read_decoder
+from npu_assets.models.families import FAMILIES
+from npu_assets.models.tensors import EMBEDDING, FINAL_NORM
+from npu_assets.models.weights import tensor_shapes
 
 SPECIAL_TOKENS = ["<|bos|>", "<|eos|>", "<|start|>", *(f"<|reserved_{i}|>" for i in range(5))]
 CHAT_TEMPLATE = (

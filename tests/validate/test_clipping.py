@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npu_assets.llm.quantize.limits import Peaks, layer_limits
+from npu_assets.quantize.limits import Peaks, layer_limits
 from npu_assets.validate.clipping import Clipping, check_clipping
 
 

@@ -12,7 +12,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.scripts import load_script
 from npu_assets.bundle.results import read_checks
 from npu_assets.genai.tokenizer import Tokenizer
-from npu_assets.llm.model.reference import float_logits
+from npu_assets.models.reference import float_logits
 from npu_assets.validate import tasks
 from support.device_rig import AWKWARD, by_name
 from support.projects import TOY, rules_in

@@ -40,9 +40,9 @@ def _check_tokenizer(recipe: Recipe, checkpoint: Path, scratch: Path) -> None:
 
 
 def _check_shape(recipe: Recipe, folder: Path, *, weights: bool) -> None:
-    from npu_assets.llm.graphs.split import check_binary_count, plan_parts
-    from npu_assets.llm.model.architecture import read_decoder
-    from npu_assets.llm.model.weights import Weights
+    from npu_assets.graphs.split import check_binary_count, plan_parts
+    from npu_assets.models.architecture import read_decoder
+    from npu_assets.models.weights import Weights
 
     if isinstance(recipe, LocalRecipe):
         decoder = Weights(folder).decoder if weights else read_decoder(folder)
@@ -53,7 +53,7 @@ def _check_shape(recipe: Recipe, folder: Path, *, weights: bool) -> None:
 
 def _adapted(recipe: Recipe, checkpoint: Path, scratch: Path) -> Path:
     from npu_assets.fetch import huggingface
-    from npu_assets.llm.model.adapted import adapt
+    from npu_assets.models.adapted import adapt
 
     adapter = recipe.lora and recipe.lora.path
     if remote := recipe.hub_lora:

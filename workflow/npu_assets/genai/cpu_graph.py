@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from npu_assets.base.onnx_graph import CONTRIB
-from npu_assets.llm.graphs.qdq import Store
+from npu_assets.graphs.qdq import Store
 from npu_assets.llm.layout import CACHE, MASKS
 
 _MOVES = ("Reshape", "Transpose", "Slice", "Concat")

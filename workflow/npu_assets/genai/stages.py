@@ -25,8 +25,8 @@ from npu_assets.llm.layout import (
     Layout,
     read_layout,
 )
-from npu_assets.llm.model.checkpoint_config import read_config
-from npu_assets.llm.model.rope import SLIDING, ropes_of
+from npu_assets.models.checkpoint_config import read_config
+from npu_assets.models.rope import SLIDING, ropes_of
 from npu_assets.qnn.wrap import encoding_of
 
 GENAI_TOKENS, GENAI_LOGITS = "token_ids", "logits_dequantized"

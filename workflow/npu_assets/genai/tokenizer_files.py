@@ -23,7 +23,6 @@ from npu_assets.llm.generation_defaults import (
     read_generation_config,
     read_sampling,
 )
-from npu_assets.llm.model.checkpoint_config import read_config
 from npu_assets.llm.vocabulary import (
     NORMALIZATION,
     ROLES,
@@ -32,6 +31,7 @@ from npu_assets.llm.vocabulary import (
     special_tokens,
     wrapping_ids,
 )
+from npu_assets.models.checkpoint_config import read_config
 
 _TAG_WORDS = re.compile("tool|call|function|think|thought|reason", re.IGNORECASE)
 

@@ -15,10 +15,10 @@ from npu_assets.genai.cache import with_cache
 from npu_assets.genai.cpu_graph import for_cpu
 from npu_assets.genai.genai_config import CONFIG, genai_config, set_sampling
 from npu_assets.genai.stages import save_stages
+from npu_assets.graphs.qdq import Store
 from npu_assets.llm.fit import plan_layout
 from npu_assets.llm.generation_defaults import choose_sampling
-from npu_assets.llm.graphs.qdq import Store
-from npu_assets.llm.model.checkpoint_config import read_config
+from npu_assets.models.checkpoint_config import read_config
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
 
 # Optimisation would fuse QDQ groups into CPU kernels that round otherwise.

@@ -13,8 +13,8 @@ from npu_assets.genie.graphs import graph_faults
 from npu_assets.genie.rope import to_genie
 from npu_assets.llm.generation_defaults import DEFAULT_TOP_K, choose_sampling
 from npu_assets.llm.layout import COS, Layout, contexts_of, read_layout
-from npu_assets.llm.model.checkpoint_config import read_config
-from npu_assets.llm.model.rope import ropes_of
+from npu_assets.models.checkpoint_config import read_config
+from npu_assets.models.rope import ropes_of
 from npu_assets.qnn.metadata import read_metadata
 
 CONFIG, BACKEND = "genie_config.json", "htp_backend_ext_config.json"

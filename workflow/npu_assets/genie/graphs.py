@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from npu_assets.base.errors import BuildError
 from npu_assets.llm.fit import link_faults
 from npu_assets.llm.layout import CACHE, COS, MASK, SIN, Layout, arrange, contexts_of
-from npu_assets.llm.model.rope import SLIDING
+from npu_assets.models.rope import SLIDING
 from npu_assets.qnn.graph_names import GraphName
 from npu_assets.qnn.readback import Binaries
 

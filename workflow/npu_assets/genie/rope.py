@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from npu_assets.base.errors import BuildError
-from npu_assets.llm.model.rope import Rope, rope_settings
-from npu_assets.llm.model.tensors import Floats
+from npu_assets.models.rope import Rope, rope_settings
+from npu_assets.models.tensors import Floats
 
 _ORIGINAL = "original_max_position_embeddings"
 _KEYS = {

@@ -18,7 +18,7 @@ from npu_assets.genie.genie_config import BACKEND, CONFIG
 from npu_assets.genie.graphs import graph_faults
 from npu_assets.genie.rope import from_genie
 from npu_assets.llm.layout import COS, Layout, contexts_of
-from npu_assets.llm.model.rope import Rope
+from npu_assets.models.rope import Rope
 from npu_assets.qnn.binary_checks import LEVEL
 from npu_assets.qnn.readback import Binaries
 

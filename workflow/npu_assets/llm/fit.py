@@ -23,8 +23,8 @@ from npu_assets.llm.layout import (
     arrange,
     hidden_states,
 )
-from npu_assets.llm.model.checkpoint_config import read_config
-from npu_assets.llm.model.rope import ropes_of
+from npu_assets.models.checkpoint_config import read_config
+from npu_assets.models.rope import ropes_of
 from npu_assets.qnn.metadata import Metadata, Tensor, read_metadata
 
 _MAX_FAULTS_SHOWN = 5

@@ -12,7 +12,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.config.runtime import Sampling
 from npu_assets.llm.chat_template import Conversation, render
 from npu_assets.llm.examples import first_fault
-from npu_assets.llm.model.checkpoint_config import read_config
+from npu_assets.models.checkpoint_config import read_config
 
 GENERATION_CONFIG = "generation_config.json"
 DEFAULT_TOP_K = 50

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from npu_assets.base.errors import BuildError
-from npu_assets.llm.model.rope import SLIDING
+from npu_assets.models.rope import SLIDING
 from npu_assets.qnn.graph_names import GraphName, Phase, Place
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
 

@@ -9,8 +9,8 @@ import numpy as np
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.hub.delivery import GENIE_CONFIG, opened
-from npu_assets.llm.model.checkpoint_config import read_config
-from npu_assets.llm.model.rope import rope_settings
+from npu_assets.models.checkpoint_config import read_config
+from npu_assets.models.rope import rope_settings
 
 _STATING = ("config.json", GENIE_CONFIG, "tokenizer.json")
 _SHAPING = ("rope_theta", "rope_type", "factor", "low_freq_factor", "high_freq_factor")

@@ -12,7 +12,7 @@ from typing import NamedTuple, get_args
 from npu_assets.config.entry import RuntimeName
 from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry
-from npu_assets.llm.graphs.split import group_layers
+from npu_assets.graphs.split import group_layers
 from npu_assets.report.shape import Shape
 
 # A graph's program, in bytes: for each layer, each weight, and each score of attention.

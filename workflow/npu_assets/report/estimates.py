@@ -12,8 +12,8 @@ from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry, base_of
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.config.settings import Config, Variant, bare_name
-from npu_assets.llm.graphs.split import check_binary_count, plan_parts
-from npu_assets.llm.model.architecture import Decoder, read_decoder
+from npu_assets.graphs.split import check_binary_count, plan_parts
+from npu_assets.models.architecture import Decoder, read_decoder
 from npu_assets.report import costs
 from npu_assets.report.shape import Shape
 from npu_assets.report.speed import estimated_speed

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from npu_assets.llm.model.architecture import Decoder
-from npu_assets.llm.model.families import PROJECTIONS
-from npu_assets.llm.quantize.widths import Width, allocate, stored_bits
+from npu_assets.models.architecture import Decoder
+from npu_assets.models.families import PROJECTIONS
+from npu_assets.quantize.bit_allocation import Width, allocate, stored_bits
 
 
 @dataclass(frozen=True)

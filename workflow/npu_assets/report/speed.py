@@ -12,7 +12,7 @@ from typing import Any
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import read_manifest
-from npu_assets.llm.model.architecture import read_decoder
+from npu_assets.models.architecture import read_decoder
 from npu_assets.report.shape import Shape
 
 FITS = Path(__file__).with_suffix(".json")

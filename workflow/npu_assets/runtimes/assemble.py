@@ -16,8 +16,8 @@ from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genie.genie_config import OBSTACLE
 from npu_assets.llm.generation_defaults import choose_sampling
 from npu_assets.llm.layout import contexts_of, read_layout
-from npu_assets.llm.model.checkpoint_config import read_config
-from npu_assets.llm.model.rope import ropes_of
+from npu_assets.models.checkpoint_config import read_config
+from npu_assets.models.rope import ropes_of
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.readback import chip_faults, runtime_needs
 from npu_assets.runtimes.card import write_card

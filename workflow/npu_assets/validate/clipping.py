@@ -15,13 +15,13 @@ from threadpoolctl import threadpool_limits
 
 from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judged
-from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.model.reference import rms_norm, tables_of
-from npu_assets.llm.model.tensors import Floats
-from npu_assets.llm.model.weights import Layer
-from npu_assets.llm.quantize.arithmetic import tiles
-from npu_assets.llm.quantize.forward import Forward
-from npu_assets.llm.quantize.quantized import Piece
+from npu_assets.models.architecture import read_decoder
+from npu_assets.models.reference import rms_norm, tables_of
+from npu_assets.models.tensors import Floats
+from npu_assets.models.weights import Layer
+from npu_assets.quantize.arithmetic import tiles
+from npu_assets.quantize.forward import Forward
+from npu_assets.quantize.quantized import Piece
 
 # A weighted mean of the cache's values has their range, and so passes it only where they do.
 _CACHE_RANGED = "attended"

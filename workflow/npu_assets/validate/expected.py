@@ -7,7 +7,7 @@ import numpy as np
 from npu_assets.base import files
 from npu_assets.genai.generation import Model
 from npu_assets.genai.tokenizer import Tokenizer
-from npu_assets.llm.model.reference import float_logits
+from npu_assets.models.reference import float_logits
 
 _PROMPT = "What is the capital of France?"
 GENERATED = 2

@@ -24,19 +24,19 @@ from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import ahead
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.genai.twin import describe
-from npu_assets.llm.graphs.compile import PROVIDER_OPTIONS
+from npu_assets.graphs.compile import PROVIDER_OPTIONS
 from npu_assets.llm.layout import CACHE, COS, MASK, MASKS, POSITIONAL, SIN
-from npu_assets.llm.model.architecture import read_decoder
-from npu_assets.llm.model.reference import float_trace
-from npu_assets.llm.model.rope import ropes_of
-from npu_assets.llm.model.tensors import Floats
-from npu_assets.llm.quantize.forward import relative_error
-from npu_assets.llm.quantize.rotation import rotate
+from npu_assets.models.architecture import read_decoder
+from npu_assets.models.reference import float_trace
+from npu_assets.models.rope import ropes_of
+from npu_assets.models.tensors import Floats
 from npu_assets.qnn.compiler import compile_options
 from npu_assets.qnn.emulator import one_cpu
 from npu_assets.qnn.graph_names import PHASES, Phase, Place
 from npu_assets.qnn.metadata import Tensor
 from npu_assets.qnn.provider import session_options
+from npu_assets.quantize.forward import relative_error
+from npu_assets.quantize.rotation import rotate
 
 _SAMPLE_PROMPT = "What is the capital of France, and which river runs through it?"
 _FIRST_LAYERS = 2

@@ -17,8 +17,8 @@ from npu_assets.genai.token_ids import read_token_ids
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.chat_template import Conversation
 from npu_assets.llm.examples import Example
-from npu_assets.llm.model.reference import float_logits, greedy
 from npu_assets.llm.tasks import Task, read_tasks
+from npu_assets.models.reference import float_logits, greedy
 
 Case = dict[str, Any]
 """scripts/task_scoring.py describes it."""

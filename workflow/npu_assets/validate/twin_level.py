@@ -16,7 +16,7 @@ from npu_assets.genai.generation import Logits, Model
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.divergence import kl_divergence, surprise
 from npu_assets.llm.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
-from npu_assets.llm.model.reference import float_logits, greedy
+from npu_assets.models.reference import float_logits, greedy
 from npu_assets.validate import parts
 from npu_assets.validate.clipping import check_clipping, measure_clipping
 from npu_assets.validate.scenarios import SECOND_TURN, Scenario, overflow_faults, play, scenarios

@@ -26,7 +26,7 @@ def find_unmerged_weights(checkpoint: Path, adapter: Path) -> Path:
         return checkpoint
     is_merged = None
     if base:
-        from npu_assets.llm.model.merged import holds_adapter  # slow to import, and seldom needed
+        from npu_assets.models.merged import holds_adapter  # slow to import, and seldom needed
 
         is_merged = holds_adapter(checkpoint, base, adapter)
     if is_merged is None and adapter.samefile(checkpoint):

@@ -22,7 +22,7 @@ _GATES = {
 # Each kind of text may lose this many times `max_kl`. Even unclipped, other scripts lose more.
 _TEXT_KIND_ROOM = {"w8a16": 1.5, "w4a16": 2.5}
 _OPTIMIZATION_LEVEL = 3
-_TEXTS = PACKAGE / "llm/quantize/texts"
+_TEXTS = PACKAGE / "quantize/texts"
 
 
 class LocalRecipe(LlmRecipe):

@@ -1,0 +1,70 @@
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
+
+from npu_assets.base.errors import BuildError
+from npu_assets.base.files import read_json
+from npu_assets.models.architecture import read_decoder
+from npu_assets.models.families import PROJECTIONS
+from npu_assets.quantize.bit_allocation import allocate, check_budget, stored_bits
+from support.llm_rig import quantize_toy
+from support.toys import write_toy
+
+LAYERS = 12
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    return read_decoder(write_toy(folder, hidden_size=512, intermediate_size=2048))
+
+
+def reached(decoder, widths):
+    sizes = (stored_bits(decoder.shapes[n], *w) for layer in widths for n, w in layer.items())
+    return sum(sizes) / (LAYERS * decoder.layer_weights)
+
+
+def test_by_default_the_most_harmed_get_eight_bits_and_the_rest_block_scales(decoder):
+    harm = [dict.fromkeys(PROJECTIONS, 1.0) for _ in range(LAYERS)]
+    harm[4]["down"] = 100
+    widths = allocate(harm, decoder, True, None)
+    assert widths[4]["down"] == (8, False)
+    assert {width for layer in widths for width in layer.values()} == {(8, False), (4, True)}
+    assert 4.7 < reached(decoder, widths) <= 4.9
+
+
+@settings(max_examples=50)
+@given(st.floats(4.15, 8), st.booleans(), st.integers(0, 1000))
+def test_a_budget_is_filled_and_never_passed(decoder, budget, block_scales, seed):
+    random = np.random.default_rng(seed)
+    harm = [{name: random.lognormal() for name in PROJECTIONS} for _ in range(LAYERS)]
+    widths = allocate(harm, decoder, block_scales, budget)
+    assert budget - 0.2 < reached(decoder, widths) <= budget
+    by_harm = sorted(range(LAYERS), key=lambda index: harm[index]["up"])
+    ordered = [widths[index]["up"] for index in by_harm]
+    assert ordered == sorted(ordered)
+
+
+def test_a_budget_out_of_reach_names_the_least_that_is_not(decoder):
+    with pytest.raises(BuildError, match=r"Set `bits` to 4\.13 or more"):
+        check_budget(decoder, 4.12)
+    check_budget(decoder, 4.13)
+
+
+def test_the_least_budget_holds_when_every_layer_has_spikes(tmp_path):
+    toy = write_toy(tmp_path / "toy", hidden_size=192, intermediate_size=512, dtype=np.float32)
+    weights = load_file(toy / "model.safetensors")
+    for layer in range(2):
+        weights[f"model.layers.{layer}.mlp.up_proj.weight"][5] *= 3000
+        weights[f"model.layers.{layer}.mlp.down_proj.weight"][:, 5] /= 3000
+    save_file(weights, toy / "model.safetensors")
+    with pytest.raises(BuildError) as refusal:
+        check_budget(read_decoder(toy), 4.01)
+    least = float(re.search(r"to ([\d.]+) or more", str(refusal.value))[1])
+    layers = read_json(quantize_toy(toy, tmp_path, "w4a16", bits=least) / "layers.json")["layers"]
+    assert all("spike_down" in layer["bits"] for layer in layers)
+    assert least - 0.02 < np.mean([layer["bits_per_weight"] for layer in layers]) <= least

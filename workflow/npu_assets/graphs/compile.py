@@ -1,0 +1,66 @@
+"""The compile_part step: one context binary from the graphs of each context."""
+
+import math
+from pathlib import Path
+
+import onnx
+
+from npu_assets.base import files
+from npu_assets.config.chips import Chip
+from npu_assets.graphs.binaries import binaries, count_parts
+from npu_assets.qnn.compiler import compile_graphs
+
+# Keeps block scales as whole multiples of a channel's scale (LPBQ).
+PROVIDER_OPTIONS = {"enable_block_quant_weight_optimization": "1"}
+TRAFFIC = "traffic.json"
+
+
+def _needed_bytes(model: Path) -> int:
+    """Its weights and inputs, each once. A scale takes at least the byte of a block's step."""
+    graph = onnx.load(model, load_external_data=False).graph
+    inputs = (value.type.tensor_type for value in graph.input)
+    return sum(
+        math.prod(axis.dim_value for axis in kind.shape.dim)
+        * onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).itemsize
+        for kind in inputs
+    ) + sum(
+        math.prod(tensor.dims) // (2 if tensor.data_type == onnx.TensorProto.INT4 else 1)
+        for tensor in graph.initializer
+        if not tensor.name.endswith("_zero_point")
+    )
+
+
+def compile_part(
+    *,
+    graphs: list[Path],
+    split: Path,
+    part: str,
+    contexts: list[int],
+    prompt_window: int,
+    chip: Chip,
+    environment: Path | None = None,
+    output: Path,
+) -> None:
+    """`graphs` has a folder for each of `contexts`. `part` is the stem of any possible binary.
+
+    `output` gets the binary, and what each of its graphs should read and does.
+    """
+    shape, folders = (
+        (count_parts(split), prompt_window, contexts),
+        zip(contexts, graphs, strict=True),
+    )
+    names = (binaries(*shape, shared=True) | binaries(*shape, shared=False))[part]
+    by_context = dict(folders)
+    models = [by_context[name.context] / name.place.file for name in names]
+    named = list(map(str, names))
+    output.mkdir()
+    binary = output / f"{part}.bin"
+    moved = compile_graphs(
+        models, chip, binary, PROVIDER_OPTIONS, names=named, environment=environment, traffic=True
+    )
+    rows = [
+        {"graph": str(name.place), "window": name.window, "context": name.context}
+        | {"needed": _needed_bytes(model), **traffic}
+        for name, model, traffic in zip(names, models, moved, strict=False)
+    ]
+    files.write_json(output / TRAFFIC, {"graphs": rows if len(moved) == len(names) else []})

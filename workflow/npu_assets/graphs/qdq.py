@@ -1,0 +1,202 @@
+"""Writing quantised ONNX graphs, in which every operator stands between DQ and Q nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from npu_assets.models.tensors import Floats
+from npu_assets.quantize.arithmetic import transposed
+from npu_assets.quantize.bit_allocation import BLOCK
+from npu_assets.quantize.quantized import Matrix
+
+_IR_VERSION, _OPSET = 10, 21
+_INLINE_BYTES = 1024
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """real = (stored - zero_point) * scale."""
+
+    scale: float
+    zero_point: int
+    dtype: type[np.uint8] | type[np.uint16] = np.uint16
+
+    @property
+    def onnx_type(self) -> int:
+        return helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
+
+    def encode(self, values: Floats) -> NDArray[Any]:
+        stored = np.rint(values / np.float32(self.scale)) + self.zero_point
+        return np.asarray(np.clip(stored, 0, np.iinfo(self.dtype).max), self.dtype)
+
+
+def wide(limit: float) -> Encoding:
+    """16 bits over [-limit, limit]."""
+    return Encoding(limit / 32767, 32768)
+
+
+def narrow(limit: float) -> Encoding:
+    """8 bits over [-limit, limit]."""
+    return Encoding(limit / 127, 128, np.uint8)
+
+
+UNIT = Encoding(1 / 65536, 0)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An integer tensor of a graph."""
+
+    name: str
+    encoding: Encoding
+
+
+class Store:
+    """Initializers by name, with the large ones in a data file that several graphs share."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.tensors: dict[str, TensorProto] = {}
+
+    def add(self, name: str, values: NDArray[Any], *, nibbles: bool = False) -> str:
+        if name in self.tensors:
+            return name
+        kind = TensorProto.INT4 if nibbles else helper.np_dtype_to_tensor_dtype(values.dtype)
+        tensor = self.tensors[name] = TensorProto(name=name, dims=values.shape, data_type=kind)
+        if values.ndim == 2 and not values.flags.c_contiguous:
+            values = transposed(values.T)
+        data: NDArray[Any] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        if nibbles:
+            data = np.pad(data, (0, len(data) % 2))
+            data = (data[::2] & 15) | (data[1::2] << 4)
+        if len(data) <= _INLINE_BYTES:
+            tensor.raw_data = data.tobytes()
+            return name
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        place = {"location": Path(self._file.name).name, "offset": self._file.tell()}
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in (place | {"length": len(data)}).items():
+            tensor.external_data.add(key=key, value=str(value))
+        self._file.write(data.data)
+        return name
+
+
+class Graph:
+    """One graph. Its inner names begin with its own, which keeps two graphs of a binary apart."""
+
+    def __init__(self, name: str, store: Store) -> None:
+        self._name, self._store = name, store
+        self._proto = onnx.GraphProto(name=name)
+        self._floats: dict[str, str] = {}
+        self._constants: dict[str, str] = {}
+
+    def _node(self, kind: str, inputs: Sequence[str], output: str = "", **attributes: Any) -> str:
+        name = f"{self._name}_{len(self._proto.node)}"
+        node = helper.make_node(kind, inputs, [output or name], f"{name}_{kind}", **attributes)
+        self._proto.node.append(node)
+        return output or name
+
+    def _small(self, values: NDArray[Any]) -> str:
+        key = f"{values.dtype.str}{values.shape}{values.tobytes().hex()}"
+        if key not in self._constants:
+            self._constants[key] = f"{self._name}_constant_{len(self._constants)}"
+            self._proto.initializer.append(numpy_helper.from_array(values, self._constants[key]))
+        return self._constants[key]
+
+    def _parameters(self, encoding: Encoding) -> list[str]:
+        scale = np.array(encoding.scale, np.float32)
+        return [self._small(scale), self._small(np.array(encoding.zero_point, encoding.dtype))]
+
+    def _float(self, x: Tensor | str) -> str:
+        if isinstance(x, str):
+            return x
+        if x.name not in self._floats:
+            inputs = [x.name, *self._parameters(x.encoding)]
+            self._floats[x.name] = self._node("DequantizeLinear", inputs)
+        return self._floats[x.name]
+
+    def _quantized(self, value: str, encoding: Encoding, name: str = "") -> Tensor:
+        inputs = [value, *self._parameters(encoding)]
+        return Tensor(self._node("QuantizeLinear", inputs, name), encoding)
+
+    def integer_input(self, name: str, shape: Sequence[int]) -> str:
+        self._proto.input.append(helper.make_tensor_value_info(name, TensorProto.INT32, shape))
+        return name
+
+    def input(self, name: str, shape: Sequence[int], encoding: Encoding) -> Tensor:
+        if all(value.name != name for value in self._proto.input):
+            self._proto.input.append(helper.make_tensor_value_info(name, encoding.onnx_type, shape))
+        return Tensor(name, encoding)
+
+    def output(self, x: Tensor, name: str, shape: Sequence[int]) -> None:
+        """Give `x` a public name. It must not be used afterwards."""
+        for node in reversed(self._proto.node):
+            if node.output[0] == x.name:
+                node.output[0] = name
+                break
+            if node.input[0] == x.name:
+                node.input[0] = name
+        self._proto.output.append(helper.make_tensor_value_info(name, x.encoding.onnx_type, shape))
+
+    def integers(self, *values: int) -> str:
+        return self._small(np.array(values, np.int64))
+
+    def constant(self, name: str, stored: NDArray[Any], encoding: Encoding) -> Tensor:
+        return Tensor(self._store.add(name, stored), encoding)
+
+    def weights(self, name: str, matrix: Matrix) -> str:
+        """A matrix as the second input of MatMul."""
+        if matrix.steps is None:
+            scales, layout = matrix.scales, {"axis": 1}
+        else:
+            scales, layout = matrix.block_scales.T, {"axis": 0, "block_size": BLOCK}
+        # Without an explicit zero point, the NPU reads 4-bit weights wrongly and says nothing.
+        zeros, nibbles = np.zeros(scales.shape, np.int8), matrix.bits == 4
+        inputs = [
+            self._store.add(name, matrix.codes.T, nibbles=nibbles),
+            self._store.add(f"{name}_scale", scales),
+            self._store.add(f"{name}_zero_point", zeros, nibbles=nibbles),
+        ]
+        return self._node("DequantizeLinear", inputs, "", **layout)
+
+    def op(
+        self, kind: str, inputs: Sequence[Tensor | str], encoding: Encoding, **attributes: Any
+    ) -> Tensor:
+        value = self._node(kind, [self._float(x) for x in inputs], **attributes)
+        return self._quantized(value, encoding)
+
+    def convert(self, x: Tensor, encoding: Encoding) -> Tensor:
+        return self._quantized(self._float(x), encoding)
+
+    def reshape(self, x: Tensor, *shape: int) -> Tensor:
+        return self.op("Reshape", [x, self.integers(*shape)], x.encoding)
+
+    def transpose(self, x: Tensor, *order: int) -> Tensor:
+        return self.op("Transpose", [x], x.encoding, perm=order)
+
+    def slice(self, x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+        return self.op("Slice", [x, *map(self.integers, (start, stop, axis))], x.encoding)
+
+    def split(self, x: Tensor, axis: int, length: int, parts: int) -> list[Tensor]:
+        """Equal slices of an axis of this length."""
+        size = length // parts
+        if parts == 1:
+            return [x]
+        return [self.slice(x, axis, start, start + size) for start in range(0, length, size)]
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        return self.op("Concat", parts, parts[0].encoding, axis=axis) if parts[1:] else parts[0]
+
+    def save(self, path: Path) -> None:
+        used = {name for node in self._proto.node for name in node.input}
+        self._proto.initializer.extend(t for n, t in self._store.tensors.items() if n in used)
+        opsets = [helper.make_opsetid("", _OPSET)]
+        model = helper.make_model(self._proto, opset_imports=opsets, ir_version=_IR_VERSION)
+        path.write_bytes(model.SerializeToString())

@@ -1,0 +1,59 @@
+"""Saying what a checkpoint is that `source: local` cannot build, and what to use in its place."""
+
+from npu_assets.models.families import FAMILIES, Config
+
+_FLOAT = "Use the float checkpoint that it was made from: the build quantises for itself."
+_METHODS = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8"}
+# Keys that change what a supported family computes, with the values at which they do not.
+_INERT: dict[str, tuple[object, ...]] = {
+    "attn_logit_softcapping": (None,),
+    "final_logit_softcapping": (None,),
+    "use_bidirectional_attention": (None, False),
+    "is_causal": (None, True),
+    "rope_interleaved": (None, False),
+    "per_layer_config": (None, {}),
+}
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+def _quantized(config: Config) -> str | None:
+    settings = config.get("quantization_config")
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if method:
+        return f"a checkpoint quantised with {_METHODS.get(str(method).lower(), method)}"
+    if config.get("quantization"):
+        return "a checkpoint quantised with MLX"
+    return "a quantised checkpoint (quantization_config)" if settings else None
+
+
+def _other_model(config: Config) -> tuple[str, str]:
+    model_type, classes = config.get("model_type"), config.get("architectures")
+    named = ", ".join(map(str, classes)) if isinstance(classes, list) else "unnamed"
+    what = f"{named} (model_type '{model_type}')"
+    if model_type == "whisper":
+        return (
+            f"the speech model Whisper, {what},",
+            "Export its encoder to ONNX, and build that with `source: onnx`.",
+        )
+    if "vision_config" in config:
+        return (
+            f"the vision-language model {what}",
+            "Use a text model. Of multimodal checkpoints, only Gemma 3's text model is taken.",
+        )
+    return f"the architecture {what}", f"Use one of these types: {', '.join(FAMILIES)}."
+
+
+def refusal(config: Config) -> tuple[str, str] | None:
+    """What is not supported, and the fix."""
+    if what := _quantized(config):
+        return what, _FLOAT
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None or config.get("architectures") not in (None, [family.model_class]):
+        return _other_model(config)
+    for key, inert in _INERT.items():
+        if config.get(key) not in inert:
+            return f"{key} {config[key]}", "Use a checkpoint without it."
+    kinds = config.get("layer_types")
+    if odd := [k for k in kinds if k not in _LAYER_TYPES] if isinstance(kinds, list) else None:
+        return f"layer_types '{odd[0]}'", f"Only {' and '.join(_LAYER_TYPES)} are."
+    return None

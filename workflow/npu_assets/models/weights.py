@@ -1,0 +1,143 @@
+"""Reading a decoder's weights a piece at a time, as `transformers` would load them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from npu_assets.base.errors import BuildError
+from npu_assets.config.model_files import ADAPTER_CONFIG, INDEX, require_weights
+from npu_assets.models.adapter import Adapter
+from npu_assets.models.architecture import Decoder, read_decoder
+from npu_assets.models.tensors import (
+    ALL,
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    Floats,
+    Stored,
+    canonical,
+    stored_tensors,
+)
+
+_CHUNK_VALUES = 1 << 22
+_ROWS_TOGETHER = 64
+
+
+@dataclass
+class Layer:
+    """Matrices are [outputs, inputs]. Gains are keyed as `Family.norms`, and hold its offset."""
+
+    matrices: dict[str, Floats]
+    biases: dict[str, Floats]
+    gains: dict[str, Floats]
+
+
+def tensor_shapes(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Every tensor that a checkpoint of `decoder` must hold."""
+    yield EMBEDDING, (decoder.vocab_size, decoder.hidden_size)
+    for index in range(decoder.layers):
+        prefix = f"model.layers.{index}"
+        for module, names in decoder.family.modules.items():
+            rows = sum(decoder.shapes[name][0] for name in names)
+            yield f"{prefix}.{module}.weight", (rows, decoder.shapes[names[0]][1])
+            if names[0] in decoder.biased:
+                yield f"{prefix}.{module}.bias", (rows,)
+        for name, module in decoder.family.norms.items():
+            size = decoder.head_size if name in ("q", "k") else decoder.hidden_size
+            yield f"{prefix}.{module}.weight", (size,)
+    yield FINAL_NORM, (decoder.hidden_size,)
+    if not decoder.tied_embeddings:
+        yield HEAD, (decoder.vocab_size, decoder.hidden_size)
+
+
+def _stored_in(checkpoint: Path) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
+    for path in (path for path in require_weights(checkpoint) if path.name != INDEX):
+        for stored in stored_tensors(path):
+            if (name := canonical(stored.name)) and found.setdefault(name, stored) != stored:
+                raise BuildError(f"{stored} repeats {found[name]}. Save the checkpoint again.")
+    return found
+
+
+class Weights:
+    """A checkpoint that has been checked against its config.json, with any adapter in it."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.decoder = decoder = read_decoder(checkpoint)
+        self._stored = found = _stored_in(checkpoint)
+        self._adapter = Adapter(checkpoint) if (checkpoint / ADAPTER_CONFIG).exists() else None
+        # Where both are stored, each is taken as it is, whatever the config says.
+        if decoder.tied_embeddings and (either := found.get(EMBEDDING) or found.get(HEAD)):
+            found |= {name: found.get(name, either) for name in (EMBEDDING, HEAD)}
+            if self._adapter:
+                self._adapter.tie()
+        found |= self._adapter.saved if self._adapter else {}
+        shapes = dict(tensor_shapes(decoder))
+        shapes[HEAD] = shapes[EMBEDDING]
+        fix = "Check that config.json and the weights belong to one model."
+        for name, wanted in shapes.items():
+            if name not in found:
+                tie = "If it is the embedding, set tie_word_embeddings to true in config.json."
+                raise BuildError(
+                    f"{checkpoint} lacks the tensor {name}. {tie if name == HEAD else fix}"
+                )
+            found[name].require_float()
+            if (shape := found[name].shape) != wanted:
+                raise BuildError(
+                    f"{found[name]} has shape {list(shape)}, not {list(wanted)}. {fix}"
+                )
+        for name in found.keys() - shapes.keys():
+            raise BuildError(
+                f"{found[name].file} holds {min(found.keys() - shapes.keys())}, which this model"
+                f" would not use. {fix}"
+            )
+        if self._adapter:
+            self._adapter.check(shapes)
+
+    def read(self, name: str, rows: slice = ALL) -> Floats:
+        base = self._stored[name].read
+        return self._adapter.merged(name, base, rows) if self._adapter else base(rows)
+
+    def gain(self, name: str) -> Floats:
+        return self.read(name) + np.float32(self.decoder.family.gain_offset)
+
+    def vocabulary_chunks(self) -> list[slice]:
+        """Row ranges in which to read the embedding or the head."""
+        size, step = self.decoder.vocab_size, max(1, _CHUNK_VALUES // self.decoder.hidden_size)
+        return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+    def embed(self, ids: Sequence[int]) -> Floats:
+        """The hidden states that enter the first layer."""
+        size, rows = self.decoder.vocab_size, dict[int, Floats]()
+        start, block = 0, np.empty((0, 0), np.float32)
+        for token in sorted(set(map(int, ids))):
+            if not 0 <= token < size:
+                raise BuildError(
+                    f"Token {token} is outside the model's vocabulary of {size}. Use the tokenizer"
+                    " that belongs to the checkpoint."
+                )
+            if token >= start + len(block):
+                start, block = (
+                    token,
+                    self.read(EMBEDDING, slice(token, min(token + _ROWS_TOGETHER, size))),
+                )
+            rows[token] = block[token - start].copy()
+        return np.stack([rows[int(token)] for token in ids]) * np.float32(
+            self.decoder.embedding_scale
+        )
+
+    def layer(self, index: int) -> Layer:
+        decoder, prefix = self.decoder, f"model.layers.{index}"
+        layer = Layer({}, {}, {})
+        for module, names in decoder.family.modules.items():
+            edges = np.cumsum([decoder.shapes[name][0] for name in names])[:-1]
+            matrices = np.split(self.read(f"{prefix}.{module}.weight"), edges)
+            layer.matrices.update(zip(names, matrices, strict=True))
+            if names[0] in decoder.biased:
+                biases = np.split(self.read(f"{prefix}.{module}.bias"), edges)
+                layer.biases.update(zip(names, biases, strict=True))
+        for name, module in decoder.family.norms.items():
+            layer.gains[name] = self.gain(f"{prefix}.{module}.weight")
+        return layer
