@@ -16,7 +16,7 @@ from npu_assets.models.architecture import read_decoder
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import parse_metadata
 from npu_assets.quantize.bit_allocation import BLOCK
-from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, Matrix, Piece
+from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, QuantizedLayer, QuantizedMatrix
 
 _QWEN_7B = {
     "model_type": "qwen2",
@@ -30,9 +30,9 @@ _CASES = (
     ("Llama 3.2 3B", LLAMA_3B, 4, "x-elite", ""),
     ("Llama 3.2 3B", LLAMA_3B, 0, "x-elite", ""),  # no layers: the head
 )
-_LIMITS = (
+_ACTIVATIONS = (
     *("attention_norm", "q", "k", "v", "q_unbiased", "k_unbiased", "v_unbiased"),
-    *("q_turned", "k_turned", "key", "value", "scores", "attended", "o", "after_o"),
+    *("q_rope", "k_rope", "key", "value", "scores", "attended", "o", "after_o"),
     *("mlp_norm", "gate", "up", "gated", "down", "after_down", "embedded", "norm", "head"),
 )
 
@@ -43,26 +43,26 @@ def _write_quantized(folder: Path, config: dict[str, Any]) -> None:
     files.write_json(folder / "config.json", config)
     decoder, random = read_decoder(folder), np.random.default_rng(0)
 
-    def matrix(rows: int, columns: int, bits: int) -> Matrix:
+    def matrix(rows: int, columns: int, bits: int) -> QuantizedMatrix:
         steps = random.integers(1, LARGEST_BLOCK_STEP + 1, (rows, columns // BLOCK), np.uint8)
         steps[:, 0] = LARGEST_BLOCK_STEP
         codes = random.integers(-8, 8, (rows, columns), np.int8)
         scales = random.uniform(1e-3, 2e-3, rows).astype(np.float32)
-        return Matrix(codes, scales, bits, steps if bits == 4 else None)
+        return QuantizedMatrix(codes, scales, bits, steps if bits == 4 else None)
 
-    def save(name: str, piece: Piece) -> None:
-        piece.limits = {limit: random.uniform(5, 20) for limit in _LIMITS}
-        piece.limits["attended"] = piece.limits["value"]
-        piece.save(folder / f"{name}.safetensors")
+    def save(name: str, layer: QuantizedLayer) -> None:
+        layer.activation_ranges = {activation: random.uniform(5, 20) for activation in _ACTIVATIONS}
+        layer.activation_ranges["attended"] = layer.activation_ranges["value"]
+        layer.save(folder / f"{name}.safetensors")
 
     for name in ("embedding", "head"):
-        save(name, Piece({name: matrix(decoder.vocab_size, decoder.hidden_size, 8)}))
+        save(name, QuantizedLayer({name: matrix(decoder.vocab_size, decoder.hidden_size, 8)}))
     for index in range(decoder.layers):
         matrices = {name: matrix(*shape, 4) for name, shape in decoder.shapes.items()}
         biases = {
             n: random.standard_normal(decoder.shapes[n][0], np.float32) for n in decoder.biased
         }
-        save(f"layer_{index}", Piece(matrices, biases))
+        save(f"layer_{index}", QuantizedLayer(matrices, biases))
 
 
 def _figures(folder: Path, config: dict[str, Any], layers: int, chip: str) -> str:

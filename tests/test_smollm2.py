@@ -8,7 +8,7 @@ import pytest
 import npu_assets
 from npu_assets.base.resources import PACKAGE
 from npu_assets.bundle.results import read_checks
-from npu_assets.quantize import limits, quantizer
+from npu_assets.quantize import quantizer, ranges
 from npu_assets.validate import twin_level
 from support.llm_rig import twin_of
 
@@ -58,7 +58,7 @@ def test_ranges_from_english_alone_fail_validation(project, tmp_path, monkeypatc
     [checkpoint] = (path.parent for path in project.folder.glob("build/fetch/*/config.json"))
     [tokens] = project.folder.glob("build/calibration_tokens/[!.]*.json")
     english = json.loads(tokens.read_text())["sequences"][:16]
-    monkeypatch.setattr(limits, "_GATED_HEADROOM", limits.HEADROOM)
+    monkeypatch.setattr(ranges, "_GATED_HEADROOM", ranges.HEADROOM)
     monkeypatch.setattr(quantizer, "isolated", lambda calibrate, *_, **__: calibrate())
     twin = twin_of(checkpoint, tmp_path, context=1024, window=64, sequences=english)
 

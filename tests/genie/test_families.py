@@ -10,7 +10,7 @@ from npu_assets.config.runtime import Runtime
 from npu_assets.genie.genie_config import OBSTACLE, write_config
 from npu_assets.genie.rope import from_genie, to_genie
 from npu_assets.models.reference import float_logits
-from npu_assets.models.rope import rope_tables, ropes_of
+from npu_assets.models.rope import read_ropes, rope_tables
 from npu_assets.qnn.graph_names import GraphName
 from support.genie_rig import CHIP, build_for_genie, scores
 from support.llm_rig import divergence
@@ -62,5 +62,5 @@ def test_long_rope_means_the_same_in_genies_words(context, gain, longest):
     factors = {"short_factor": [1.0, 1.5], "long_factor": [2.0, 9.0], "attention_factor": gain}
     config = {"rope_scaling": {"type": "longrope", **factors}, "max_position_embeddings": longest}
     config["original_max_position_embeddings"] = 64
-    theirs = from_genie(to_genie(ropes_of(config, 4)[""], context)).tables(context)
+    theirs = from_genie(to_genie(read_ropes(config, 4)[""], context)).tables(context)
     np.testing.assert_allclose(theirs, rope_tables(config, 4, context), atol=1e-4)

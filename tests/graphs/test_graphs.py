@@ -8,12 +8,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from npu_assets.base.isolation import isolated
-from npu_assets.graphs import npu_decoder
+from npu_assets.graphs import qdq_ops
 from npu_assets.graphs.binaries import binaries, part_number
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.reference import float_logits, float_trace
 from npu_assets.models.tensors import EMBEDDING
-from npu_assets.quantize.quantized import Piece
+from npu_assets.quantize.quantized import QuantizedLayer
 from npu_assets.quantize.rotation import rotate
 from support.llm_rig import (
     Runner,
@@ -60,16 +60,16 @@ def test_four_bit_weights_mean_the_same_to_the_emulator(block_scales, tmp_path):
     )
     assert from_float < 0.25
     assert from_cpu < 0.003
-    matrices = Piece.load(tmp_path / "quantized/layer_0.safetensors").matrices.values()
+    matrices = QuantizedLayer.load(tmp_path / "quantized/layer_0.safetensors").matrices.values()
     assert {m.steps is not None for m in matrices if m.bits == 4} == {block_scales}
 
 
 def test_graphs_cut_up_as_a_large_models_compute_the_same(tmp_path, monkeypatch):
     toy = write_toy(tmp_path / "toy", "qwen3")
     whole = build_graphs(toy, tmp_path / "whole", "w4a16")
-    monkeypatch.setattr(npu_decoder, "_ATTENTION_BYTES", 6000)
-    monkeypatch.setattr(npu_decoder, "_PRODUCT_WEIGHTS", 3000)
-    monkeypatch.setattr(npu_decoder, "_ROW_MULTIPLE", 32)
+    monkeypatch.setattr(qdq_ops, "_ATTENTION_BYTES", 6000)
+    monkeypatch.setattr(qdq_ops, "_MATMUL_WEIGHTS", 3000)
+    monkeypatch.setattr(qdq_ops, "_ROW_MULTIPLE", 32)
     cut = build_graphs(toy, tmp_path / "cut", "w4a16")
     names = "prompt_2_of_3", "token_2_of_3"
     assert [count(whole, name, "Softmax") for name in names] == [2, 2]
@@ -88,7 +88,7 @@ def test_a_loud_mlp_channel_gets_its_own_branch(tmp_path):
     weights["model.layers.0.mlp.down_proj.weight"][:, 5] /= 3000
     save_file(weights, toy / "model.safetensors")
     from_float, from_cpu = errors(toy, build_graphs(toy, tmp_path))
-    assert "spike_down" in Piece.load(tmp_path / "quantized/layer_0.safetensors").matrices
+    assert "spike_down" in QuantizedLayer.load(tmp_path / "quantized/layer_0.safetensors").matrices
     assert from_float < 0.01
     assert from_cpu < 0.003
 
@@ -113,22 +113,22 @@ def test_an_attention_sink_costs_the_emulator_no_more_than_the_cpu(tmp_path):
     on_cpu = np.concatenate([*map(Runner(toy, graphs).logits, texts)])
     assert divergence(exact, emulated) < 1.25 * divergence(exact, on_cpu)
 
-    piece = Piece.load(tmp_path / "quantized/layer_0.safetensors")
+    layer = QuantizedLayer.load(tmp_path / "quantized/layer_0.safetensors")
     _, state, *_ = float_trace(toy, texts[0], 64)
     assert abs(state[0]).max() > 1000 * abs(state[1:]).max()
-    assert 1.2 < piece.limits["after_down"] / abs(rotate(state)).max() < 1.3
+    assert 1.2 < layer.activation_ranges["after_down"] / abs(rotate(state)).max() < 1.3
 
 
 def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path):
     """As in the trained models, a few channels of the stream are a thousand times the rest.
 
-    There are enough of them to be loud in every token. With only one or two, the values of later
+    There are enough of them to be large in every token. With only one or two, the values of later
     layers vary tenfold between tokens, and the 8-bit cache's noise hides that of the stream.
     """
     toy = write_toy(tmp_path / "toy", "gemma3", dtype=np.float32)
-    weights, loud = load_file(toy / "model.safetensors"), [7, 20, 61, 99, 150, 181]
+    weights, outliers = load_file(toy / "model.safetensors"), [7, 20, 61, 99, 150, 181]
     first = "model.layers.0"
-    weights[f"{first}.post_feedforward_layernorm.weight"][loud] = 300, 100, 200, 200, 200, 200
+    weights[f"{first}.post_feedforward_layernorm.weight"][outliers] = 300, 100, 200, 200, 200, 200
     weights[f"{first}.mlp.up_proj.weight"][5] *= 3000
     weights[f"{first}.mlp.down_proj.weight"][:, 5] /= 3000
     for name, gain in weights.items():
@@ -139,15 +139,15 @@ def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path)
             and first not in name
         ):
             gain[:] = (gain + 1) * 10 - 1
-            gain[loud] = -0.99
+            gain[outliers] = -0.99
     for name in weights:
         if "post_" in name or "embed" in name:
             weights[name] = (weights[name] + ("post_" in name)) * 100 - ("post_" in name)
     save_file(weights, toy / "model.safetensors")
     assert max(abs(x).max() for x in float_trace(toy, IDS, 64)) > 50_000
     from_float, from_cpu = errors(toy, build_graphs(toy, tmp_path))
-    piece = Piece.load(tmp_path / "quantized/layer_0.safetensors")
-    assert "loud_down" in piece.gains and "spike_down" in piece.matrices
+    layer = QuantizedLayer.load(tmp_path / "quantized/layer_0.safetensors")
+    assert "loud_down" in layer.norm_weights and "spike_down" in layer.matrices
     assert from_float < 0.005
     assert from_cpu < 0.003
 
@@ -166,7 +166,7 @@ def test_attention_is_cut_only_where_it_would_spill(
 ):
     shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
     decoder = read_decoder(write_toy(tmp_path, **shape))
-    assert npu_decoder.attention_slices(decoder, window, context) == slices
+    assert qdq_ops.count_attention_slices(decoder, window, context) == slices
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -186,12 +186,14 @@ def test_the_copies_of_a_sinks_channel_make_up_for_each_others_rounding(tmp_path
     weights[f"{mlp}.down_proj.weight"][:, 5] = 10 * np.random.default_rng(0).standard_normal(64)
     save_file(weights, toy / "model.safetensors")
     texts = opened_by_the_sink(random_tokens(16, 31))
-    piece = Piece.load(quantize_toy(toy, tmp_path, sequences=texts) / "layer_0.safetensors")
+    layer = QuantizedLayer.load(
+        quantize_toy(toy, tmp_path, sequences=texts) / "layer_0.safetensors"
+    )
 
-    down = piece.matrices["spike_down"]
+    down = layer.matrices["spike_down"]
     sink = rotate(weights[f"{mlp}.down_proj.weight"][:, 5].copy())
-    directions = down.values() / np.linalg.norm(down.values(), axis=0)
-    copies = down.values()[:, sink @ directions > 0.99 * np.linalg.norm(sink)]
+    directions = down.dequantize() / np.linalg.norm(down.dequantize(), axis=0)
+    copies = down.dequantize()[:, sink @ directions > 0.99 * np.linalg.norm(sink)]
     assert copies.shape[1] == 9
 
     def error(column):

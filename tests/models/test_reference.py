@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from golden.write_golden import CASES, GOLDEN, tokens_and_rows, write_case
-from npu_assets.models.reference import float_logits, greedy
+from npu_assets.models.reference import float_logits, generate_greedily
 from support.toys import write_toy
 
 
@@ -16,10 +16,12 @@ def test_float_model_agrees_with_transformers(case, tmp_path):
 
 def test_greedy_follows_the_uncached_model_and_stops(tmp_path):
     toy, prompts = write_toy(tmp_path), [[9, 50, 70], [200] * 13]
-    answers = greedy(toy, prompts, 6, [], 16)
+    answers = generate_greedily(toy, prompts, 6, [], 16)
     assert [len(answer) for answer in answers] == [6, 3]
     for prompt, answer in zip(prompts, answers, strict=True):
         [logits] = float_logits(toy, [prompt + answer], [range(-len(answer) - 1, -1)], 16)
         assert logits.argmax(axis=1).tolist() == answer
     stop = answers[0][3]
-    assert greedy(toy, prompts[:1], 6, [stop], 16) == [answers[0][: answers[0].index(stop)]]
+    assert generate_greedily(toy, prompts[:1], 6, [stop], 16) == [
+        answers[0][: answers[0].index(stop)]
+    ]

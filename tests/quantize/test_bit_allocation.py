@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
 from npu_assets.models.architecture import read_decoder
-from npu_assets.models.families import PROJECTIONS
-from npu_assets.quantize.bit_allocation import allocate, check_budget, stored_bits
+from npu_assets.models.families.family import PROJECTIONS
+from npu_assets.quantize.bit_allocation import allocate_bits, check_budget, stored_bits
 from support.llm_rig import quantize_toy
 from support.toys import write_toy
 
@@ -31,7 +31,7 @@ def reached(decoder, widths):
 def test_by_default_the_most_harmed_get_eight_bits_and_the_rest_block_scales(decoder):
     harm = [dict.fromkeys(PROJECTIONS, 1.0) for _ in range(LAYERS)]
     harm[4]["down"] = 100
-    widths = allocate(harm, decoder, True, None)
+    widths = allocate_bits(harm, decoder, True, None)
     assert widths[4]["down"] == (8, False)
     assert {width for layer in widths for width in layer.values()} == {(8, False), (4, True)}
     assert 4.7 < reached(decoder, widths) <= 4.9
@@ -42,7 +42,7 @@ def test_by_default_the_most_harmed_get_eight_bits_and_the_rest_block_scales(dec
 def test_a_budget_is_filled_and_never_passed(decoder, budget, block_scales, seed):
     random = np.random.default_rng(seed)
     harm = [{name: random.lognormal() for name in PROJECTIONS} for _ in range(LAYERS)]
-    widths = allocate(harm, decoder, block_scales, budget)
+    widths = allocate_bits(harm, decoder, block_scales, budget)
     assert budget - 0.2 < reached(decoder, widths) <= budget
     by_harm = sorted(range(LAYERS), key=lambda index: harm[index]["up"])
     ordered = [widths[index]["up"] for index in by_harm]

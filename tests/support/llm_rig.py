@@ -15,7 +15,7 @@ from npu_assets.genai.twin import write_twin
 from npu_assets.graphs.split import split
 from npu_assets.graphs.writer import write_graphs
 from npu_assets.models.architecture import read_decoder
-from npu_assets.models.rope import ropes_of
+from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.provider import session_options
 from npu_assets.quantize.quantizer import quantize
 from support.projects import REPOSITORY
@@ -80,7 +80,7 @@ class Runner:
     def __init__(self, checkpoint, graphs, context=64, window=16, emulator=False):
         self.context, self.window = context, window
         self.decoder = decoder = read_decoder(checkpoint)
-        ropes = ropes_of(decoder.config, decoder.head_size).values()
+        ropes = read_ropes(decoder.config, decoder.head_size).values()
         names = ("position_ids_cos", "position_ids_sin")
         self.rope = {
             rope.prefix + name: table

@@ -154,7 +154,7 @@ def _draw(name, shape, seed, decoder):
     noise = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(
         shape, np.float32
     )
-    offset, norms = decoder.family.gain_offset, decoder.family.norms
+    offset, norms = decoder.family.norm_weight_offset, decoder.family.norms
     if name == FINAL_NORM:
         return 2.5 + 0.25 * noise - offset
     if any(f".{norms[ending]}." in name for ending in ("o", "down") if ending in norms):

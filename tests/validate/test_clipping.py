@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npu_assets.quantize.limits import Peaks, layer_limits
+from npu_assets.quantize.observer import Observer
+from npu_assets.quantize.ranges import choose_ranges
 from npu_assets.validate.clipping import Clipping, check_clipping
 
 
@@ -36,11 +37,11 @@ def headroom(activation, *planted):
         values[sequence, token, 0] = size
     observed = []
     for sequence in values:
-        observed.append(peaks := Peaks())
-        for name in {"gated", "v", "scores", activation}:
+        observed.append(peaks := Observer())
+        for name in {"gated", "v", activation}:
             peaks(name, sequence)
-        peaks.peaks["k_turned"] = peaks.peaks["v"]
-    return layer_limits(Peaks.merge(observed))[activation] / np.abs(values).max()
+        peaks.peaks["k_rope"] = peaks.peaks["scores"] = peaks.peaks["v"]
+    return choose_ranges(Observer.merge(observed))[activation] / np.abs(values).max()
 
 
 @pytest.mark.parametrize("activation", ["gated", "down"])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from npu_assets.base.onnx_graph import CONTRIB
-from npu_assets.graphs.qdq import Store
+from npu_assets.graphs.qdq import InitializerStore
 from npu_assets.llm.layout import CACHE, MASKS
 
 _MOVES = ("Reshape", "Transpose", "Slice", "Concat")
@@ -36,7 +36,7 @@ def _values(tensor: TensorProto, folder: Path) -> NDArray[Any]:
 
 
 class _Rewriter:
-    def __init__(self, graph: onnx.GraphProto, folder: Path, store: Store) -> None:
+    def __init__(self, graph: onnx.GraphProto, folder: Path, store: InitializerStore) -> None:
         self._graph, self._folder, self._store = graph, folder, store
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         self._makers = {node.output[0]: node for node in graph.node}
@@ -153,6 +153,6 @@ class _Rewriter:
         return helper.make_graph(nodes, self._graph.name, *sides, constants)
 
 
-def for_cpu(graph: onnx.GraphProto, folder: Path, store: Store) -> onnx.GraphProto:
+def for_cpu(graph: onnx.GraphProto, folder: Path, store: InitializerStore) -> onnx.GraphProto:
     """`folder` has the graph's weights, and `store` takes their new form. `graph` is used up."""
     return _Rewriter(graph, folder, store).result()

@@ -26,7 +26,7 @@ from npu_assets.llm.layout import (
     read_layout,
 )
 from npu_assets.models.checkpoint_config import read_config
-from npu_assets.models.rope import SLIDING, ropes_of
+from npu_assets.models.rope import SLIDING, read_ropes
 from npu_assets.qnn.wrap import encoding_of
 
 GENAI_TOKENS, GENAI_LOGITS = "token_ids", "logits_dequantized"
@@ -117,7 +117,7 @@ def position_processor(layout: Layout, config: Mapping[str, Any]) -> Builder:
     fed = builder.output(TOKENS, dtype, (1, "window"))
     op("Cast", op("Reshape", tokens, [1, -1]), to=element_type(dtype), out=fed)
     _add_masks(builder, layout, start, window, steps, config.get("sliding_window") or 0)
-    ropes, rows = ropes_of(config, layout.head_size), op("Reshape", positions, [1, 1, -1])
+    ropes, rows = read_ropes(config, layout.head_size), op("Reshape", positions, [1, 1, -1])
     for prefix in ("", SLIDING):
         if prefix + COS in layout.positional:
             tables = ropes.get(prefix, ropes[""]).tables(layout.context)

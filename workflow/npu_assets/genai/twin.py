@@ -15,7 +15,7 @@ from npu_assets.genai.cache import with_cache
 from npu_assets.genai.cpu_graph import for_cpu
 from npu_assets.genai.genai_config import CONFIG, genai_config, set_sampling
 from npu_assets.genai.stages import save_stages
-from npu_assets.graphs.qdq import Store
+from npu_assets.graphs.qdq import InitializerStore
 from npu_assets.llm.fit import plan_layout
 from npu_assets.llm.generation_defaults import choose_sampling
 from npu_assets.models.checkpoint_config import read_config
@@ -73,7 +73,7 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
     set_sampling(config, token_ids.read_default_sampling(tokenizer))
     for number, pair in enumerate(zip(layout.prompt, layout.token, strict=True), 1):
         with (output / f"weights_{number}_of_{len(layout.token)}.data").open("wb") as file:
-            store = Store(file)
+            store = InitializerStore(file)
             for stage in pair:
                 graph = for_cpu(models[stage.binary], graphs, store)
                 with_cache(layout, stage, partial(_inline, graph=graph)).save(output / stage.binary)

@@ -14,7 +14,7 @@ from npu_assets.genie.rope import to_genie
 from npu_assets.llm.generation_defaults import DEFAULT_TOP_K, choose_sampling
 from npu_assets.llm.layout import COS, Layout, contexts_of, read_layout
 from npu_assets.models.checkpoint_config import read_config
-from npu_assets.models.rope import ropes_of
+from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
 
 CONFIG, BACKEND = "genie_config.json", "htp_backend_ext_config.json"
@@ -115,7 +115,7 @@ def write_config(
     try:
         taken = (
             r
-            for r in ropes_of(config, plan.head_size).values()
+            for r in read_ropes(config, plan.head_size).values()
             if r.prefix + COS in plan.positional
         )
         ropes = [to_genie(rope, plan.context) for rope in taken]

@@ -16,7 +16,7 @@ TRAFFIC = "traffic.json"
 
 
 def _needed_bytes(model: Path) -> int:
-    """Its weights and inputs, each once. A scale takes at least the byte of a block's step."""
+    """Count its weights and inputs once each. A scale takes at least a block's one-byte step."""
     graph = onnx.load(model, load_external_data=False).graph
     inputs = (value.type.tensor_type for value in graph.input)
     return sum(
@@ -41,16 +41,13 @@ def compile_part(
     environment: Path | None = None,
     output: Path,
 ) -> None:
-    """`graphs` has a folder for each of `contexts`. `part` is the stem of any possible binary.
+    """Compile the binary whose stem is `part`, from a folder of `graphs` for each of `contexts`.
 
-    `output` gets the binary, and what each of its graphs should read and does.
+    `output` gets the binary, and the bytes that each of its graphs should read and does read.
     """
-    shape, folders = (
-        (count_parts(split), prompt_window, contexts),
-        zip(contexts, graphs, strict=True),
-    )
+    shape = count_parts(split), prompt_window, contexts
     names = (binaries(*shape, shared=True) | binaries(*shape, shared=False))[part]
-    by_context = dict(folders)
+    by_context = dict(zip(contexts, graphs, strict=True))
     models = [by_context[name.context] / name.place.file for name in names]
     named = list(map(str, names))
     output.mkdir()

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import transposed
 from npu_assets.quantize.bit_allocation import BLOCK
-from npu_assets.quantize.quantized import Matrix
+from npu_assets.quantize.quantized import QuantizedMatrix
 
 _IR_VERSION, _OPSET = 10, 21
 _INLINE_BYTES = 1024
@@ -22,7 +22,7 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Encoding:
-    """real = (stored - zero_point) * scale."""
+    """An affine quantisation, in which real = (stored - zero_point) * scale."""
 
     scale: float
     zero_point: int
@@ -30,24 +30,26 @@ class Encoding:
 
     @property
     def onnx_type(self) -> int:
+        """ONNX's number for the stored type."""
         return helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
 
     def encode(self, values: Floats) -> NDArray[Any]:
+        """Round real values to the stored type, and saturate them."""
         stored = np.rint(values / np.float32(self.scale)) + self.zero_point
         return np.asarray(np.clip(stored, 0, np.iinfo(self.dtype).max), self.dtype)
 
 
-def wide(limit: float) -> Encoding:
-    """16 bits over [-limit, limit]."""
-    return Encoding(limit / 32767, 32768)
+def uint16_encoding(max_abs: float) -> Encoding:
+    """Return the symmetric 16-bit encoding of [-max_abs, max_abs]."""
+    return Encoding(max_abs / 32767, 32768)
 
 
-def narrow(limit: float) -> Encoding:
-    """8 bits over [-limit, limit]."""
-    return Encoding(limit / 127, 128, np.uint8)
+def uint8_encoding(max_abs: float) -> Encoding:
+    """Return the symmetric 8-bit encoding of [-max_abs, max_abs]."""
+    return Encoding(max_abs / 127, 128, np.uint8)
 
 
-UNIT = Encoding(1 / 65536, 0)
+UNIT_INTERVAL = Encoding(1 / 65536, 0)
 
 
 @dataclass(frozen=True)
@@ -58,22 +60,23 @@ class Tensor:
     encoding: Encoding
 
 
-class Store:
+class InitializerStore:
     """Initializers by name, with the large ones in a data file that several graphs share."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.tensors: dict[str, TensorProto] = {}
 
-    def add(self, name: str, values: NDArray[Any], *, nibbles: bool = False) -> str:
+    def add(self, name: str, values: NDArray[Any], *, is_int4: bool = False) -> str:
+        """Store `values`, unless the name is taken, and return the name."""
         if name in self.tensors:
             return name
-        kind = TensorProto.INT4 if nibbles else helper.np_dtype_to_tensor_dtype(values.dtype)
+        kind = TensorProto.INT4 if is_int4 else helper.np_dtype_to_tensor_dtype(values.dtype)
         tensor = self.tensors[name] = TensorProto(name=name, dims=values.shape, data_type=kind)
         if values.ndim == 2 and not values.flags.c_contiguous:
             values = transposed(values.T)
         data: NDArray[Any] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        if nibbles:
+        if is_int4:
             data = np.pad(data, (0, len(data) % 2))
             data = (data[::2] & 15) | (data[1::2] << 4)
         if len(data) <= _INLINE_BYTES:
@@ -89,12 +92,12 @@ class Store:
 
 
 class Graph:
-    """One graph. Its inner names begin with its own, which keeps two graphs of a binary apart."""
+    """A QDQ graph. Its inner names begin with its own, to keep the graphs of a binary apart."""
 
-    def __init__(self, name: str, store: Store) -> None:
+    def __init__(self, name: str, store: InitializerStore) -> None:
         self._name, self._store = name, store
         self._proto = onnx.GraphProto(name=name)
-        self._floats: dict[str, str] = {}
+        self._dequantized: dict[str, str] = {}
         self._constants: dict[str, str] = {}
 
     def _node(self, kind: str, inputs: Sequence[str], output: str = "", **attributes: Any) -> str:
@@ -103,7 +106,7 @@ class Graph:
         self._proto.node.append(node)
         return output or name
 
-    def _small(self, values: NDArray[Any]) -> str:
+    def _small_constant(self, values: NDArray[Any]) -> str:
         key = f"{values.dtype.str}{values.shape}{values.tobytes().hex()}"
         if key not in self._constants:
             self._constants[key] = f"{self._name}_constant_{len(self._constants)}"
@@ -112,25 +115,30 @@ class Graph:
 
     def _parameters(self, encoding: Encoding) -> list[str]:
         scale = np.array(encoding.scale, np.float32)
-        return [self._small(scale), self._small(np.array(encoding.zero_point, encoding.dtype))]
+        return [
+            self._small_constant(scale),
+            self._small_constant(np.array(encoding.zero_point, encoding.dtype)),
+        ]
 
-    def _float(self, x: Tensor | str) -> str:
+    def _dequantize(self, x: Tensor | str) -> str:
         if isinstance(x, str):
             return x
-        if x.name not in self._floats:
+        if x.name not in self._dequantized:
             inputs = [x.name, *self._parameters(x.encoding)]
-            self._floats[x.name] = self._node("DequantizeLinear", inputs)
-        return self._floats[x.name]
+            self._dequantized[x.name] = self._node("DequantizeLinear", inputs)
+        return self._dequantized[x.name]
 
-    def _quantized(self, value: str, encoding: Encoding, name: str = "") -> Tensor:
+    def _quantize(self, value: str, encoding: Encoding, name: str = "") -> Tensor:
         inputs = [value, *self._parameters(encoding)]
         return Tensor(self._node("QuantizeLinear", inputs, name), encoding)
 
     def integer_input(self, name: str, shape: Sequence[int]) -> str:
+        """Declare an int32 input, and return its name."""
         self._proto.input.append(helper.make_tensor_value_info(name, TensorProto.INT32, shape))
         return name
 
     def input(self, name: str, shape: Sequence[int], encoding: Encoding) -> Tensor:
+        """Declare a quantised input, unless it is declared already."""
         if all(value.name != name for value in self._proto.input):
             self._proto.input.append(helper.make_tensor_value_info(name, encoding.onnx_type, shape))
         return Tensor(name, encoding)
@@ -146,55 +154,75 @@ class Graph:
         self._proto.output.append(helper.make_tensor_value_info(name, x.encoding.onnx_type, shape))
 
     def integers(self, *values: int) -> str:
-        return self._small(np.array(values, np.int64))
+        """Return the name of an int64 constant, such as a shape."""
+        return self._small_constant(np.array(values, np.int64))
 
     def constant(self, name: str, stored: NDArray[Any], encoding: Encoding) -> Tensor:
+        """Add a constant that is already encoded."""
         return Tensor(self._store.add(name, stored), encoding)
 
-    def weights(self, name: str, matrix: Matrix) -> str:
-        """A matrix as the second input of MatMul."""
+    def weights(self, name: str, matrix: QuantizedMatrix) -> str:
+        """Add a matrix as the second input of a MatMul, and return its dequantised name."""
         if matrix.steps is None:
             scales, layout = matrix.scales, {"axis": 1}
         else:
             scales, layout = matrix.block_scales.T, {"axis": 0, "block_size": BLOCK}
         # Without an explicit zero point, the NPU reads 4-bit weights wrongly and says nothing.
-        zeros, nibbles = np.zeros(scales.shape, np.int8), matrix.bits == 4
+        zeros = np.zeros(scales.shape, np.int8)
+        is_int4 = matrix.bits == 4
         inputs = [
-            self._store.add(name, matrix.codes.T, nibbles=nibbles),
+            self._store.add(name, matrix.codes.T, is_int4=is_int4),
             self._store.add(f"{name}_scale", scales),
-            self._store.add(f"{name}_zero_point", zeros, nibbles=nibbles),
+            self._store.add(f"{name}_zero_point", zeros, is_int4=is_int4),
         ]
         return self._node("DequantizeLinear", inputs, "", **layout)
 
     def op(
         self, kind: str, inputs: Sequence[Tensor | str], encoding: Encoding, **attributes: Any
     ) -> Tensor:
-        value = self._node(kind, [self._float(x) for x in inputs], **attributes)
-        return self._quantized(value, encoding)
+        """Add an operator, between DQ nodes for its inputs and a Q node for its output."""
+        value = self._node(kind, [self._dequantize(x) for x in inputs], **attributes)
+        return self._quantize(value, encoding)
 
     def convert(self, x: Tensor, encoding: Encoding) -> Tensor:
-        return self._quantized(self._float(x), encoding)
+        """Requantise to another encoding."""
+        return self._quantize(self._dequantize(x), encoding)
+
+    def rms_norm(self, x: Tensor, size: int, epsilon: float, encoding: Encoding) -> Tensor:
+        """Add an RMSNorm, whose weights are all one, over a last axis of this size."""
+        ones = self.constant(
+            f"ones_{size}", np.full(size, 255, np.uint8), Encoding(1 / 255, 0, np.uint8)
+        )
+        operator = "SimplifiedLayerNormalization"
+        return self.op(operator, [x, ones], encoding, axis=-1, epsilon=float(epsilon))
 
     def reshape(self, x: Tensor, *shape: int) -> Tensor:
+        """Add a Reshape."""
         return self.op("Reshape", [x, self.integers(*shape)], x.encoding)
 
     def transpose(self, x: Tensor, *order: int) -> Tensor:
+        """Add a Transpose."""
         return self.op("Transpose", [x], x.encoding, perm=order)
 
     def slice(self, x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+        """Add a Slice of one axis."""
         return self.op("Slice", [x, *map(self.integers, (start, stop, axis))], x.encoding)
 
     def split(self, x: Tensor, axis: int, length: int, parts: int) -> list[Tensor]:
-        """Equal slices of an axis of this length."""
+        """Cut an axis of this length into equal slices."""
         size = length // parts
         if parts == 1:
             return [x]
         return [self.slice(x, axis, start, start + size) for start in range(0, length, size)]
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        return self.op("Concat", parts, parts[0].encoding, axis=axis) if parts[1:] else parts[0]
+        """Add a Concat, unless there is only one part."""
+        if len(parts) == 1:
+            return parts[0]
+        return self.op("Concat", parts, parts[0].encoding, axis=axis)
 
     def save(self, path: Path) -> None:
+        """Write the model, with the initializers that it uses."""
         used = {name for node in self._proto.node for name in node.input}
         self._proto.initializer.extend(t for n, t in self._store.tensors.items() if n in used)
         opsets = [helper.make_opsetid("", _OPSET)]

@@ -7,7 +7,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.files import write_json
 from npu_assets.config.chips import MAX_BINARIES
 from npu_assets.models.architecture import Decoder
-from npu_assets.models.rope import ropes_of
+from npu_assets.models.rope import read_ropes
 from npu_assets.models.weights import Weights
 from npu_assets.quantize.bit_allocation import check_budget
 
@@ -32,7 +32,7 @@ def _needs_large_parts(decoder: Decoder) -> bool:
 
 
 def group_layers(decoder: Decoder, most: int | None = None) -> list[tuple[int, int]]:
-    """The fewest even groups of at most `most` layers, as [start, stop)."""
+    """Return the fewest even groups of at most `most` layers, each as [start, stop)."""
     part_weights = _LARGE_PART_WEIGHTS if _needs_large_parts(decoder) else _PART_WEIGHTS
     most = most or _layers_within(decoder, part_weights)
     count = -(-decoder.layers // most)
@@ -85,8 +85,8 @@ def plan_parts(
     layers_per_part: int | None,
     bits: float | None = None,
 ) -> list[tuple[int, int]]:
-    """The groups of layers, if the model can be built so. It needs no weights."""
-    for rope in ropes_of(decoder.config, decoder.head_size).values():
+    """Return the groups of layers, or refuse a shape that cannot be built so."""
+    for rope in read_ropes(decoder.config, decoder.head_size).values():
         rope.tables(context)
     if not 1 < window < context:
         raise BuildError("prompt_window must be at least 2 and less than context_length.")

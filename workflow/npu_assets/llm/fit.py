@@ -24,7 +24,7 @@ from npu_assets.llm.layout import (
     hidden_states,
 )
 from npu_assets.models.checkpoint_config import read_config
-from npu_assets.models.rope import ropes_of
+from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import Metadata, Tensor, read_metadata
 
 _MAX_FAULTS_SHOWN = 5
@@ -120,7 +120,7 @@ def link_faults(layout: Layout) -> list[str]:
 
 
 def _position_faults(layout: Layout, config: Mapping[str, Any]) -> Iterator[str]:
-    ropes = ropes_of(config, layout.head_size)
+    ropes = read_ropes(config, layout.head_size)
     for name in (name for name in layout.positional if name.endswith(COS)):
         tensor, rope = layout.tensor(name), ropes.get(name.removesuffix(COS), ropes[""])
         # Long RoPE scales its tables up, and the quantizer would clip them in silence.

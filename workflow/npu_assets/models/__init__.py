@@ -1,1 +1,1 @@
-"""A checkpoint: its family, its weights, and the float model that they define."""
+"""A checkpoint's family, weights and blocks, and the float reference that judges a build."""

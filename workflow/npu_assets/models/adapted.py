@@ -35,6 +35,7 @@ def _chosen_settings(checkpoint: Path, adapter: Path) -> dict[str, Path]:
 
 
 def adapt(*, checkpoint: Path, adapter: Path, output: Path) -> None:
+    """Write a checkpoint that holds the adapter, and links to the base model's weights."""
     if (checkpoint / ADAPTER_CONFIG).exists():
         raise BuildError(f"{checkpoint} has an adapter of its own. Remove that one, or `adapter`.")
     saved = Adapter(adapter).saved

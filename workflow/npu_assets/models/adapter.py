@@ -57,6 +57,8 @@ def _by_pattern(patterns: Mapping[str, Any] | None, module: str, default: Any) -
 
 
 class Adapter:
+    """A LoRA's tensors, sorted by the base model's tensor that each changes."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._settings = folder, read_settings(folder)
         if not (folder / ADAPTER_WEIGHTS).is_file():
@@ -115,7 +117,7 @@ class Adapter:
             ) from error
 
     def tie(self) -> None:
-        """For a base whose head is its embedding. By default, PEFT unties what it trains."""
+        """Follow a base whose head is its embedding. By default, PEFT unties what it trains."""
         pieces = self.pieces.get(EMBEDDING, {})
         if "delta" in pieces:
             if "A" in self.pieces.setdefault(HEAD, pieces):
@@ -163,7 +165,7 @@ class Adapter:
         return np.asarray(np.sqrt(np.sum(squares, axis=0)))
 
     def merged(self, name: str, base: Reader, rows: slice) -> Floats:
-        """Rows of the tensor `name`, which `base` reads as it was before."""
+        """Return rows of the tensor `name`, which `base` reads as it was before."""
         if not (pieces := self.pieces.get(name)):
             return base(rows)
         if "delta" in pieces:

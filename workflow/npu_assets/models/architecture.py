@@ -1,4 +1,4 @@
-"""A decoder, layer by layer, as data: what its family's row makes of its config.json."""
+"""A decoder's shape, layer by layer, as its family reads it from config.json."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from npu_assets.base.errors import BuildError
 from npu_assets.models.checkpoint_config import read_config
-from npu_assets.models.families import FAMILIES, Config, Family, Scales
-from npu_assets.models.refusals import refusal
-from npu_assets.models.rope import SLIDING, Rope, ropes_of
+from npu_assets.models.families import FAMILIES
+from npu_assets.models.families.family import Config, Family, Multipliers
+from npu_assets.models.refusals import explain_refusal
+from npu_assets.models.rope import SLIDING, Rope, read_ropes
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -24,17 +25,18 @@ _MOST_LAYERS = 1024
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """All that a layer computes with, besides its weights. Its norms are those it has gains for."""
+    """All that a layer computes with, besides its weights."""
 
     activation: Activation
     score_scale: float
     branch_scale: float
-    window: int | None
-    """How many positions a token sees, itself included."""
+    sliding_window: int | None
+    """A token sees this many positions, itself included."""
     rope: Rope | None
 
-    def slides_in(self, context: int) -> bool:
-        return self.window is not None and self.window < context
+    def needs_sliding_mask(self, context_length: int) -> bool:
+        """Tell whether the sliding window hides any position of a context of this length."""
+        return self.sliding_window is not None and self.sliding_window < context_length
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,13 @@ class Decoder:
     config: dict[str, Any] = field(repr=False)
 
     @property
-    def group(self) -> int:
-        """Query heads for each key and value head."""
+    def heads_per_kv_head(self) -> int:
+        """The number of query heads that share a key and value head."""
         return self.heads // self.kv_heads
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
-        """Outputs and inputs of each projection."""
+        """The numbers of outputs and inputs of each projection."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         return {
             "q": (queries, self.hidden_size),
@@ -78,6 +80,7 @@ class Decoder:
 
     @property
     def layer_weights(self) -> int:
+        """The number of weights in one layer's projections."""
         return sum(rows * columns for rows, columns in self.shapes.values())
 
 
@@ -85,35 +88,40 @@ def _unsupported(path: Path, what: str, fix: str) -> BuildError:
     return BuildError(f"{path}: {what} is not supported by `source: local`. {fix}")
 
 
-def _specs(config: Config, path: Path, head_size: int, scales: Scales) -> tuple[LayerSpec, ...]:
+def _read_layer_specs(
+    config: Config, path: Path, head_size: int, multipliers: Multipliers
+) -> tuple[LayerSpec, ...]:
     family, window = FAMILIES[config["model_type"]], config.get("sliding_window")
     if (named := config.get(family.activation_key, "silu")) not in tuple(_ACTIVATIONS):
         fix = f"Only {', '.join(_ACTIVATIONS)} are."
         raise _unsupported(path, f"{family.activation_key} '{named}'", fix)
-    ropes, found = ropes_of(config, head_size), []
-    if ropes[""].size != head_size and not family.turns_a_share:
-        share = ropes[""].settings["partial_rotary_factor"]
-        raise _unsupported(path, f"partial_rotary_factor {share}", "Only phi3 turns a share.")
+    ropes = read_ropes(config, head_size)
+    if ropes[""].size != head_size and not family.partial_rotary:
+        factor = ropes[""].settings["partial_rotary_factor"]
+        heeding = ", ".join(name for name, other in FAMILIES.items() if other.partial_rotary)
+        fix = f"partial_rotary_factor is supported only for {heeding}."
+        raise _unsupported(path, f"partial_rotary_factor {factor}", fix)
+    specs = []
     for index in range(config["num_hidden_layers"]):
-        slides = family.slides(config, index)
-        if slides and window is not None and (type(window) is not int or window < 1):
+        is_sliding = family.uses_sliding_window(config, index)
+        if is_sliding and window is not None and (type(window) is not int or window < 1):
             raise ValueError(f"sliding_window is {window!r}")
-        rope = ropes.get(SLIDING if slides else "", ropes[""])
+        rope = ropes.get(SLIDING if is_sliding else "", ropes[""])
         spec = LayerSpec(
             activation=_ACTIVATIONS[named],
-            score_scale=scales.scores or head_size**-0.5,
-            branch_scale=scales.branch,
-            window=window if slides else None,
-            rope=rope if family.turns(config, index) else None,
+            score_scale=multipliers.scores or head_size**-0.5,
+            branch_scale=multipliers.residual_branch,
+            sliding_window=window if is_sliding else None,
+            rope=rope if family.uses_rope(config, index) else None,
         )
-        found.append(spec)
-    return tuple(found)
+        specs.append(spec)
+    return tuple(specs)
 
 
 def read_decoder(checkpoint: Path) -> Decoder:
     """Describe a checkpoint from its config.json alone."""
     path, config = checkpoint / "config.json", read_config(checkpoint)
-    if refused := refusal(config):
+    if refused := explain_refusal(config):
         raise _unsupported(path, *refused)
     family = FAMILIES[config["model_type"]]
 
@@ -137,10 +145,10 @@ def read_decoder(checkpoint: Path) -> Decoder:
     if count("num_hidden_layers") > _MOST_LAYERS:
         raise _unsupported(path, f"a model of over {_MOST_LAYERS} layers", "Correct the number.")
     try:
-        scales = family.scales(config)
-        if not all(0 < scale < math.inf for scale in scales if scale is not None):
-            raise ValueError(f"they give {scales}")
-        specs = _specs(config, path, head_size, scales)
+        multipliers = family.multipliers(config)
+        if not all(0 < value < math.inf for value in multipliers if value is not None):
+            raise ValueError(f"they give {multipliers}")
+        specs = _read_layer_specs(config, path, head_size, multipliers)
     except (LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise BuildError(
             f"{path}: its multipliers, windows or lists of layers are not valid ({error})."
@@ -158,8 +166,8 @@ def read_decoder(checkpoint: Path) -> Decoder:
         epsilon=epsilon,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         biased=family.biased + tuple(name for names in switched for name in names),
-        embedding_scale=scales.embedding,
-        logit_scale=scales.logits,
+        embedding_scale=multipliers.embedding,
+        logit_scale=multipliers.logits,
         specs=specs,
         config=config,
     )

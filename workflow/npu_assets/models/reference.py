@@ -18,7 +18,7 @@ from npu_assets.models.rope import Tables
 from npu_assets.models.tensors import FINAL_NORM, HEAD, Floats
 from npu_assets.models.weights import Layer, Weights
 
-Cache = dict[str, Floats]
+KvCache = dict[str, Floats]
 
 _GELU = 2 * math.sqrt(2 / math.pi)
 _QUERY_ROWS = 256
@@ -26,51 +26,62 @@ _RESIDENT_BYTES = 1 << 30
 
 
 def rms_norm(x: Floats, epsilon: float) -> Floats:
+    """Divide by the RMS over the last axis."""
     normed: Floats = x / np.sqrt(np.mean(np.square(x), axis=-1, keepdims=True) + epsilon)
     return normed
 
 
 def sigmoid(x: Floats) -> Floats:
+    """Compute the logistic function without overflow."""
     result: Floats = 1 / (1 + np.exp(np.clip(-x, -np.inf, 80)))
     return result
 
 
 def activate(x: Floats, kind: Activation) -> Floats:
-    """Both are x times a sigmoid: (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    """Apply SiLU or the tanh form of GELU.
+
+    Both are x times a sigmoid, since (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    """
     result: Floats = x * sigmoid(x if kind == "silu" else _GELU * x * (1 + 0.044715 * x * x))
     return result
 
 
 def softmax(x: Floats) -> Floats:
+    """Compute the softmax over the last axis."""
     weights: Floats = np.exp(x - x.max(axis=-1, keepdims=True))
     weights /= weights.sum(axis=-1, keepdims=True)
     return weights
 
 
 def split_heads(x: Floats, decoder: Decoder) -> Floats:
-    """[tokens, heads * size] -> [key heads, heads of each, tokens, size]."""
+    """Arrange [tokens, channels] as [KV heads, heads of each, tokens, head size]."""
     return x.reshape(len(x), decoder.kv_heads, -1, decoder.head_size).transpose(1, 2, 0, 3)
 
 
 def join_heads(x: Floats) -> Floats:
+    """Undo `split_heads`."""
     return x.transpose(2, 0, 1, 3).reshape(x.shape[2], -1)
 
 
-def turn(x: Floats, cos: Floats, sin: Floats) -> Floats:
-    """Turn as many channels as the tables cover. Each is paired with the one half of those away."""
+def apply_rope(x: Floats, cos: Floats, sin: Floats) -> Floats:
+    """Apply RoPE to the channels that the tables cover, pairing one half with the other."""
     first, second, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def hide(scores: Floats, window: int | None) -> Floats:
-    """Mask the future, and all before the window. The queries are the last of the keys."""
+def apply_causal_mask(scores: Floats, sliding_window: int | None) -> Floats:
+    """Set the scores of future keys, and of keys outside the sliding window, to minus infinity.
+
+    The queries are at the positions of the last keys.
+    """
     queries, keys = scores.shape[-2:]
     age = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
-    return scores + np.where((age >= 0) & (age < (window or keys)), 0, -np.inf).astype(np.float32)
+    is_visible = (age >= 0) & (age < (sliding_window or keys))
+    return scores + np.where(is_visible, 0, -np.inf).astype(np.float32)
 
 
-def tables_of(spec: LayerSpec, length: int) -> Tables:
-    """With no RoPE, tables that turn no channel."""
+def make_rope_tables(spec: LayerSpec, length: int) -> Tables:
+    """Return a layer's cosines and sines. Without RoPE, they cover no channel."""
     nothing = np.empty((length, 0), np.float32)
     return spec.rope.tables(length) if spec.rope else (nothing, nothing)
 
@@ -79,32 +90,35 @@ class _Model:
     def __init__(self, checkpoint: Path, context_length: int, *, resident: bool = False) -> None:
         self.weights = Weights(checkpoint)
         self.decoder = decoder = self.weights.decoder
-        self._tables = cache(lambda index: tables_of(decoder.specs[index], context_length))
+        self._tables = cache(lambda index: make_rope_tables(decoder.specs[index], context_length))
         fits = 4 * decoder.layers * decoder.layer_weights <= _RESIDENT_BYTES
-        self.layer = cache(self.weights.layer) if resident and fits else self.weights.layer
+        self.layer = (
+            cache(self.weights.read_layer) if resident and fits else self.weights.read_layer
+        )
 
     def _attend(
-        self, index: int, layer: Layer, projected: dict[str, Floats], past: Cache
+        self, index: int, layer: Layer, projected: dict[str, Floats], past: KvCache
     ) -> Floats:
         spec, (cos, sin) = self.decoder.specs[index], self._tables(index)
         start = past["k"].shape[2] if past else 0
         positions = slice(start, start + len(projected["q"]))
         heads = {name: split_heads(x, self.decoder) for name, x in projected.items()}
         for name in "qk":
-            if name in layer.gains:
-                heads[name] = rms_norm(heads[name], self.decoder.epsilon) * layer.gains[name]
-            heads[name] = turn(heads[name], cos[positions], sin[positions])
+            if name in layer.norm_weights:
+                heads[name] = rms_norm(heads[name], self.decoder.epsilon) * layer.norm_weights[name]
+            heads[name] = apply_rope(heads[name], cos[positions], sin[positions])
         for name in "kv":
             past[name] = np.concatenate([past[name], heads[name]], 2) if start else heads[name]
         mixed = []
         for row in range(0, len(projected["q"]), _QUERY_ROWS):
             queries = heads["q"][:, :, row : row + _QUERY_ROWS] * spec.score_scale
             keys, values = (past[name][:, :, : start + row + _QUERY_ROWS] for name in "kv")
-            mixed.append(softmax(hide(queries @ keys.swapaxes(2, 3), spec.window)) @ values)
+            scores = apply_causal_mask(queries @ keys.swapaxes(2, 3), spec.sliding_window)
+            mixed.append(softmax(scores) @ values)
         return join_heads(np.concatenate(mixed, axis=2))
 
     def run_layer(
-        self, index: int, layer: Layer, hidden: Floats, past: Cache | None = None
+        self, index: int, layer: Layer, hidden: Floats, past: KvCache | None = None
     ) -> Floats:
         spec = self.decoder.specs[index]
 
@@ -113,9 +127,9 @@ class _Model:
             return result
 
         def norm(name: str, x: Floats) -> Floats:
-            return (
-                rms_norm(x, self.decoder.epsilon) * layer.gains[name] if name in layer.gains else x
-            )
+            if name not in layer.norm_weights:
+                return x
+            return rms_norm(x, self.decoder.epsilon) * layer.norm_weights[name]
 
         x = norm("attention", hidden)
         projected = {name: project(name, x) for name in "qkv"}
@@ -126,7 +140,7 @@ class _Model:
         return hidden + spec.branch_scale * norm("down", project("down", x))
 
     def logits(self, hidden: Floats) -> Floats:
-        x = rms_norm(hidden, self.decoder.epsilon) * self.weights.gain(FINAL_NORM)
+        x = rms_norm(hidden, self.decoder.epsilon) * self.weights.read_norm_weight(FINAL_NORM)
         x *= self.decoder.logit_scale
         logits = np.empty((len(x), self.decoder.vocab_size), np.float32)
         for rows in self.weights.vocabulary_chunks():
@@ -141,7 +155,7 @@ def float_logits(
     context_length: int,
     threads: int = 1,
 ) -> list[Floats]:
-    """For each sequence, the logits [len(rows[i]), vocabulary] at the positions `rows[i]`."""
+    """Return the logits [len(rows[i]), vocabulary] of each sequence i at positions `rows[i]`."""
     model = _Model(checkpoint, context_length)
     states = [model.weights.embed(sequence) for sequence in sequences]
     with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
@@ -153,7 +167,7 @@ def float_logits(
 
 
 def float_trace(checkpoint: Path, tokens: Sequence[int], context_length: int) -> Iterator[Floats]:
-    """The embedded tokens, the hidden state after each layer, and last the logits."""
+    """Yield the embedded tokens, the hidden state after each layer, and last the logits."""
     model = _Model(checkpoint, context_length)
     yield (hidden := model.weights.embed(tokens))
     for index in range(model.decoder.layers):
@@ -165,17 +179,17 @@ def float_trace(checkpoint: Path, tokens: Sequence[int], context_length: int) ->
     yield logits
 
 
-def greedy(
+def generate_greedily(
     checkpoint: Path,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     stop_ids: Collection[int],
     context_length: int,
 ) -> list[list[int]]:
-    """The likeliest continuation of each prompt, without the token that stopped it."""
+    """Return the greedy continuation of each prompt, without the token that stopped it."""
     model = _Model(checkpoint, context_length, resident=True)
     answers: list[list[int]] = [[] for _ in prompts]
-    caches: list[list[Cache]] = [[{} for _ in range(model.decoder.layers)] for _ in prompts]
+    caches: list[list[KvCache]] = [[{} for _ in range(model.decoder.layers)] for _ in prompts]
     unread = {i: list(prompt) for i, prompt in enumerate(prompts)}
     for step in range(max_new_tokens):
         states = {

@@ -1,6 +1,7 @@
 """Saying what a checkpoint is that `source: local` cannot build, and what to use in its place."""
 
-from npu_assets.models.families import FAMILIES, Config
+from npu_assets.models.families import FAMILIES
+from npu_assets.models.families.family import Config
 
 _FLOAT = "Use the float checkpoint that it was made from: the build quantises for itself."
 _METHODS = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8"}
@@ -16,7 +17,7 @@ _INERT: dict[str, tuple[object, ...]] = {
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
-def _quantized(config: Config) -> str | None:
+def _describe_quantization(config: Config) -> str | None:
     settings = config.get("quantization_config")
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if method:
@@ -26,7 +27,7 @@ def _quantized(config: Config) -> str | None:
     return "a quantised checkpoint (quantization_config)" if settings else None
 
 
-def _other_model(config: Config) -> tuple[str, str]:
+def _explain_other_model(config: Config) -> tuple[str, str]:
     model_type, classes = config.get("model_type"), config.get("architectures")
     named = ", ".join(map(str, classes)) if isinstance(classes, list) else "unnamed"
     what = f"{named} (model_type '{model_type}')"
@@ -43,17 +44,18 @@ def _other_model(config: Config) -> tuple[str, str]:
     return f"the architecture {what}", f"Use one of these types: {', '.join(FAMILIES)}."
 
 
-def refusal(config: Config) -> tuple[str, str] | None:
-    """What is not supported, and the fix."""
-    if what := _quantized(config):
+def explain_refusal(config: Config) -> tuple[str, str] | None:
+    """Return what is not supported and the fix, or `None` if the checkpoint can be built."""
+    if what := _describe_quantization(config):
         return what, _FLOAT
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None or config.get("architectures") not in (None, [family.model_class]):
-        return _other_model(config)
+        return _explain_other_model(config)
     for key, inert in _INERT.items():
         if config.get(key) not in inert:
             return f"{key} {config[key]}", "Use a checkpoint without it."
-    kinds = config.get("layer_types")
-    if odd := [k for k in kinds if k not in _LAYER_TYPES] if isinstance(kinds, list) else None:
-        return f"layer_types '{odd[0]}'", f"Only {' and '.join(_LAYER_TYPES)} are."
+    layer_types = config.get("layer_types")
+    for layer_type in layer_types if isinstance(layer_types, list) else ():
+        if layer_type not in _LAYER_TYPES:
+            return f"layer_types '{layer_type}'", f"Only {' and '.join(_LAYER_TYPES)} are."
     return None

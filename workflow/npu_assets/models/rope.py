@@ -1,4 +1,4 @@
-"""Rotary position tables from a Hugging Face config.json, for any source of binaries."""
+"""RoPE tables from a Hugging Face config.json, for any source of binaries."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ Scaled = tuple[Frequencies, float]
 Tables = tuple[NDArray[np.float32], NDArray[np.float32]]
 
 SLIDING = "swa_"
-"""Starts the names of the tensors that sliding layers take, where theirs differ."""
+"""The masks and RoPE tables of sliding-window layers have this prefix, where theirs differ."""
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -30,14 +30,14 @@ def _linear(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
 
 
 def _llama3(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
-    turns = frequencies * rope[_ORIGINAL] / (2 * math.pi)
+    cycles = frequencies * rope[_ORIGINAL] / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns > high
+    kept = np.clip((cycles - low) / (high - low), 0, 1) if high > low else cycles > high
     return frequencies * (kept + (1 - kept) / rope["factor"]), 1.0
 
 
 def _longrope(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
-    """Cached keys cannot be turned again, so one set of factors serves the whole context."""
+    """Cached keys cannot be rotated again, so one set of factors serves the whole context."""
     original = rope.get(_ORIGINAL) or rope["max_position_embeddings"]
     key = "long_factor" if length > original else "short_factor"
     if len(rope[key]) != len(frequencies):
@@ -52,10 +52,10 @@ def _yarn(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
     count, original = len(frequencies), rope.get(_ORIGINAL) or rope["max_position_embeddings"]
     factor = rope["factor"] or rope["max_position_embeddings"] / original
 
-    def channel_of(turns: float) -> float:
-        return count * math.log(original / (2 * math.pi * turns), rope.get("rope_theta", 10000))
+    def channel_of(cycles: float) -> float:
+        return count * math.log(original / (2 * math.pi * cycles), rope.get("rope_theta", 10000))
 
-    def gain(weight: float) -> float:
+    def attention_factor(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     first, last = channel_of(rope.get("beta_fast") or 32), channel_of(rope.get("beta_slow") or 1)
@@ -64,7 +64,9 @@ def _yarn(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
     first, last = max(first, 0), min(last, 2 * count - 1)
     slowed = np.clip((np.arange(count) - first) / (last - first or 0.001), 0, 1)
     weights = rope.get("mscale"), rope.get("mscale_all_dim")
-    usual = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if all(weights) else gain(1)
+    usual = attention_factor(1)
+    if all(weights):
+        usual = attention_factor(rope["mscale"]) / attention_factor(rope["mscale_all_dim"])
     return frequencies * (1 - slowed + slowed / factor), rope.get("attention_factor") or usual
 
 
@@ -77,8 +79,8 @@ _SCALINGS: dict[str, Callable[[Frequencies, Settings, int], Scaled]] = {
 }
 
 
-def _of_kind(config: Settings, kind: str) -> dict[str, Any]:
-    """What is said of RoPE for one of `layer_types`, in either of config.json's forms."""
+def _read_for_layer_type(config: Settings, kind: str) -> dict[str, Any]:
+    """Return the RoPE settings of one of `layer_types`, in either of config.json's forms."""
     given, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
     if not (isinstance(given, dict) and isinstance(scaling, dict)):
         raise BuildError("config.json: the RoPE settings are not a mapping. Get the model's own.")
@@ -94,12 +96,12 @@ def _of_kind(config: Settings, kind: str) -> dict[str, Any]:
 
 
 def rope_settings(config: Settings, kind: str = "full_attention") -> dict[str, Any]:
-    """All that config.json says of RoPE, with its kind as `rope_type`."""
+    """Return all that config.json says of RoPE, with its kind as `rope_type`."""
     shared = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     rope = {key: config[key] for key in shared if config.get(key) is not None}
-    rope |= _of_kind(config, kind) | (
-        {_ORIGINAL: config[_ORIGINAL]} if config.get(_ORIGINAL) else {}
-    )
+    rope |= _read_for_layer_type(config, kind)
+    if config.get(_ORIGINAL):
+        rope[_ORIGINAL] = config[_ORIGINAL]
     named = str(rope.get("rope_type") or rope.get("type") or "default")
     is_long = named == "su" or (named == "yarn" and "long_factor" in rope)  # Phi's earlier names
     return rope | {"rope_type": "longrope" if is_long else named}
@@ -107,32 +109,37 @@ def rope_settings(config: Settings, kind: str = "full_attention") -> dict[str, A
 
 @dataclass(frozen=True)
 class Rope:
+    """One rotary position embedding, with any scaling for long contexts."""
+
     settings: Settings
     size: int
-    """How many of a head's channels turn, from its first on."""
+    """RoPE is applied to this many channels of a head, from its first on."""
     prefix: str = ""
-    """Of the names of the tensors that hold its rows."""
+    """The graph inputs that take its tables have this prefix."""
 
     def tables(self, length: int) -> Tables:
-        """Cosines and sines, each [length, size / 2], times any attention factor."""
+        """Return the cosines and sines, each [length, size / 2], times any attention factor."""
         return _tables(self.settings, self.size, length)
 
 
-def ropes_of(config: Settings, head_size: int) -> dict[str, Rope]:
-    """By prefix: the model's own, and that of its sliding layers if it is another."""
+def read_ropes(config: Settings, head_size: int) -> dict[str, Rope]:
+    """Return the model's RoPE, and that of its sliding-window layers if it differs, by prefix."""
     found: dict[str, Rope] = {}
     for prefix, kind in (("", "full_attention"), (SLIDING, "sliding_attention")):
         settings = rope_settings(config, kind)
         share = settings.get("partial_rotary_factor", 1)
         if type(share) not in (int, float) or not 0 < share <= 1 or int(head_size * share) % 2:
-            raise BuildError(f"config.json: partial_rotary_factor {share!r} turns no whole pairs.")
+            raise BuildError(
+                f"config.json: partial_rotary_factor {share!r} gives no whole pairs of channels."
+            )
         if not found or settings != found[""].settings:
             found[prefix] = Rope(settings, int(head_size * share), prefix)
     return found
 
 
 def rope_tables(config: Settings, head_size: int, length: int) -> Tables:
-    return ropes_of(config, head_size)[""].tables(length)
+    """Return the tables of the layers that attend to the whole context."""
+    return read_ropes(config, head_size)[""].tables(length)
 
 
 def _tables(rope: Settings, head_size: int, length: int) -> Tables:
@@ -148,10 +155,11 @@ def _tables(rope: Settings, head_size: int, length: int) -> Tables:
             if not 0 < theta < math.inf:
                 raise ValueError(f"rope_theta is {theta}")
             plain = np.array([math.pow(theta, -i / head_size) for i in range(0, head_size, 2)])
-            frequencies, gain = _SCALINGS[kind](plain, rope, length)
+            frequencies, factor = _SCALINGS[kind](plain, rope, length)
             # NumPy has no vector kernel for a complex exponential, so every CPU gives the same.
-            turned = np.exp(1j * np.outer(np.arange(length), frequencies))
-            return (turned.real * gain).astype(np.float32), (turned.imag * gain).astype(np.float32)
+            phases = np.exp(1j * np.outer(np.arange(length), frequencies))
+            cos, sin = phases.real * factor, phases.imag * factor
+            return cos.astype(np.float32), sin.astype(np.float32)
     except KeyError as error:
         raise BuildError(f"config.json: RoPE scaling '{kind}' needs the key {error}.") from error
     except (TypeError, ValueError, ArithmeticError) as error:

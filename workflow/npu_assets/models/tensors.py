@@ -29,7 +29,10 @@ _NO_WEIGHTS = re.compile(
 
 
 def canonical(name: str) -> str | None:
-    """`None` for the vision half of a multimodal checkpoint, and for tables that are computed."""
+    """Return the name that a plain decoder gives this tensor.
+
+    The vision half of a multimodal checkpoint, and tables that are computed, give `None`.
+    """
     if _NO_WEIGHTS.fullmatch(name):
         return None
     name = _TEXT_MODEL.sub("", name)
@@ -50,6 +53,8 @@ def _opened(path: Path) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor in a safetensors file, whose values are read only when asked for."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -59,10 +64,12 @@ class Stored:
         return f"{self.name} in {self.file}"
 
     def require_float(self) -> None:
+        """Refuse a tensor that is already quantised."""
         if self.dtype not in _FLOAT_TYPES:
             raise BuildError(f"{self} is {self.dtype}. Use a bf16, fp16 or fp32 checkpoint.")
 
     def read(self, rows: slice | tuple[slice, slice] = ALL) -> Floats:
+        """Return rows in float32, and refuse them if any value is not finite."""
         self.require_float()
         with _opened(self.file) as file:
             stored = file.get_tensor(self.name) if rows == ALL else file.get_slice(self.name)[rows]
@@ -73,6 +80,7 @@ class Stored:
 
 
 def stored_tensors(path: Path) -> list[Stored]:
+    """List a file's tensors without reading their values."""
     with _opened(path) as file:
         slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
         return [Stored(path, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices]

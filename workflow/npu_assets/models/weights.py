@@ -27,15 +27,15 @@ _ROWS_TOGETHER = 64
 
 @dataclass
 class Layer:
-    """Matrices are [outputs, inputs]. Gains are keyed as `Family.norms`, and hold its offset."""
+    """A float32 layer. Matrices are [outputs, inputs], and norms are keyed as `Family.norms`."""
 
     matrices: dict[str, Floats]
     biases: dict[str, Floats]
-    gains: dict[str, Floats]
+    norm_weights: dict[str, Floats]
 
 
 def tensor_shapes(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Every tensor that a checkpoint of `decoder` must hold."""
+    """Yield the name and shape of every tensor that a checkpoint of `decoder` must hold."""
     yield EMBEDDING, (decoder.vocab_size, decoder.hidden_size)
     for index in range(decoder.layers):
         prefix = f"model.layers.{index}"
@@ -88,28 +88,30 @@ class Weights:
                 raise BuildError(
                     f"{found[name]} has shape {list(shape)}, not {list(wanted)}. {fix}"
                 )
-        for name in found.keys() - shapes.keys():
+        if unused := found.keys() - shapes.keys():
+            name = min(unused)
             raise BuildError(
-                f"{found[name].file} holds {min(found.keys() - shapes.keys())}, which this model"
-                f" would not use. {fix}"
+                f"{found[name].file} holds {name}, which this model would not use. {fix}"
             )
         if self._adapter:
             self._adapter.check(shapes)
 
     def read(self, name: str, rows: slice = ALL) -> Floats:
+        """Return rows of a tensor in float32, with the adapter merged in."""
         base = self._stored[name].read
         return self._adapter.merged(name, base, rows) if self._adapter else base(rows)
 
-    def gain(self, name: str) -> Floats:
-        return self.read(name) + np.float32(self.decoder.family.gain_offset)
+    def read_norm_weight(self, name: str) -> Floats:
+        """Return the factors by which a norm multiplies its channels."""
+        return self.read(name) + np.float32(self.decoder.family.norm_weight_offset)
 
     def vocabulary_chunks(self) -> list[slice]:
-        """Row ranges in which to read the embedding or the head."""
+        """Return ranges of rows in which to read the embedding or the head."""
         size, step = self.decoder.vocab_size, max(1, _CHUNK_VALUES // self.decoder.hidden_size)
         return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
     def embed(self, ids: Sequence[int]) -> Floats:
-        """The hidden states that enter the first layer."""
+        """Return the hidden states that enter the first layer."""
         size, rows = self.decoder.vocab_size, dict[int, Floats]()
         start, block = 0, np.empty((0, 0), np.float32)
         for token in sorted(set(map(int, ids))):
@@ -119,16 +121,14 @@ class Weights:
                     " that belongs to the checkpoint."
                 )
             if token >= start + len(block):
-                start, block = (
-                    token,
-                    self.read(EMBEDDING, slice(token, min(token + _ROWS_TOGETHER, size))),
-                )
+                start = token
+                block = self.read(EMBEDDING, slice(start, min(start + _ROWS_TOGETHER, size)))
             rows[token] = block[token - start].copy()
-        return np.stack([rows[int(token)] for token in ids]) * np.float32(
-            self.decoder.embedding_scale
-        )
+        embedded = np.stack([rows[int(token)] for token in ids])
+        return embedded * np.float32(self.decoder.embedding_scale)
 
-    def layer(self, index: int) -> Layer:
+    def read_layer(self, index: int) -> Layer:
+        """Return one layer, with fused projections taken apart."""
         decoder, prefix = self.decoder, f"model.layers.{index}"
         layer = Layer({}, {}, {})
         for module, names in decoder.family.modules.items():
@@ -139,5 +139,5 @@ class Weights:
                 biases = np.split(self.read(f"{prefix}.{module}.bias"), edges)
                 layer.biases.update(zip(names, biases, strict=True))
         for name, module in decoder.family.norms.items():
-            layer.gains[name] = self.gain(f"{prefix}.{module}.weight")
+            layer.norm_weights[name] = self.read_norm_weight(f"{prefix}.{module}.weight")
         return layer

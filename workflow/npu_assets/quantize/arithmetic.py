@@ -32,7 +32,7 @@ _AVX2_KERNELS = {
 
 
 def pinned_environment() -> dict[str, str]:
-    """Variables for a child process; the libraries read them as they load."""
+    """Return the variables that pin the kernels of a child process, whose libraries read them."""
     common = {"OPENBLAS_NUM_THREADS": "1", **KEEP_FREED}
     if {"avx2", "fma", "bmi2"} <= set(Path("/proc/cpuinfo").read_text().split()):
         return common | _AVX2_KERNELS
@@ -41,19 +41,20 @@ def pinned_environment() -> dict[str, str]:
 
 
 def tiles(length: int, size: int = _TILE) -> list[slice]:
+    """Cut a length into slices of one size, and a shorter last one."""
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 def transposed(x: NDArray[Number]) -> NDArray[Number]:
-    """A contiguous copy of x.T, made in strips that stay in the CPU's cache."""
+    """Return a contiguous copy of x.T, made in strips that stay in the CPU's cache."""
     result = np.empty(x.shape[::-1], x.dtype)
     for rows in tiles(len(x), _STRIP):
         result[:, rows] = x[rows].T
     return result
 
 
-def peaks(blocks: Floats) -> Floats:
-    """The largest along the last axis. Where that is short, `max` takes twice as long."""
+def max_of_last_axis(blocks: Floats) -> Floats:
+    """Return the largest along the last axis. Where that is short, `max` takes twice as long."""
     starts = np.arange(0, blocks.size, blocks.shape[-1])
     return np.maximum.reduceat(blocks.ravel(), starts).reshape(blocks.shape[:-1])
 
@@ -86,10 +87,11 @@ class Workers:
         return finish
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+        """Call `function` on each item, and return the results in order."""
         return self.start(function, items)()
 
     def add_product(self, total: Floats, left: Floats, right: Floats) -> None:
-        """total += left @ right."""
+        """Add left @ right to `total`."""
 
         def add(rows: slice) -> None:
             total[rows] += left[rows] @ right
@@ -97,7 +99,7 @@ class Workers:
         self.map(add, tiles(len(total)))
 
     def add_gram(self, total: Floats, x: Floats) -> None:
-        """total += x.T @ x at half the cost, leaving what lies above the diagonal to `mirror`."""
+        """Add x.T @ x to `total` at half the cost, and leave the upper triangle to `mirror`."""
 
         def add(rows: slice) -> None:
             total[rows, : rows.stop] += x[:, rows].T @ x[:, : rows.stop]
@@ -105,6 +107,8 @@ class Workers:
         self.map(add, reversed(tiles(len(total))))
 
     def mirror(self, total: Floats) -> None:
+        """Fill the upper triangle of a symmetric matrix from the lower one."""
+
         def copy(rows: slice) -> None:
             total[: rows.start, rows] = transposed(total[rows, : rows.start])
 

@@ -1,8 +1,8 @@
 """Quantising one layer from the activations that reach it.
 
-Two streams pass through the model: `exact`, from the float weights, and `noisy`, from the layers
-quantised so far. Both stay on disk, a file for each sequence, so memory does not grow with the
-amount of text.
+Two residual streams pass through the model: `exact`, from the float weights, and `noisy`, from the
+layers quantised so far. Both stay on disk, a file for each sequence, so memory does not grow with
+the amount of text.
 """
 
 import math
@@ -12,44 +12,44 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_assets.models.reference import rms_norm
+from npu_assets.models.blocks.layer import Block, LayerBlocks, run_block
+from npu_assets.models.blocks.ops import OUTLIER_MLP
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
 from npu_assets.quantize.arithmetic import Workers, tiles
 from npu_assets.quantize.bit_allocation import Width
-from npu_assets.quantize.forward import Forward, relative_error
-from npu_assets.quantize.limits import (
-    Peaks,
-    balance,
-    layer_limits,
-    rounding_probe,
-    separate_loud,
-    separate_spikes,
-)
-from npu_assets.quantize.quantized import SPIKE, Matrix, Piece
-from npu_assets.quantize.rounding import Gptq, round_to_bytes
+from npu_assets.quantize.numpy_ops import NumpyOps, relative_error
+from npu_assets.quantize.observer import Observer
+from npu_assets.quantize.outliers import separate_mlp_outliers, separate_norm_outliers
+from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
+from npu_assets.quantize.ranges import choose_ranges, make_rounding_probe
+from npu_assets.quantize.rounding import Gptq, round_to_int8
+from npu_assets.quantize.smoothing import smooth_layer
 
 _BATCH_SEQUENCES = 4
 
 Sample = Callable[[int], Sequence[Floats]]
+"""It gives a sequence's inputs to a matrix and, optionally, a shortfall to make up."""
 
 
 @dataclass(frozen=True)
-class Spool:
-    """Named activations of each sequence, in a folder."""
+class ActivationStore:
+    """A folder that holds named activations of each calibration sequence."""
 
     folder: Path
 
     def read(self, name: str, sequence: int) -> Floats:
+        """Load one sequence's activation."""
         values: Floats = np.load(self.folder / f"{name}_{sequence}.npy")
         return values
 
     def write(self, name: str, sequence: int, values: Floats) -> None:
+        """Save one sequence's activation."""
         np.save(self.folder / f"{name}_{sequence}.npy", values)
 
 
-def fit(sample: Sample, sequences: int, workers: Workers) -> Gptq:
-    """`sample` gives a sequence's inputs to a matrix and, optionally, a shortfall to make up."""
+def fit_gptq(sample: Sample, sequences: int, workers: Workers) -> Gptq:
+    """Accumulate GPTQ's Hessian over all sequences, a few at a time."""
 
     def batches() -> Iterator[list[Floats]]:
         for span in tiles(sequences, _BATCH_SEQUENCES):
@@ -59,11 +59,16 @@ def fit(sample: Sample, sequences: int, workers: Workers) -> Gptq:
     return Gptq(batches(), workers)
 
 
+def _token_rms(x: Floats) -> Floats:
+    rms: Floats = np.sqrt(np.square(x).mean(axis=1, keepdims=True) + 1e-12)
+    return rms
+
+
 @dataclass
 class LayerCalibration:
-    """Reads the streams from `before` and leaves them, a layer on, in `after`.
+    """It reads the streams from `before` and leaves them, a layer on, in `after`.
 
-    The first `followed` sequences have a noisy stream. With `bits`, each matrix gets that width
+    The first `noisy_sequences` have a noisy stream. With `widths`, each matrix gets its own width
     and makes up for the errors before it. Without, all get 8 bits, whose errors are too small to
     repay that, and the noisy stream only serves the report.
 
@@ -71,138 +76,157 @@ class LayerCalibration:
     the next layer can start while this one is quantised, much of which takes one thread.
     """
 
-    exact: Forward
-    before: Spool
-    after: Spool
-    scratch: Spool
+    blocks: LayerBlocks
+    exact: NumpyOps
+    before: ActivationStore
+    between: ActivationStore
+    """The streams between the two blocks are kept here."""
+    after: ActivationStore
     sequences: int
-    followed: int
-    bits: Mapping[str, Width] | None
+    noisy_sequences: int
+    widths: Mapping[str, Width] | None
     workers: Workers
 
     def start(self) -> None:
-        self._observed = self.workers.start(self._observe, range(self.sequences))
+        """Let idle threads take the exact stream through the layer."""
+        self._finish_observing = self.workers.start(self._observe_layer, range(self.sequences))
 
     def observe(self) -> None:
-        """Finish the exact stream."""
-        layer, seen = self.exact.layer, Peaks.merge(self._observed())
-        has_spikes = separate_spikes(layer, seen)
-        if separate_loud(layer, seen) or (has_spikes and "down" in layer.gains):
-            seen = Peaks.merge(self.workers.map(self._observe, range(self.sequences)))
-        elif has_spikes:
-            seen = Peaks.merge([seen, *self.workers.map(self._spikes, range(self.sequences))])
-        self._seen = seen
+        """Finish the exact stream, and set any outlier channels apart."""
+        layer, every = self.exact.layer, range(self.sequences)
+        observed = Observer.merge(self._finish_observing())
+        has_mlp_outliers = separate_mlp_outliers(layer, observed)
+        has_norm_outliers = separate_norm_outliers(layer, observed)
+        is_mlp_normed = self.exact.has_norm_weight(self.blocks.mlp.writer)
+        if has_norm_outliers or (has_mlp_outliers and is_mlp_normed):
+            observed = Observer.merge(self.workers.map(self._observe_layer, every))
+        elif has_mlp_outliers:
+            observed = Observer.merge([observed, *self.workers.map(self._observe_outliers, every)])
+        self._observed = observed
 
-    def quantize(self) -> tuple[Piece, float]:
-        """The quantised layer, and the signal-to-noise ratio of its output in dB."""
-        layer, seen = self.exact.layer, self._seen
-        balance(layer, seen, self.exact.decoder)
-        self._piece = Piece({}, layer.biases, layer.gains, layer_limits(seen))
+    def quantize(self) -> tuple[QuantizedLayer, float]:
+        """Return the quantised layer, and the SQNR of its output in dB."""
+        layer = self.exact.layer
+        smooth_layer(layer, self._observed, self.exact.decoder)
+        ranges = choose_ranges(self._observed)
+        self._quantized = QuantizedLayer({}, layer.biases, layer.norm_weights, ranges)
         self._noisy = replace(
             self.exact,
-            layer=Layer({}, layer.biases, layer.gains),
-            probe=rounding_probe(self._piece.limits),
+            layer=Layer({}, layer.biases, layer.norm_weights),
+            probe=make_rounding_probe(ranges),
         )
-        if f"{SPIKE}down" in layer.matrices:
-            self._round_spike_branch()
-        self._block(("q", "k", "v"), "o", self._noisy.attend, self.before, self.scratch)
-        self._block(("gate", "up"), "down", self._noisy.expand, self.scratch, self.after)
+        if self.exact.has_matrix(OUTLIER_MLP + self.blocks.mlp.writer):
+            self._round_outliers()
+        self._quantize_block(self.blocks.mixer, self.before, self.between)
+        self._quantize_block(self.blocks.mlp, self.between, self.after)
         errors = [
             relative_error(self.after.read("exact", i), self.after.read("noisy", i))
-            for i in range(self.followed)
+            for i in range(self.noisy_sequences)
         ]
-        return self._piece, -10 * math.log10(max(sum(errors) / len(errors), 1e-12))
+        return self._quantized, -10 * math.log10(max(sum(errors) / len(errors), 1e-12))
 
-    def _observe(self, i: int) -> Peaks:
-        seen = Peaks(2 * self.exact.cos.shape[1])
-        forward, hidden = replace(self.exact, probe=seen), self.before.read("exact", i)
-        middle = forward.add("o", hidden, forward.attend(hidden))
-        self.scratch.write("exact", i, middle)
-        self.after.write("exact", i, forward.add("down", middle, forward.expand(middle)))
-        return seen
+    def _observe_layer(self, i: int) -> Observer:
+        observer = Observer(rotary_size=2 * self.exact.cos.shape[1])
+        ops, hidden = replace(self.exact, probe=observer), self.before.read("exact", i)
+        for block, store in zip(self.blocks, (self.between, self.after), strict=True):
+            hidden = run_block(block, ops, hidden)
+            store.write("exact", i, hidden)
+        return observer
 
-    def _spikes(self, i: int) -> Peaks:
-        """The ranges that a spike branch adds or changes, without running the whole MLP again."""
-        seen, middle = Peaks(), self.scratch.read("exact", i)
-        rest = self.after.read("exact", i) - replace(self.exact, probe=seen).spikes(middle)
-        down = seen("down", seen("before_spikes", rest) - middle)
-        seen("down_unbiased", down - self.exact.layer.biases.get("down", 0))
-        return seen
+    def _observe_outliers(self, i: int) -> Observer:
+        """Observe what separating the outliers adds or changes, without the rest of the MLP."""
+        observer, mlp = Observer(), self.blocks.mlp
+        ops, hidden = replace(self.exact, probe=observer), self.between.read("exact", i)
+        outliers = mlp.compute_outliers(ops, ops.rms_norm(mlp.norm, hidden))
+        partial_sum = observer("before_outliers", self.after.read("exact", i) - outliers)
+        down = observer("down", partial_sum - hidden)
+        observer("down_unbiased", down - self.exact.layer.biases.get("down", 0))
+        return observer
 
-    def _round_spike_branch(self) -> None:
-        """Round it to 8 bits, letting the copies of a channel make up for each other's error.
+    def _round_outliers(self) -> None:
+        """Round them to 8 bits, letting the copies of a channel make up for each other's error.
 
         A late layer takes the attention sink out of the stream again, and leaves its rounding
         error. With nearest rounding that decides the logits of the first token, and of every token
         in a text that repeats its first.
         """
+        mlp, floats = self.blocks.mlp, self.exact.layer.matrices
 
         def sample(i: int) -> list[Floats]:
-            return [self.exact.expand(self.scratch.read("exact", i), SPIKE)]
+            normed = self.exact.rms_norm(mlp.norm, self.between.read("exact", i))
+            return [mlp.compute_inner(self.exact, normed, OUTLIER_MLP)]
 
-        floats = self.exact.layer.matrices
-        for name in (f"{SPIKE}gate", f"{SPIKE}up"):
-            self._keep(name, round_to_bytes(floats[name]))
-        gptq = fit(sample, self.sequences, self.workers)
-        self._keep(f"{SPIKE}down", gptq.round(floats[f"{SPIKE}down"], 8, False))
+        for name in mlp.readers:
+            self._keep(OUTLIER_MLP + name, round_to_int8(floats[OUTLIER_MLP + name]))
+        gptq, writer = fit_gptq(sample, self.sequences, self.workers), OUTLIER_MLP + mlp.writer
+        self._keep(writer, gptq.round(floats[writer], 8, block_scales=False))
 
-    def _block(
-        self,
-        readers: tuple[str, ...],
-        writer: str,
-        inner: Callable[[Floats], Floats],
-        source: Spool,
-        target: Spool,
+    def _quantize_block(
+        self, block: Block, source: ActivationStore, target: ActivationStore
     ) -> None:
-        """Quantise the attention or the MLP, and take the noisy stream through it."""
+        """Round a block's matrices, and take the noisy stream through it."""
 
-        def enter(i: int) -> None:
-            self.scratch.write("inner", i, inner(source.read("noisy", i)))
+        def compute_inner(i: int) -> None:
+            normed = self._noisy.rms_norm(block.norm, source.read("noisy", i))
+            self.between.write("inner", i, block.compute_inner(self._noisy, normed))
 
-        def leave(i: int) -> None:
-            x = self.scratch.read("inner", i)
-            target.write("noisy", i, self._noisy.add(writer, source.read("noisy", i), x))
+        def write_output(i: int) -> None:
+            target.write("noisy", i, self._finish_block(block, self._noisy, source, i))
 
-        def reader_sample(i: int) -> list[Floats]:
-            hidden = source.read("noisy" if self.bits else "exact", i)
-            x = rms_norm(hidden, self.exact.decoder.epsilon)
-            if not self.bits:
-                return [x]
-            return [x, rms_norm(source.read("exact", i), self.exact.decoder.epsilon) - x]
+        self._round_readers(block, source)
+        self.workers.map(compute_inner, range(self.noisy_sequences))
+        self._round_writer(block, source, target)
+        self.workers.map(write_output, range(self.noisy_sequences))
 
-        def writer_sample(i: int) -> list[Floats]:
-            x, wanted = self.scratch.read("inner", i), target.read("exact", i)
-            if writer in self.exact.layer.gains:  # its own norm follows, so no shortfall is linear
-                y = self.exact.project(writer, x)
-                return [x / np.sqrt(np.square(y).mean(axis=1, keepdims=True) + 1e-12)]
-            # Whatever reads the stream normalises it, so an error counts against a token's size.
-            weight = 1 / np.sqrt(np.square(wanted).mean(axis=1, keepdims=True) + 1e-12)
-            missing = wanted - self.exact.add(writer, source.read("noisy", i), x)
-            return [x * weight, missing * weight]
+    def _finish_block(self, block: Block, ops: NumpyOps, source: ActivationStore, i: int) -> Floats:
+        """Add a block's output, from its stored inner activation, to the noisy stream."""
+        hidden, inner = source.read("noisy", i), self.between.read("inner", i)
+        return block.write_output(ops, hidden, ops.rms_norm(block.norm, hidden), inner)
+
+    def _round_readers(self, block: Block, source: ActivationStore) -> None:
+        def sample(i: int) -> list[Floats]:
+            exact = self.exact.rms_norm(block.norm, source.read("exact", i))
+            if self.widths is None:
+                return [exact]
+            noisy = self.exact.rms_norm(block.norm, source.read("noisy", i))
+            return [noisy, exact - noisy]
 
         floats = self.exact.layer.matrices
-        gptq = fit(reader_sample, self.sequences, self.workers)
-        if self.bits is None:
-            self._round_together(gptq, {name: floats.pop(name) for name in readers})
-        else:
-            for name in readers:
-                self._keep(name, gptq.round(gptq.adjusted(floats.pop(name)), *self.bits[name]))
-        self.workers.map(enter, range(self.followed))
-        if self.bits is None:
-            self._keep(writer, round_to_bytes(floats.pop(writer)))
-        else:
-            gptq = fit(writer_sample, self.sequences, self.workers)
-            self._keep(writer, gptq.round(gptq.corrected(floats.pop(writer)), *self.bits[writer]))
-        del gptq
-        self.workers.map(leave, range(self.followed))
+        gptq = fit_gptq(sample, self.sequences, self.workers)
+        if self.widths is None:
+            self._round_together(gptq, {name: floats.pop(name) for name in block.readers})
+            return
+        for name in block.readers:
+            corrected = gptq.correct_for_inputs(floats.pop(name))
+            self._keep(name, gptq.round(corrected, *self.widths[name]))
 
     def _round_together(self, gptq: Gptq, floats: Mapping[str, Floats]) -> None:
-        """To 8 bits. Rows are rounded independently, so one pass over the inputs serves all."""
-        whole, start = gptq.round(np.concatenate(list(floats.values())), 8, False), 0
+        """Round to 8 bits. Rows are independent, so one pass over the inputs serves all."""
+        whole = gptq.round(np.concatenate(list(floats.values())), 8, block_scales=False)
+        start = 0
         for name, weights in floats.items():
             self._keep(name, whole.rows(slice(start, start + len(weights))))
             start += len(weights)
 
-    def _keep(self, name: str, matrix: Matrix) -> None:
-        self._piece.matrices[name] = matrix
-        self._noisy.layer.matrices[name] = matrix.values()
+    def _round_writer(self, block: Block, source: ActivationStore, target: ActivationStore) -> None:
+        def sample(i: int) -> list[Floats]:
+            inner = self.between.read("inner", i)
+            if self.exact.has_norm_weight(block.writer):  # behind a norm, no shortfall is linear
+                return [inner / _token_rms(self.exact.linear(block.writer, inner))]
+            wanted = target.read("exact", i)
+            shortfall = wanted - self._finish_block(block, self.exact, source, i)
+            # Whatever reads the stream normalises it, so an error counts against a token's size.
+            weight = 1 / _token_rms(wanted)
+            return [inner * weight, shortfall * weight]
+
+        floats, name = self.exact.layer.matrices, block.writer
+        if self.widths is None:
+            self._keep(name, round_to_int8(floats.pop(name)))
+            return
+        gptq = fit_gptq(sample, self.sequences, self.workers)
+        corrected = gptq.correct_for_outputs(floats.pop(name))
+        self._keep(name, gptq.round(corrected, *self.widths[name]))
+
+    def _keep(self, name: str, matrix: QuantizedMatrix) -> None:
+        self._quantized.matrices[name] = matrix
+        self._noisy.layer.matrices[name] = matrix.dequantize()

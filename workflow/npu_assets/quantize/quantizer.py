@@ -12,22 +12,23 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
 from npu_assets.base.progress import say, track
 from npu_assets.models.architecture import Decoder
-from npu_assets.models.reference import rms_norm, tables_of
+from npu_assets.models.blocks.layer import make_blocks
+from npu_assets.models.reference import make_rope_tables, rms_norm
 from npu_assets.models.tensors import EMBEDDING, FINAL_NORM, HEAD, Floats
 from npu_assets.models.weights import Weights
 from npu_assets.quantize.arithmetic import Workers, pinned_environment
-from npu_assets.quantize.bit_allocation import Width, allocate
-from npu_assets.quantize.calibration import LayerCalibration, Spool, fit
-from npu_assets.quantize.forward import Forward
-from npu_assets.quantize.limits import limit
-from npu_assets.quantize.quantized import Matrix, Piece
+from npu_assets.quantize.bit_allocation import Width, allocate_bits
+from npu_assets.quantize.calibration import ActivationStore, LayerCalibration, fit_gptq
+from npu_assets.quantize.numpy_ops import NumpyOps
+from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
+from npu_assets.quantize.ranges import add_headroom
 from npu_assets.quantize.rotation import rotate, rotate_layer
-from npu_assets.quantize.rounding import round_to_bytes
-from npu_assets.quantize.sensitivity import measure_harm
+from npu_assets.quantize.rounding import round_to_int8
+from npu_assets.quantize.sensitivity import measure_sensitivity
 
 # Nearest rounding needs the noisy stream only to report its error.
 _REPORTED_SEQUENCES = 1
-_LOGIT_ROWS = 512
+_LOGIT_ROWS, _LOGIT_HEADROOM = 512, 3
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,15 @@ class _Job:
     threads: int
 
 
-def _summary(index: int, piece: Piece, sqnr: float, decoder: Decoder) -> dict[str, object]:
-    size = sum(matrix.stored_bits for matrix in piece.matrices.values())
+def _summarize_layer(
+    index: int, quantized: QuantizedLayer, sqnr: float, decoder: Decoder
+) -> dict[str, object]:
+    size = sum(matrix.stored_bits for matrix in quantized.matrices.values())
     return {
         "layer": index,
         "sqnr_db": round(sqnr, 2),
         "bits_per_weight": round(size / decoder.layer_weights, 4),
-        "bits": {name: matrix.bits for name, matrix in piece.matrices.items()},
+        "bits": {name: matrix.bits for name, matrix in quantized.matrices.items()},
     }
 
 
@@ -61,68 +64,76 @@ class _Run:
         self.weights = Weights(job.checkpoint)
         self.decoder = self.weights.decoder
         self.count = len(job.sequences)
-        self.followed = self.count if job.precision == "w4a16" else _REPORTED_SEQUENCES
-        self.followed = min(self.followed, self.count)
+        self.noisy_count = self.count if job.precision == "w4a16" else _REPORTED_SEQUENCES
 
-    def _spool(self, layer: int, name: str) -> Spool:
-        (folder := self.job.folder / f"streams_{layer}" / name).mkdir(parents=True, exist_ok=True)
-        return Spool(folder)
+    def _open_store(self, layer: int, name: str) -> ActivationStore:
+        folder = self.job.folder / f"streams_{layer}" / name
+        folder.mkdir(parents=True, exist_ok=True)
+        return ActivationStore(folder)
 
     def forget(self, layer: int) -> None:
         """Remove the activations of a finished layer, and any that a stopped run left before it."""
         for finished in range(layer + 1):
             files.remove(self.job.folder / f"streams_{finished}")
 
-    def _vocabulary_matrix(self, part: Callable[[slice], Matrix]) -> Matrix:
+    def _vocabulary_matrix(self, part: Callable[[slice], QuantizedMatrix]) -> QuantizedMatrix:
         """A matrix with a row for each token, made a few rows at a time."""
-        return Matrix.stacked(self.workers.map(part, self.weights.vocabulary_chunks()))
+        return QuantizedMatrix.stack(self.workers.map(part, self.weights.vocabulary_chunks()))
 
-    def forward(self, index: int) -> Forward:
+    def _load_layer(self, index: int) -> NumpyOps:
         spec = self.decoder.specs[index]
-        layer = rotate_layer(self.weights.layer(index), self.decoder, spec)
-        return Forward(self.decoder, spec, layer, *tables_of(spec, self.job.context_length))
+        layer = rotate_layer(self.weights.read_layer(index), self.decoder, spec)
+        return NumpyOps(self.decoder, spec, layer, *make_rope_tables(spec, self.job.context_length))
 
-    def embedding(self, folder: Path) -> None:
-        def part(rows: slice) -> Matrix:
+    def quantize_embedding(self, folder: Path) -> None:
+        def part(rows: slice) -> QuantizedMatrix:
             floats = self.weights.read(EMBEDDING, rows) * self.decoder.embedding_scale
-            return round_to_bytes(rotate(floats))
+            return round_to_int8(rotate(floats))
 
-        table, streams = self._vocabulary_matrix(part), self._spool(0, "entering")
-        limits = {"embedded": limit(127 * float(table.scales.max()), 1)}
-        Piece({"embedding": table}, limits=limits).save(folder / "embedding.safetensors")
+        table, streams = self._vocabulary_matrix(part), self._open_store(0, "entering")
+        ranges = {"embedded": add_headroom(127 * float(table.scales.max()), 1)}
+        QuantizedLayer({"embedding": table}, activation_ranges=ranges).save(
+            folder / "embedding.safetensors"
+        )
 
         def enter(i: int) -> None:
-            streams.write("exact", i, rotate(self.weights.embed(ids := self.job.sequences[i])))
+            ids = self.job.sequences[i]
+            streams.write("exact", i, rotate(self.weights.embed(ids)))
             streams.write("noisy", i, table.codes[ids] * table.scales[ids, None])
 
         self.workers.map(enter, range(self.count))
 
-    def widths(self) -> list[dict[str, Width]] | None:
+    def choose_widths(self) -> list[dict[str, Width]] | None:
         if self.job.precision != "w4a16":
             return None
-        path, blocks = self.job.folder / "harm.json", self.job.block_scales
+        path, blocks = self.job.folder / "sensitivity.json", self.job.block_scales
         if not path.exists():
             states = [rotate(self.weights.embed(ids)) for ids in self.job.sequences[:2]]
-            harm = measure_harm(self.decoder, self.forward, states, blocks, self.workers)
-            files.write_json(path, {"harm": harm})
-        return allocate(files.read_json(path)["harm"], self.decoder, blocks, self.job.bits)
+            sensitivity = measure_sensitivity(
+                self.decoder, self._load_layer, states, blocks, self.workers
+            )
+            files.write_json(path, {"sensitivity": sensitivity})
+        return allocate_bits(
+            files.read_json(path)["sensitivity"], self.decoder, blocks, self.job.bits
+        )
 
-    def _calibration(self, index: int, bits: dict[str, Width] | None) -> LayerCalibration:
+    def _calibration(self, index: int, widths: dict[str, Width] | None) -> LayerCalibration:
         return LayerCalibration(
-            exact=self.forward(index),
-            before=self._spool(index, "entering"),
-            after=self._spool(index + 1, "entering"),
-            scratch=self._spool(index, "within"),
+            blocks=make_blocks(self.decoder, index),
+            exact=self._load_layer(index),
+            before=self._open_store(index, "entering"),
+            after=self._open_store(index + 1, "entering"),
+            between=self._open_store(index, "within"),
             sequences=self.count,
-            followed=self.followed,
-            bits=bits,
+            noisy_sequences=self.noisy_count,
+            widths=widths,
             workers=self.workers,
         )
 
-    def layers(
+    def observe_layers(
         self, first: int, widths: list[dict[str, Width]] | None
     ) -> Iterator[LayerCalibration]:
-        """Each is ready to quantise, and the next one has started. Two are in memory at once."""
+        """Yield each layer ready to quantise, with the next one started. Two are in memory."""
         ahead = (
             self._calibration(index, widths[index] if widths else None)
             for index in range(first, self.decoder.layers)
@@ -137,40 +148,49 @@ class _Run:
             yield current
             current = following
 
-    def layer(self, index: int, calibration: LayerCalibration, folder: Path) -> None:
-        piece, sqnr = calibration.quantize()
-        if not np.isfinite([sqnr, *piece.limits.values()]).all():
+    def quantize_layer(self, index: int, calibration: LayerCalibration, folder: Path) -> None:
+        quantized, sqnr = calibration.quantize()
+        if not np.isfinite([sqnr, *quantized.activation_ranges.values()]).all():
             raise BuildError(f"Layer {index} overflows in float32. Check the checkpoint's weights.")
-        piece.save(folder / f"layer_{index}.safetensors")
-        files.write_json(folder / "summary.json", _summary(index, piece, sqnr, self.decoder))
+        quantized.save(folder / f"layer_{index}.safetensors")
+        files.write_json(
+            folder / "summary.json", _summarize_layer(index, quantized, sqnr, self.decoder)
+        )
 
-    def head(self, folder: Path) -> None:
-        before = self._spool(self.decoder.layers, "entering")
+    def quantize_head(self, folder: Path) -> None:
+        before = self._open_store(self.decoder.layers, "entering")
 
         def sample(i: int) -> list[Floats]:
             exact = rms_norm(before.read("exact", i), self.decoder.epsilon)
-            if self.followed < self.count:
+            if self.noisy_count < self.count:
                 return [exact]
             noisy = rms_norm(before.read("noisy", i), self.decoder.epsilon)
             return [noisy, exact - noisy]
 
-        def part(rows: slice) -> Matrix:
-            floats = rotate(self.weights.read(HEAD, rows) * gain)
-            return gptq.round(gptq.adjusted(floats), self.job.head_bits, self.job.block_scales)
+        def part(rows: slice) -> QuantizedMatrix:
+            floats = rotate(self.weights.read(HEAD, rows) * norm_weight)
+            return gptq.round(
+                gptq.correct_for_inputs(floats), self.job.head_bits, self.job.block_scales
+            )
 
-        gain = self.weights.gain(FINAL_NORM) * self.decoder.logit_scale
-        gptq = fit(sample, self.count, self.workers)
+        norm_weight = self.weights.read_norm_weight(FINAL_NORM) * self.decoder.logit_scale
+        gptq = fit_gptq(sample, self.count, self.workers)
         head = self._vocabulary_matrix(part)
+        logit_range = add_headroom(self._measure_largest_logit(head, before), _LOGIT_HEADROOM)
+        ranges = {"norm": self.decoder.hidden_size**0.5, "head": logit_range}
+        QuantizedLayer({"head": head}, activation_ranges=ranges).save(folder / "head.safetensors")
+
+    def _measure_largest_logit(self, head: QuantizedMatrix, streams: ActivationStore) -> float:
+        """Take a sample of positions, spread evenly over every sequence."""
         each = -(-_LOGIT_ROWS // self.count)
-        states = (before.read("exact", i) for i in range(self.count))
+        states = (streams.read("exact", i) for i in range(self.count))
         rows = np.concatenate([x[:: -(-len(x) // each)].copy() for x in states])
-        x = rms_norm(rows, self.decoder.epsilon)
-        peaks = self.workers.map(
-            lambda chunk: float(np.abs(x @ head.rows(chunk).values().T).max()),
-            self.weights.vocabulary_chunks(),
-        )
-        limits = {"norm": self.decoder.hidden_size**0.5, "head": limit(max(peaks), 3)}
-        Piece({"head": head}, limits=limits).save(folder / "head.safetensors")
+        normed = rms_norm(rows, self.decoder.epsilon)
+
+        def measure(chunk: slice) -> float:
+            return float(np.abs(normed @ head.rows(chunk).dequantize().T).max())
+
+        return max(self.workers.map(measure, self.weights.vocabulary_chunks()))
 
 
 def _stages(folder: Path, layers: int) -> list[Path]:
@@ -183,17 +203,17 @@ def _calibrate(job: _Job) -> None:
     left = [number for number, stage in enumerate(stages) if not stage.exists()]
     if 1 < len(stages) - len(left) <= run.decoder.layers:
         say(f"  Quantising: resuming at layer {left[0] - 1}")
-    layers = run.layers(max(len(stages) - len(left) - 1, 0), run.widths())
+    layers = run.observe_layers(max(len(stages) - len(left) - 1, 0), run.choose_widths())
     for number in track(left, "Quantising"):
         index = number - 1
         with files.staged(stages[number]) as draft:
             draft.mkdir()
             if number == 0:
-                run.embedding(draft)
+                run.quantize_embedding(draft)
             elif index < run.decoder.layers:
-                run.layer(index, next(layers), draft)
+                run.quantize_layer(index, next(layers), draft)
             else:
-                run.head(draft)
+                run.quantize_head(draft)
         run.forget(index)
 
 

@@ -26,8 +26,8 @@ def _flat_matrix(size: int) -> Floats:
 
 
 @cache
-def factors(size: int) -> tuple[Floats, Floats, Floats]:
-    """The signs; then the symmetric matrices that mix across runs of channels, and within each."""
+def rotation_factors(size: int) -> tuple[Floats, Floats, Floats]:
+    """Return the signs, and the symmetric matrices that mix across and within runs of channels."""
     inner = min(size & -size, _LARGEST_FACTOR)
     coins = np.frombuffer(hashlib.shake_128(b"signs").digest(size), np.uint8) & 1
     return 1 - 2 * coins.astype(np.float32), _flat_matrix(size // inner), _flat_matrix(inner)
@@ -38,7 +38,7 @@ def rotate(x: Floats, size: int | None = None) -> Floats:
 
     The matrix is random signs and a Kronecker product, so it is never written out.
     """
-    signs, outer, inner = factors(size or x.shape[-1])
+    signs, outer, inner = rotation_factors(size or x.shape[-1])
     mixed = (x.reshape(-1, len(signs)) * signs).reshape(-1, len(inner)) @ inner
     if len(outer) > 1:
         mixed = outer @ mixed.reshape(-1, len(outer), len(inner))
@@ -53,8 +53,8 @@ def _rotate_outputs(layer: Layer, name: str, size: int | None = None) -> None:
 
 def scale_outputs(layer: Layer, name: str, by: Floats) -> None:
     """Multiply each output channel of a projection, after its norm if it has one."""
-    if name in layer.gains:
-        layer.gains[name] = layer.gains[name] * by
+    if name in layer.norm_weights:
+        layer.norm_weights[name] = layer.norm_weights[name] * by
         return
     layer.matrices[name] *= by[:, None]
     if name in layer.biases:
@@ -64,21 +64,23 @@ def scale_outputs(layer: Layer, name: str, by: Floats) -> None:
 def rotate_layer(layer: Layer, decoder: Decoder, spec: LayerSpec) -> Layer:
     """Rotate the residual stream and each value head, in place.
 
-    Norm gains and multipliers move into the matrices. Head norms keep a gain, which now has a value
-    for every channel of every head. A norm that ends a branch keeps its gain too, and the branch is
-    rotated after it, as it runs.
+    Norm weights and multipliers are folded into the matrices. A QK norm keeps its weight, with a
+    value for every channel of every head. A norm that ends a block keeps its weight too, and the
+    block's output is rotated after it, as it runs.
     """
     for norm, names in _READERS.items():
-        gain = layer.gains.pop(norm)
+        norm_weight = layer.norm_weights.pop(norm)
         for name in names:
-            layer.matrices[name] = rotate(layer.matrices[name] * gain)
+            layer.matrices[name] = rotate(layer.matrices[name] * norm_weight)
     _rotate_outputs(layer, "v", decoder.head_size)
     layer.matrices["o"] = rotate(layer.matrices["o"], decoder.head_size)
     for name in ("o", "down"):
         scale_outputs(layer, name, np.full(decoder.hidden_size, spec.branch_scale, np.float32))
-        if name not in layer.gains:
+        if name not in layer.norm_weights:
             _rotate_outputs(layer, name)
-    for name in {"q", "k"} & layer.gains.keys():
-        layer.gains[name] = np.tile(layer.gains[name], decoder.shapes[name][0] // decoder.head_size)
+    for name in {"q", "k"} & layer.norm_weights.keys():
+        layer.norm_weights[name] = np.tile(
+            layer.norm_weights[name], decoder.shapes[name][0] // decoder.head_size
+        )
     scale_outputs(layer, "q", np.full(decoder.shapes["q"][0], spec.score_scale, np.float32))
     return layer

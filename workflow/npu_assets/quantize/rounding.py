@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.arithmetic import Workers, peaks, tiles, transposed
+from npu_assets.quantize.arithmetic import Workers, max_of_last_axis, tiles, transposed
 from npu_assets.quantize.bit_allocation import BLOCK, has_blocks
-from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, Matrix
+from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, QuantizedMatrix
 
 _TINY = 1e-12
 _ROW_CLIPS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48)
@@ -41,10 +41,12 @@ def _best_scales(blocks: Floats, importance: Floats, candidates: Sequence[Floats
     return best
 
 
-def _search(weights: Floats, importance: Floats, blocks: bool) -> tuple[Floats, NDArray[np.uint8]]:
+def _search_scales(
+    weights: Floats, importance: Floats, blocks: bool
+) -> tuple[Floats, NDArray[np.uint8]]:
     size = BLOCK if blocks else weights.shape[1]
     grouped, importance = weights.reshape(len(weights), -1, size), importance.reshape(-1, size)
-    full: Floats = np.maximum(peaks(np.maximum(grouped / 7, grouped / -8)), _TINY)
+    full: Floats = np.maximum(max_of_last_axis(np.maximum(grouped / 7, grouped / -8)), _TINY)
     clips = _BLOCK_CLIPS if blocks else _ROW_CLIPS
     free = _best_scales(grouped, importance, [full * clip for clip in clips])
     if not blocks:
@@ -57,34 +59,36 @@ def _search(weights: Floats, importance: Floats, blocks: bool) -> tuple[Floats, 
     return unit[:, 0], steps
 
 
-def round_to_bytes(weights: Floats) -> Matrix:
-    """The nearest 8-bit weights."""
+def round_to_int8(weights: Floats) -> QuantizedMatrix:
+    """Round to the nearest 8-bit weights, with a scale for each output."""
     scales = np.maximum(np.abs(weights).max(axis=1), _TINY) / 127
-    return Matrix(np.rint(weights / scales[:, None]).astype(np.int8), scales, 8)
+    return QuantizedMatrix(np.rint(weights / scales[:, None]).astype(np.int8), scales, 8)
 
 
-def _grid(
+def _choose_scales(
     weights: Floats, importance: Floats, bits: int, block_scales: bool, workers: Workers
-) -> Matrix:
+) -> QuantizedMatrix:
     """A matrix whose scales are final and whose codes are yet to be chosen."""
     if bits == 8:
-        return round_to_bytes(weights)
+        return round_to_int8(weights)
     blocks = has_blocks(weights.shape, bits, block_scales)
     chunks = tiles(len(weights), max(1, _SEARCH_VALUES // weights.shape[1]))
-    found = workers.map(lambda rows: _search(weights[rows], importance, blocks), chunks)
+    found = workers.map(lambda rows: _search_scales(weights[rows], importance, blocks), chunks)
     scales, steps = (np.concatenate(parts) for parts in zip(*found, strict=True))
-    return Matrix(np.empty(weights.shape, np.int8), scales, bits, steps if blocks else None)
+    return QuantizedMatrix(
+        np.empty(weights.shape, np.int8), scales, bits, steps if blocks else None
+    )
 
 
-def _cholesky(gram: Floats, order: NDArray[np.intp], damping: float) -> Floats:
+def _cholesky(hessian: Floats, order: NDArray[np.intp], damping: float) -> Floats:
     """The lower factor of the reordered, damped matrix."""
     from scipy import linalg  # slow to load, and most who import this module round to nearest
 
     while True:
-        damped = np.empty_like(gram)
-        for rows in tiles(len(gram), _GATHERED_ROWS):
-            gram[order[rows]].take(order, axis=1, out=damped[rows], mode="clip")
-        damped[np.diag_indices(len(gram))] += damping * gram.diagonal().mean() + _TINY
+        damped = np.empty_like(hessian)
+        for rows in tiles(len(hessian), _GATHERED_ROWS):
+            hessian[order[rows]].take(order, axis=1, out=damped[rows], mode="clip")
+        damped[np.diag_indices(len(hessian))] += damping * hessian.diagonal().mean() + _TINY
         try:
             upper: Floats = linalg.cholesky(damped.T, overwrite_a=True, check_finite=False)
         except linalg.LinAlgError:
@@ -94,7 +98,7 @@ def _cholesky(gram: Floats, order: NDArray[np.intp], damping: float) -> Floats:
 
 
 class Gptq:
-    """Rounds inputs one at a time, busiest first, letting the rest make up for each error.
+    """It rounds input channels one at a time, largest first, and the rest make up for each error.
 
     This is GPTQ in its LDL form, which needs one Cholesky factor and no inverse. A batch holds
     inputs [tokens, channels] and may hold a shortfall: what the outputs lack against the float
@@ -116,14 +120,18 @@ class Gptq:
             while held and tokens > _FEW_TOKENS * x.shape[1]:
                 inputs, shortfall = held.pop(0)
                 workers.add_product(sums[1], shortfall.T, inputs)
-        workers.mirror(gram := sums.pop(0))
-        self._order, doubt = np.argsort(gram.diagonal(), kind="stable"), len(gram) / tokens
-        dampings = [doubt * _ROUNDING_DAMPING, doubt * _PREDICTION_DAMPING][: 1 + len(sums)]
+        hessian = sums.pop(0)
+        workers.mirror(hessian)
+        self._order = np.argsort(hessian.diagonal(), kind="stable")
+        channels_per_token = len(hessian) / tokens
+        dampings = [channels_per_token * _ROUNDING_DAMPING]
+        if sums:
+            dampings.append(channels_per_token * _PREDICTION_DAMPING)
         self._prediction = sums[0] if sums else None
         if held:
             self._regress_among_tokens(held, dampings.pop(), sums[0])
-        lower, *ridge = workers.map(partial(_cholesky, gram, self._order), dampings)
-        del gram
+        lower, *ridge = workers.map(partial(_cholesky, hessian, self._order), dampings)
+        del hessian
         if ridge:
             self._solve(ridge.pop(), self._order, sums[0])
         pivots = lower.diagonal().copy()
@@ -146,7 +154,7 @@ class Gptq:
         self._workers.add_product(prediction, shortfall.T, x)
 
     def _solve(self, lower: Floats, order: NDArray[np.intp], moments: Floats) -> None:
-        """In place."""
+        """Solve the ridge regression, in place."""
         from scipy import linalg
 
         def solve(rows: slice) -> None:
@@ -156,19 +164,21 @@ class Gptq:
 
         self._workers.map(solve, tiles(len(moments)))
 
-    def corrected(self, weights: Floats) -> Floats:
-        """Weights that make up for the predictable part of a shortfall in their outputs."""
+    def correct_for_outputs(self, weights: Floats) -> Floats:
+        """Return weights that make up for the predictable part of a shortfall in their outputs."""
         return weights if self._prediction is None else weights + self._prediction
 
-    def adjusted(self, weights: Floats) -> Floats:
-        """The same for a shortfall in their inputs."""
+    def correct_for_inputs(self, weights: Floats) -> Floats:
+        """Return weights that make up for the predictable part of a shortfall in their inputs."""
         if self._prediction is None:
             return weights
-        self._workers.add_product(result := weights.copy(), weights, self._prediction)
+        result = weights.copy()
+        self._workers.add_product(result, weights, self._prediction)
         return result
 
-    def round(self, weights: Floats, bits: int, block_scales: bool) -> Matrix:
-        matrix = _grid(weights, self._importance, bits, block_scales, self._workers)
+    def round(self, weights: Floats, bits: int, block_scales: bool) -> QuantizedMatrix:
+        """Choose the scales, and then the codes."""
+        matrix = _choose_scales(weights, self._importance, bits, block_scales, self._workers)
         scales = np.ascontiguousarray(matrix.block_scales.T)
         block = weights.shape[1] // len(scales)
         # A row of `errors` holds an input's weights until it is rounded, and its error after.

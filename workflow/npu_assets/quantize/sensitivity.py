@@ -1,4 +1,4 @@
-"""Measuring which matrices of a 4-bit model need 8 bits."""
+"""Measuring how much each matrix of a model loses at 4 bits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,76 +7,75 @@ import numpy as np
 
 from npu_assets.base.progress import track
 from npu_assets.models.architecture import Decoder
-from npu_assets.models.families import PROJECTIONS
+from npu_assets.models.blocks.layer import Block, make_blocks, run_block
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.arithmetic import Workers, peaks, tiles
+from npu_assets.quantize.arithmetic import Workers, max_of_last_axis, tiles
 from npu_assets.quantize.bit_allocation import BLOCK, has_blocks
-from npu_assets.quantize.forward import Forward, relative_error
+from npu_assets.quantize.numpy_ops import NumpyOps, relative_error
 
 _CACHED_ROWS = 16
 
 
-def _coarse(weights: Floats, block_scales: bool) -> Floats:
-    """A quick likeness of the 4-bit matrix."""
+def _round_quickly(weights: Floats, block_scales: bool) -> Floats:
+    """Return a likeness of the 4-bit matrix, by nearest rounding."""
     size = BLOCK if has_blocks(weights.shape, 4, block_scales) else weights.shape[1]
     rounded = np.empty(weights.shape, np.float32)
     for rows in tiles(len(weights), _CACHED_ROWS):
         blocks = weights[rows].reshape(-1, size)
-        scales = peaks(np.abs(blocks))[:, None] / 7.5 + 1e-12
+        scales = max_of_last_axis(np.abs(blocks))[:, None] / 7.5 + 1e-12
         rounded[rows] = (np.rint(blocks / scales) * scales).reshape(-1, weights.shape[1])
     return rounded
 
 
 @dataclass
-class _Remembering(Forward):
-    """For one sequence. What reads the stream is computed once, unless it is the `changed` one."""
+class _CachingOps(NumpyOps):
+    """Ops for one sequence, which multiply by each of the `unchanged` matrices only once."""
 
-    known: dict[str, Floats] = field(default_factory=dict)
-    changed: str = ""
+    unchanged: frozenset[str] = frozenset()
+    products: dict[str, Floats] = field(default_factory=dict)
 
-    def project(self, name: str, x: Floats) -> Floats:
-        if name in ("o", "down", self.changed):
-            return super().project(name, x)
-        if name not in self.known:
-            self.known[name] = super().project(name, x)
-        return self.known[name]
+    def linear(self, name: str, x: Floats) -> Floats:
+        if name not in self.unchanged:
+            return super().linear(name, x)
+        if name not in self.products:
+            self.products[name] = super().linear(name, x)
+        return self.products[name]
 
 
-def _harm(
-    forward: Forward, states: Sequence[Floats], block_scales: bool, workers: Workers
+def _measure_block(
+    block: Block, ops: NumpyOps, inputs: Sequence[Floats], block_scales: bool, workers: Workers
 ) -> tuple[dict[str, float], list[Floats]]:
-    """The error in the residual stream when each matrix alone has 4 bits; and the exact output."""
-
-    def block(model: Forward, name: str, hidden: Floats) -> Floats:
-        if name in ("q", "k", "v", "o"):
-            return model.add("o", hidden, model.attend(hidden))
-        return model.add("down", hidden, model.expand(hidden))
-
-    models, each = [_Remembering(**vars(forward)) for _ in states], range(len(states))
-    middles = workers.map(lambda i: block(models[i], "o", states[i]), each)
-    outputs = workers.map(lambda i: block(models[i], "down", middles[i]), each)
+    """Return the stream's error when each matrix alone has 4 bits, and the exact outputs."""
+    readers = frozenset(block.readers)
+    cached = [_CachingOps(**vars(ops), unchanged=readers) for _ in inputs]
+    outputs = workers.map(lambda i: run_block(block, cached[i], inputs[i]), range(len(inputs)))
 
     def measure(name: str) -> float:
-        layer = forward.layer
-        matrices = layer.matrices | {name: _coarse(layer.matrices[name], block_scales)}
-        coarse = [replace(m, layer=replace(layer, matrices=matrices), changed=name) for m in models]
-        ends = (states, middles) if name in ("q", "k", "v", "o") else (middles, outputs)
-        runs = zip(coarse, *ends, strict=True)
-        return sum(relative_error(y, block(model, name, x)) for model, x, y in runs)
+        rounded = {name: _round_quickly(ops.layer.matrices[name], block_scales)}
+        layer = replace(ops.layer, matrices=ops.layer.matrices | rounded)
+        errors = []
+        for exact_ops, hidden, wanted in zip(cached, inputs, outputs, strict=True):
+            noisy_ops = replace(exact_ops, layer=layer, unchanged=readers - {name})
+            errors.append(relative_error(wanted, run_block(block, noisy_ops, hidden)))
+        return sum(errors)
 
-    return dict(zip(PROJECTIONS, workers.map(measure, PROJECTIONS), strict=True)), outputs
+    names = (*block.readers, block.writer)
+    return dict(zip(names, workers.map(measure, names), strict=True)), outputs
 
 
-def measure_harm(
+def measure_sensitivity(
     decoder: Decoder,
-    forward: Callable[[int], Forward],
+    load_layer: Callable[[int], NumpyOps],
     states: Sequence[Floats],
     block_scales: bool,
     workers: Workers,
 ) -> list[dict[str, float]]:
-    """For each matrix of each layer. `states` are a few embedded sequences."""
-    harm = []
+    """Return the error of each matrix of each layer, on the embedded sequences `states`."""
+    by_layer = []
     for index in track(range(decoder.layers), "Measuring sensitivity"):
-        errors, states = _harm(forward(index), states, block_scales, workers)
-        harm.append(errors)
-    return harm
+        ops, by_matrix = load_layer(index), dict[str, float]()
+        for block in make_blocks(decoder, index):
+            errors, states = _measure_block(block, ops, states, block_scales, workers)
+            by_matrix |= errors
+        by_layer.append(by_matrix)
+    return by_layer

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from npu_assets.models.architecture import Decoder
-from npu_assets.models.families import PROJECTIONS
-from npu_assets.quantize.bit_allocation import Width, allocate, stored_bits
+from npu_assets.models.families.family import PROJECTIONS
+from npu_assets.quantize.bit_allocation import Width, allocate_bits, stored_bits
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Shape:
         widths = [dict.fromkeys(PROJECTIONS, Width(8 if is_wide else 4, False))] * decoder.layers
         if "block_scales" in settings and not is_wide:
             even = [dict.fromkeys(PROJECTIONS, 1.0)] * decoder.layers
-            widths = allocate(even, decoder, blocks, settings.get("bits"))
+            widths = allocate_bits(even, decoder, blocks, settings.get("bits"))
         layers = sum(stored_bits(decoder.shapes[n], *w) for each in widths for n, w in each.items())
         head = (decoder.vocab_size, decoder.hidden_size), settings.get("head_bits", 8), blocks
         return cls(decoder, layers / 8, stored_bits(*head) / 8)

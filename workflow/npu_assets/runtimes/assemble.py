@@ -17,7 +17,7 @@ from npu_assets.genie.genie_config import OBSTACLE
 from npu_assets.llm.generation_defaults import choose_sampling
 from npu_assets.llm.layout import contexts_of, read_layout
 from npu_assets.models.checkpoint_config import read_config
-from npu_assets.models.rope import ropes_of
+from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.readback import chip_faults, runtime_needs
 from npu_assets.runtimes.card import write_card
@@ -95,7 +95,7 @@ def assemble(
             "vocab_size": plan.vocab_size,
             "eos_token_ids": token_ids.read_token_ids(tokenizer).eos,
             "sampling": sampling.model_dump(exclude_none=True) | {"do_sample": sampling.is_random},
-            "ropes": list(map(asdict, ropes_of(config, plan.head_size).values())),
+            "ropes": list(map(asdict, read_ropes(config, plan.head_size).values())),
             "weight_sharing": any(binary.shares_weights for binary in described.values()),
         },
     )

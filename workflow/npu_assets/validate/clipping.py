@@ -1,12 +1,12 @@
 """Counting the activations that pass their static 16-bit range, on text that was not calibrated on.
 
-At 4 bits the weights' own error can hide clipping from a limit on the KL divergence. The 8-bit KV
+At 4 bits the weights' own error can hide clipping from a max_abs on the KL divergence. The 8-bit KV
 cache is not counted: it is meant to clip its rarest values, which buys precision for all others.
 """
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,12 +16,13 @@ from threadpoolctl import threadpool_limits
 from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judged
 from npu_assets.models.architecture import read_decoder
-from npu_assets.models.reference import rms_norm, tables_of
+from npu_assets.models.blocks.layer import make_blocks, run_layer
+from npu_assets.models.reference import make_rope_tables, rms_norm
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
 from npu_assets.quantize.arithmetic import tiles
-from npu_assets.quantize.forward import Forward
-from npu_assets.quantize.quantized import Piece
+from npu_assets.quantize.numpy_ops import NumpyOps
+from npu_assets.quantize.quantized import QuantizedLayer
 
 # A weighted mean of the cache's values has their range, and so passes it only where they do.
 _CACHE_RANGED = "attended"
@@ -39,11 +40,11 @@ class Clipping:
     activation: str = ""
     """The activation that has that ratio."""
 
-    def observe(self, activation: str, values: Floats, limit: float) -> None:
-        """Take in some values of an activation whose range is [-limit, limit]."""
-        overshoot = max(float(values.max()), -float(values.min())) / limit
+    def observe(self, activation: str, values: Floats, max_abs: float) -> None:
+        """Take in some values of an activation whose range is [-max_abs, max_abs]."""
+        overshoot = max(float(values.max()), -float(values.min())) / max_abs
         if overshoot > 1:
-            self.count += int(np.count_nonzero(np.abs(values) > limit))
+            self.count += int(np.count_nonzero(np.abs(values) > max_abs))
         if overshoot > self.overshoot:
             self.overshoot, self.activation = overshoot, activation
 
@@ -54,16 +55,12 @@ class _LayerProbe:
 
     clipping: Clipping
     layer: int
-    limits: Mapping[str, float]
-    _queries: Floats = field(init=False)
+    ranges: Mapping[str, float]
 
     def __call__(self, name: str, values: Floats) -> Floats:
-        if name in self.limits and name != _CACHE_RANGED:
-            self.clipping.observe(f"`{name}` in layer {self.layer}", values, self.limits[name])
-        if name == "q_turned":
-            self._queries = values
-        elif name == "k_turned":
-            self("scores", np.tril(self._queries @ values.swapaxes(2, 3)))
+        if name in self.ranges and name != _CACHE_RANGED:
+            unmasked = np.tril(values) if name == "scores" else values
+            self.clipping.observe(f"`{name}` in layer {self.layer}", unmasked, self.ranges[name])
         return values
 
 
@@ -73,32 +70,36 @@ def measure_clipping(
     """Run the quantised weights with float activations over each text's sequences."""
     decoder = read_decoder(quantized)
     found = {name: Clipping() for name in texts}
-    table = Piece.load(quantized / "embedding.safetensors").matrices["embedding"]
+    table = QuantizedLayer.load(quantized / "embedding.safetensors").matrices["embedding"]
     states = {
         name: [table.codes[ids] * table.scales[ids, None] for ids in sequences]
         for name, sequences in texts.items()
     }
     del table
 
-    def run_layer(index: int, layer: Layer, limits: Mapping[str, float], name: str) -> None:
-        spec, probe = decoder.specs[index], _LayerProbe(found[name], index, limits)
-        forward = Forward(decoder, spec, layer, *tables_of(spec, context_length), probe)
-        states[name] = [forward.run(hidden) for hidden in states[name]]
+    def measure_layer(index: int, layer: Layer, ranges: Mapping[str, float], name: str) -> None:
+        spec, probe = decoder.specs[index], _LayerProbe(found[name], index, ranges)
+        ops = NumpyOps(decoder, spec, layer, *make_rope_tables(spec, context_length), probe)
+        states[name] = [
+            run_layer(make_blocks(decoder, index), ops, hidden) for hidden in states[name]
+        ]
 
-    def run_head(weights: Floats, limit: float, name: str) -> None:
+    def measure_head(weights: Floats, max_abs: float, name: str) -> None:
         for hidden in states[name]:
-            found[name].observe("the logits", rms_norm(hidden, decoder.epsilon) @ weights.T, limit)
+            found[name].observe(
+                "the logits", rms_norm(hidden, decoder.epsilon) @ weights.T, max_abs
+            )
 
     with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
         for index in track(range(decoder.layers), "Counting clipped activations"):
-            piece = Piece.load(quantized / f"layer_{index}.safetensors")
-            matrices = {name: matrix.values() for name, matrix in piece.matrices.items()}
-            layer = Layer(matrices, piece.biases, piece.gains)
-            list(pool.map(partial(run_layer, index, layer, piece.limits), texts))
-        head = Piece.load(quantized / "head.safetensors")
+            saved = QuantizedLayer.load(quantized / f"layer_{index}.safetensors")
+            matrices = {name: matrix.dequantize() for name, matrix in saved.matrices.items()}
+            layer = Layer(matrices, saved.biases, saved.norm_weights)
+            list(pool.map(partial(measure_layer, index, layer, saved.activation_ranges), texts))
+        head = QuantizedLayer.load(quantized / "head.safetensors")
         for rows in tiles(decoder.vocab_size, _HEAD_ROWS):
-            weights = head.matrices["head"].rows(rows).values()
-            list(pool.map(partial(run_head, weights, head.limits["head"]), texts))
+            weights = head.matrices["head"].rows(rows).dequantize()
+            list(pool.map(partial(measure_head, weights, head.activation_ranges["head"]), texts))
     return found
 
 

@@ -28,14 +28,14 @@ from npu_assets.graphs.compile import PROVIDER_OPTIONS
 from npu_assets.llm.layout import CACHE, COS, MASK, MASKS, POSITIONAL, SIN
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.reference import float_trace
-from npu_assets.models.rope import ropes_of
+from npu_assets.models.rope import read_ropes
 from npu_assets.models.tensors import Floats
 from npu_assets.qnn.compiler import compile_options
 from npu_assets.qnn.emulator import one_cpu
 from npu_assets.qnn.graph_names import PHASES, Phase, Place
 from npu_assets.qnn.metadata import Tensor
 from npu_assets.qnn.provider import session_options
-from npu_assets.quantize.forward import relative_error
+from npu_assets.quantize.numpy_ops import relative_error
 from npu_assets.quantize.rotation import rotate
 
 _SAMPLE_PROMPT = "What is the capital of France, and which river runs through it?"
@@ -94,7 +94,7 @@ class Part:
             age = start + np.arange(count)[:, None] - places
             reach = context if name == MASK else self._decoder.config["sliding_window"]
             return np.where(is_filled & (age >= 0) & (age < reach), 0, -np.inf)
-        rope = ropes_of(self._decoder.config, self._decoder.head_size)[name[: -len(COS)]]
+        rope = read_ropes(self._decoder.config, self._decoder.head_size)[name[: -len(COS)]]
         return rope.tables(context)[name.endswith(SIN)][start : start + count]
 
     def run(self, given: NDArray[Any], options: Callable[[], Any] = _on_cpu) -> Floats:

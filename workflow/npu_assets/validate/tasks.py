@@ -18,7 +18,7 @@ from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.chat_template import Conversation
 from npu_assets.llm.examples import Example
 from npu_assets.llm.tasks import Task, read_tasks
-from npu_assets.models.reference import float_logits, greedy
+from npu_assets.models.reference import float_logits, generate_greedily
 
 Case = dict[str, Any]
 """scripts/task_scoring.py describes it."""
@@ -101,7 +101,7 @@ def answer_in_float(
     written.sort(key=lambda case: case["max_tokens"])
     for batch in track(list(_batches(written)), "Answering in float"):
         prompts, longest = [case["tokens"] for case in batch], batch[-1]["max_tokens"]
-        replies = greedy(
+        replies = generate_greedily(
             checkpoint, prompts, longest, read_token_ids(tokenizer).eos, context_length
         )
         for case, reply in zip(batch, replies, strict=True):

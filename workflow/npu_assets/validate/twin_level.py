@@ -16,7 +16,7 @@ from npu_assets.genai.generation import Logits, Model
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.divergence import kl_divergence, surprise
 from npu_assets.llm.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
-from npu_assets.models.reference import float_logits, greedy
+from npu_assets.models.reference import float_logits, generate_greedily
 from npu_assets.validate import parts
 from npu_assets.validate.clipping import check_clipping, measure_clipping
 from npu_assets.validate.scenarios import SECOND_TURN, Scenario, overflow_faults, play, scenarios
@@ -131,7 +131,7 @@ def _answers(model: Model, tokenizer: Tokenizer, checkpoint: Path, asked: list[A
     prompts = [answer.prompt for answer in asked] or [_SAMPLE_PROMPT]
     longest = max((answer.max_tokens for answer in asked), default=_SAMPLE_TOKENS)
     inputs = [tokenizer.ask(prompt)[-(model.capacity - 1) :] for prompt in prompts]
-    ideals = greedy(checkpoint, inputs, longest, model.eos, model.capacity)
+    ideals = generate_greedily(checkpoint, inputs, longest, model.eos, model.capacity)
     samples = []
     for prompt, tokens, ideal in zip(prompts, inputs, ideals, strict=True):
         session = model.start()

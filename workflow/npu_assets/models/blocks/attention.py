@@ -1,0 +1,35 @@
+"""Grouped-query attention with RoPE, and optionally a norm on each head's queries and keys."""
+
+from dataclasses import dataclass
+
+from npu_assets.models.blocks.ops import Ops, Value
+from npu_assets.models.blocks.residual import add_to_stream
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The `Block` that mixes tokens. The scale of its scores is folded into the queries."""
+
+    heads_per_kv_head: int
+    rotary_size: int
+
+    norm = "attention_norm"
+    readers = ("q", "k", "v")
+    writer = "o"
+
+    def compute_inner(self, ops: Ops[Value], normed: Value) -> Value:
+        """Return the heads' outputs, joined."""
+        keys = ops.store("key", self._project_with_rope(ops, "k", normed, 1))
+        values = ops.store("value", ops.split_heads(ops.linear("v", normed), 1))
+        queries = self._project_with_rope(ops, "q", normed, self.heads_per_kv_head)
+        return ops.attend(queries, keys, values)
+
+    def write_output(self, ops: Ops[Value], hidden: Value, normed: Value, inner: Value) -> Value:
+        """Project the heads' outputs, and add them to the residual stream."""
+        return add_to_stream(ops, self.writer, hidden, [ops.linear(self.writer, inner)])
+
+    def _project_with_rope(self, ops: Ops[Value], name: str, normed: Value, group: int) -> Value:
+        heads = ops.split_heads(ops.linear(name, normed), group)
+        if ops.has_norm_weight(name):
+            heads = ops.normalize_heads(name, heads)
+        return ops.apply_rope(f"{name}_rope", heads, self.rotary_size)

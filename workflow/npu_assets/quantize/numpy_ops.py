@@ -1,0 +1,100 @@
+"""The back end that computes a layer's blocks in NumPy, and shows each activation to a probe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from npu_assets.models import reference
+from npu_assets.models.architecture import Activation, Decoder, LayerSpec
+from npu_assets.models.blocks.ops import StateKind
+from npu_assets.models.tensors import Floats
+from npu_assets.models.weights import Layer
+from npu_assets.quantize.rotation import rotate, rotation_factors
+
+Probe = Callable[[str, Floats], Floats]
+"""A probe takes an activation's name and values, and returns the values to go on with."""
+
+
+def _pass_through(name: str, values: Floats) -> Floats:
+    return values
+
+
+@dataclass
+class NumpyOps:
+    """`Ops` on one whole sequence, [tokens, channels], in float32."""
+
+    decoder: Decoder
+    spec: LayerSpec
+    layer: Layer
+    cos: Floats
+    sin: Floats
+    probe: Probe = field(default=_pass_through)
+
+    def has_matrix(self, name: str) -> bool:
+        """Tell whether the layer has a matrix of this name."""
+        return name in self.layer.matrices
+
+    def has_norm_weight(self, name: str) -> bool:
+        """Tell whether a norm follows the projection of this name."""
+        return name in self.layer.norm_weights
+
+    def linear(self, name: str, x: Floats) -> Floats:
+        """Multiply by a matrix. The product before any bias is an activation of its own."""
+        y = x @ self.layer.matrices[name].T
+        if name in self.layer.biases:
+            y = self.probe(f"{name}_unbiased", y) + self.layer.biases[name]
+        return self.probe(name, y)
+
+    def add(self, name: str, left: Floats, right: Floats) -> Floats:
+        """Add two activations."""
+        return self.probe(name, left + right)
+
+    def multiply(self, name: str, left: Floats, right: Floats) -> Floats:
+        """Multiply two activations, element by element."""
+        return self.probe(name, left * right)
+
+    def activate(self, x: Floats, activation: Activation) -> Floats:
+        """Apply an activation function."""
+        return reference.activate(x, activation)
+
+    def rms_norm(self, name: str, x: Floats) -> Floats:
+        """Divide each token by its RMS."""
+        return self.probe(name, reference.rms_norm(x, self.decoder.epsilon))
+
+    def scale_and_rotate(self, name: str, x: Floats) -> Floats:
+        """Scale and rotate. The probe also sees the graph's step between the rotation's factors."""
+        scaled = self.probe(f"{name}_scaled", x * self.layer.norm_weights[name])
+        signs, _, inner = rotation_factors(x.shape[1])
+        self.probe(f"{name}_half_rotated", (scaled * signs).reshape(-1, len(inner)) @ inner)
+        return self.probe(f"{name}_rotated", rotate(scaled))
+
+    def split_heads(self, x: Floats, heads_per_kv_head: int) -> Floats:
+        """Arrange channels as [KV heads, heads_per_kv_head, tokens, head size]."""
+        return reference.split_heads(x, self.decoder)
+
+    def normalize_heads(self, name: str, heads: Floats) -> Floats:
+        """Apply RMSNorm to each head."""
+        weights = self.layer.norm_weights[name].reshape(*heads.shape[:2], 1, -1)
+        return reference.rms_norm(heads, self.decoder.epsilon) * weights
+
+    def apply_rope(self, name: str, heads: Floats, rotary_size: int) -> Floats:
+        """Apply RoPE from position 0. The tables cover `rotary_size` channels."""
+        tokens = heads.shape[2]
+        return self.probe(name, reference.apply_rope(heads, self.cos[:tokens], self.sin[:tokens]))
+
+    def store(self, kind: StateKind, heads: Floats) -> Floats:
+        """Return the entries as they are, since a whole sequence needs no KV cache."""
+        return heads
+
+    def attend(self, queries: Floats, keys: Floats, values: Floats) -> Floats:
+        """Attend under the causal mask. The probe sees the scores before it is applied."""
+        scores = self.probe("scores", queries @ keys.swapaxes(2, 3))
+        weights = reference.softmax(reference.apply_causal_mask(scores, self.spec.sliding_window))
+        return self.probe("attended", reference.join_heads(weights @ values))
+
+
+def relative_error(exact: Floats, noisy: Floats) -> float:
+    """Return noise power over signal power, averaged by token so that no outlier decides it."""
+    power = np.square(exact).sum(axis=1) + 1e-20
+    return float(np.mean(np.square(noisy - exact).sum(axis=1) / power))
