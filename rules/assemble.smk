@@ -31,7 +31,7 @@ rule inspect:
     params:
         settings("utility"),
     shell:
-        STEP + "qnn.inspect:inspect_all {params:q} --binaries {input.binaries:q}"
+        step("qnn.inspect:inspect_all")
 
 
 rule layout:
@@ -39,7 +39,7 @@ rule layout:
     input:
         metadata=need(rules.inspect),
         checkpoint=need(checkpoint_of),
-        matched=need(matched),
+        after=need(matched),
     output:
         f"build/layout/{FOR_CHIP}.json",
     log:
@@ -47,8 +47,7 @@ rule layout:
     params:
         settings("checkpoint context_length=chosen_context"),
     shell:
-        STEP + "llm.fit:write_layout {params:q} --metadata {input.metadata:q} "
-        "--checkpoint {input.checkpoint:q}"
+        step("llm.fit:write_layout")
 
 
 rule wrap:
@@ -59,8 +58,10 @@ rule wrap:
         directory(f"build/wrap/{FOR_CHIP}"),
     log:
         f"logs/wrap/{FOR_CHIP}.log",
+    params:
+        settings(),
     shell:
-        STEP + "genai.wrappers:write_wrappers --layout {input.layout:q}"
+        step("genai.wrappers:write_wrappers")
 
 
 rule cpu_stages:
@@ -76,8 +77,7 @@ rule cpu_stages:
     params:
         settings("checkpoint"),
     shell:
-        STEP + "genai.stages:write_stages {params:q} --layout {input.layout:q} "
-        "--checkpoint {input.checkpoint:q}"
+        step("genai.stages:write_stages")
 
 
 rule genai_config:
@@ -93,8 +93,7 @@ rule genai_config:
     params:
         settings("runtime"),
     shell:
-        STEP + "genai.genai_config:write_config {params:q} --layout {input.layout:q} "
-        "--tokenizer {input.tokenizer:q} --stages {input.stages:q}"
+        step("genai.genai_config:write_config")
 
 
 rule twin_sampling:
@@ -109,8 +108,7 @@ rule twin_sampling:
     params:
         settings("runtime"),
     shell:
-        STEP + "genai.twin:write_sampling_twin {params:q} --twin {input.twin:q} "
-        "--tokenizer {input.tokenizer:q}"
+        step("genai.twin:write_sampling_twin")
 
 
 rule genie_config:
@@ -127,9 +125,7 @@ rule genie_config:
     params:
         settings("checkpoint chip runtime required=needs_genie"),
     shell:
-        STEP + "genie.genie_config:write_config {params:q} --metadata {input.metadata:q} "
-        "--layout {input.layout:q} --tokenizer {input.tokenizer:q} "
-        "--checkpoint {input.checkpoint:q}"
+        step("genie.genie_config:write_config")
 
 
 rule assemble:
@@ -151,7 +147,4 @@ rule assemble:
             "checkpoint=with_notices.checkpoint chip settings name=title source=provenance +tools"
         ),
     shell:
-        STEP + "runtimes.assemble:assemble {params:q} --binaries {input.binaries:q} "
-        "--metadata {input.metadata:q} --layout {input.layout:q} --genai {input.genai:q} "
-        "--genie {input.genie:q} "
-        "--tokenizer {input.tokenizer:q} --checkpoint {input.checkpoint:q}"
+        step("runtimes.assemble:assemble")

@@ -34,8 +34,7 @@ rule prepare_onnx:
             "allow_cpu_fallback"
         ),
     shell:
-        STEP + "boards.onnx.prepare:prepare {params:q} --folder {input.folder:q} "
-        "--masks-like {input.masks_like:q}"
+        step("boards.onnx.prepare:prepare")
 
 
 rule search_precision:
@@ -59,9 +58,7 @@ rule search_precision:
             "allow_cpu_fallback emulator +scripts"
         ),
     shell:
-        STEP + "boards.onnx.search:search {params:q} --folder {input.folder:q} "
-        "--prepared {input.prepared:q} --recorded {input.recorded:q} "
-        "--environment {input.environment:q}"
+        step("boards.onnx.search:search")
 
 
 rule compile_onnx:
@@ -80,8 +77,7 @@ rule compile_onnx:
     params:
         settings("chip allow_cpu_fallback"),
     shell:
-        STEP + "boards.onnx.compile:compile_model {params:q} --prepared {input.prepared:q} "
-        "--environment {input.environment:q}"
+        step("boards.onnx.compile:compile_model")
 
 
 rule compile_on_hub:
@@ -98,7 +94,7 @@ rule compile_on_hub:
     params:
         settings("chip options=hub_options", unkeyed="name earlier=earlier_compiles", code=False),
     shell:
-        STEP + "boards.onnx.hub_compile:compile_model {params:q} --prepared {input.prepared:q}"
+        step("boards.onnx.hub_compile:compile_model")
 
 
 rule assemble_onnx:
@@ -117,9 +113,7 @@ rule assemble_onnx:
     params:
         settings("label io embed provider_options +tools +readers", unkeyed="sdk"),
     shell:
-        STEP + "boards.onnx.assemble:assemble {params:q} --prepared {input.prepared:q} "
-        "--compiled {input.compiled:q} --checkpoint {input.checkpoint:q} "
-        "--environment {input.environment:q}"
+        step("boards.onnx.assemble:assemble")
 
 
 rule record_onnx:
@@ -135,7 +129,7 @@ rule record_onnx:
     params:
         settings("folder source=onnx_source precision evaluating gates"),
     shell:
-        STEP + "boards.onnx.record:record {params:q} --folder {input.folder:q}"
+        step("boards.onnx.record:record")
 
 
 rule prepare_litert:
@@ -154,8 +148,7 @@ rule prepare_litert:
     params:
         settings("folder file precision calibrating"),
     shell:
-        STEP + "boards.litert.prepare:prepare {params:q} --environment {input.environment:q} "
-        "--folder {input.folder:q}"
+        step("boards.litert.prepare:prepare")
 
 
 rule compile_litert:
@@ -174,9 +167,7 @@ rule compile_litert:
     params:
         settings("chip allow_cpu_fallback"),
     shell:
-        STEP
-        + "boards.litert.compile:compile_model {params:q} --environment {input.environment:q} "
-        "--prepared {input.prepared:q}"
+        step("boards.litert.compile:compile_model")
 
 
 rule assemble_litert:
@@ -195,9 +186,7 @@ rule assemble_litert:
     params:
         settings("label +tools"),
     shell:
-        STEP + "boards.litert.assemble:assemble {params:q} --environment {input.environment:q} "
-        "--prepared {input.prepared:q} --compiled {input.compiled:q} "
-        "--checkpoint {input.checkpoint:q}"
+        step("boards.litert.assemble:assemble")
 
 
 rule record_litert:
@@ -215,5 +204,4 @@ rule record_litert:
     params:
         settings("folder file precision evaluating gates"),
     shell:
-        STEP + "boards.litert.record:record {params:q} --environment {input.environment:q} "
-        "--folder {input.folder:q} --bundle {input.bundle:q}"
+        step("boards.litert.record:record")

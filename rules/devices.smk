@@ -27,7 +27,7 @@ rule record_replay:
     params:
         settings("min_sqnr_db=min_replay_sqnr_db"),
     shell:
-        STEP + "devices.walk:record {params:q} --bundle {input.bundle:q} --twin {input.twin:q}"
+        step("devices.walk:record")
 
 
 rule board_replay:
@@ -39,8 +39,10 @@ rule board_replay:
         directory(f"build/board_replay/{NAMED}"),
     log:
         f"logs/board_replay/{NAMED}.log",
+    params:
+        settings(),
     shell:
-        STEP + "boards.replay_cases:write --bundle {input.bundle:q} --recorded {input.recorded:q}"
+        step("boards.replay_cases:write")
 
 
 rule check_device:
@@ -65,8 +67,7 @@ rule check_device:
             first=require_device,
         ),
     shell:
-        STEP + "devices.check:check {params:q} --bundle {input.bundle:q} "
-        "--recorded {input.recorded:q} --replay {input.replay:q} --tasks {input.tasks:q}"
+        step("devices.check:check")
 
 
 rule download_wheels:
@@ -79,7 +80,7 @@ rule download_wheels:
     params:
         settings("platform python lock=wheel_lock", code=False),
     shell:
-        STEP + "devices.kit:download_wheels {params:q}"
+        step("devices.kit:download_wheels")
 
 
 rule kit:
@@ -99,6 +100,4 @@ rule kit:
             "runner platform pythons packages performance_modes scripts=device_scripts settings=device_settings"
         ),
     shell:
-        STEP + "devices.kit:write_kit {params:q} --bundle {input.bundle:q} "
-        "--recorded {input.recorded:q} --replay {input.replay:q} --wheels {input.wheels:q} "
-        "--tasks {input.tasks:q}"
+        step("devices.kit:write_kit")

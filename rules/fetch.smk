@@ -31,7 +31,7 @@ rule environment:
     params:
         settings("lock +interpreter", code=False, sealed=False, first=check_before_packages),
     shell:
-        STEP + "fetch.environments:create {params:q}"
+        step("fetch.environments:create")
 
 
 rule fetch:
@@ -50,7 +50,7 @@ rule fetch:
             first=check_before_weights,
         ),
     shell:
-        STEP + "fetch.huggingface:fetch {params:q}"
+        step("fetch.huggingface:fetch")
 
 
 rule adapt:
@@ -65,8 +65,7 @@ rule adapt:
     params:
         settings("checkpoint adapter=lora"),
     shell:
-        STEP + "models.adapted:adapt {params:q} --checkpoint {input.checkpoint:q} "
-        "--adapter {input.adapter:q}"
+        step("models.adapted:adapt")
 
 
 rule tokenizer:
@@ -80,4 +79,4 @@ rule tokenizer:
     params:
         settings("checkpoint"),
     shell:
-        STEP + "genai.tokenizer_files:write {params:q} --checkpoint {input.checkpoint:q}"
+        step("genai.tokenizer_files:write")

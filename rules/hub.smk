@@ -30,7 +30,7 @@ rule export:
     params:
         settings("request", unkeyed="waived=waive", code=False, first=require_ai_hub),
     shell:
-        STEP + "hub.export:export {params:q} --environment {input.environment:q}"
+        step("hub.export:export")
 
 
 rule adopt:
@@ -43,7 +43,7 @@ rule adopt:
     params:
         settings("job_ids", code=False, first=require_ai_hub),
     shell:
-        STEP + "hub.export:adopt {params:q}"
+        step("hub.export:adopt")
 
 
 rule download:
@@ -60,7 +60,7 @@ rule download:
     params:
         settings("asset", code=False, first=hold_to_checksum),
     shell:
-        STEP + "hub.prebuilt:fetch {params:q} --environment {input.environment:q}"
+        step("hub.prebuilt:fetch")
 
 
 rule collect:
@@ -74,7 +74,7 @@ rule collect:
     params:
         settings("member source=delivery"),
     shell:
-        STEP + "hub.collect:collect {params:q} --source {input.source:q}"
+        step("hub.collect:collect")
 
 
 rule model_files:
@@ -88,7 +88,7 @@ rule model_files:
     params:
         settings("member source=beside"),
     shell:
-        STEP + "hub.collect:model_files {params:q} --source {input.source:q}"
+        step("hub.collect:model_files")
 
 
 rule match_checkpoint:
@@ -103,5 +103,4 @@ rule match_checkpoint:
     params:
         settings("member checkpoint source=beside"),
     shell:
-        STEP + "llm.statement:match_checkpoint {params:q} --source {input.source:q} "
-        "--checkpoint {input.checkpoint:q}"
+        step("llm.statement:match_checkpoint")

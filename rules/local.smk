@@ -31,7 +31,7 @@ checkpoint split:
     params:
         settings("checkpoint precision context_length prompt_window layers_per_part bits"),
     shell:
-        STEP + "graphs.split:split {params:q} --checkpoint {input.checkpoint:q}"
+        step("graphs.split:split")
 
 
 rule calibration_tokens:
@@ -45,7 +45,7 @@ rule calibration_tokens:
     params:
         settings("chats text=calibration length=calibration_length total=calibration_tokens"),
     shell:
-        STEP + "genai.calibration_tokens:write_tokens {params:q} --tokenizer {input.tokenizer:q}"
+        step("genai.calibration_tokens:write_tokens")
 
 
 rule quantize:
@@ -65,8 +65,7 @@ rule quantize:
     params:
         settings("checkpoint precision context_length block_scales bits head_bits"),
     shell:
-        STEP + "quantize.quantizer:quantize {params:q} --checkpoint {input.checkpoint:q} "
-        "--tokens {input.tokens:q}"
+        step("quantize.quantizer:quantize")
 
 
 rule write_graphs:
@@ -81,8 +80,7 @@ rule write_graphs:
     params:
         settings("context_length=graph_context longest prompt_window"),
     shell:
-        STEP + "graphs.writer:write_graphs {params:q} --quantized {input.quantized:q} "
-        "--split {input.split:q}"
+        step("graphs.writer:write_graphs")
 
 
 rule compile:
@@ -103,8 +101,7 @@ rule compile:
     params:
         settings("chip contexts prompt_window"),
     shell:
-        STEP + "graphs.compile:compile_part {params:q} --graphs {input.graphs:q} "
-        "--split {input.split:q} --environment {input.environment:q} --part {wildcards.part:q}"
+        step("graphs.compile:compile_part") + " --part {wildcards.part:q}"
 
 
 rule gather:
@@ -119,7 +116,7 @@ rule gather:
     params:
         settings("+shared"),
     shell:
-        STEP + "graphs.binaries:gather {params:q} --parts {input.parts:q}"
+        step("graphs.binaries:gather")
 
 
 rule twin:
@@ -135,8 +132,7 @@ rule twin:
     params:
         settings("checkpoint"),
     shell:
-        STEP + "genai.twin:write_twin {params:q} --graphs {input.graphs:q} "
-        "--checkpoint {input.checkpoint:q} --tokenizer {input.tokenizer:q}"
+        step("genai.twin:write_twin")
 
 
 rule record:
@@ -153,5 +149,4 @@ rule record:
     params:
         settings("checkpoint +tools"),
     shell:
-        STEP + "validate.expected:record {params:q} --twin {input.twin:q} "
-        "--checkpoint {input.checkpoint:q}"
+        step("validate.expected:record")

@@ -5,14 +5,21 @@
 
 
 def staged(entry):
-    """What `entry.to(target)` has copied to that target, then what must succeed before."""
+    """Choose the rule whose result is copied to the target."""
     if entry.target == "dist/SHA256SUMS":
-        return [rules.checksums, list(map(archived, entry.members))]
-    if entry.target.startswith("dist/"):
-        return [rules.archive, published(entry)]
+        return rules.checksums
     twin = rules.twin_sampling if entry.has_own_sampling else rules.twin
-    by_folder = {"assets": [bundle, rules.gate], "twins": twin, "kits": rules.kit}
+    by_folder = {"assets": bundle, "twins": twin, "kits": rules.kit, "dist": rules.archive}
     return by_folder[entry.target.partition("/")[0]]
+
+
+def prerequisites(entry):
+    """Choose the rules that must succeed before the copy is made."""
+    if entry.target == "dist/SHA256SUMS":
+        return [archived(member) for member in entry.members]
+    if entry.target.startswith("dist/"):
+        return published(entry)
+    return rules.gate if entry.target.startswith("assets/") else None
 
 
 def reported(entry):
@@ -32,13 +39,14 @@ rule gate:
     params:
         settings("name reports", sealed=False),
     shell:
-        STEP + "bundle.publish:gate {params:q} --results {input.results:q}"
+        step("bundle.publish:gate")
 
 
 rule publish:
     """Publish the result."""
     input:
-        staged=need(staged),
+        source=need(staged),
+        after=need(prerequisites),
     output:
         f"build/publish/{NAMED}@{{edition}}.json",
     log:
@@ -47,7 +55,7 @@ rule publish:
     params:
         settings("target", sealed=False),
     shell:
-        STEP + "bundle.publish:publish {params:q} --source {input.staged[0]:q}"
+        step("bundle.publish:publish")
 
 
 rule archive:
@@ -61,7 +69,7 @@ rule archive:
     params:
         settings("name"),
     shell:
-        STEP + "bundle.archive:write_archive {params:q} --bundle {input.bundle:q}"
+        step("bundle.archive:write_archive")
 
 
 rule checksums:
@@ -75,4 +83,4 @@ rule checksums:
     params:
         settings("names"),
     shell:
-        STEP + "bundle.archive:write_checksums {params:q} --archives {input.archives:q}"
+        step("bundle.archive:write_checksums")

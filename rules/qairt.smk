@@ -17,7 +17,7 @@ rule qairt_inputs:
     params:
         settings("precision calibrating"),
     shell:
-        STEP + "boards.qairt.chain:write_inputs {params:q} --prepared {input.prepared:q}"
+        step("boards.qairt.chain:write_inputs")
 
 
 rule qairt_convert:
@@ -39,8 +39,7 @@ rule qairt_convert:
             unkeyed="python=qairt_python",
         ),
     shell:
-        STEP + "boards.qairt.chain:convert {params:q} --prepared {input.prepared:q} "
-        "--inputs {input.inputs:q}"
+        step("boards.qairt.chain:convert")
 
 
 rule qairt_quantize:
@@ -57,8 +56,7 @@ rule qairt_quantize:
     params:
         settings("precision per_channel sdk=toolchain", unkeyed="python=qairt_python"),
     shell:
-        STEP + "boards.qairt.chain:quantize {params:q} --converted {input.converted:q} "
-        "--inputs {input.inputs:q}"
+        step("boards.qairt.chain:quantize")
 
 
 rule qairt_model_library:
@@ -74,7 +72,7 @@ rule qairt_model_library:
     params:
         settings("sdk=toolchain", unkeyed="python=qairt_python"),
     shell:
-        STEP + "boards.qairt.chain:model_library {params:q} --converted {input.converted:q}"
+        step("boards.qairt.chain:model_library")
 
 
 rule qairt_context:
@@ -92,4 +90,4 @@ rule qairt_context:
     params:
         settings("chip sdk=toolchain", unkeyed="python=qairt_python"),
     shell:
-        STEP + "boards.qairt.chain:context {params:q} --model {input.model:q}"
+        step("boards.qairt.chain:context")

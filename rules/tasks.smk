@@ -20,7 +20,7 @@ rule pose_tasks:
     params:
         settings("tasks context_length", first=check_inputs),
     shell:
-        STEP + "validate.tasks:pose {params:q} --tokenizer {input.tokenizer:q}"
+        step("validate.tasks:pose")
 
 
 rule float_tasks:
@@ -40,8 +40,7 @@ rule float_tasks:
     params:
         settings("checkpoint context_length +scoring_script"),
     shell:
-        STEP + "validate.tasks:answer_in_float {params:q} --posed {input.posed:q} "
-        "--checkpoint {input.checkpoint:q} --tokenizer {input.tokenizer:q}"
+        step("validate.tasks:answer_in_float")
 
 
 rule check_tasks:
@@ -60,4 +59,4 @@ rule check_tasks:
     params:
         settings("max_task_drop +scoring_script"),
     shell:
-        STEP + "validate.tasks:check {params:q} --tasks {input.tasks:q} --twin {input.twin:q}"
+        step("validate.tasks:check")

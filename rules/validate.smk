@@ -47,7 +47,7 @@ rule check_structure:
     params:
         settings("max_memory_mb sdk +readers +genie_script"),
     shell:
-        STEP + "validate.structure_level:check_structure {params:q} --bundle {input.bundle:q}"
+        step("validate.structure_level:check_structure")
 
 
 rule check_traffic:
@@ -63,8 +63,7 @@ rule check_traffic:
     params:
         settings("bits +shared"),
     shell:
-        STEP + "validate.traffic:check {params:q} --parts {input.parts:q} "
-        "--quantized {input.quantized:q}"
+        step("validate.traffic:check")
 
 
 rule check_twin:
@@ -91,9 +90,7 @@ rule check_twin:
             first=read_evaluation_text,
         ),
     shell:
-        STEP + "validate.twin_level:check {params:q} --twin {input.twin:q} "
-        "--graphs {input.graphs:q} --checkpoint {input.checkpoint:q} "
-        "--quantized {input.quantized:q} --calibration {input.calibration:q}"
+        step("validate.twin_level:check")
 
 
 rule check_emulator:
@@ -112,8 +109,7 @@ rule check_emulator:
     params:
         settings("scripts max_kl=max_emulator_kl shipped=ships_unshared answers=emulator_answers"),
     shell:
-        STEP + "validate.emulator_level:check {params:q} --bundle {input.bundle:q} "
-        "--expected {input.expected:q}"
+        step("validate.emulator_level:check")
 
 
 rule check_genie:
@@ -133,8 +129,7 @@ rule check_genie:
     params:
         settings("scripts max_kl=max_emulator_kl shipped=ships_unshared"),
     shell:
-        STEP + "validate.emulator_level:check_genie {params:q} --bundle {input.bundle:q} "
-        "--expected {input.expected:q} --environment {input.environment:q}"
+        step("validate.emulator_level:check_genie")
 
 
 rule check_first_layers:
@@ -155,9 +150,7 @@ rule check_first_layers:
     params:
         settings("checkpoint chip min_sqnr_db=min_emulator_sqnr_db"),
     shell:
-        STEP + "validate.parts:emulate_sample {params:q} --graphs {input.graphs:q} "
-        "--checkpoint {input.checkpoint:q} --tokenizer {input.tokenizer:q} "
-        "--environment {input.environment:q}"
+        step("validate.parts:emulate_sample")
 
 
 rule check_board:
@@ -178,9 +171,7 @@ rule check_board:
     params:
         settings("scripts folder file evaluating explaining settings=emulator_settings"),
     shell:
-        STEP + "boards.emulate:check {params:q} --bundle {input.bundle:q} "
-        "--recorded {input.recorded:q} --environment {input.environment:q} "
-        "--folder {input.folder:q}"
+        step("boards.emulate:check")
 
 
 rule estimate_speed:
@@ -196,8 +187,7 @@ rule estimate_speed:
     params:
         settings("checkpoint"),
     shell:
-        STEP + "report.speed:write_speed {params:q} --checkpoint {input.checkpoint:q} "
-        "--bundle {input.bundle:q}"
+        step("report.speed:write_speed")
 
 
 rule summarize:
@@ -214,8 +204,7 @@ rule summarize:
     params:
         settings("skipped=left_out require"),
     shell:
-        STEP + "bundle.results:summarize {params:q} --bundle {input.bundle:q} "
-        "--results {input.results:q} --speed {input.speed:q}"
+        step("bundle.results:summarize")
 
 
 rule page:
@@ -232,5 +221,4 @@ rule page:
     params:
         settings("transports emulators"),
     shell:
-        STEP + "report.page:write_page {params:q} --summary {input.summary:q} "
-        "--bundle {input.bundle:q} --layers {input.layers:q}"
+        step("report.page:write_page")

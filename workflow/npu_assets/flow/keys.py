@@ -23,10 +23,15 @@ from npu_assets.flow.pins import BUILD
 from npu_assets.flow.runner import result_of
 
 _PYTHON = shlex.quote(sys.executable).replace("{", "{{").replace("}", "}}")
-STEP = _PYTHON + " -P -m npu_assets step --output {output:q} --log {log:q} "
+_LAUNCHER = _PYTHON + " -P -m npu_assets step --output {output:q} --log {log:q} "
 KEY = "[0-9a-f]{10}"
 KEYED = re.compile(rf"\.?(?P<stem>.+-(?P<key>{KEY}))(?:[.@].*)?")
 _WILDCARD = re.compile(r"\{(\w+)\}")
+
+
+def step(function: str) -> str:
+    """Return the command that calls "module:function" with a rule's settings and named inputs."""
+    return _LAUNCHER + function + " {params[0]:q}"
 
 
 def _convert(value: object, pinned: Callable[[Pinned], str]) -> Any:
@@ -158,9 +163,9 @@ class Keys:
         pattern = "".join(rule.output[0])
         if (pattern, recipe) not in self._known:
             asking, step = Asking(self, recipe), pattern.split("/")[1]
-            taken = rule.params[0].settings if rule.params else Settings()
+            taken = rule.params[0].settings
             inputs = {name: keys for name, need in rule.input.items() if (keys := need(asking))}
-            command = rule.rule.shellcmd.removeprefix(STEP).split()
+            command = rule.rule.shellcmd.removeprefix(_LAUNCHER).split()
             code = taken.code and [command, self._code.of(command[0])]
             key = files.digest([step, code, taken.identity(recipe), inputs])[:10]
             if key not in self.results:

@@ -67,12 +67,14 @@ def call_step(
     gc.enable()
     wanted, types = inspect.signature(step).parameters, get_type_hints(step)
     result = result_of(output)
-    given: dict[str, Any] = {key: None for key, p in wanted.items() if p.default is p.empty}
+    lists = {key for key in wanted if get_origin(types[key]) is list}
+    required = [key for key, parameter in wanted.items() if parameter.default is parameter.empty]
+    given: dict[str, Any] = {key: [] if key in lists else None for key in required}
     given |= settings
     for key, words in (inputs or {}).items():
         paths = [str(result_of(Path(word))) for word in words]
-        if paths or get_origin(types[key]) is list:
-            given[key] = paths if get_origin(types[key]) is list else paths[0]
+        if paths:
+            given[key] = paths if key in lists else paths[0]
     threads = min(given.pop("threads", 1), len(os.sched_getaffinity(0)))  # --cores may overstate
     pinned, sealed = [*map(Path, given.pop("pinned", ()))], given.pop("sealed", True)
     own = {"threads": threads, "work": work_folder(result), "output": result}

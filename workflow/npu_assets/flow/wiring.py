@@ -38,6 +38,14 @@ _UNSEALED = {"sealed": False}
 InputFunction = Callable[[Any], list[str]]
 
 
+def _format_flags(inputs: Any) -> Iterator[str]:
+    """Yield `--name PATH...` for each named input that has a file, except for `after`."""
+    for name, paths in inputs.items():
+        if paths and name != "after":
+            yield "--" + name.replace("_", "-")
+            yield from [paths] if isinstance(paths, str) else paths
+
+
 class Flow:
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
         gc.freeze()  # Snakemake's imports, which every collection and the exit would go through
@@ -173,18 +181,22 @@ class Flow:
     def path(self, rule: Any, recipe: Recipe) -> str:
         return self._keys.find(rule, recipe)[0].path
 
-    def settings(self, names: str, **options: Any) -> Callable[..., str]:
-        """A param: those settings of the job's entry, as JSON. `Settings` has the options."""
+    def settings(self, names: str = "", **options: Any) -> Callable[..., list[str]]:
+        """Return the param with a step's arguments: the settings as JSON, then a flag per input.
+
+        `Settings` describes the options.
+        """
         taken = Settings(names, **options)
 
         # Snakemake ignores changes in a param that takes `output`, so the key alone decides.
-        def values(wildcards: Any, output: Any, threads: int) -> str:
+        def values(wildcards: Any, input: Any, output: Any, threads: int) -> list[str]:
             given, pinned = taken.given(self._result(wildcards).recipe)
             with self._stopping():
                 for each in pinned if self._run.is_building else ():
                     each.save()
             given |= {"pinned": [str(each.record) for each in pinned]} if pinned else {}
-            return json.dumps(given | {"threads": threads} | ({} if taken.sealed else _UNSEALED))
+            given |= {"threads": threads} | ({} if taken.sealed else _UNSEALED)
+            return [json.dumps(given), *_format_flags(input)]
 
         vars(values)["settings"] = taken
         return values
