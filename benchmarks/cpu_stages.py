@@ -29,8 +29,11 @@ from npu_assets.genai import stages
 from npu_assets.genai.cache import with_cache
 from npu_assets.genai.genai_config import CONFIG, genai_config
 from npu_assets.genai.token_ids import TokenIds
-from npu_assets.llm.layout import CACHE, COS, LOGITS, MASK, SIN, TOKENS, Layout, Stage
+from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.metadata import Graph, Tensor
+from npu_assets.qnn.network import Stage
+from npu_assets.qnn.ports import assign_role
+from npu_assets.qnn.tensor_names import COS, LOGITS, MASK, SIN, TOKEN_IDS
 
 _LAYERS, _HEADS, _SIZE, _VOCABULARY, _WINDOW = 28, 8, 128, 128256, 128
 _FIRST_RELEASE, _CONTEXT, _ROUNDS = "59deb3b", 4096, 5
@@ -47,7 +50,7 @@ def _stage(name: str, window: int, context: int) -> Stage:
             yield tensor(f"past_value_{layer}_{end}", "uint8", _HEADS, 1, slots, _SIZE)
 
     inputs = (
-        Tensor(name=TOKENS, dtype="int32", shape=(1, window)),
+        Tensor(name=TOKEN_IDS, dtype="int32", shape=(1, window)),
         tensor(MASK, "uint16", 1, 1, window, context),
         *(tensor(name, "uint16", 1, 1, window, _SIZE // 2) for name in (COS, SIN)),
         *cache("in", context - window),
@@ -59,7 +62,7 @@ def _stage(name: str, window: int, context: int) -> Stage:
 def _idle_graph(builder: Builder, fed: Mapping[str, str], graph: Graph) -> None:
     """Each output is made anew, as the NPU's would be, and waits for the cache that it follows."""
     for tensor in graph.outputs:
-        if CACHE.fullmatch(tensor.name):
+        if assign_role(tensor).state:
             past = builder.op("Reshape", fed[tensor.name.replace("_out", "_in")], [-1])
             first = builder.op("Slice", past, [0], [math.prod(tensor.shape)])
             builder.op("Reshape", first, tensor.shape, out=tensor.name)
@@ -69,16 +72,21 @@ def _idle_graph(builder: Builder, fed: Mapping[str, str], graph: Graph) -> None:
 
 def _write_pipeline(folder: Path, context: int) -> None:
     prompt, token = _stage("prompt", _WINDOW, context), _stage("token", 1, context)
-    layout = Layout(context=context, window=_WINDOW, build_id="", prompt=(prompt,), token=(token,))
+    network = DecoderNetwork(
+        context=context,
+        window=_WINDOW,
+        build_id="",
+        phases={"prompt": (prompt,), "token": (token,)},
+    )
     folder.mkdir(exist_ok=True)
-    stages.position_processor(layout, LLAMA_3B).save(folder / stages.POSITIONS_FILE)
-    stages.quantizer(layout).save(folder / stages.QUANTIZER_FILE)
-    stages.dequantizer(layout).save(folder / stages.DEQUANTIZER_FILE)
-    for stage in layout.stages:
+    stages.position_processor(network, LLAMA_3B).save(folder / stages.POSITIONS_FILE)
+    stages.quantizer(network).save(folder / stages.QUANTIZER_FILE)
+    stages.dequantizer(network).save(folder / stages.DEQUANTIZER_FILE)
+    for stage in network.stages:
         idle = partial(_idle_graph, graph=stage.graph)
-        with_cache(layout, stage, idle).save(folder / stage.wrapper)
+        with_cache(network, stage, idle).save(folder / stage.wrapper)
     session = {"intra_op_num_threads": 1}
-    files.write_json(folder / CONFIG, genai_config(layout, _IDS, folder, session))
+    files.write_json(folder / CONFIG, genai_config(network, _IDS, folder, session))
 
 
 def _milliseconds(action: Callable[[], object]) -> float:

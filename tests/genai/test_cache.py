@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.genai import cache
-from npu_assets.llm.layout import Layout, Stage
+from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.metadata import Graph, Tensor
+from npu_assets.qnn.network import Stage
 
 
 def stage_of(heads, size, window, context, layers):
@@ -57,17 +58,20 @@ def test_every_graph_sees_all_that_came_before(
 ):
     context, folder = 6 * window + 1, tmp_path_factory.getbasetemp()
     stages = [stage_of(heads, size, length, context, layers) for length in (window, 1)]
-    layout = Layout(
-        context=context, window=window, build_id="", prompt=stages[:1], token=stages[1:]
+    network = DecoderNetwork(
+        context=context,
+        window=window,
+        build_id="",
+        phases={"prompt": stages[:1], "token": stages[1:]},
     )
     draw = partial(np.random.default_rng(0).integers, 0, 256, dtype=np.uint8)
     buffers, history, length, copied = {}, {}, 0, 0
     for prompt in phases:
         stage, slots = stages[not prompt], Builder("slots")
         start, first = slots.constant([length]), slots.constant([copied])
-        cache.add_slots(slots, layout, start, (first, start))
+        cache.add_slots(slots, network, start, (first, start))
         new = {tensor.name: draw(tensor.shape) for tensor in stage.graph.outputs}
-        wrapper = cache.with_cache(layout, stage, partial(echo, stage=stage, new=new))
+        wrapper = cache.with_cache(network, stage, partial(echo, stage=stage, new=new))
         got = run(wrapper, buffers | run(slots, {}, folder), folder)
         buffers |= {name.replace("updated", "cache"): values for name, values in got.items()}
         for name, values in new.items():

@@ -12,7 +12,7 @@ from npu_assets.bundle.manifest import read_manifest
 from npu_assets.config.chips import find_chip
 from npu_assets.config.runtime import Runtime
 from npu_assets.genai.genai_config import CONFIG, write_config
-from npu_assets.llm.layout import read_layout
+from npu_assets.llm.decoder_network import read_network
 from npu_assets.runtimes.card import write_card
 from support.device_rig import AWKWARD, altered, by_name, failures
 from support.projects import TOY, Project, rules_in
@@ -41,7 +41,7 @@ def configured(built, tmp_path):
         with altered(built / f"assets/{name}", tmp_path / "bundle") as bundle:
             manifest = read_manifest(bundle)
             layouts = (built / "build/layout").glob("*.json")
-            layout = next(p for p in layouts if read_layout(p).token[0].binary in manifest.files)
+            layout = next(p for p in layouts if read_network(p).token[0].binary in manifest.files)
             tokenizer = next((built / "build/tokenizer").glob("*/tokenizer.json")).parent
             write_config(
                 layout=layout,

@@ -16,7 +16,7 @@ from npu_assets.genai import stages
 from npu_assets.genai.genai_config import genai_config
 from npu_assets.genai.token_ids import TokenIds
 from npu_assets.genai.wrappers import write_wrappers
-from npu_assets.llm.fit import mask_floor, plan_layout
+from npu_assets.llm.fit import arrange_and_check, get_real_range
 from npu_assets.qnn.readback import chip_faults
 from support.hub_exports import Export, parsed, tensors_of
 
@@ -49,7 +49,7 @@ exports = st.builds(
 
 
 def plan(export, documents, context=None):
-    return plan_layout(parsed(documents), export.config, context)
+    return arrange_and_check(parsed(documents), export.config, context)
 
 
 @settings(max_examples=50)
@@ -129,7 +129,8 @@ def test_float_activations_are_refused():
 @pytest.mark.parametrize("floor", [-50, -100])
 def test_the_mask_floor_comes_from_the_encoding(floor):
     export = Export(mask_floor=floor)
-    assert mask_floor(plan(export, export.documents())) == pytest.approx(floor)
+    mask = plan(export, export.documents()).get_port("mask")
+    assert get_real_range(mask)[0] == pytest.approx(floor)
     with pytest.raises(BuildError, match="hides no position"):
         plan(export, Export(mask_floor=-1).documents())
 
@@ -139,8 +140,8 @@ def test_long_rope_must_fit_the_encoding_and_reaches_the_bundle():
     lengths = {"max_position_embeddings": 131072, "original_max_position_embeddings": 4096}
     config = {**Export().config, **lengths, "rope_scaling": scaling}
     with pytest.raises(BuildError, match=r"position_ids_cos reach 1.190, not at most 1.000"):
-        plan_layout(parsed(Export().documents()), config)
-    layout = plan_layout(parsed(Export(rope_peak=1.2).documents()), config)
+        arrange_and_check(parsed(Export().documents()), config)
+    layout = arrange_and_check(parsed(Export(rope_peak=1.2).documents()), config)
     constants = stages.position_processor(layout, config).graph.initializer
     cos, sin = (onnx.numpy_helper.to_array(c) for c in constants if c.dims == [64, 8])
     assert (cos[6, 0], sin[6, 0]) == pytest.approx(1.19024 * np.array([np.cos(3), np.sin(3)]), 1e-4)
@@ -156,7 +157,7 @@ def real(samples):
 
 
 def test_a_real_export_gives_twelve_wrappers_and_a_whole_pipeline(real, tmp_path):
-    layout = plan_layout(parsed(real), QWEN)
+    layout = arrange_and_check(parsed(real), QWEN)
     assert (layout.context, layout.window, layout.layers, layout.head_size) == (4096, 128, 28, 128)
     assert [stage.binary for stage in layout.stages] == 2 * list(real)
     write_json(tmp_path / "layout.json", layout.model_dump())
@@ -178,11 +179,11 @@ def test_a_real_export_gives_twelve_wrappers_and_a_whole_pipeline(real, tmp_path
 
 def test_each_fault_in_a_real_export_is_named(real):
     with pytest.raises(BuildError, match=r"part is missing.*which d.bin gives"):
-        plan_layout(parsed({name: d for name, d in real.items() if name != "c.bin"}), QWEN)
+        arrange_and_check(parsed({name: d for name, d in real.items() if name != "c.bin"}), QWEN)
     with pytest.raises(
         BuildError, match=r"checkpoint does not match.*hidden_size is 896, not 3584"
     ):
-        plan_layout(parsed(real), QWEN | {"hidden_size": 896})
+        arrange_and_check(parsed(real), QWEN | {"hidden_size": 896})
     assert chip_faults(parsed(real), Target.of(find_chip("x2-elite"))) == []
     (fault, *_) = chip_faults(parsed(real), Target.of(find_chip("x-elite")))
     assert fault.startswith(
@@ -193,10 +194,10 @@ def test_each_fault_in_a_real_export_is_named(real):
     with pytest.raises(
         BuildError, match=r"past_key_8_out of \w+ in d.bin is uint8 with scale 0.125"
     ):
-        plan_layout(parsed(real), QWEN)
+        arrange_and_check(parsed(real), QWEN)
     real["b.bin"]["info"]["buildId"] = "v2.42.0.1"
     with pytest.raises(BuildError, match=r"Different SDK builds.*b.bin by v2.42.0.1"):
-        plan_layout(parsed(real), QWEN)
+        arrange_and_check(parsed(real), QWEN)
 
 
 @settings(max_examples=100)
@@ -206,4 +207,7 @@ def test_each_fault_in_a_real_export_is_named(real):
 )
 def test_any_config_value_gives_a_plan_or_a_message(key, value):
     with suppress(BuildError):
-        assert plan_layout(parsed(Export().documents()), Export().config | {key: value}).layers == 3
+        assert (
+            arrange_and_check(parsed(Export().documents()), Export().config | {key: value}).layers
+            == 3
+        )

@@ -35,6 +35,28 @@ class Target(BaseModel):
         return cls.model_validate(chip.model_dump())
 
 
+class GraphRecord(BaseModel):
+    """One graph, by its name in the context binary that holds it."""
+
+    binary: str
+    graph: str
+
+
+class StateRecord(BaseModel):
+    """Something that one layer carries from one call to the next, such as its cached keys."""
+
+    kind: str
+    layer: NonNegativeInt
+
+
+class NetworkRecord(BaseModel):
+    """The graphs of one network, in the order in which each of its phases runs them."""
+
+    name: str
+    phases: dict[str, list[GraphRecord]]
+    state: list[StateRecord] = Field(default_factory=list)
+
+
 class Manifest(BaseModel):
     format_version: int = 1
     kind: str
@@ -50,6 +72,7 @@ class Manifest(BaseModel):
     """The oldest version of each package, and of QAIRT, that can run it."""
     model: dict[str, Any] = Field(default_factory=dict)
     """Facts for whoever loads the bundle; they depend on `kind`."""
+    networks: list[NetworkRecord] = Field(default_factory=list)
     files: dict[str, FileRecord] = Field(default_factory=dict)
 
     @property

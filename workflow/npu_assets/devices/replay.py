@@ -14,8 +14,8 @@ from npu_assets.devices.running import Run
 from npu_assets.devices.walk import PROMPT, walk
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.divergence import kl_divergence
-from npu_assets.llm.layout import LOGITS
 from npu_assets.qnn.metadata import Graph
+from npu_assets.qnn.ports import assign_role
 
 _MAX_KL = 0.25
 
@@ -26,10 +26,10 @@ def _chained(bundle: Path, run: RunGraph) -> Any:
     for case in walk(
         bundle, lambda stage, inputs: run(stage.name, stage.binary, stage.graph, inputs)
     ):
-        for tensor in case.graph.outputs:
-            if tensor.name == LOGITS:
-                stored = case.outputs[LOGITS][0].astype(np.float32)
-                rows.append((stored - tensor.zero_point) * (tensor.scale or 1))
+        for port in map(assign_role, case.graph.outputs):
+            if port.role == "logits":
+                stored = case.outputs[port.name][0].astype(np.float32)
+                rows.append((stored - port.zero_point) * (port.scale or 1))
     prompt, token = rows
     faults = load_script("check_llm").logit_faults(np.concatenate(rows))
     kl = float(kl_divergence(prompt[-1], token[-1]))

@@ -19,8 +19,11 @@ from npu_assets.devices.cases import Case, Tensors, write_recording
 from npu_assets.genai import stages
 from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genai.tokenizer import Tokenizer
-from npu_assets.llm.layout import CACHE, Layout, Stage, arrange
+from npu_assets.llm.arrange import arrange
+from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.metadata import Tensor, read_metadata
+from npu_assets.qnn.network import Stage
+from npu_assets.qnn.ports import State, slot_axis
 
 PROMPT = "What is the capital of France?"
 
@@ -42,7 +45,9 @@ def _run_on_cpu(model: Path | bytes, feed: Tensors, folder: Path) -> dict[str, N
     return dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def _positions(bundle: Path, layout: Layout, *appends: Sequence[int]) -> dict[str, NDArray[Any]]:
+def _positions(
+    bundle: Path, network: DecoderNetwork, *appends: Sequence[int]
+) -> dict[str, NDArray[Any]]:
     """What the CPU stages hand to the graphs for the last of `appends`."""
     values: dict[str, NDArray[Any]] = {}
     for tokens in appends:
@@ -53,11 +58,11 @@ def _positions(bundle: Path, layout: Layout, *appends: Sequence[int]) -> dict[st
     return values | _run_on_cpu(bundle / stages.QUANTIZER_FILE, values, bundle)
 
 
-def _past(tensor: Tensor, earlier: Tensors) -> NDArray[Any]:
+def _past(state: State, earlier: Tensors) -> NDArray[Any]:
     """A cache input that holds all but the last token of what the prompt graph gave, if it ran."""
-    past = np.full(tensor.shape, tensor.zero_point, tensor.dtype)
-    if (given := earlier.get(f"{tensor.name.removesuffix('_in')}_out")) is not None:
-        axis = 3 if tensor.name.startswith("past_key") else 2
+    past = np.full(state.read.shape, state.read.zero_point, state.read.dtype)
+    if state.write and state.write.name in earlier:
+        given, axis = earlier[state.write.name], slot_axis(state.kind)
         slots = (*[slice(None)] * axis, slice(given.shape[axis] - 1))
         past[slots] = given[slots]
     return past
@@ -70,17 +75,15 @@ def walk(
     manifest = read_manifest(bundle)
     names = [name for name in manifest.files if name.endswith(".bin")]
     binaries = {name: read_metadata((bundle / name).with_suffix(".json")) for name in names}
-    layout = arrange(binaries, manifest.model["context_length"])
+    network = arrange(binaries, manifest.model["context_length"])
     cpu_stages = cpu_stages or bundle
-    prompt = (Tokenizer(cpu_stages).ask(PROMPT) * layout.window)[-layout.window :]
+    prompt = (Tokenizer(cpu_stages).ask(PROMPT) * network.window)[-network.window :]
     earlier: Tensors = {}
-    for chain, appends in ((layout.prompt, [prompt]), (layout.token, [prompt[:-1], prompt[-1:]])):
-        values = _positions(cpu_stages, layout, *appends)
+    for chain, appends in ((network.prompt, [prompt]), (network.token, [prompt[:-1], prompt[-1:]])):
+        values = _positions(cpu_stages, network, *appends)
         for stage in chain:
-            inputs = {
-                t.name: _past(t, earlier) if CACHE.fullmatch(t.name) else values[t.name]
-                for t in stage.graph.inputs
-            }
+            available = values | {state.read.name: _past(state, earlier) for state in stage.states}
+            inputs = {port.name: available[port.name] for port in stage.inputs}
             outputs = run(stage, inputs)
             values |= outputs
             yield Case(stage.name, stage.binary, stage.graph, inputs, outputs)

@@ -1,4 +1,4 @@
-"""The key-value cache, which GenAI owns and the wrappers update in place.
+"""The KV cache, which GenAI owns and the wrappers update in place.
 
 Attention does not care for the order of slots, so nothing ever slides: token i is in slot i. Token
 graphs take a cache of context - 1 slots and prompt graphs one of context - window, and a graph can
@@ -14,12 +14,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from npu_assets.base.onnx_graph import Builder
-from npu_assets.llm.layout import CACHE, Layout, Stage
+from npu_assets.llm.decoder_network import DecoderNetwork
+from npu_assets.qnn.network import Stage
+from npu_assets.qnn.ports import STATE_KINDS, StateId, StateKind
 
 PAST = {"key": "cache_%d_a", "value": "cache_%d_b"}
 PRESENT = {"key": "updated_%d_a", "value": "updated_%d_b"}
 
-_KINDS = ("key", "value")
 _NEW, _UNSEEN_FROM, _UNSEEN_TO = "first_new_{}", "first_unseen_{}", "past_unseen_{}"
 
 AddGraph = Callable[[Builder, Mapping[str, str]], None]
@@ -27,6 +28,8 @@ AddGraph = Callable[[Builder, Mapping[str, str]], None]
 
 
 class Buffer(NamedTuple):
+    """One of GenAI's cache buffers, as [1, rows, 1, length] bytes."""
+
     pair: int
     side: int
     rows: int
@@ -34,13 +37,16 @@ class Buffer(NamedTuple):
 
     @property
     def past(self) -> str:
-        return PAST[_KINDS[self.side]] % self.pair
+        """The name of the input that reads it."""
+        return PAST[STATE_KINDS[self.side]] % self.pair
 
     @property
     def present(self) -> str:
-        return PRESENT[_KINDS[self.side]] % self.pair
+        """The name of the output that updates it."""
+        return PRESENT[STATE_KINDS[self.side]] % self.pair
 
     def take(self, builder: Builder) -> str:
+        """Declare the buffer as an input, and return its name."""
         return builder.input(self.past, "uint8", (1, self.rows, 1, self.length))
 
     def update(self, builder: Builder, new: str, at: str) -> str:
@@ -50,81 +56,91 @@ class Buffer(NamedTuple):
         return builder.op("TensorScatter", self.past, new, at, axis=3, out=result)
 
 
-def _slot_bytes(layout: Layout, kind: str) -> int:
+def _slot_bytes(network: DecoderNetwork, kind: StateKind) -> int:
     """A graph takes keys as [heads, 1, head size, slots], and values as [heads, 1, slots, size]."""
-    return 1 if kind == "key" else layout.head_size
+    return 1 if kind == "key" else network.head_size
 
 
-def _pairs_of_a_kind(layout: Layout) -> int:
-    return -(-layout.layers // 2)
+def _pairs_of_a_kind(network: DecoderNetwork) -> int:
+    return -(-network.layers // 2)
 
 
-def buffer_of(layout: Layout, kind: str, layer: int, *, prompt: bool) -> Buffer:
-    group, width = 2 * prompt + _KINDS.index(kind), _slot_bytes(layout, kind)
-    slots = layout.context - (layout.window if prompt else 1)
-    rows = layout.kv_heads * layout.head_size // width
-    return Buffer(group * _pairs_of_a_kind(layout) + layer // 2, layer % 2, rows, slots * width)
+def locate_buffer(network: DecoderNetwork, kind: StateKind, layer: int, *, prompt: bool) -> Buffer:
+    """Return the buffer with a layer's keys or values, for the prompt or the token graphs."""
+    group = STATE_KINDS.index(kind) + (len(STATE_KINDS) if prompt else 0)
+    width = _slot_bytes(network, kind)
+    slots = network.context - (network.window if prompt else 1)
+    rows = network.kv_heads * network.head_size // width
+    return Buffer(group * _pairs_of_a_kind(network) + layer // 2, layer % 2, rows, slots * width)
 
 
-def own_pair(layout: Layout, length: int) -> tuple[Buffer, Buffer]:
-    """Two more buffers of `length` bytes, for the position processor's state."""
-    pair = 4 * _pairs_of_a_kind(layout)
+def own_pair(network: DecoderNetwork, length: int) -> tuple[Buffer, Buffer]:
+    """Return two more buffers of `length` bytes, for the position processor's state."""
+    pair = 4 * _pairs_of_a_kind(network)
     return Buffer(pair, 0, 1, length), Buffer(pair, 1, 1, length)
 
 
-def cache_bytes(layout: Layout) -> int:
-    slots = 2 * layout.context - layout.window - 1
-    return 4 * _pairs_of_a_kind(layout) * layout.kv_heads * layout.head_size * slots
+def cache_bytes(network: DecoderNetwork) -> int:
+    """Return the size of all buffers that hold keys and values."""
+    slots = 2 * network.context - network.window - 1
+    return 4 * _pairs_of_a_kind(network) * network.kv_heads * network.head_size * slots
 
 
-def add_slots(builder: Builder, layout: Layout, new: str, unseen: tuple[str, str]) -> None:
+def add_slots(builder: Builder, network: DecoderNetwork, new: str, unseen: tuple[str, str]) -> None:
     """Output, in bytes, the slot where `new` entries go and the slots that a prompt must copy."""
-    for kind in _KINDS:
+    for kind in STATE_KINDS:
         for name, slot in zip((_NEW, _UNSEEN_FROM, _UNSEEN_TO), (new, *unseen), strict=True):
             result = builder.output(name.format(kind), "int64", (1,))
-            builder.op("Mul", slot, _slot_bytes(layout, kind), out=result)
+            builder.op("Mul", slot, _slot_bytes(network, kind), out=result)
 
 
-def _slots_taken(layout: Layout, stage: Stage) -> Iterator[str]:
-    names = (_NEW, _UNSEEN_FROM, _UNSEEN_TO) if stage in layout.prompt else (_NEW,)
-    return (name.format(kind) for name in names for kind in _KINDS if stage.layers)
+def _slots_taken(network: DecoderNetwork, stage: Stage) -> Iterator[str]:
+    names = (_NEW, _UNSEEN_FROM, _UNSEEN_TO) if stage in network.prompt else (_NEW,)
+    return (name.format(kind) for name in names for kind in STATE_KINDS if stage.layers)
 
 
-def with_cache(layout: Layout, stage: Stage, add_graph: AddGraph) -> Builder:
-    """A model that hands the cache to the nodes of `add_graph`, then stores what they add."""
+def _read_cache(builder: Builder, network: DecoderNetwork, state: StateId, *, prompt: bool) -> str:
+    """Return the buffer for a graph's input. A prompt graph's first catches up with the tokens'."""
+    whole = locate_buffer(network, *state, prompt=False).take(builder)
+    if not prompt:
+        return whole
+    first, last = _UNSEEN_FROM.format(state.kind), _UNSEEN_TO.format(state.kind)
+    own = locate_buffer(network, *state, prompt=True)
+    own.take(builder)
+    unseen = builder.op("Slice", whole, first, last, [3])
+    return own.update(builder, unseen, first)
+
+
+def with_cache(network: DecoderNetwork, stage: Stage, add_graph: AddGraph) -> Builder:
+    """Return a model that hands the cache to the nodes of `add_graph`, and stores what they add."""
     builder, fed = Builder(stage.name), {}
-    for name in _slots_taken(layout, stage):
+    for name in _slots_taken(network, stage):
         builder.input(name, "int64", (1,))
-    for tensor in stage.graph.inputs:
-        if not (cache := CACHE.fullmatch(tensor.name)):
-            builder.input(tensor.name, tensor.dtype, tensor.shape)
-            continue
-        kind, layer = cache["kind"], int(cache["layer"])
-        fed[tensor.name] = whole = buffer_of(layout, kind, layer, prompt=False).take(builder)
-        if stage in layout.prompt:
-            first, last = _UNSEEN_FROM.format(kind), _UNSEEN_TO.format(kind)
-            (own := buffer_of(layout, kind, layer, prompt=True)).take(builder)
-            unseen = builder.op("Slice", whole, first, last, [3])
-            fed[tensor.name] = own.update(builder, unseen, first)
+    is_prompt = stage in network.prompt
+    for port in stage.inputs:
+        if port.state:
+            fed[port.name] = _read_cache(builder, network, port.state, prompt=is_prompt)
+        else:
+            builder.input(port.name, port.dtype, port.shape)
     add_graph(builder, fed)
     # The context's last token is stored over a slot in use, so nothing is until the graph is done.
-    result = next((t.name for t in stage.graph.outputs if not CACHE.fullmatch(t.name)), None)
-    at = {kind: _NEW.format(kind) for kind in _KINDS if stage.layers}
+    result = next((port.name for port in stage.outputs if not port.state), None)
+    at = {kind: _NEW.format(kind) for kind in STATE_KINDS if stage.layers}
     if result and at:
         done = builder.op("Mul", builder.op("Size", result), 0)
         at = {kind: builder.op("Add", slot, done) for kind, slot in at.items()}
-    for tensor in stage.graph.outputs:
-        if not (cache := CACHE.fullmatch(tensor.name)):
-            builder.output(tensor.name, tensor.dtype, tensor.shape)
+    for port in stage.outputs:
+        if not port.state:
+            builder.output(port.name, port.dtype, port.shape)
             continue
-        buffer = buffer_of(layout, cache["kind"], int(cache["layer"]), prompt=False)
-        new = builder.declare(tensor.name, tensor.dtype, tensor.shape)
+        buffer = locate_buffer(network, *port.state, prompt=False)
+        new = builder.declare(port.name, port.dtype, port.shape)
         rows = builder.op("Reshape", new, [1, buffer.rows, 1, -1])
-        buffer.update(builder, rows, at[cache["kind"]])
+        buffer.update(builder, rows, at[port.state.kind])
     return builder
 
 
-def stage_interface(layout: Layout, stage: Stage) -> tuple[list[str], list[str]]:
-    """The inputs and outputs of the model that `with_cache` makes for `stage`."""
-    graph = with_cache(layout, stage, lambda builder, fed: None).graph
+def stage_interface(network: DecoderNetwork, stage: Stage) -> tuple[list[str], list[str]]:
+    """Return the inputs and outputs of the model that `with_cache` makes for `stage`."""
+    graph = with_cache(network, stage, lambda builder, fed: None).graph
     return [value.name for value in graph.input], [value.name for value in graph.output]

@@ -4,7 +4,7 @@ As it stands it unpacks every weight and the whole cache for each token. Here pr
 weights, values move as integers, and attention stops at the last slot that the mask lets through.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 
 from npu_assets.base.onnx_graph import CONTRIB
 from npu_assets.graphs.qdq import InitializerStore
-from npu_assets.llm.layout import CACHE, MASKS
+from npu_assets.qnn.ports import Port, slot_axis
 
 _MOVES = ("Reshape", "Transpose", "Slice", "Concat")
 _PLACES = np.array([1 << 12, 1 << 6, 1], np.int32)
@@ -36,8 +36,11 @@ def _values(tensor: TensorProto, folder: Path) -> NDArray[Any]:
 
 
 class _Rewriter:
-    def __init__(self, graph: onnx.GraphProto, folder: Path, store: InitializerStore) -> None:
+    def __init__(
+        self, graph: onnx.GraphProto, inputs: Sequence[Port], folder: Path, store: InitializerStore
+    ) -> None:
         self._graph, self._folder, self._store = graph, folder, store
+        self._inputs = inputs
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         self._makers = {node.output[0]: node for node in graph.node}
         self._renamed: dict[str, str] = {}
@@ -58,27 +61,26 @@ class _Rewriter:
 
     def _trim(self) -> None:
         """Cut the cache, and the masks' columns for it, after the last slot that any row sees."""
-        shapes = {
-            v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in self._graph.input
-        }
-        if not (masks := [name for name in MASKS if name in shapes]):
+        masks = sorted((p for p in self._inputs if p.role == "mask"), key=lambda p: p.prefix)
+        if not masks:
             return
-        op, (*_, window, context) = self._op, shapes[masks[0]]
+        op = self._op
+        *_, window, context = masks[0].shape
         past, ends = context - window, []
         places = self._store.add(f"places_{past}", np.arange(1, past + 1, dtype=np.float32))
-        for name in masks:
-            columns = op("Cast", op("Slice", name, [0], [past], [3]), to=TensorProto.FLOAT)
+        for mask in masks:
+            columns = op("Cast", op("Slice", mask.name, [0], [past], [3]), to=TensorProto.FLOAT)
             is_seen = op("Sign", op("ReduceMax", columns, [0, 1, 2], keepdims=0))
             ends.append(op("ReduceMax", op("Mul", is_seen, places)))
         used = op("Cast", op("Max", *ends, np.ones(1, np.float32)), to=TensorProto.INT64)
-        for name in shapes:
-            if cache := CACHE.fullmatch(name):
-                self._renamed[name] = op("Slice", name, [0], used, [2 + (cache["kind"] == "key")])
-            elif name in masks:
-                spans = ([0], used), ([past], [context])
-                self._renamed[name] = op(
-                    "Concat", *(op("Slice", name, *s, [3]) for s in spans), axis=3
-                )
+        for port in self._inputs:
+            if port.state:
+                axis = slot_axis(port.state.kind)
+                self._renamed[port.name] = op("Slice", port.name, [0], used, [axis])
+            elif port.role == "mask":
+                cached = op("Slice", port.name, [0], used, [3])
+                new = op("Slice", port.name, [past], [context], [3])
+                self._renamed[port.name] = op("Concat", cached, new, axis=3)
 
     def _four_bits(self, x: str, weights: onnx.NodeProto, out: str) -> None:
         name, scale = weights.input[:2]
@@ -153,6 +155,8 @@ class _Rewriter:
         return helper.make_graph(nodes, self._graph.name, *sides, constants)
 
 
-def for_cpu(graph: onnx.GraphProto, folder: Path, store: InitializerStore) -> onnx.GraphProto:
-    """`folder` has the graph's weights, and `store` takes their new form. `graph` is used up."""
-    return _Rewriter(graph, folder, store).result()
+def for_cpu(
+    graph: onnx.GraphProto, inputs: Sequence[Port], folder: Path, store: InitializerStore
+) -> onnx.GraphProto:
+    """Rewrite `graph`, which is used up. `folder` has its weights, and `store` gets them anew."""
+    return _Rewriter(graph, inputs, folder, store).result()

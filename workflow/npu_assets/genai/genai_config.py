@@ -11,8 +11,8 @@ from npu_assets.base.errors import BuildError
 from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED, Runtime, Sampling
 from npu_assets.genai import cache, stages
 from npu_assets.genai.token_ids import TokenIds, read_default_sampling, read_token_ids
+from npu_assets.llm.decoder_network import DecoderNetwork, read_network
 from npu_assets.llm.generation_defaults import DEFAULT_TOP_K, choose_sampling
-from npu_assets.llm.layout import Layout, read_layout
 
 CONFIG = "genai_config.json"
 _LAST_WINDOW_ONLY = {"is_lm_head": True}
@@ -28,42 +28,42 @@ def _cpu_stage(path: Path) -> dict[str, Any]:
     }
 
 
-def _pipeline(layout: Layout, cpu_stages: Path) -> dict[str, Any]:
+def _pipeline(network: DecoderNetwork, cpu_stages: Path) -> dict[str, Any]:
     """The stages, in the order in which they run."""
     pipeline = {
         "position_processor": _cpu_stage(cpu_stages / stages.POSITIONS_FILE),
         "quantizer": _cpu_stage(cpu_stages / stages.QUANTIZER_FILE),
     }
-    for stage in layout.stages:
-        inputs, outputs = cache.stage_interface(layout, stage)
+    for stage in network.stages:
+        inputs, outputs = cache.stage_interface(network, stage)
         pipeline[stage.name] = {
             "filename": stage.wrapper,
             "inputs": inputs,
             "outputs": outputs,
-            "run_on_prompt": stage in layout.prompt,
-            "run_on_token_gen": stage in layout.token,
+            "run_on_prompt": stage in network.prompt,
+            "run_on_token_gen": stage in network.token,
         }
-    if not (head := layout.prompt[-1]).layers:
+    if not (head := network.prompt[-1]).layers:
         pipeline[head.name] |= _LAST_WINDOW_ONLY
     pipeline["dequantizer"] = _cpu_stage(cpu_stages / stages.DEQUANTIZER_FILE) | _LAST_WINDOW_ONLY
     # The provider pools the graphs that no session claims, and then cannot load their binary again.
     never = {"inputs": [], "outputs": [], "run_on_prompt": False, "run_on_token_gen": False}
-    return pipeline | {stage.name: {"filename": stage.wrapper, **never} for stage in layout.unused}
+    return pipeline | {stage.name: {"filename": stage.wrapper, **never} for stage in network.unused}
 
 
 def genai_config(
-    layout: Layout, ids: TokenIds, cpu_stages: Path, session: Mapping[str, Any]
+    network: DecoderNetwork, ids: TokenIds, cpu_stages: Path, session: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`session` is for the graphs' stages. They take it from the decoder, the one place that an
     application can change through GenAI's `Config`.
     """
     decoder = {
         "session_options": {"log_id": "npu-assets", "provider_options": [], **session},
-        "head_size": layout.head_size,
-        "hidden_size": layout.hidden_size or layout.kv_heads * layout.head_size,
-        "num_attention_heads": layout.kv_heads,
-        "num_key_value_heads": layout.kv_heads,
-        "num_hidden_layers": layout.layers,  # GenAI finds the cache's buffers by their names
+        "head_size": network.head_size,
+        "hidden_size": network.hidden_size or network.kv_heads * network.head_size,
+        "num_attention_heads": network.kv_heads,
+        "num_key_value_heads": network.kv_heads,
+        "num_hidden_layers": network.layers,  # GenAI finds the cache's buffers by their names
         "inputs": {
             "input_ids": stages.GENAI_TOKENS,
             "attention_mask": "unused",  # by default GenAI would feed the graphs' own mask
@@ -74,21 +74,21 @@ def genai_config(
             **{f"present_{kind}_names": pattern for kind, pattern in cache.PRESENT.items()},
         },
         "sliding_window": {
-            "window_size": layout.window,
+            "window_size": network.window,
             "alignment": "left",
             "slide_key_value_cache": False,
             "slide_inputs": False,  # GenAI would pad, and count the padding as tokens
         },
-        "pipeline": [_pipeline(layout, cpu_stages)],
+        "pipeline": [_pipeline(network, cpu_stages)],
     }
     model = {
         "type": "decoder-pipeline",
-        "context_length": layout.context,
-        "vocab_size": layout.vocab_size,
+        "context_length": network.context,
+        "vocab_size": network.vocab_size,
         **ids.for_genai(),
         "decoder": decoder,
     }
-    search = {"max_length": layout.context, "past_present_share_buffer": True, "do_sample": False}
+    search = {"max_length": network.context, "past_present_share_buffer": True, "do_sample": False}
     return {"model": model, "search": search}
 
 
@@ -111,20 +111,20 @@ def _session(runtime: Runtime) -> dict[str, Any]:
     return session
 
 
-def _release_prompt_graphs(layout: Layout, pipeline: dict[str, Any]) -> None:
+def _release_prompt_graphs(network: DecoderNetwork, pipeline: dict[str, Any]) -> None:
     """Each token graph frees its part's prompt graph, which GenAI loads again for the next turn."""
-    if any(stage.graph.shared_weights_bytes for stage in layout.stages):
+    if any(stage.graph.shared_weights_bytes for stage in network.stages):
         raise BuildError(LOW_MEMORY_NEEDS_UNSHARED)
-    for prompt, token in zip(layout.prompt, layout.token, strict=True):
+    for prompt, token in zip(network.prompt, network.token, strict=True):
         pipeline[token.name]["reset_session_idx"] = list(pipeline).index(prompt.name)
 
 
 def write_config(
     *, layout: Path, tokenizer: Path, stages: Path, runtime: Runtime, output: Path
 ) -> None:
-    plan = read_layout(layout)
-    config = genai_config(plan, read_token_ids(tokenizer), stages, _session(runtime))
+    network = read_network(layout)
+    config = genai_config(network, read_token_ids(tokenizer), stages, _session(runtime))
     set_sampling(config, choose_sampling(runtime.sampling, read_default_sampling(tokenizer)))
     if runtime.low_memory:
-        _release_prompt_graphs(plan, config["model"]["decoder"]["pipeline"][0])
+        _release_prompt_graphs(network, config["model"]["decoder"]["pipeline"][0])
     files.write_json(output, config)

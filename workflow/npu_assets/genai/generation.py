@@ -14,9 +14,9 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genai.stages import GENAI_LOGITS, LAST_ROW, LOGITS_ENCODING
-from npu_assets.llm.layout import LOGITS
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.provider import PROVIDER
+from npu_assets.qnn.tensor_names import LOGITS
 
 Logits = NDArray[np.float32]
 SHARED_MEMORY = "enable_htp_shared_memory_allocator"

@@ -14,24 +14,16 @@ import numpy as np
 
 from npu_assets.base.onnx_graph import Builder, Shape, element_type
 from npu_assets.genai import cache
-from npu_assets.llm.fit import mask_floor
-from npu_assets.llm.layout import (
-    COS,
-    LOGITS,
-    MASK,
-    MASKS,
-    SIN,
-    TOKENS,
-    Layout,
-    read_layout,
-)
+from npu_assets.llm.decoder_network import DecoderNetwork, read_network
+from npu_assets.llm.fit import get_real_range
 from npu_assets.models.checkpoint_config import read_config
-from npu_assets.models.rope import SLIDING, read_ropes
+from npu_assets.models.rope import read_ropes
+from npu_assets.qnn.ports import Port
 from npu_assets.qnn.wrap import encoding_of
 
 GENAI_TOKENS, GENAI_LOGITS = "token_ids", "logits_dequantized"
 LAST_ROW, LOGITS_ENCODING = "last_row", "logits_encoding"
-"""With `LOGITS`, these outputs give the logits of every token in the last window."""
+"""With the head's own, these outputs give the logits of every token in the last window."""
 POSITIONS_FILE = "position-processor.onnx"
 QUANTIZER_FILE = "quantizer.onnx"
 DEQUANTIZER_FILE = "dequantizer.onnx"
@@ -40,13 +32,12 @@ _DIGITS = [1, 1 << 8, 1 << 16]  # the state holds each number in three bytes
 _INT64 = element_type("int64")
 
 
-def _real(name: str) -> str:
-    return f"{name}_before_quantizer"
+def _name_real(port: Port) -> str:
+    return f"{port.name}_before_quantizer"
 
 
-def _any_window(layout: Layout, name: str) -> Shape:
-    shape = layout.tensor(name).shape
-    return (*shape[:-2], "window", shape[-1])
+def _shape_for_any_window(port: Port) -> Shape:
+    return (*port.shape[:-2], "window", port.shape[-1])
 
 
 def _read(builder: Builder, buffer: cache.Buffer, start: str, count: str) -> str:
@@ -64,45 +55,47 @@ def _write(builder: Builder, buffer: cache.Buffer, start: str, numbers: str) -> 
 
 
 def _add_masks(
-    builder: Builder, layout: Layout, start: str, window: str, steps: str, reach: int
+    builder: Builder, network: DecoderNetwork, start: str, window: str, steps: str, reach: int
 ) -> None:
     """A token sees the slots below the window's start, and the window up to itself.
 
     In a sliding layer it sees only the last `reach` of those.
     """
-    op, columns = builder.op, builder.constant(np.arange(layout.context))
-    in_window = op("Sub", columns, op("Sub", layout.context, window))
+    op, columns = builder.op, builder.constant(np.arange(network.context))
+    in_window = op("Sub", columns, op("Sub", network.context, window))
     rows, is_new = op("Reshape", steps, [1, 1, -1, 1]), op("GreaterOrEqual", in_window, 0)
     causal = op("And", is_new, op("LessOrEqual", in_window, rows))
     visible = op("Or", op("Less", columns, start), causal)
-    for name in (name for name in MASKS if name in layout.positional):
-        if name != MASK:
+    for mask in (port for port in network.positional if port.role == "mask"):
+        if mask.prefix:
             place = op("Where", is_new, in_window, op("Sub", columns, start))
             visible = op("And", visible, op("Greater", place, op("Sub", rows, reach)))
-        op("Where", visible, np.float32(0), np.float32(mask_floor(layout, name)), out=_real(name))
+        floor = np.float32(get_real_range(mask)[0])
+        op("Where", visible, np.float32(0), floor, out=_name_real(mask))
 
 
-def position_processor(layout: Layout, config: Mapping[str, Any]) -> Builder:
+def position_processor(network: DecoderNetwork, config: Mapping[str, Any]) -> Builder:
+    """Return the stage that picks the next window, and makes its masks and RoPE rows."""
     builder = Builder("position-processor")
     op, zero = builder.op, builder.constant([0])
     given = op("Reshape", builder.input(GENAI_TOKENS, "int32", (1, "tokens")), [-1])
-    counters, history = cache.own_pair(layout, len(_DIGITS) * layout.context)
+    counters, history = cache.own_pair(network, len(_DIGITS) * network.context)
     stored = _read(builder, counters, zero, builder.constant([3]))
     before, taken, copied = (op("Gather", stored, [at]) for at in range(3))
 
     # GenAI gives a single token to the token graphs, and anything longer to the prompt graphs.
     size = op("Shape", given)
     is_single = op("Equal", size, 1)
-    window = op("Where", is_single, 1, layout.window)
+    window = op("Where", is_single, 1, network.window)
     steps = op("Range", 0, op("Squeeze", window), 1)
     count = op("Min", op("Sub", size, taken), window)
     after = op("Add", before, count)
 
     # A window that would end past the last slot starts earlier, and repeats stored tokens. The
     # context's very last token has no slot and needs none, so its window is stored anywhere.
-    last_slot = op("Sub", layout.context - 1, window)
+    last_slot = op("Sub", network.context - 1, window)
     start = op("Min", before, op("Max", last_slot, op("Sub", after, window)))
-    cache.add_slots(builder, layout, op("Min", start, last_slot), (copied, start))
+    cache.add_slots(builder, network, op("Min", start, last_slot), (copied, start))
     now = after, op("Mod", op("Add", taken, count), size), op("Where", is_single, copied, start)
     _write(builder, counters, zero, op("Concat", *now, axis=0))
 
@@ -113,51 +106,55 @@ def position_processor(layout: Layout, config: Mapping[str, Any]) -> Builder:
     _write(builder, history, start, tokens)
     op("Add", shift, last, out=builder.output(LAST_ROW, "int64", (1,)))
 
-    dtype = layout.tensor(TOKENS).dtype
-    fed = builder.output(TOKENS, dtype, (1, "window"))
-    op("Cast", op("Reshape", tokens, [1, -1]), to=element_type(dtype), out=fed)
-    _add_masks(builder, layout, start, window, steps, config.get("sliding_window") or 0)
-    ropes, rows = read_ropes(config, layout.head_size), op("Reshape", positions, [1, 1, -1])
-    for prefix in ("", SLIDING):
-        if prefix + COS in layout.positional:
-            tables = ropes.get(prefix, ropes[""]).tables(layout.context)
-            for name, table in zip((COS, SIN), tables, strict=True):
-                op("Gather", table, rows, out=_real(prefix + name))
-    for name in layout.positional:
-        builder.output(_real(name), "float32", _any_window(layout, name))
+    token_ids = network.get_port("token_ids")
+    fed = builder.output(token_ids.name, token_ids.dtype, (1, "window"))
+    op("Cast", op("Reshape", tokens, [1, -1]), to=element_type(token_ids.dtype), out=fed)
+    _add_masks(builder, network, start, window, steps, config.get("sliding_window") or 0)
+    ropes, rows = read_ropes(config, network.head_size), op("Reshape", positions, [1, 1, -1])
+    for port in (port for port in network.positional if port.role != "mask"):
+        cos, sin = ropes.get(port.prefix, ropes[""]).tables(network.context)
+        op("Gather", cos if port.role == "rope_cos" else sin, rows, out=_name_real(port))
+    for port in network.positional:
+        builder.output(_name_real(port), "float32", _shape_for_any_window(port))
     return builder
 
 
-def quantizer(layout: Layout) -> Builder:
+def quantizer(network: DecoderNetwork) -> Builder:
+    """Return the stage that brings the masks and RoPE rows into the graphs' encodings."""
     builder = Builder("quantizer")
-    for name in layout.positional:
-        tensor, shape = layout.tensor(name), _any_window(layout, name)
-        real = builder.input(_real(name), "float32", shape)
-        stored = builder.output(name, tensor.dtype, shape)
-        builder.op("QuantizeLinear", real, *encoding_of(builder, tensor), out=stored)
+    for port in network.positional:
+        shape = _shape_for_any_window(port)
+        real = builder.input(_name_real(port), "float32", shape)
+        stored = builder.output(port.name, port.dtype, shape)
+        builder.op("QuantizeLinear", real, *encoding_of(builder, port), out=stored)
     return builder
 
 
-def dequantizer(layout: Layout) -> Builder:
-    """The real logits of the last token. GenAI takes one row to mean that it need not look."""
+def dequantizer(network: DecoderNetwork) -> Builder:
+    """Return the stage that gives the last token's real logits.
+
+    GenAI takes one row to mean that it need not look for the last.
+    """
     builder = Builder("dequantizer")
-    tensor = layout.tensor(LOGITS)
-    logits = builder.input(LOGITS, tensor.dtype, _any_window(layout, LOGITS))
+    port = network.get_port("logits")
+    logits = builder.input(port.name, port.dtype, _shape_for_any_window(port))
     last = builder.op("Gather", logits, builder.input(LAST_ROW, "int64", (1,)), axis=1)
-    result = builder.output(GENAI_LOGITS, "float32", (1, 1, layout.vocab_size))
-    builder.op("DequantizeLinear", last, *encoding_of(builder, tensor), out=result)
-    encoding = np.array([tensor.scale, tensor.zero_point], np.float32)
+    result = builder.output(GENAI_LOGITS, "float32", (1, 1, network.vocab_size))
+    builder.op("DequantizeLinear", last, *encoding_of(builder, port), out=result)
+    encoding = np.array([port.scale, port.zero_point], np.float32)
     builder.op("Identity", encoding, out=builder.output(LOGITS_ENCODING, "float32", (2,)))
     return builder
 
 
-def save_stages(layout: Layout, checkpoint: Path, folder: Path) -> None:
+def save_stages(network: DecoderNetwork, checkpoint: Path, folder: Path) -> None:
+    """Write the three stages into `folder`."""
     config = read_config(checkpoint)
-    position_processor(layout, config).save(folder / POSITIONS_FILE)
-    quantizer(layout).save(folder / QUANTIZER_FILE)
-    dequantizer(layout).save(folder / DEQUANTIZER_FILE)
+    position_processor(network, config).save(folder / POSITIONS_FILE)
+    quantizer(network).save(folder / QUANTIZER_FILE)
+    dequantizer(network).save(folder / DEQUANTIZER_FILE)
 
 
 def write_stages(*, layout: Path, checkpoint: Path, output: Path) -> None:
+    """Write the three stages for the network that the layout step found."""
     output.mkdir()
-    save_stages(read_layout(layout), checkpoint, output)
+    save_stages(read_network(layout), checkpoint, output)

@@ -14,7 +14,7 @@ from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genai.text_fidelity import fidelity_checks
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.chat_template import Conversation
-from npu_assets.llm.layout import Layout
+from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.binary_checks import (
     LEVEL,
     wrapper_faults,
@@ -25,7 +25,7 @@ _QUESTION, _REPLY = "Which way is north?", "Follow the compass."
 
 
 def _pipeline_faults(
-    bundle: Path, pipeline: dict[str, Any], layout: Layout, binaries: Binaries
+    bundle: Path, pipeline: dict[str, Any], network: DecoderNetwork, binaries: Binaries
 ) -> Iterator[str]:
     for stage in pipeline.values():
         name = stage["filename"]
@@ -38,7 +38,7 @@ def _pipeline_faults(
             for side, values in (("inputs", graph.input), ("outputs", graph.output)):
                 if set(stage[side]) != {value.name for value in values}:
                     yield f"{CONFIG} does not list the {side} of {name}."
-    wanted = [stage.wrapper for stage in layout.stages]
+    wanted = [stage.wrapper for stage in network.stages]
     if [stage["filename"] for stage in pipeline.values() if stage["filename"] in wanted] != wanted:
         yield f"{CONFIG} does not run every graph in the order of their tensors."
     yield from _early_stages(pipeline)
@@ -78,13 +78,13 @@ def _chat_check(tokenizer: Tokenizer, eos: list[int]) -> Check:
 
 
 def genai_checks(
-    bundle: Path, manifest: Manifest, layout: Layout, binaries: Binaries
+    bundle: Path, manifest: Manifest, network: DecoderNetwork, binaries: Binaries
 ) -> Iterator[Check]:
     try:
         model = files.read_json(bundle / CONFIG)["model"]
         pipeline, eos = model["decoder"]["pipeline"][0], model["eos_token_id"]
         is_first_format = model["decoder"]["sliding_window"].get("slide_inputs", True)
-        faults = list(_pipeline_faults(bundle, pipeline, layout, binaries))
+        faults = list(_pipeline_faults(bundle, pipeline, network, binaries))
     except (LookupError, TypeError, AttributeError) as error:
         raise BuildError(f"{CONFIG} is damaged ({error!r}).") from error
     success = f"All {len(pipeline)} stages load, and refer to their files by bare names."

@@ -16,7 +16,7 @@ from npu_assets.genai.cpu_graph import for_cpu
 from npu_assets.genai.genai_config import CONFIG, genai_config, set_sampling
 from npu_assets.genai.stages import save_stages
 from npu_assets.graphs.qdq import InitializerStore
-from npu_assets.llm.fit import plan_layout
+from npu_assets.llm.fit import arrange_and_check
 from npu_assets.llm.generation_defaults import choose_sampling
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
@@ -67,16 +67,18 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
     paths = sorted(graphs.glob("*.onnx"))
     models = {path.name: onnx.load(path, load_external_data=False).graph for path in paths}
     described = {name: describe(graph) for name, graph in models.items()}
-    layout = plan_layout(described, read_config(checkpoint))
-    save_stages(layout, checkpoint, output)
-    config = genai_config(layout, token_ids.read_token_ids(tokenizer), output, _SESSION)
+    network = arrange_and_check(described, read_config(checkpoint))
+    save_stages(network, checkpoint, output)
+    config = genai_config(network, token_ids.read_token_ids(tokenizer), output, _SESSION)
     set_sampling(config, token_ids.read_default_sampling(tokenizer))
-    for number, pair in enumerate(zip(layout.prompt, layout.token, strict=True), 1):
-        with (output / f"weights_{number}_of_{len(layout.token)}.data").open("wb") as file:
+    for number, pair in enumerate(zip(network.prompt, network.token, strict=True), 1):
+        with (output / f"weights_{number}_of_{len(network.token)}.data").open("wb") as file:
             store = InitializerStore(file)
             for stage in pair:
-                graph = for_cpu(models[stage.binary], graphs, store)
-                with_cache(layout, stage, partial(_inline, graph=graph)).save(output / stage.binary)
+                graph = for_cpu(models[stage.binary], stage.inputs, graphs, store)
+                with_cache(network, stage, partial(_inline, graph=graph)).save(
+                    output / stage.binary
+                )
                 config["model"]["decoder"]["pipeline"][0][stage.name]["filename"] = stage.binary
     files.write_json(output / CONFIG, config)
     for name in token_ids.FILES:

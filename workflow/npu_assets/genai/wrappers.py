@@ -6,19 +6,23 @@ from pathlib import Path
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.genai.cache import with_cache
-from npu_assets.llm.layout import Layout, Stage, read_layout
+from npu_assets.llm.decoder_network import DecoderNetwork, read_network
+from npu_assets.qnn.network import Stage
 from npu_assets.qnn.wrap import add_context_node, plain_wrapper
 
 
-def _add_node(plan: Layout, stage: Stage, builder: Builder, fed: Mapping[str, str]) -> None:
-    add_context_node(builder, stage.graph, stage.binary, plan.build_id, fed)
+def _add_node(
+    network: DecoderNetwork, stage: Stage, builder: Builder, fed: Mapping[str, str]
+) -> None:
+    add_context_node(builder, stage.graph, stage.binary, network.build_id, fed)
 
 
 def write_wrappers(*, layout: Path, output: Path) -> None:
-    plan = read_layout(layout)
+    """Write an ONNX model for each graph of the network."""
+    network = read_network(layout)
     output.mkdir()
-    for stage in plan.stages:
-        with_cache(plan, stage, partial(_add_node, plan, stage)).save(output / stage.wrapper)
-    for stage in plan.unused:
-        wrapper = plain_wrapper(stage.graph, stage.binary, plan.build_id, quantized_io=True)
+    for stage in network.stages:
+        with_cache(network, stage, partial(_add_node, network, stage)).save(output / stage.wrapper)
+    for stage in network.unused:
+        wrapper = plain_wrapper(stage.graph, stage.binary, network.build_id, quantized_io=True)
         wrapper.save(output / stage.wrapper)

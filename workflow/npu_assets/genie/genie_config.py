@@ -11,8 +11,9 @@ from npu_assets.config.runtime import Runtime, Sampling
 from npu_assets.genai.token_ids import TokenIds, read_default_sampling, read_token_ids
 from npu_assets.genie.graphs import graph_faults
 from npu_assets.genie.rope import to_genie
+from npu_assets.llm.arrange import list_contexts
+from npu_assets.llm.decoder_network import DecoderNetwork, read_network
 from npu_assets.llm.generation_defaults import DEFAULT_TOP_K, choose_sampling
-from npu_assets.llm.layout import COS, Layout, contexts_of, read_layout
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
@@ -30,25 +31,25 @@ def _versioned(**values: Any) -> dict[str, Any]:
     return {"version": 1, **{key.replace("_", "-"): value for key, value in values.items()}}
 
 
-def _sampler(sampling: Sampling, layout: Layout) -> dict[str, Any]:
+def _sampler(sampling: Sampling, network: DecoderNetwork) -> dict[str, Any]:
     sampler = _versioned(greedy=True, temp=0.0, top_k=1)  # with `greedy` alone it samples
     if sampling.is_random:
         sampler = _versioned(
             temp=sampling.temperature or 1.0,
-            top_k=min(sampling.top_k or DEFAULT_TOP_K, layout.vocab_size),
+            top_k=min(sampling.top_k or DEFAULT_TOP_K, network.vocab_size),
             top_p=sampling.top_p or 1.0,
         )
     if sampling.random_seed is not None:
         sampler["seed"] = sampling.random_seed
     if factor := sampling.repetition_penalty:
         sampler["token-penalty"] = _versioned(
-            penalize_last_n=layout.context, repetition_penalty=factor
+            penalize_last_n=network.context, repetition_penalty=factor
         )
     return sampler
 
 
 def _dialog(
-    layout: Layout,
+    network: DecoderNetwork,
     binaries: Sequence[str],
     ropes: Sequence[Mapping[str, Any]],
     ids: TokenIds,
@@ -57,7 +58,7 @@ def _dialog(
 ) -> dict[str, Any]:
     """Threads, cores and polling are as in the configs that AI Hub writes."""
     htp = _versioned(use_mmap=True, spill_fill_bufsize=0, mmap_budget=0, poll=True, cpu_mask="0xe0")
-    htp |= {"kv-dim": layout.head_size, "allow-async-init": False}
+    htp |= {"kv-dim": network.head_size, "allow-async-init": False}
     rope = ropes if ropes[1:] else ropes[0]
     model = _versioned(
         type="binary", binary=_versioned(ctx_bins=binaries), positional_encoding=rope
@@ -67,8 +68,8 @@ def _dialog(
     tokens = {"bos_token": -1, "eos_token": ids.eos}
     return _versioned(
         type="basic",
-        context=_versioned(size=layout.context, n_vocab=layout.vocab_size, **tokens),
-        sampler=_sampler(sampling, layout),
+        context=_versioned(size=network.context, n_vocab=network.vocab_size, **tokens),
+        sampler=_sampler(sampling, network),
         tokenizer=_versioned(path=tokenizer),
         engine=_versioned(n_threads=3, backend=backend, model=model),
     )
@@ -109,16 +110,13 @@ def write_config(
     required: bool,
     output: Path,
 ) -> None:
-    plan, config = read_layout(layout), read_config(checkpoint)
+    network, config = read_network(layout), read_config(checkpoint)
     binaries = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
     output.mkdir()
     try:
-        taken = (
-            r
-            for r in read_ropes(config, plan.head_size).values()
-            if r.prefix + COS in plan.positional
-        )
-        ropes = [to_genie(rope, plan.context) for rope in taken]
+        stated = read_ropes(config, network.head_size).values()
+        taken = (rope for rope in stated if network.find_port("rope_cos", rope.prefix))
+        ropes = [to_genie(rope, network.context) for rope in taken]
         if fault := next(graph_faults(binaries), None):
             raise BuildError(fault)
     except BuildError as error:
@@ -126,12 +124,12 @@ def write_config(
             raise BuildError(
                 f"`runtimes` asks for genie, which cannot run this model. {error} Take it out."
             ) from error
-        idle = _IDLE_CONTEXTS if contexts_of(binaries)[1:] else ""
+        idle = _IDLE_CONTEXTS if list_contexts(binaries)[1:] else ""
         (output / OBSTACLE).write_text(f"{error}{idle}", encoding="utf-8")
         return
     ids, words = read_token_ids(tokenizer), _write_tokenizer(tokenizer, output)
     sampling = choose_sampling(runtime.sampling, read_default_sampling(tokenizer))
-    dialog = _dialog(plan, sorted(binaries), ropes, ids, sampling, words)
+    dialog = _dialog(network, sorted(binaries), ropes, ids, sampling, words)
     files.write_json(output / CONFIG, {"dialog": dialog})
     shared = any(binary.shares_weights for binary in binaries.values())
     files.write_json(output / BACKEND, _backend(chip, runtime, shared))

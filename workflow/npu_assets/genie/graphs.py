@@ -3,36 +3,39 @@
 from collections.abc import Iterator
 
 from npu_assets.base.errors import BuildError
-from npu_assets.llm.fit import link_faults
-from npu_assets.llm.layout import CACHE, COS, MASK, SIN, Layout, arrange, contexts_of
-from npu_assets.models.rope import SLIDING
+from npu_assets.llm.arrange import arrange, list_contexts
+from npu_assets.llm.decoder_network import DecoderNetwork
+from npu_assets.llm.fit import find_link_faults
 from npu_assets.qnn.graph_names import GraphName
+from npu_assets.qnn.ports import name_port
 from npu_assets.qnn.readback import Binaries
+from npu_assets.qnn.tensor_names import SLIDING
 
 
-def _cache_encodings(layout: Layout) -> dict[str, str]:
-    tensors = (tensor for stage in layout.token for tensor in stage.graph.inputs)
-    return {tensor.name: tensor.encoding for tensor in tensors if CACHE.fullmatch(tensor.name)}
+def _cache_encodings(network: DecoderNetwork) -> dict[str, str]:
+    inputs = (port for stage in network.token for port in stage.find_inputs("state"))
+    return {port.name: port.encoding for port in inputs}
 
 
-def _context_faults(layout: Layout, longest: Layout) -> Iterator[str]:
-    yield from link_faults(layout)
-    for window, stages in ((layout.window, layout.prompt), (1, layout.token)):
+def _context_faults(network: DecoderNetwork, longest: DecoderNetwork) -> Iterator[str]:
+    yield from find_link_faults(network)
+    for window, stages in ((network.window, network.prompt), (1, network.token)):
         for number, stage in enumerate(stages, 1):
-            wanted = GraphName(window, layout.context, number, len(stages))
+            wanted = GraphName(window, network.context, number, len(stages))
             if GraphName.parse(stage.graph.name) != wanted:
                 yield f"The graph {stage.graph.name} would have to be called {wanted}."
-    if SLIDING + MASK in layout.positional:
+    cos = network.find_port("rope_cos")
+    if network.find_port("mask", SLIDING):
         yield (
             "The model's sliding window is shorter than the context, and Genie's sliding cache does"
             " not give the model's results. A context no longer than the window needs none."
         )
-    elif COS not in layout.positional:
-        yield f"No graph takes {COS}."
-    elif layout.tensor(COS).encoding != layout.tensor(SIN).encoding:
-        yield f"{COS} and {SIN} are encoded differently."
-    if _cache_encodings(layout) != _cache_encodings(longest):
-        yield f"The contexts {layout.context} and {longest.context} encode the cache differently."
+    elif not cos:
+        yield f"No graph takes {name_port('rope_cos')}."
+    elif cos.encoding != network.get_port("rope_sin").encoding:
+        yield f"{cos.name} and {name_port('rope_sin')} are encoded differently."
+    if _cache_encodings(network) != _cache_encodings(longest):
+        yield f"The contexts {network.context} and {longest.context} encode the cache differently."
 
 
 def graph_faults(binaries: Binaries) -> Iterator[str]:
@@ -45,7 +48,7 @@ def graph_faults(binaries: Binaries) -> Iterator[str]:
                     f" is called {graph.name}."
                 )
                 return
-    for context in contexts_of(binaries):
+    for context in list_contexts(binaries):
         try:
             yield from _context_faults(arrange(binaries, context), arrange(binaries))
         except BuildError as error:

@@ -15,6 +15,7 @@ from npu_assets.graphs.qdq import (
 from npu_assets.models.architecture import Activation, Decoder
 from npu_assets.models.blocks.ops import StateKind
 from npu_assets.models.tensors import Floats
+from npu_assets.qnn.tensor_names import name_state
 from npu_assets.quantize.quantized import QuantizedLayer
 from npu_assets.quantize.rotation import rotation_factors
 from npu_assets.quantize.rounding import round_to_int8
@@ -159,9 +160,10 @@ class QdqOps:
         graph, decoder, window = self.graph, self.decoder, self.window
         kv_heads, size = decoder.kv_heads, decoder.head_size
         past = self.positions.context_length - window
-        key_name, value_name = f"past_key_{self.index}", f"past_value_{self.index}"
-        past_keys = graph.input(f"{key_name}_in", [kv_heads, 1, size, past], keys.encoding)
-        past_values = graph.input(f"{value_name}_in", [kv_heads, 1, past, size], values.encoding)
+        keys_in, keys_out = name_state("key", self.index)
+        values_in, values_out = name_state("value", self.index)
+        past_keys = graph.input(keys_in, [kv_heads, 1, size, past], keys.encoding)
+        past_values = graph.input(values_in, [kv_heads, 1, past, size], values.encoding)
 
         kv_slices, query_slices = count_attention_slices(decoder, window, past + window)
         has_heads_to_join = window > 1 and kv_slices * query_slices < decoder.heads
@@ -177,8 +179,8 @@ class QdqOps:
                     y = graph.transpose(graph.reshape(y, 1, -1, window, size), 0, 2, 1, 3)
                 outputs.append(graph.reshape(y, 1, window, -1))
 
-        graph.output(keys, f"{key_name}_out", [kv_heads, 1, size, window])
-        graph.output(values, f"{value_name}_out", [kv_heads, 1, window, size])
+        graph.output(keys, keys_out, [kv_heads, 1, size, window])
+        graph.output(values, values_out, [kv_heads, 1, window, size])
         return graph.concat(outputs, 2)
 
     def _attend_slice(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from npu_assets.graphs.binaries import count_parts
 from npu_assets.graphs.qdq import Encoding, Graph, InitializerStore, Tensor, uint16_encoding
 from npu_assets.graphs.qdq_ops import MASK_GAP, Positions, QdqOps
 from npu_assets.graphs.vocabulary import emit_embedding, emit_head
-from npu_assets.llm.layout import COS, LOGITS, MASK, SIN, TOKENS
 from npu_assets.models.architecture import LayerSpec, read_decoder
 from npu_assets.models.blocks.layer import make_blocks, run_layer
-from npu_assets.models.rope import SLIDING, read_ropes
+from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.graph_names import Place
+from npu_assets.qnn.tensor_names import COS, LOGITS, MASK, SIN, SLIDING, TOKEN_IDS
 from npu_assets.quantize.quantized import QuantizedLayer, read_activation_ranges
 
 
@@ -51,7 +51,7 @@ class _Writer:
     def write_embedding(self, graphs: dict[int, Graph]) -> None:
         embedding = QuantizedLayer.load(self._path("embedding"))
         for window, graph in graphs.items():
-            token_ids = graph.integer_input(TOKENS, [1, window])
+            token_ids = graph.integer_input(TOKEN_IDS, [1, window])
             graph.output(emit_embedding(graph, embedding, token_ids), *self._boundary(0, window))
 
     def _declare_positions(self, graph: Graph, window: int, spec: LayerSpec) -> Positions:

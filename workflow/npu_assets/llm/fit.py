@@ -1,4 +1,4 @@
-"""Whether the graphs of a layout fit each other and the checkpoint; and the layout step."""
+"""Whether a decoder's graphs fit each other and the checkpoint; and the layout step."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -9,167 +9,183 @@ import numpy as np
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.llm.layout import (
-    CACHE,
-    COS,
-    LOGITS,
-    MASK,
-    MASKS,
-    POSITIONAL,
-    SIN,
-    TOKENS,
-    Layout,
-    Stage,
-    arrange,
-    hidden_states,
-)
+from npu_assets.llm.arrange import arrange
+from npu_assets.llm.decoder_network import GIVE_ALL_BINARIES, DecoderNetwork
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
-from npu_assets.qnn.metadata import Metadata, Tensor, read_metadata
+from npu_assets.qnn.metadata import Metadata, read_metadata
+from npu_assets.qnn.network import Stage
+from npu_assets.qnn.ports import STATE_KINDS, Port, Role, StateId, name_port, slot_axis
+from npu_assets.qnn.tensor_names import SLIDING, name_state
 
 _MAX_FAULTS_SHOWN = 5
 _HIGHEST_MASK_FLOOR = -10.0
 _CLIPPING_ALLOWED = 0.02
+_ROPE_PARTNERS: dict[Role, Role] = {"rope_cos": "rope_sin", "rope_sin": "rope_cos"}
 
 
-def _where(tensor: Tensor, stage: Stage) -> str:
-    return f"{tensor.name} of {stage.name} in {stage.binary}"
+def _locate(port: Port, stage: Stage) -> str:
+    return f"{port.name} of {stage.name} in {stage.binary}"
 
 
-def _expected_shape(layout: Layout, name: str, window: int) -> tuple[int, ...] | None:
-    heads, size = layout.kv_heads, layout.head_size
-    if cache := CACHE.fullmatch(name):
-        slots = layout.context - window if cache["end"] == "in" else window
-        return (heads, 1, size, slots) if cache["kind"] == "key" else (heads, 1, slots, size)
-    if name in MASKS:
-        return 1, 1, window, layout.context
-    if name in POSITIONAL:  # a part of each head may turn
-        return 1, 1, window, min((*layout.tensor(name).shape[-1:], size // 2))
-    return {TOKENS: (1, window), LOGITS: (1, window, layout.vocab_size)}.get(name)
+def _expect_shape(network: DecoderNetwork, port: Port, window: int, slots: int) -> tuple[int, ...]:
+    """`slots` is the length that the port has if it carries the KV cache."""
+    if port.state:
+        shape = [network.kv_heads, 1, network.head_size, network.head_size]
+        shape[slot_axis(port.state.kind)] = slots
+        return tuple(shape)
+    if port.role == "mask":
+        return 1, 1, window, network.context
+    if port.is_positional:  # RoPE may cover only a part of each head
+        pairs = network.get_port(port.role, port.prefix).shape[-1:]
+        return 1, 1, window, min((*pairs, network.head_size // 2))
+    return (1, window, network.vocab_size) if port.role == "logits" else (1, window)
 
 
-def _tensor_faults(layout: Layout, stage: Stage, window: int) -> Iterator[str]:
-    for tensor in stage.tensors:
-        shape = _expected_shape(layout, tensor.name, window)
-        if shape is None:
-            continue
-        cache = CACHE.fullmatch(tensor.name)
-        # All graphs get one mask and one set of RoPE rows, and the cache holds raw bytes.
-        model = layout.tensor(f"past_{cache['kind']}_{cache['layer']}_in" if cache else tensor.name)
-        if tensor.shape != shape:
-            yield f"{_where(tensor, stage)} has shape {list(tensor.shape)}, not {list(shape)}."
-        elif tensor.encoding != model.encoding:
-            yield (
-                f"{_where(tensor, stage)} is {tensor.encoding}, but {model.name} of the token"
-                f" graphs is {model.encoding}."
-            )
-        elif cache and tensor.dtype != "uint8":
-            yield f"{_where(tensor, stage)} is {tensor.dtype}; the cache must be uint8."
-        elif tensor.name != TOKENS and tensor.scale is None:
-            yield f"{_where(tensor, stage)} is {tensor.dtype}; export with integer activations."
+def _find_port_fault(network: DecoderNetwork, port: Port, shape: tuple[int, ...]) -> str | None:
+    # All graphs get one mask and one set of RoPE tables, and the KV cache holds raw bytes.
+    if port.state:
+        model = network.get_state_input(port.state)
+    else:
+        model = network.get_port(port.role, port.prefix)
+    if port.shape != shape:
+        return f"has shape {list(port.shape)}, not {list(shape)}."
+    if port.encoding != model.encoding:
+        return f"is {port.encoding}, but {model.name} of the token graphs is {model.encoding}."
+    if port.state and port.dtype != "uint8":
+        return f"is {port.dtype}; the cache must be uint8."
+    if port.role != "token_ids" and port.scale is None:
+        return f"is {port.dtype}; export with integer activations."
+    return None
 
 
-def _phase_faults(layout: Layout, stages: Sequence[Stage], window: int) -> Iterator[str]:
+def _find_port_faults(network: DecoderNetwork, stage: Stage, window: int) -> Iterator[str]:
+    for ports, slots in ((stage.inputs, network.context - window), (stage.outputs, window)):
+        for port in ports:
+            if port.role == "hidden":
+                continue
+            if fault := _find_port_fault(
+                network, port, _expect_shape(network, port, window, slots)
+            ):
+                yield f"{_locate(port, stage)} {fault}"
+
+
+def _find_unpaired_state(stage: Stage) -> str | None:
+    """Return the name of a port that keeps a layer from reading and writing keys and values."""
+    wanted = {StateId(kind, layer) for kind in STATE_KINDS for layer in stage.layers}
+    for side, ports in enumerate((stage.inputs, stage.outputs)):
+        if unpaired := wanted ^ {port.state for port in ports if port.state}:
+            return min(name_state(*state)[side] for state in unpaired)
+    return None
+
+
+def _find_missing_positional(stage: Stage) -> str | None:
+    taken = {(port.role, port.prefix) for port in stage.inputs}
+    partners = {(_ROPE_PARTNERS[role], prefix) for role, prefix in taken if role in _ROPE_PARTNERS}
+    if missing := partners - taken:
+        return min(name_port(role, prefix) for role, prefix in missing)
+    return None if stage.find_inputs("mask") else name_port("mask")
+
+
+def _find_phase_faults(
+    network: DecoderNetwork, stages: Sequence[Stage], window: int
+) -> Iterator[str]:
     for before, after in pairwise(stages):
-        given, taken = hidden_states(before.graph.outputs)[0], hidden_states(after.graph.inputs)[0]
+        given, taken = before.find_outputs("hidden")[0], after.find_inputs("hidden")[0]
         if given != taken:
             yield (
-                f"{_where(given, before)} is {list(given.shape)} {given.encoding}, but"
+                f"{_locate(given, before)} is {list(given.shape)} {given.encoding}, but"
                 f" {after.binary} takes it as {list(taken.shape)} {taken.encoding}."
             )
     layers = [layer for stage in stages for layer in stage.layers]
-    if layers != list(range(layout.layers)):
+    if layers != list(range(network.layers)):
         yield f"The graphs for a window of {window} hold the layers {layers}; a part is missing."
         return
     for stage in stages:
-        for end, tensors in (("in", stage.graph.inputs), ("out", stage.graph.outputs)):
-            wanted = {f"past_{kind}_{i}_{end}" for kind in ("key", "value") for i in stage.layers}
-            if odd := wanted ^ {tensor.name for tensor in tensors if CACHE.fullmatch(tensor.name)}:
-                yield f"{min(odd)} of {stage.name} in {stage.binary} has no partner."
-                return
-        fed = {tensor.name for tensor in stage.graph.inputs}
-        partners = {name.replace(*swap) for name in fed for swap in ((COS, SIN), (SIN, COS))}
-        lacking = partners - fed or (set() if fed & {*MASKS} else {MASK})
-        if stage.layers and lacking:
-            yield f"{stage.name} in {stage.binary} has layers, but takes no {min(lacking)}."
-        yield from _tensor_faults(layout, stage, window)
+        if unpaired := _find_unpaired_state(stage):
+            yield f"{unpaired} of {stage.name} in {stage.binary} has no partner."
+            return
+        missing = _find_missing_positional(stage)
+        if stage.layers and missing:
+            yield f"{stage.name} in {stage.binary} has layers, but takes no {missing}."
+        yield from _find_port_faults(network, stage, window)
 
 
-def _limits(tensor: Tensor) -> tuple[float, float]:
-    """The lowest and the highest value that a tensor's encoding can hold."""
-    stored, scale = np.iinfo(tensor.dtype), tensor.scale or 0
-    return (stored.min - tensor.zero_point) * scale, (stored.max - tensor.zero_point) * scale
+def get_real_range(port: Port) -> tuple[float, float]:
+    """Return the lowest and the highest value that a port's encoding can hold."""
+    stored, scale = np.iinfo(port.dtype), port.scale or 0
+    return (stored.min - port.zero_point) * scale, (stored.max - port.zero_point) * scale
 
 
-def mask_floor(layout: Layout, name: str = MASK) -> float:
-    return _limits(layout.tensor(name))[0]
-
-
-def link_faults(layout: Layout) -> list[str]:
-    """Every way in which one graph's tensors disagree with another's."""
-    if len(layout.tensor("past_value_0_in").shape) != 4 or not layout.tensor(LOGITS).shape:
+def find_link_faults(network: DecoderNetwork) -> list[str]:
+    """Return every way in which one graph's ports disagree with another's."""
+    if len(network.value_cache_shape) != 4 or not network.get_port("logits").shape:
         return ["The cache or the logits are not in AI Hub's tensor layout."]
     faults = [
-        *_phase_faults(layout, layout.token, 1),
-        *_phase_faults(layout, layout.prompt, layout.window),
+        *_find_phase_faults(network, network.token, 1),
+        *_find_phase_faults(network, network.prompt, network.window),
     ]
-    for name in () if faults else set(MASKS).intersection(layout.positional):
-        if (floor := mask_floor(layout, name)) > _HIGHEST_MASK_FLOOR:
-            faults.append(f"{name} only reaches {floor:.3g}, which hides no position.")
-    return faults
-
-
-def _position_faults(layout: Layout, config: Mapping[str, Any]) -> Iterator[str]:
-    ropes = read_ropes(config, layout.head_size)
-    for name in (name for name in layout.positional if name.endswith(COS)):
-        tensor, rope = layout.tensor(name), ropes.get(name.removesuffix(COS), ropes[""])
-        # Long RoPE scales its tables up, and the quantizer would clip them in silence.
-        peak, room = rope.tables(1)[0].max(), _limits(tensor)[1]
-        if rope.size != 2 * tensor.shape[-1]:
-            yield f"RoPE turns {rope.size} channels, not {2 * tensor.shape[-1]}"
-        elif peak > room * (1 + _CLIPPING_ALLOWED):
-            yield f"the RoPE settings make {name} reach {peak:.3f}, not at most {room:.3f}"
-    if MASKS[1] in layout.positional and type(config.get("sliding_window")) is not int:
-        yield f"there is no sliding_window for {MASKS[1]}"
-
-
-def checkpoint_faults(layout: Layout, config: Mapping[str, Any]) -> list[str]:
-    """Every way in which a config.json describes another model than the graphs hold."""
-    heads, hidden = config.get("num_attention_heads"), config.get("hidden_size")
-    whole = isinstance(heads, int) and isinstance(hidden, int) and heads > 0
-    pairs = {
-        "num_hidden_layers": (config.get("num_hidden_layers"), layout.layers),
-        "num_key_value_heads": (config.get("num_key_value_heads") or heads, layout.kv_heads),
-        "head_dim": (config.get("head_dim") or (whole and hidden // heads), layout.head_size),  # type: ignore[operator]
-        "hidden_size": (hidden, layout.hidden_size or hidden),
-        "vocab_size": (config.get("vocab_size"), layout.vocab_size),
-    }
-    if faults := [f"{key} is {a}, not {b}" for key, (a, b) in pairs.items() if a != b]:
+    if faults:
         return faults
-    return list(_position_faults(layout, config))
+    floors = {p.name: get_real_range(p)[0] for p in network.positional if p.role == "mask"}
+    return [
+        f"{name} only reaches {floor:.3g}, which hides no position."
+        for name, floor in floors.items()
+        if floor > _HIGHEST_MASK_FLOOR
+    ]
 
 
-def plan_layout(
+def _find_position_faults(network: DecoderNetwork, config: Mapping[str, Any]) -> Iterator[str]:
+    ropes = read_ropes(config, network.head_size)
+    for cos in (port for port in network.positional if port.role == "rope_cos"):
+        rope = ropes.get(cos.prefix, ropes[""])
+        # LongRoPE scales its tables up, and the quantizer would clip them in silence.
+        peak, room = rope.tables(1)[0].max(), get_real_range(cos)[1]
+        if rope.size != 2 * cos.shape[-1]:
+            yield f"RoPE covers {rope.size} channels, not {2 * cos.shape[-1]}"
+        elif peak > room * (1 + _CLIPPING_ALLOWED):
+            yield f"the RoPE settings make {cos.name} reach {peak:.3f}, not at most {room:.3f}"
+    sliding_mask = network.find_port("mask", SLIDING)
+    if sliding_mask and type(config.get("sliding_window")) is not int:
+        yield f"there is no sliding_window for {sliding_mask.name}"
+
+
+def _find_checkpoint_faults(network: DecoderNetwork, config: Mapping[str, Any]) -> list[str]:
+    heads, hidden = config.get("num_attention_heads"), config.get("hidden_size")
+    head_size = config.get("head_dim")
+    if not head_size and isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
+        head_size = hidden // heads
+    pairs = {
+        "num_hidden_layers": (config.get("num_hidden_layers"), network.layers),
+        "num_key_value_heads": (config.get("num_key_value_heads") or heads, network.kv_heads),
+        "head_dim": (head_size, network.head_size),
+        "hidden_size": (hidden, network.hidden_size or hidden),
+        "vocab_size": (config.get("vocab_size"), network.vocab_size),
+    }
+    faults = [f"{key} is {said}, not {real}" for key, (said, real) in pairs.items() if said != real]
+    return faults or list(_find_position_faults(network, config))
+
+
+def arrange_and_check(
     binaries: Mapping[str, Metadata], config: Mapping[str, Any], context_length: int | None = None
-) -> Layout:
+) -> DecoderNetwork:
     """Arrange the graphs, and refuse them unless they fit each other and `config`."""
-    layout = arrange(binaries, context_length)
-    if faults := link_faults(layout):
-        raise BuildError(
-            f"The binaries do not fit together. {' '.join(faults[:_MAX_FAULTS_SHOWN])} Give all"
-            " the binaries of one export, and no others."
-        )
-    if faults := checkpoint_faults(layout, config):
+    network = arrange(binaries, context_length)
+    if faults := find_link_faults(network):
+        shown = " ".join(faults[:_MAX_FAULTS_SHOWN])
+        raise BuildError(f"The binaries do not fit together. {shown} {GIVE_ALL_BINARIES}")
+    if faults := _find_checkpoint_faults(network, config):
         raise BuildError(
             f"The checkpoint does not match the binaries: in its config.json {'; '.join(faults)}."
             " Set `checkpoint` to the model that they were made from."
         )
-    return layout
+    return network
 
 
 def write_layout(
     *, metadata: Path, checkpoint: Path, context_length: int | None, output: Path
 ) -> None:
+    """Write the decoder's network, as the binaries' metadata gives it."""
     binaries = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
-    layout = plan_layout(binaries, read_config(checkpoint), context_length)
-    files.write_json(output, layout.model_dump())
+    network = arrange_and_check(binaries, read_config(checkpoint), context_length)
+    files.write_json(output, network.model_dump())

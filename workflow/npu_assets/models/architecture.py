@@ -10,7 +10,8 @@ from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.families import FAMILIES
 from npu_assets.models.families.family import Config, Family, Multipliers
 from npu_assets.models.refusals import explain_refusal
-from npu_assets.models.rope import SLIDING, Rope, read_ropes
+from npu_assets.models.rope import Rope, read_ropes
+from npu_assets.qnn.tensor_names import SLIDING
 
 Activation = Literal["silu", "gelu_tanh"]
 

@@ -9,14 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_assets.base.errors import BuildError
+from npu_assets.qnn.tensor_names import SLIDING
 
 Frequencies = NDArray[np.float64]
 Settings = Mapping[str, Any]
 Scaled = tuple[Frequencies, float]
 Tables = tuple[NDArray[np.float32], NDArray[np.float32]]
-
-SLIDING = "swa_"
-"""The masks and RoPE tables of sliding-window layers have this prefix, where theirs differ."""
 
 _ORIGINAL = "original_max_position_embeddings"
 

@@ -14,8 +14,9 @@ from npu_assets.config.runtime import Runtime
 from npu_assets.genai import token_ids
 from npu_assets.genai.genai_config import CONFIG
 from npu_assets.genie.genie_config import OBSTACLE
+from npu_assets.llm.arrange import list_contexts
+from npu_assets.llm.decoder_network import read_network
 from npu_assets.llm.generation_defaults import choose_sampling
-from npu_assets.llm.layout import contexts_of, read_layout
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
@@ -45,14 +46,14 @@ def assemble(
     output: Path,
 ) -> None:
     """`genai` and `genie` hold each runtime's own files, if the entry wants it."""
-    plan, target = read_layout(layout), Target.of(chip)
+    network, target = read_network(layout), Target.of(chip)
     without = {}
     if genie and (genie / OBSTACLE).exists():
         without, genie = {"genie": (genie / OBSTACLE).read_text("utf-8")}, None
     runtimes = [runtime for runtime, given in (("genai", genai), ("genie", genie)) if given]
     described = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
     if not genie:  # only Genie has a use for the other contexts
-        described = {n: described[n] for n in sorted({stage.binary for stage in plan.stages})}
+        described = {n: described[n] for n in sorted({stage.binary for stage in network.stages})}
     if faults := chip_faults(described, target):
         raise BuildError(f"{faults[0]} Correct `chip`, or get binaries for that chip.")
     output.mkdir()
@@ -81,21 +82,24 @@ def assemble(
         source=source,
         settings=settings,
         chip=target,
-        qairt_build=plan.build_id,
+        qairt_build=network.build_id,
         tools=tools,
-        runtime=_needs(plan.build_id, runtimes, tools),
+        runtime=_needs(network.build_id, runtimes, tools),
+        networks=[network.to_record()],
         model={
             "runtimes": runtimes,
             **({"without": without} if without else {}),
-            "context_length": plan.context,
-            "contexts": [context for context in contexts_of(described) if context <= plan.context],
-            "max_tokens": plan.context,
-            "prompt_window": plan.window,
-            "layers": plan.layers,
-            "vocab_size": plan.vocab_size,
+            "context_length": network.context,
+            "contexts": [
+                context for context in list_contexts(described) if context <= network.context
+            ],
+            "max_tokens": network.context,
+            "prompt_window": network.window,
+            "layers": network.layers,
+            "vocab_size": network.vocab_size,
             "eos_token_ids": token_ids.read_token_ids(tokenizer).eos,
             "sampling": sampling.model_dump(exclude_none=True) | {"do_sample": sampling.is_random},
-            "ropes": list(map(asdict, read_ropes(config, plan.head_size).values())),
+            "ropes": list(map(asdict, read_ropes(config, network.head_size).values())),
             "weight_sharing": any(binary.shares_weights for binary in described.values()),
         },
     )

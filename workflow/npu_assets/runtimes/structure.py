@@ -7,8 +7,8 @@ from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.genai.cache import cache_bytes
-from npu_assets.llm.fit import link_faults
-from npu_assets.llm.layout import arrange
+from npu_assets.llm.arrange import arrange
+from npu_assets.llm.fit import find_link_faults
 from npu_assets.qnn.binary_checks import LEVEL, binary_checks, memory_check, read_back
 from npu_assets.runtimes.table import RUNTIMES
 
@@ -18,13 +18,13 @@ def llm_checks(
 ) -> Iterator[Check]:
     binaries = read_back(bundle, (name for name in manifest.files if name.endswith(".bin")), sdk)
     yield from binary_checks(bundle, manifest, binaries)
-    layout = arrange(binaries, manifest.model.get("context_length"))
+    network = arrange(binaries, manifest.model.get("context_length"))
     success = "Type, shape, scale and offset agree across every link and cache pair."
-    yield judged("links", LEVEL, link_faults(layout), success)
+    yield judged("links", LEVEL, find_link_faults(network), success)
     for name in manifest.runtimes:
         if name not in RUNTIMES:
             raise BuildError(f"The bundle is for the unknown runtime '{name}'. Upgrade npu-assets.")
-        yield from RUNTIMES[name].structure(bundle, manifest, layout, binaries)
+        yield from RUNTIMES[name].structure(bundle, manifest, network, binaries)
     for name, reason in manifest.model.get("without", {}).items():
         yield not_run(f"{name}_config", LEVEL, f"The bundle goes without. {reason}")
-    yield memory_check(bundle, manifest, binaries, cache_bytes(layout), max_memory_mb)
+    yield memory_check(bundle, manifest, binaries, cache_bytes(network), max_memory_mb)

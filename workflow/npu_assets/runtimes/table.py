@@ -13,7 +13,7 @@ from npu_assets.genai.structure import genai_checks
 from npu_assets.genie import chat as genie_chat
 from npu_assets.genie import genie_config
 from npu_assets.genie.structure import genie_checks
-from npu_assets.llm.layout import Layout
+from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.readback import Binaries
 
 
@@ -30,7 +30,7 @@ class Chat(Protocol):
 class LlmRuntime:
     config: str
     """The file by which a folder is known to be for it."""
-    structure: Callable[[Path, Manifest, Layout, Binaries], Iterable[Check]]
+    structure: Callable[[Path, Manifest, DecoderNetwork, Binaries], Iterable[Check]]
     chat: Callable[[Path, str | None], Chat]
 
 

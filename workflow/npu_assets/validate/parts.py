@@ -25,7 +25,6 @@ from npu_assets.fetch.environments import ahead
 from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.genai.twin import describe
 from npu_assets.graphs.compile import PROVIDER_OPTIONS
-from npu_assets.llm.layout import CACHE, COS, MASK, MASKS, POSITIONAL, SIN
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.reference import float_trace
 from npu_assets.models.rope import read_ropes
@@ -34,6 +33,8 @@ from npu_assets.qnn.compiler import compile_options
 from npu_assets.qnn.emulator import one_cpu
 from npu_assets.qnn.graph_names import PHASES, Phase, Place
 from npu_assets.qnn.metadata import Tensor
+from npu_assets.qnn.network import Stage
+from npu_assets.qnn.ports import Port
 from npu_assets.qnn.provider import session_options
 from npu_assets.quantize.numpy_ops import relative_error
 from npu_assets.quantize.rotation import rotate
@@ -81,41 +82,43 @@ class Part:
         self._decoder = read_decoder(checkpoint)
         self._paths = [graphs / Place(phase, number, _count(graphs)).file for phase in PHASES]
         models = (onnx.load(path, load_external_data=False) for path in self._paths)
-        self._graphs = [describe(model.graph).graphs[0] for model in models]
-        prompt = self._graphs[0]
+        graphs_read = (describe(model.graph).graphs[0] for model in models)
+        self._stages = [Stage(name=graph.name, binary="", graph=graph) for graph in graphs_read]
+        prompt = self._stages[0]
         self.window: int = prompt.inputs[0].shape[1]
-        self.layers = sum(bool(CACHE.fullmatch(tensor.name)) for tensor in prompt.inputs) // 2
-        self.context = max((t.shape[-1] for t in prompt.inputs if t.name in MASKS), default=0)
+        self.layers = len(prompt.layers)
+        self.context = max((mask.shape[-1] for mask in prompt.find_inputs("mask")), default=0)
 
-    def _positional(self, name: str, start: int, count: int, context: int) -> NDArray[Any]:
-        if name in MASKS:
+    def _positional(self, port: Port, start: int, count: int, context: int) -> NDArray[Any]:
+        if port.role == "mask":
             places = np.concatenate([np.arange(context - count), start + np.arange(count)])
             is_filled = (places < start) | (np.arange(context) >= context - count)
             age = start + np.arange(count)[:, None] - places
-            reach = context if name == MASK else self._decoder.config["sliding_window"]
+            reach = self._decoder.config["sliding_window"] if port.prefix else context
             return np.where(is_filled & (age >= 0) & (age < reach), 0, -np.inf)
-        rope = read_ropes(self._decoder.config, self._decoder.head_size)[name[: -len(COS)]]
-        return rope.tables(context)[name.endswith(SIN)][start : start + count]
+        rope = read_ropes(self._decoder.config, self._decoder.head_size)[port.prefix]
+        cos, sin = rope.tables(context)
+        return (cos if port.role == "rope_cos" else sin)[start : start + count]
 
     def run(self, given: NDArray[Any], options: Callable[[], Any] = _on_cpu) -> Floats:
         """The output rows for a window of input rows, and for one more on the token graph."""
         rows, stored = [], dict[str, NDArray[Any]]()
-        for path, graph, start in zip(self._paths, self._graphs, (0, self.window), strict=True):
-            inputs = {tensor.name: tensor for tensor in graph.inputs}
-            count, feed = graph.inputs[0].shape[1], {}
-            for name, tensor in inputs.items():
-                if CACHE.fullmatch(name):
-                    feed[name] = _cache(tensor, stored.get(name.replace("_in", "_out")))
-                elif name in POSITIONAL:
-                    real = self._positional(name, start, count, self.context)
-                    feed[name] = _encoded(real, tensor)
-                else:
-                    feed[name] = _encoded(given[start : start + count], tensor)
+        for path, stage, start in zip(self._paths, self._stages, (0, self.window), strict=True):
+            count, feed = stage.inputs[0].shape[1], {}
+            for state in stage.states:
+                earlier = stored.get(state.write.name) if state.write else None
+                feed[state.read.name] = _cache(state.read, earlier)
+            for port in stage.inputs:
+                if port.is_positional:
+                    real = self._positional(port, start, count, self.context)
+                    feed[port.name] = _encoded(real, port)
+                elif not port.state:
+                    feed[port.name] = _encoded(given[start : start + count], port)
             session = onnxruntime.InferenceSession(path, options(), enable_fallback=False)
-            names = [tensor.name for tensor in graph.outputs]
+            names = [port.name for port in stage.outputs]
             stored = dict(zip(names, session.run(names, feed), strict=True))
             del session
-            [result] = (tensor for tensor in graph.outputs if not CACHE.fullmatch(tensor.name))
+            [result] = stage.find_outputs("hidden", "logits")
             values = stored[result.name][0].astype(np.float32)
             rows.append((values - result.zero_point) * result.scale)
         return np.concatenate(rows)

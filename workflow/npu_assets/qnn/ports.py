@@ -1,0 +1,83 @@
+"""The role of each input and output of a graph. This is the one place that reads it from a name."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from npu_assets.qnn.metadata import Tensor
+from npu_assets.qnn.tensor_names import COS, LOGITS, MASK, SIN, SLIDING, TOKEN_IDS
+
+Role = Literal["token_ids", "hidden", "mask", "rope_cos", "rope_sin", "logits", "state"]
+StateKind = Literal["key", "value"]
+
+POSITIONAL_ROLES: tuple[Role, ...] = ("mask", "rope_cos", "rope_sin")
+STATE_KINDS: tuple[StateKind, ...] = ("key", "value")
+
+_NAMES: dict[Role, str] = {
+    "token_ids": TOKEN_IDS,
+    "logits": LOGITS,
+    "mask": MASK,
+    "rope_cos": COS,
+    "rope_sin": SIN,
+}
+_ROLES = {name: role for role, name in _NAMES.items()}
+_STATE = re.compile(r"past_(?P<kind>key|value)_(?P<layer>\d+)_(?:in|out)")
+
+
+class StateId(NamedTuple):
+    """It says which state of which layer a port carries."""
+
+    kind: StateKind
+    layer: int
+
+
+class Port(Tensor):
+    """An input or output of a graph, with its role."""
+
+    role: Role
+    prefix: str = ""
+    """A mask or RoPE table for sliding-window layers has `SLIDING` here."""
+    state: StateId | None = None
+
+    @property
+    def is_positional(self) -> bool:
+        """Whether it is a mask or a RoPE table."""
+        return self.role in POSITIONAL_ROLES
+
+
+@dataclass(frozen=True)
+class State:
+    """What one layer carries from one call of its graph to the next."""
+
+    kind: StateKind
+    layer: int
+    read: Port
+    write: Port | None
+    """A graph that only reads the state has none."""
+
+
+def slot_axis(kind: StateKind) -> int:
+    """Return the axis along which the KV cache's slots run.
+
+    Keys are [heads, 1, head size, slots], and values are [heads, 1, slots, head size].
+    """
+    return 3 if kind == "key" else 2
+
+
+def name_port(role: Role, prefix: str = "") -> str:
+    """Return the name that a port of this role has, for a message about its absence."""
+    return prefix + _NAMES[role]
+
+
+def assign_role(tensor: Tensor) -> Port:
+    """Return the tensor as a port. One of no known name passes a hidden state between parts."""
+    fields = dict(tensor)
+    if state := _STATE.fullmatch(tensor.name):
+        kind: StateKind = "key" if state["kind"] == "key" else "value"
+        return Port(**fields, role="state", state=StateId(kind, int(state["layer"])))
+    if role := _ROLES.get(tensor.name):
+        return Port(**fields, role=role)
+    role = _ROLES.get(tensor.name.removeprefix(SLIDING))
+    if role and role in POSITIONAL_ROLES:
+        return Port(**fields, role=role, prefix=SLIDING)
+    return Port(**fields, role="hidden")
