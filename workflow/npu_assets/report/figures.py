@@ -104,6 +104,10 @@ def headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
         yield f"{min(equal.values()):.1%}", f"labels equal{ties}, worst output"
     if "origin" in measured:
         yield str(measured["sample_count"]), measured["origin"]
+        emulated = metrics_of(checks, "emulator", "agreement")
+        if emulated is not measured and (ratios := emulated.get("sqnr_db")):
+            least = min(db or 0 for db in ratios.values())
+            yield f"{least:.1f} dB", f"on the emulator, for {emulated['sample_count']} of them"
     quality = metrics_of(checks, "twin", "quality")
     if {"kl", "top1", "perplexity", "float_perplexity"} <= quality.keys():
         yield number(quality["kl"]), "mean KL from the float model"
