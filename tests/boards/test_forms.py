@@ -82,10 +82,13 @@ def test_float64_stays_at_the_ends_and_a_size_comes_from_the_samples(bench):
     )
     net.op("Reshape", product, net.input("size", "int64", [2]), out="y")
     net.output("y", "float64", ["rows", "columns"])
+    best = net.op("ArgMax", product, axis=3)
+    net.op("Cast", best, to=onnx.TensorProto.DOUBLE, out=net.output("ids", "float64", None))
     net.save(bench / "net.onnx")
     np.savez(bench / "samples.npz", image=normal(32, *IMAGE), size=np.tile([12, 16], (32, 1)))
     bundle, _ = bench.passes({**NET, "allow_cpu_fallback": True})
-    [(right, found)] = both(bench, bundle, X.astype(float), np.array([12, 16]))
+    (right, found), (_, ids) = both(bench, bundle, X.astype(float), np.array([12, 16]))
+    assert np.array_equal(ids, np.rint(ids))
     assert (found.dtype, found.shape) == (np.float64, (12, 16))
     assert nearness(right, found) > 35
 

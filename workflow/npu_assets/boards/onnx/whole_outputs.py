@@ -37,3 +37,4 @@ def snap_to_whole(graph: onnx.GraphProto, outputs: Sequence[onnx.ValueInfoProto]
                 added("Where", [is_fraction, given, nearest], value.name),
             ]
         )
+        graph.node[-1].name = f"{ADDED}{given}/snapped"  # a Cast may yet take the output's name
