@@ -8,7 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from npu_assets.boards.onnx.hub_compile import compile_model
+from npu_assets.config.chips import find_chip
 from npu_assets.devices import walk
+from npu_assets.flow.upgrade import earlier_compiles
 from npu_assets.validate.expected import record
 from support.board_rig import CNN, IMAGE, normal, write_cnn
 from support.hub_service import id_of
@@ -83,6 +86,20 @@ def test_a_compile_on_ai_hub_is_taken_up(first_release, service, project):
         assert service.counts == (1, 1) and bool(service.requests) == is_journal_alone
         (binary,) = project.folder.glob("build/compile_on_hub/net-*/model.bin")
         assert binary.read_bytes() == b"linked"
+
+
+def test_a_compile_from_before_the_chip_had_a_vtcm_size_is_taken_up(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = Path("build/prepare_onnx/net-w8a8-0123456789")
+    result = Path("build/compile_on_hub/net-w8a8-rb3-gen2-3235830912")  # as 385d8cd named it
+    for path in (model / "model.onnx", result / "model.bin"):
+        path.parent.mkdir(parents=True)
+        path.write_bytes(b"kept")
+    assert not earlier_compiles("rb3-gen2", "--other") + earlier_compiles("x-elite", "")
+    given = {"chip": find_chip("rb3-gen2"), "options": "", "name": "net"}
+    earlier = earlier_compiles("rb3-gen2", "")
+    compile_model(prepared=model, earlier=earlier, output=Path("out"), **given)
+    assert Path("out/model.bin").read_bytes() == b"kept"
 
 
 def test_its_bundles_and_twins_still_talk_and_pass(first_release, project, validate):

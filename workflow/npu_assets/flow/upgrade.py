@@ -1,4 +1,7 @@
-"""Finding costly results in the first layout, build/<rule>/<16 hex digits>, to take them up."""
+"""Finding the costly results of earlier releases, to take them up.
+
+The first layout was build/<rule>/<16 hex digits>.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +10,7 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.seal import hashes_of, write_seal
-from npu_assets.config.chips import find_chip
+from npu_assets.config.chips import Chip, find_chip
 from npu_assets.flow.keys import Result
 from npu_assets.flow.pins import BUILD, INTERPRETER
 from npu_assets.flow.runner import result_of, work_folder
@@ -25,21 +28,46 @@ _WORDS = {
     "fetch": ["1", "file 1"],
 }
 
+EarlierCompile = tuple[Path, Path | None, Path]
+"""A prepared model, its journal if that had another name, and the place of its result."""
+
 
 def _place(rule: str, word: str, arguments: dict[str, Any]) -> Path:
     return BUILD / rule / files.digest([rule, word, arguments, None])
 
 
-def earlier_compiles(chip_name: str, options: str) -> list[tuple[Path, Path, Path]]:
-    """Models that went to AI Hub with this device and these options: each with its journal and
-    its result. Their keys held the code of that time, so only their bytes can tell which fits."""
-    chip, found = find_chip(chip_name), []
+def _chip_records(chip: Chip) -> list[dict[str, Any]]:
+    """A compile's key holds the chip's record, which for some chips once gave no VTCM size."""
+    record = chip.model_dump(mode="json")
+    return [record, record | {"vtcm_mb": None}]
+
+
+def _first_layout_compiles(chip: Chip, options: str) -> Iterator[EarlierCompile]:
     for model in sorted((BUILD / "prepare_onnx").glob("[0-9a-f]" * 16)):
         journal = JOURNALS / f"compile-{files.digest([model.name, chip.hub_device, options])}.json"
-        given = {"prepared": str(model), "chip": chip.model_dump(mode="json"), "options": options}
         if journal.exists():
-            found.append((model, journal, _place("compile_on_hub", "1", given)))
-    return found
+            for record in _chip_records(chip):
+                given = {"prepared": str(model), "chip": record, "options": options}
+                yield model, journal, _place("compile_on_hub", "1", given)
+
+
+def _finished_compiles(chip: Chip, options: str) -> Iterator[EarlierCompile]:
+    for model in sorted((BUILD / "prepare_onnx").glob("[!.]*-*")):
+        inputs = {"prepared": [model.name.rpartition("-")[2]]}
+        for record in _chip_records(chip):
+            settings = {"chip": record, "options": options}
+            key = files.digest(["compile_on_hub", False, settings, inputs])[:10]
+            for result in (BUILD / "compile_on_hub").glob(f"[!.]*-{key}"):
+                yield model, None, result
+
+
+def earlier_compiles(chip_name: str, options: str) -> list[EarlierCompile]:
+    """Return the models that went to AI Hub with this device and these options.
+
+    Their keys held the code of that time, so only their bytes can tell which fits.
+    """
+    chip = find_chip(chip_name)
+    return [*_first_layout_compiles(chip, options), *_finished_compiles(chip, options)]
 
 
 def earlier_places(result: Result) -> Iterator[Path]:

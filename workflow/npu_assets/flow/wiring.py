@@ -291,5 +291,6 @@ class Flow:
     def print_inventory(self, rules: Iterable[str]) -> None:
         """For `npu-assets prune`: the key of every result that the config leads to."""
         keys, faults = self._inventory
-        earlier = [path.name for result in keys.results.values() for path in earlier_places(result)]
+        places = (path for result in keys.results.values() for path in earlier_places(result))
+        earlier = [path.name.rpartition("-")[2] for path in places]
         print(json.dumps({"live": [*keys.results, *earlier], "faults": faults, "rules": [*rules]}))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from npu_assets.base import files
+from npu_assets.base.seal import hashes_of, read_seal
 from npu_assets.boards.interface import BINARY, Prepared, check_fp16, read_prepared
 from npu_assets.config.chips import Chip
 from npu_assets.hub.client import Hub
@@ -44,20 +45,21 @@ def compile_model(
     chip: Chip,
     options: str,
     name: str,
-    earlier: Sequence[tuple[Path, Path, Path]] = (),
+    earlier: Sequence[tuple[Path, Path | None, Path]] = (),
     output: Path,
 ) -> None:
     """The journal goes by the model's bytes, so equal bytes are never submitted twice.
 
-    `earlier` lists models that have a journal of another name, with it and its result.
+    `earlier` lists models that went there before, each with any journal of another name and its
+    result.
     """
     content = _content(prepared)
     journal = JOURNALS / f"compile-{files.digest([content, chip.hub_device, options])}.json"
     for model_before, journal_before, result in earlier:
         if _content(model_before) == content:
-            if not journal.exists():
+            if journal_before and not journal.exists():
                 files.write_json(journal, files.read_json(journal_before))
-            if (result / BINARY).is_file():
+            if (result / BINARY).is_file() and read_seal(result) in (None, hashes_of(result)):
                 output.mkdir()
                 files.link(result / BINARY, output / BINARY)
                 return
