@@ -25,15 +25,15 @@ from local_large import LLAMA_3B
 from measure import REPOSITORY, print_table
 from npu_assets.base import files
 from npu_assets.base.onnx_graph import Builder
-from npu_assets.genai import stages
-from npu_assets.genai.cache import with_cache
-from npu_assets.genai.genai_config import CONFIG, genai_config
-from npu_assets.genai.token_ids import TokenIds
 from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.metadata import Graph, Tensor
 from npu_assets.qnn.network import Stage
 from npu_assets.qnn.ports import assign_role
 from npu_assets.qnn.tensor_names import COS, LOGITS, MASK, SIN, TOKEN_IDS
+from npu_assets.runtimes.genai import stages
+from npu_assets.runtimes.genai.cache import with_cache
+from npu_assets.runtimes.genai.genai_config import CONFIG, genai_config
+from npu_assets.text.token_ids import TokenIds
 
 _LAYERS, _HEADS, _SIZE, _VOCABULARY, _WINDOW = 28, 8, 128, 128256, 128
 _FIRST_RELEASE, _CONTEXT, _ROUNDS = "59deb3b", 4096, 5

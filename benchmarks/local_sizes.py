@@ -13,12 +13,12 @@ from local_large import Row
 from main_build import configure, first_build
 from measure import measure, snakemake
 from npu_assets.base import files
-from npu_assets.genai import twin as twin_step
-from npu_assets.genai.generation import Model
-from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.divergence import kl_divergence, surprise
 from npu_assets.models.reference import float_logits
 from npu_assets.models.tensors import Floats
+from npu_assets.runtimes.genai import twin as twin_step
+from npu_assets.runtimes.genai.generation import Model
+from npu_assets.text.tokenizer import Tokenizer
 
 _ENTRY = "smollm2_1_7b"
 _STARTS, _LENGTH, _CHARACTERS = (0, 4000, 8000), 256, 200_000

@@ -61,7 +61,7 @@ rule wrap:
     params:
         settings(),
     shell:
-        step("genai.wrappers:write_wrappers")
+        step("runtimes.genai.wrappers:write_wrappers")
 
 
 rule cpu_stages:
@@ -77,14 +77,14 @@ rule cpu_stages:
     params:
         settings("checkpoint"),
     shell:
-        step("genai.stages:write_stages")
+        step("runtimes.genai.stages:write_stages")
 
 
 rule genai_config:
     """Write genai_config.json."""
     input:
         layout=need(rules.layout),
-        tokenizer=need(rules.tokenizer),
+        tokenizer=need(rules.bundle_tokenizer),
         stages=need(rules.cpu_stages),
     output:
         f"build/genai_config/{FOR_CHIP}.json",
@@ -93,14 +93,14 @@ rule genai_config:
     params:
         settings("runtime"),
     shell:
-        step("genai.genai_config:write_config")
+        step("runtimes.genai.genai_config:write_config")
 
 
 rule twin_sampling:
     """Give the twin the entry's sampling settings."""
     input:
         twin=need(rules.twin),
-        tokenizer=need(rules.tokenizer),
+        tokenizer=need(rules.bundle_tokenizer),
     output:
         directory(f"build/twin_sampling/{SHAPED}"),
     log:
@@ -108,7 +108,7 @@ rule twin_sampling:
     params:
         settings("runtime"),
     shell:
-        step("genai.twin:write_sampling_twin")
+        step("runtimes.genai.twin:write_sampling_twin")
 
 
 rule genie_config:
@@ -116,7 +116,7 @@ rule genie_config:
     input:
         metadata=need(rules.inspect),
         layout=need(rules.layout),
-        tokenizer=need(rules.tokenizer),
+        tokenizer=need(rules.bundle_tokenizer),
         checkpoint=need(checkpoint_of),
     output:
         directory(f"build/genie_config/{FOR_CHIP}"),
@@ -125,7 +125,7 @@ rule genie_config:
     params:
         settings("checkpoint chip runtime required=needs_genie"),
     shell:
-        step("genie.genie_config:write_config")
+        step("runtimes.genie.genie_config:write_config")
 
 
 rule assemble:
@@ -136,7 +136,7 @@ rule assemble:
         layout=need(rules.layout),
         genai=need(for_genai),
         genie=need(for_genie),
-        tokenizer=need(rules.tokenizer),
+        tokenizer=need(rules.bundle_tokenizer),
         checkpoint=need(base_of, of="with_notices"),
     output:
         directory(f"build/assemble/{NAMED}"),

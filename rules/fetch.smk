@@ -79,4 +79,19 @@ rule tokenizer:
     params:
         settings("checkpoint"),
     shell:
-        step("genai.tokenizer_files:write")
+        step("text.tokenizer_files:write")
+
+
+rule bundle_tokenizer:
+    """Reword the tokenizer files where GenAI would misread them."""
+    input:
+        tokenizer=need(rules.tokenizer),
+    output:
+        directory(f"build/bundle_tokenizer/{MODEL}"),
+    log:
+        f"logs/bundle_tokenizer/{MODEL}.log",
+    priority: 2  # it finds a template that GenAI cannot render before any slow step starts
+    params:
+        settings("source"),
+    shell:
+        step("runtimes.genai.tokenizer_files:adapt_for_genai")

@@ -45,7 +45,7 @@ rule calibration_tokens:
     params:
         settings("chats text=calibration length=calibration_length total=calibration_tokens"),
     shell:
-        step("genai.calibration_tokens:write_tokens")
+        step("text.calibration_tokens:write_tokens")
 
 
 rule quantize:
@@ -124,7 +124,7 @@ rule twin:
     input:
         graphs=need(rules.write_graphs),
         checkpoint=need(checkpoint_of),
-        tokenizer=need(rules.tokenizer),
+        tokenizer=need(rules.bundle_tokenizer),
     output:
         directory(f"build/twin/{SHAPED}"),
     log:
@@ -132,7 +132,7 @@ rule twin:
     params:
         settings("checkpoint"),
     shell:
-        step("genai.twin:write_twin")
+        step("runtimes.genai.twin:write_twin")
 
 
 rule record:

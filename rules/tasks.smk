@@ -28,7 +28,7 @@ rule float_tasks:
     input:
         posed=need(rules.pose_tasks),
         checkpoint=need(checkpoint_of),
-        tokenizer=need(rules.tokenizer),
+        tokenizer=need(rules.bundle_tokenizer),
     output:
         f"build/float_tasks/{MODEL}.json",
     log:

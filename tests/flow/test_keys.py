@@ -100,6 +100,14 @@ def test_a_new_compiler_recompiles_but_does_not_quantise_again(rebuilt, tmp_path
     assert {"compile", "check_emulator"} <= due and not due & {"quantize", "write_graphs"}
 
 
+def test_a_new_genai_checks_again_but_does_not_quantise_again(rebuilt, tmp_path):
+    (newer := tmp_path / "onnxruntime_genai-99.dist-info").mkdir()
+    (newer / "METADATA").write_text("Name: onnxruntime-genai\nVersion: 99\n")
+    due = rebuilt.due("assets/toy", env={"PYTHONPATH": str(tmp_path)})
+    assert {"bundle_tokenizer", "check_twin"} <= due
+    assert not due & {"calibration_tokens", "quantize", "write_graphs", "compile"}
+
+
 def test_chips_share_all_but_compilation_and_what_follows(project):
     write_toy(project / "toy")
     project.configure({"toy": {**TOY, "chip": ["x-elite", "8-gen-3"]}})

@@ -21,8 +21,8 @@ from support.projects import Project, rules_in
 emulated = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")
 SCORE = """
 import sys, pathlib, numpy
-from npu_assets.genai.generation import Model
-from npu_assets.genai.tokenizer import Tokenizer
+from npu_assets.runtimes.genai.generation import Model
+from npu_assets.text.tokenizer import Tokenizer
 folder = pathlib.Path(sys.argv[1])
 session = Model(folder).start()
 rows = list(session.score(Tokenizer(folder).encode("The capital of France is the city of")))

@@ -12,12 +12,12 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json, write_json
 from npu_assets.bundle.manifest import Target
 from npu_assets.config.chips import find_chip
-from npu_assets.genai import stages
-from npu_assets.genai.genai_config import genai_config
-from npu_assets.genai.token_ids import TokenIds
-from npu_assets.genai.wrappers import write_wrappers
 from npu_assets.llm.fit import arrange_and_check, get_real_range
 from npu_assets.qnn.readback import chip_faults
+from npu_assets.runtimes.genai import stages
+from npu_assets.runtimes.genai.genai_config import genai_config
+from npu_assets.runtimes.genai.wrappers import write_wrappers
+from npu_assets.text.token_ids import TokenIds
 from support.hub_exports import Export, parsed, tensors_of
 
 IDS = TokenIds(bos=0, eos=[1], pad=7)

@@ -6,15 +6,15 @@ from npu_assets.base.isolation import isolated
 from npu_assets.base.scripts import load_script
 from npu_assets.config.chips import find_chip
 from npu_assets.config.runtime import Runtime
-from npu_assets.genai import tokenizer_files
-from npu_assets.genie.genie_config import write_config
 from npu_assets.graphs.binaries import binaries
 from npu_assets.graphs.compile import compile_part
 from npu_assets.graphs.writer import write_graphs
 from npu_assets.llm.fit import write_layout
 from npu_assets.qnn.inspect import inspect_all
+from npu_assets.runtimes.genie.genie_config import write_config
 from support.llm_rig import build_graphs, random_tokens
 from support.projects import REPOSITORY
+from support.tokenizers import write_bundle_tokenizer
 
 CONTEXTS, WINDOW, CHIP = [32, 96], 8, find_chip("8-elite")
 
@@ -35,7 +35,7 @@ def build_for_genie(checkpoint, folder):
     inspect_all(binaries=compiled, utility=None, output=folder / "metadata")
     found = {"metadata": folder / "metadata", "checkpoint": checkpoint}
     write_layout(**found, context_length=None, output=folder / "layout")
-    tokenizer_files.write(checkpoint=checkpoint, output=folder / "tokenizer")
+    write_bundle_tokenizer(checkpoint=checkpoint, output=folder / "tokenizer")
     made = {"layout": folder / "layout", "tokenizer": folder / "tokenizer", "required": True}
     write_config(**found, **made, chip=CHIP, runtime=Runtime(), output=folder / "genie")
     for path in (*compiled.glob("*.bin"), folder / "tokenizer/tokenizer.json"):

@@ -9,16 +9,16 @@ import onnxruntime
 from scipy.special import log_softmax
 
 from npu_assets.base.isolation import isolated
-from npu_assets.genai import tokenizer_files
-from npu_assets.genai.generation import Model
-from npu_assets.genai.twin import write_twin
 from npu_assets.graphs.split import split
 from npu_assets.graphs.writer import write_graphs
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.provider import session_options
 from npu_assets.quantize.quantizer import quantize
+from npu_assets.runtimes.genai.generation import Model
+from npu_assets.runtimes.genai.twin import write_twin
 from support.projects import REPOSITORY
+from support.tokenizers import write_bundle_tokenizer
 
 
 def random_tokens(count, length, seed=0):
@@ -144,7 +144,7 @@ def isolated_here(function, *arguments):
 
 def twin_of(checkpoint, folder, **options):
     graphs = build_graphs(checkpoint, folder, **options)
-    tokenizer_files.write(checkpoint=checkpoint, output=folder / "tokenizer")
+    write_bundle_tokenizer(checkpoint=checkpoint, output=folder / "tokenizer")
     made = {"graphs": graphs, "tokenizer": folder / "tokenizer"}
     write_twin(**made, checkpoint=checkpoint, output=folder / "twin")
     return folder / "twin"

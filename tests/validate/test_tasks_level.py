@@ -11,8 +11,8 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.scripts import load_script
 from npu_assets.bundle.results import read_checks
-from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.models.reference import float_logits
+from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.validate import tasks
 from support.device_rig import AWKWARD, by_name
 from support.projects import TOY, rules_in
@@ -36,7 +36,7 @@ def in_float(built, folder, *lines):
 
 def test_the_choice_is_the_one_whose_whole_text_is_likeliest(built, tmp_path):
     lines = [{"prompt": f"q{n}", "choices": CHOICES, "answer": 0} for n in range(6)]
-    cases, tokenizer = in_float(built, tmp_path, *lines), Tokenizer(built / "twins/toy")
+    cases, tokenizer = in_float(built, tmp_path, *lines), GenaiTokenizer(built / "twins/toy")
     for line, case in zip(lines, cases, strict=True):
         prompt, sums = tokenizer.ask(line["prompt"]), []
         for tokens in map(tokenizer.encode, CHOICES):
@@ -67,7 +67,7 @@ def test_a_model_that_can_think_is_asked_not_to(built, tmp_path):
     path = write(tmp_path / "t.jsonl", {"prompt": "a", "equals": "b"})
     tasks.pose(tasks=path, tokenizer=tmp_path, context_length=64, output=tmp_path / "posed")
     [case] = files.read_json(tmp_path / "posed")["cases"]
-    assert Tokenizer(tmp_path).decode(case["tokens"]) == "now"
+    assert GenaiTokenizer(tmp_path).decode(case["tokens"]) == "now"
 
 
 def test_only_a_loss_against_float_fails(built, tmp_path):

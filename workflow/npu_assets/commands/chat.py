@@ -67,7 +67,11 @@ def _talk(args: argparse.Namespace) -> None:
         )
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # Qualcomm's libraries print their own messages there
-    chat, prompts, max_tokens = runtime.chat(args.folder, args.system), args.prompt, args.max_tokens
+    chat, prompts, max_tokens = (
+        runtime.start_chat(args.folder, args.system),
+        args.prompt,
+        args.max_tokens,
+    )
     for prompt in prompts or _typed(0):
         for piece in chat.reply(prompt, max_tokens):
             print(piece, end="", flush=True)

@@ -12,10 +12,10 @@ from npu_assets.devices.cases import RunGraph, Tensors
 from npu_assets.devices.job import Job
 from npu_assets.devices.running import Run
 from npu_assets.devices.walk import PROMPT, walk
-from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.divergence import kl_divergence
 from npu_assets.qnn.metadata import Graph
 from npu_assets.qnn.ports import assign_role
+from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 
 _MAX_KL = 0.25
 
@@ -36,7 +36,7 @@ def _chained(bundle: Path, run: RunGraph) -> Any:
     found = f"The prompt and token graphs differ by KL {kl:.4f} on one token (limit {_MAX_KL})."
     if not faults and not kl <= _MAX_KL:
         faults = [found]
-    sample = {"prompt": PROMPT, "reply": Tokenizer(bundle).decode([int(token.argmax())])}
+    sample = {"prompt": PROMPT, "reply": GenaiTokenizer(bundle).decode([int(token.argmax())])}
     return load_script("device_support").judged(
         "replay",
         faults,

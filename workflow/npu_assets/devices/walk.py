@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from npu_assets.base import files
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.devices.cases import Case, Tensors, write_recording
-from npu_assets.genai import stages
-from npu_assets.genai.genai_config import CONFIG
-from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.arrange import arrange
 from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.metadata import Tensor, read_metadata
 from npu_assets.qnn.network import Stage
 from npu_assets.qnn.ports import State, slot_axis
+from npu_assets.runtimes.genai import stages
+from npu_assets.runtimes.genai.genai_config import CONFIG
+from npu_assets.text.tokenizer import Tokenizer
 
 PROMPT = "What is the capital of France?"
 

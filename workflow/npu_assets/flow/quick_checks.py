@@ -17,12 +17,14 @@ from npu_assets.flow.recipes.local import LocalRecipe
 
 
 def _check_tokenizer(recipe: Recipe, checkpoint: Path, scratch: Path) -> None:
-    from npu_assets.genai import calibration_tokens, tokenizer_files
-    from npu_assets.genai.tokenizer import Tokenizer
+    from npu_assets.runtimes.genai.tokenizer_files import adapt_for_genai
+    from npu_assets.text import calibration_tokens, tokenizer_files
+    from npu_assets.text.tokenizer import Tokenizer
     from npu_assets.validate import tasks
     from npu_assets.validate.twin_level import evaluation_pieces
 
     tokenizer_files.write(checkpoint=checkpoint, output=(folder := scratch / "tokenizer"))
+    adapt_for_genai(tokenizer=folder, source=recipe.source, output=scratch / "bundle_tokenizer")
     if recipe.tasks:
         given = {"tasks": recipe.tasks.path, "context_length": recipe.context_length}
         tasks.pose(**given, tokenizer=folder, output=scratch / "tasks.json")
@@ -114,7 +116,7 @@ def _check_board(recipe: BoardRecipe, scratch: Path) -> None:
 
 def _check(recipe: Recipe) -> None:
     if recipe.tasks:
-        from npu_assets.llm.tasks import read_tasks
+        from npu_assets.text.tasks import read_tasks
 
         read_tasks(recipe.tasks.path)
     with tempfile.TemporaryDirectory() as scratch:

@@ -11,17 +11,17 @@ from npu_assets.bundle.manifest import RUNTIMES, Manifest, Target, tool_versions
 from npu_assets.config.chips import Chip
 from npu_assets.config.model_files import ADAPTER_CONFIG, LICENCES, matching
 from npu_assets.config.runtime import Runtime
-from npu_assets.genai import token_ids
-from npu_assets.genai.genai_config import CONFIG
-from npu_assets.genie.genie_config import OBSTACLE
 from npu_assets.llm.arrange import list_contexts
 from npu_assets.llm.decoder_network import read_network
-from npu_assets.llm.generation_defaults import choose_sampling
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.readback import chip_faults, runtime_needs
 from npu_assets.runtimes.card import write_card
+from npu_assets.runtimes.genai.genai_config import CONFIG
+from npu_assets.runtimes.genie.genie_config import OBSTACLE
+from npu_assets.text import token_ids
+from npu_assets.text.generation_defaults import choose_sampling
 
 
 def _needs(build_id: str, runtimes: Sequence[str], tools: Mapping[str, str]) -> dict[str, str]:

@@ -12,9 +12,9 @@ from npu_assets.bundle.card import declared_licence, render
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.config.chips import Chip
 from npu_assets.config.runtime import Runtime
-from npu_assets.genie.prompts import Format, Prompts, Trimmed
-from npu_assets.llm.generation_defaults import find_unsupported_settings
-from npu_assets.llm.vocabulary import NORMALIZATION
+from npu_assets.runtimes.genie.prompts import Format, Prompts, Trimmed
+from npu_assets.text.generation_defaults import find_unsupported_settings
+from npu_assets.text.vocabulary import NORMALIZATION
 
 _EXAMPLE_TOKENS = 256
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check, judged, not_run
-from npu_assets.genai.cache import cache_bytes
 from npu_assets.llm.arrange import arrange
 from npu_assets.llm.fit import find_link_faults
 from npu_assets.qnn.binary_checks import LEVEL, binary_checks, memory_check, read_back
+from npu_assets.runtimes.genai.cache import cache_bytes
 from npu_assets.runtimes.table import RUNTIMES
 
 
@@ -24,7 +24,7 @@ def llm_checks(
     for name in manifest.runtimes:
         if name not in RUNTIMES:
             raise BuildError(f"The bundle is for the unknown runtime '{name}'. Upgrade npu-assets.")
-        yield from RUNTIMES[name].structure(bundle, manifest, network, binaries)
+        yield from RUNTIMES[name].check_structure(bundle, manifest, network, binaries)
     for name, reason in manifest.model.get("without", {}).items():
         yield not_run(f"{name}_config", LEVEL, f"The bundle goes without. {reason}")
     yield memory_check(bundle, manifest, binaries, cache_bytes(network), max_memory_mb)

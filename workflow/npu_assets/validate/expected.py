@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from npu_assets.base import files
-from npu_assets.genai.generation import Model
-from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.models.reference import float_logits
+from npu_assets.runtimes.genai.generation import Model
+from npu_assets.text.tokenizer import Tokenizer
 
 _PROMPT = "What is the capital of France?"
 GENERATED = 2

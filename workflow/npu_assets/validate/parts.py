@@ -22,8 +22,6 @@ from npu_assets.base.progress import say, track
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import ahead
-from npu_assets.genai.tokenizer import Tokenizer
-from npu_assets.genai.twin import describe
 from npu_assets.graphs.compile import PROVIDER_OPTIONS
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.reference import float_trace
@@ -38,6 +36,8 @@ from npu_assets.qnn.ports import Port
 from npu_assets.qnn.provider import session_options
 from npu_assets.quantize.numpy_ops import relative_error
 from npu_assets.quantize.rotation import rotate
+from npu_assets.runtimes.genai.twin import describe
+from npu_assets.text.tokenizer import Tokenizer
 
 _SAMPLE_PROMPT = "What is the capital of France, and which river runs through it?"
 _FIRST_LAYERS = 2

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_assets.genai.generation import Logits, Model, Session
+from npu_assets.runtimes.genai.generation import Logits, Model, Session
 
 SCORED = 8
 SECOND_TURN = "second turn"

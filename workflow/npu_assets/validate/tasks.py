@@ -12,13 +12,13 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.progress import track
 from npu_assets.base.scripts import load_script
 from npu_assets.bundle.results import Check, write_checks
-from npu_assets.genai.generation import Logits, Model
-from npu_assets.genai.token_ids import read_token_ids
-from npu_assets.genai.tokenizer import Tokenizer
-from npu_assets.llm.chat_template import Conversation
-from npu_assets.llm.examples import Example
-from npu_assets.llm.tasks import Task, read_tasks
 from npu_assets.models.reference import float_logits, generate_greedily
+from npu_assets.runtimes.genai.generation import Logits, Model
+from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
+from npu_assets.text.chat_template import Conversation
+from npu_assets.text.examples import Example
+from npu_assets.text.tasks import Task, read_tasks
+from npu_assets.text.token_ids import read_token_ids
 
 Case = dict[str, Any]
 """scripts/task_scoring.py describes it."""
@@ -27,7 +27,7 @@ _BATCH_TOKENS = 2048  # each keeps its cache, or a row of logits, while its batc
 _CHARACTERS_A_TOKEN = 16
 
 
-def _posed(tokenizer: Tokenizer, place: str, task: Task, context: int | None) -> Case:
+def _posed(tokenizer: GenaiTokenizer, place: str, task: Task, context: int | None) -> Case:
     asked = Example(place, Conversation(place, task.chat, task.tools, documents=task.documents))
     text = tokenizer.text_of(asked, enable_thinking=False)
     opening = [] if tokenizer.original else tokenizer.opening
@@ -56,7 +56,7 @@ def _posed(tokenizer: Tokenizer, place: str, task: Task, context: int | None) ->
 
 
 def pose(*, tasks: Path, tokenizer: Path, context_length: int | None, output: Path) -> None:
-    encoder = Tokenizer(tokenizer)
+    encoder = GenaiTokenizer(tokenizer)
     cases = [_posed(encoder, *task, context_length) for task in read_tasks(tasks).items()]
     files.write_json(output, {"format_version": 1, "cases": cases})
 
@@ -96,7 +96,7 @@ def answer_in_float(
     output: Path,
 ) -> None:
     """Write `posed` again, with the float model's answers."""
-    document, encoder = files.read_json(posed), Tokenizer(tokenizer)
+    document, encoder = files.read_json(posed), GenaiTokenizer(tokenizer)
     written = [case for case in document["cases"] if "choices" not in case]
     written.sort(key=lambda case: case["max_tokens"])
     for batch in track(list(_batches(written)), "Answering in float"):
@@ -123,7 +123,7 @@ def _rows(model: Model, prompt: Sequence[int], more: Sequence[int]) -> Logits:
 
 def check(*, tasks: Path, twin: Path, max_task_drop: float | None, output: Path) -> None:
     """`tasks` holds the float model's answers."""
-    scoring, model, tokenizer = load_script("task_scoring"), Model(twin), Tokenizer(twin)
+    scoring, model, tokenizer = load_script("task_scoring"), Model(twin), GenaiTokenizer(twin)
     cases, answers = files.read_json(tasks)["cases"], []
     for case in track(cases, "Answering with the twin"):
         if "choices" in case:

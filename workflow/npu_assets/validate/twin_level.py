@@ -12,11 +12,12 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.config.validation import Answer
-from npu_assets.genai.generation import Logits, Model
-from npu_assets.genai.tokenizer import Tokenizer
 from npu_assets.llm.divergence import kl_divergence, surprise
-from npu_assets.llm.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
 from npu_assets.models.reference import float_logits, generate_greedily
+from npu_assets.runtimes.genai.generation import Logits, Model
+from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
+from npu_assets.text.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
+from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.validate import parts
 from npu_assets.validate.clipping import check_clipping, measure_clipping
 from npu_assets.validate.scenarios import SECOND_TURN, Scenario, overflow_faults, play, scenarios
@@ -126,7 +127,9 @@ def _generation(
         yield not_run("context_limit", LEVEL, "No scenario that ran fills the context.")
 
 
-def _answers(model: Model, tokenizer: Tokenizer, checkpoint: Path, asked: list[Answer]) -> Check:
+def _answers(
+    model: Model, tokenizer: GenaiTokenizer, checkpoint: Path, asked: list[Answer]
+) -> Check:
     """Record replies beside the float model's; the configured ones must hold their text."""
     prompts = [answer.prompt for answer in asked] or [_SAMPLE_PROMPT]
     longest = max((answer.max_tokens for answer in asked), default=_SAMPLE_TOKENS)
@@ -169,7 +172,7 @@ def check(
     threads: int = 1,
 ) -> None:
     """Write the twin level's checks. `brief` plays one scenario and asks only `answers`."""
-    model, tokenizer = Model(twin), Tokenizer(twin)
+    model, tokenizer = Model(twin), GenaiTokenizer(twin)
     pieces, context, opening = evaluation_pieces(tokenizer, text), model.capacity, tokenizer.opening
     texts = _windows(pieces, opening, min(_TEXT_WINDOW, context - 1))
     kinds = encode_text_kinds(tokenizer, context - 1)

@@ -1,0 +1,31 @@
+"""The twin's graphs give the numbers of the NPU's graphs as they stand."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from npu_assets.runtimes.genai import twin
+from support.llm_rig import divergence, genai_logits, random_tokens, twin_of
+from support.toys import write_toy
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "w8a16"},
+        {"precision": "w4a16", "head_bits": 4},
+        {"precision": "w4a16", "block_scales": False},
+    ],
+)
+def test_packed_weights_and_trimmed_attention_change_only_the_rounding(tmp_path, options):
+    toy, plain = write_toy(tmp_path / "toy"), tmp_path / "plain"
+    fast, graphs = twin_of(toy, tmp_path, **options), tmp_path / "graphs"
+    with patch.object(twin, "for_cpu", lambda graph, *_: graph):
+        twin.write_twin(graphs=graphs, checkpoint=toy, tokenizer=fast, output=plain)
+    for weights in graphs.glob("*.data"):
+        (plain / weights.name).write_bytes(weights.read_bytes())
+    [tokens] = random_tokens(1, 40, seed=3)
+    wanted, got = genai_logits(plain, tokens), genai_logits(fast, tokens)
+    assert divergence(wanted, got) < 2e-5
+    assert np.median(np.abs(wanted - got)) < 1e-3 * np.abs(wanted).max()

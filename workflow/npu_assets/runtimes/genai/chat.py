@@ -1,0 +1,47 @@
+"""A conversation with a twin or a bundle."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from npu_assets.base.errors import BuildError
+from npu_assets.runtimes.genai.generation import Model
+from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
+from npu_assets.text.chat_template import Message
+
+
+class Chat:
+    def __init__(self, model: Model, system: str | None = None) -> None:
+        self.model, self.capacity = model, model.capacity
+        self._tokenizer = GenaiTokenizer(model.folder, dated=True)
+        self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._session = model.start(greedy=False)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._session.tokens) >= self.model.capacity
+
+    def reply(self, prompt: str, max_tokens: int) -> Iterator[str]:
+        """Yield the reply to `prompt` piece by piece."""
+        messages = [*self._messages, {"role": "user", "content": prompt}]
+        tokens = self._tokenizer.chat(messages)
+        if not tokens:
+            raise BuildError("The prompt is empty. Write something.")
+        if len(tokens) >= self.model.capacity:
+            raise BuildError(
+                f"The context is full: the conversation has {len(tokens)} tokens, and this model"
+                f" holds {self.model.capacity}. Start a new one, or build with a longer context."
+            )
+        known = self._session.tokens
+        is_rewritten = len(known) >= len(tokens) or tokens[: len(known)] != known  # by the template
+        if is_rewritten or (known and self.model.has_one_turn):
+            self._session = self.model.start(greedy=False)
+        self._session.append(tokens[len(self._session.tokens) :])
+        stream, text = self._tokenizer.stream(), ""
+        for token in self._session.generate(max_tokens):
+            yield (piece := stream.decode(token))
+            text += piece
+        self._messages = [*messages, {"role": "assistant", "content": text}]
+
+
+def start(folder: Path, system: str | None) -> Chat:
+    return Chat(Model(folder), system)

@@ -1,0 +1,8 @@
+"""ONNX Runtime GenAI behind the interface that all runtimes share."""
+
+from npu_assets.runtimes.genai import chat
+from npu_assets.runtimes.genai.genai_config import CONFIG
+from npu_assets.runtimes.genai.structure import genai_checks
+from npu_assets.runtimes.interface import LlmRuntime
+
+RUNTIME = LlmRuntime(config=CONFIG, check_structure=genai_checks, start_chat=chat.start)

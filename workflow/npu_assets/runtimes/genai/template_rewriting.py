@@ -1,0 +1,167 @@
+"""A chat template in words that GenAI's engine reads as Jinja reads the original."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from jinja2 import nodes
+
+from npu_assets.runtimes.genai.template_prelude import quote, write_prelude
+from npu_assets.text.chat_template import ENVIRONMENT, without_generation_tags
+
+Token = tuple[str, str]
+
+# Unless a template mentions this, GenAI flattens each tool and drops which parameters it requires.
+_KEEP_TOOLS = "{#- tool.function -#}"
+_OPENING, _CLOSING = "([{", ")]}"
+_KEYWORDS = {"and", "or", "not", "if", "else", "in", "is", "elif", "for", "set"}
+_STRIPPED_SIDES = {"strip": "true, true", "lstrip": "true, false", "rstrip": "false, true"}
+_JSON_OPTIONS = ("ensure_ascii", "indent", "separators", "sort_keys")
+
+
+def _group_end(tokens: list[Token], at: int, step: int) -> int:
+    """The index of the bracket that answers the one at `at`."""
+    depth = 0
+    while True:
+        if tokens[at][0] == "operator":
+            depth += (tokens[at][1] in _OPENING) - (tokens[at][1] in _CLOSING)
+        if not depth:
+            return at
+        at += step
+
+
+def _operand_length(tokens: list[Token], at: int, step: int, within: str = ".|+-~*") -> int:
+    """How many tokens from `at` on, forwards or backwards, the operators `within` hold together."""
+    first = at
+    while 0 <= at < len(tokens):
+        kind, text = tokens[at]
+        if kind == "name" and text in _KEYWORDS and tokens[at - 1][1] != ".":
+            break
+        if kind == "operator" and text in (_OPENING if step > 0 else _CLOSING):
+            at = _group_end(tokens, at, step)
+        elif kind == "operator" and text not in within:
+            break
+        at += step
+    return abs(at - first)
+
+
+def _text(tokens: list[Token]) -> str:
+    text, before = "", "("
+    for _, word in tokens:
+        is_call = word in ("(", "[") and before not in _KEYWORDS and re.search(r"[\w)\]]$", before)
+        is_close = is_call or before in (*".([:",) or word in (*".,)]:",)
+        text, before = text + ("" if is_close else " ") + word, word
+    return text
+
+
+def _replacements_spelled_out(tokens: list[Token]) -> list[Token]:
+    """GenAI's strings have no `replace`. Splitting and joining does the same."""
+    for at in range(len(tokens)):
+        match [text if kind == "operator" else (kind, text) for kind, text in tokens[at : at + 7]]:
+            case [".", ("name", "replace"), "(", ("string", old), ",", (_, new), ")"] if old[2:]:
+                first = at - _operand_length(tokens, at - 1, -1, ".")
+                joined = f"({_text(tokens[first:at])}.split({old}) | join({new}))"
+                rest = tokens[at + 7 :]
+                return _replacements_spelled_out([*tokens[:first], ("done", joined), *rest])
+    return tokens
+
+
+def _searches_spelled_out(tokens: list[Token]) -> list[Token]:
+    """In GenAI, `a in b` is false for any string b."""
+    loop = tokens.index(("name", "in")) if tokens[:1] == [("name", "for")] else -1
+    for at in reversed(
+        [i for i, token in enumerate(tokens) if token == ("name", "in") and i > loop]
+    ):
+        if tokens[at : at + 1] != [("name", "in")] or tokens[at + 1][1] in _OPENING[1:]:
+            continue
+        negated = tokens[at - 1] == ("name", "not")
+        first = at - negated - _operand_length(tokens, at - negated - 1, -1)
+        end = at + 1 + _operand_length(tokens, at + 1, 1)
+        sought, among = _text(tokens[first : at - negated]), _text(tokens[at + 1 : end])
+        if sought and among:
+            within = f"(({sought}) == '' or (({among}).split({sought}) | length) > 1)"
+            either = f"({within} if ({among}) is string else (({sought}) in ({among})))"
+            tokens = [
+                *tokens[:first],
+                ("done", f"(not {either})" if negated else either),
+                *tokens[end:],
+            ]
+    return tokens
+
+
+def _as_macro_call(tokens: list[Token], first: int, at: int, macro: str, fixed: str) -> list[Token]:
+    """Turn `operand.name(…)` or `operand | name(…)` into `macro(operand, fixed, …)`.
+
+    The operand starts at `first`, and the dot or bar is at `at`.
+    """
+    arguments = [*tokens[first:at], *([("operator", ","), ("done", fixed)] if fixed else [])]
+    if tokens[at + 3][1] != ")":
+        arguments.append(("operator", ","))
+    return [*tokens[:first], ("name", macro), ("operator", "("), *arguments, *tokens[at + 3 :]]
+
+
+def _with_json_options_renamed(tokens: list[Token], opening: int) -> list[Token]:
+    """In GenAI a macro's parameter outlives the call, so `indent` would hide the filter."""
+    renamed = list(tokens)
+    for at in range(opening, _group_end(tokens, opening, 1)):
+        if tokens[at][1] in _JSON_OPTIONS and tokens[at + 1][1] == "=":
+            renamed[at] = ("name", f"json_{tokens[at][1]}")
+    return renamed
+
+
+def _with_macro_calls(tokens: list[Token]) -> list[Token]:
+    """Send `strip` and its kin, and `tojson` with arguments, to the prelude's macros."""
+    for at in range(1, len(tokens) - 3):
+        mark, name, bracket, argument = (text for _, text in tokens[at : at + 4])
+        if (mark, bracket) == (".", "(") and name in _STRIPPED_SIDES:
+            first = at - _operand_length(tokens, at - 1, -1, ".")
+            sides = _STRIPPED_SIDES[name]
+            return _with_macro_calls(_as_macro_call(tokens, first, at, "strip_text", sides))
+        if (mark, name, bracket) == ("|", "tojson", "(") and argument != ")":
+            first = at - _operand_length(tokens, at - 1, -1, ".|")
+            renamed = _with_json_options_renamed(tokens, at + 2)
+            return _with_macro_calls(_as_macro_call(renamed, first, at, "to_json", ""))
+    return tokens
+
+
+def _requoted(literal: str) -> str:
+    """GenAI knows few escapes: it reads \\u00e9 as u00e9."""
+    [constant] = ENVIRONMENT.parse(f"{{{{ {literal} }}}}").find_all(nodes.Const)
+    return quote(constant.value)
+
+
+def _mend_tag(tokens: list[Token]) -> list[Token]:
+    return _searches_spelled_out(_replacements_spelled_out(_with_macro_calls(tokens)))
+
+
+def _pieces(template: str, mend: Callable[[list[Token]], list[Token]]) -> Iterator[str]:
+    """Text becomes literals, since GenAI trims no whitespace around tags as Jinja is told to."""
+    inside: list[Token] = []
+    for _, kind, text in ENVIRONMENT.lex(template):
+        if kind == "data" and text:
+            yield f"{{{{- {quote(text)} -}}}}"
+        elif kind in ("block_end", "variable_end"):
+            tag = _text(mend(inside))
+            yield f"{{%- {tag} -%}}" if kind == "block_end" else f"{{{{- {tag} -}}}}"
+            inside = []
+        elif kind == "string":
+            inside.append((kind, _requoted(text)))
+        elif kind in ("name", "integer", "float", "operator"):
+            inside.append((kind, text))
+
+
+def needs_prelude(template: str, tokens: Mapping[str, str]) -> bool:
+    """Tell whether the template uses a variable or function that GenAI lacks or gets wrong."""
+    body = "".join(_pieces(without_generation_tags(template), _with_macro_calls))
+    return bool(write_prelude(body, tokens))
+
+
+def rewritten(template: str, tokens: Mapping[str, str]) -> str:
+    """Rewrite a template for GenAI. `tokens` are the special tokens that it gets by name."""
+    body = "\n".join(_pieces(without_generation_tags(template), _mend_tag))
+    prelude = _pieces(write_prelude(body, tokens), list)
+    return "\n".join([_KEEP_TOOLS, *prelude, body])
+
+
+def plain_template(opening: str) -> str:
+    """For a model with no template: the messages' text, after the BOS if it wants one."""
+    return f"{{{{ {quote(opening)} }}}}{{{{ messages | map(attribute='content') | join('\\n') }}}}"

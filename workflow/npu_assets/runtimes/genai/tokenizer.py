@@ -1,0 +1,63 @@
+"""What stock GenAI makes of a folder's tokenizer files and chat template."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnxruntime_genai as og
+
+from npu_assets.base.errors import BuildError
+from npu_assets.text.chat_template import Conversation, basic_conversations, undated
+from npu_assets.text.tokenizer import Tokenizer
+from npu_assets.text.vocabulary import NORMALIZATION, normalize
+
+
+class GenaiTokenizer(Tokenizer):
+    """A `Tokenizer` with GenAI's own beside it. `template` is the one that GenAI is given."""
+
+    def __init__(self, folder: Path, *, dated: bool = False) -> None:
+        super().__init__(folder, dated=dated)
+        shipped = self.settings.get("chat_template") or ""
+        self.template: str = self.original and (shipped if dated else undated(shipped))
+        try:
+            self._tokenizer = og.Tokenizer(str(folder))
+        except RuntimeError as error:
+            raise BuildError(
+                f"ONNX Runtime GenAI cannot read the tokenizer: {error}. Use a checkpoint with a"
+                " whole tokenizer.json of a kind that it supports."
+            ) from error
+
+    def encode_in_genai(self, text: str) -> list[int]:
+        """Return the ids that GenAI gives the text in a program like the bundle's own."""
+        text = normalize(text, self.settings.get(NORMALIZATION))
+        return [int(token) for token in self._tokenizer.encode(text)] if text else []
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text that GenAI shows for these tokens."""
+        return "".join(map(self.stream().decode, tokens))
+
+    def stream(self) -> og.TokenizerStream:
+        """Return a decoder that takes one token at a time."""
+        return self._tokenizer.create_stream()
+
+    def apply(self, template: str, said: Conversation) -> str:
+        """Render a conversation with GenAI's template engine."""
+        try:
+            text = self._tokenizer.apply_chat_template(
+                json.dumps(said.messages),
+                template_str=template,
+                tools=json.dumps(said.tools) if said.tools is not None else None,
+                add_generation_prompt=said.ask,
+            )
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(":.")
+            raise BuildError(
+                f"ONNX Runtime GenAI cannot render the chat template: {cause}. Put a simpler one"
+                " in the checkpoint's chat_template.jinja."
+            ) from error
+        return str(text)
+
+    def require_genai_rendering(self) -> None:
+        """Refuse a template with which GenAI cannot render so much as one question."""
+        if self.template:
+            self.apply(self.template, next(basic_conversations()))

@@ -1,0 +1,101 @@
+"""The text that Genie is sent. It applies no chat template, and feeds a reply's EOS by itself."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from npu_assets.base import files
+from npu_assets.text.chat_template import (
+    FIXED_DAY,
+    WHITE_SPACE,
+    Conversation,
+    Message,
+    render_chat,
+    render_or_raise,
+)
+from npu_assets.text.tokenizer import ORIGINAL
+from npu_assets.text.vocabulary import opening_ids, own_tokenizer, special_tokens
+
+_FIRST, _REPLY, _NEXT = "FIRSTMESSAGE", "MODELREPLY", "NEXTMESSAGE"
+_PERCENT = "\ue000"
+"""Stands for the percent sign of a date's format until the others have been escaped."""
+_OTHER_DAY = datetime(2031, 11, 23, 14, 35, 46)
+
+
+class Format(NamedTuple):
+    """What goes around a user's message."""
+
+    first: str
+    later: str
+    after: str
+
+
+class Trimmed(NamedTuple):
+    """The characters that go from the start of a user's message, and from its end."""
+
+    start: list[str]
+    end: list[str]
+
+
+def _turns(*texts: str) -> list[Message]:
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+
+
+class Prompts:
+    def __init__(self, folder: Path, eos: Sequence[int], *, dated: bool = False) -> None:
+        """The chat template gets a fixed day unless `dated`."""
+        self._dated = dated
+        self.tokenizer = own_tokenizer(folder)
+        settings = files.read_json(folder / "tokenizer_config.json")
+        self._template = settings.get(ORIGINAL, settings.get("chat_template"))
+        self._tokens = special_tokens(settings)
+        self._opening = "".join(str(self.tokenizer.id_to_token(n)) for n in opening_ids(folder))
+        self._ends = [end for end in map(self.tokenizer.id_to_token, eos) if end]
+
+    def whole(self, messages: Sequence[Message]) -> str:
+        if not self._template:
+            return self._opening + "\n".join(message["content"] for message in messages)
+        return render_chat(
+            self._template, Conversation("", messages), self._tokens, dated=self._dated
+        )
+
+    def after_eos(self, text: str) -> str | None:
+        return next((text.removeprefix(end) for end in self._ends if text.startswith(end)), None)
+
+    def format(self) -> Format:
+        """Return the text around a user's messages, on the fixed day."""
+        first, _, after = self.whole(_turns(_FIRST)).partition(_FIRST)
+        between = self.whole(_turns(_FIRST, _REPLY, _NEXT)).partition(_REPLY)[2].partition(_NEXT)[0]
+        later = self.after_eos(between.lstrip(" "))
+        return Format(first, between if later is None else later, after)
+
+    def find_dated_opening(self) -> str | None:
+        """Return the text before the first message as a format for strftime, if it holds a date."""
+
+        def opening(strftime_now: Callable[[str], str]) -> str:
+            said = Conversation("", _turns(_FIRST))
+            text = render_or_raise(self._template or "", said, self._tokens, strftime_now)
+            return text.partition(_FIRST)[0]
+
+        with suppress(jinja2.TemplateError):
+            marked = opening(lambda pattern: pattern.replace("%", _PERCENT))
+            pattern = marked.replace("%", "%%").replace(_PERCENT, "%")
+            days = (FIXED_DAY, _OTHER_DAY)
+            if _PERCENT in marked and all(d.strftime(pattern) == opening(d.strftime) for d in days):
+                return pattern
+        return None
+
+    def find_trimmed(self) -> Trimmed:
+        """Return the characters that the template removes from the ends of a user's message."""
+        arguments = re.findall(r"(?:trim|strip)\s*\(([^)]*)", self._template or "")
+        candidates = dict.fromkeys(WHITE_SPACE + "".join(arguments))
+        plain = self.whole(_turns(_FIRST))
+        return Trimmed(
+            start=[char for char in candidates if self.whole(_turns(char + _FIRST)) == plain],
+            end=[char for char in candidates if self.whole(_turns(_FIRST + char)) == plain],
+        )

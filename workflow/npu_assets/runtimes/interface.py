@@ -1,0 +1,35 @@
+"""What every runtime of a language model provides."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from npu_assets.bundle.manifest import Manifest
+from npu_assets.bundle.results import Check
+from npu_assets.llm.decoder_network import DecoderNetwork
+from npu_assets.qnn.readback import Binaries
+
+
+class Chat(Protocol):
+    """A conversation with a twin or a bundle."""
+
+    capacity: int
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the context has no room for another token."""
+
+    def reply(self, prompt: str, max_tokens: int) -> Iterator[str]:
+        """Yield the reply to `prompt` piece by piece."""
+
+
+@dataclass(frozen=True)
+class LlmRuntime:
+    """One runtime. Its files are written by its own rules, in rules/assemble.smk."""
+
+    config: str
+    """A folder that has this file is for the runtime."""
+    check_structure: Callable[[Path, Manifest, DecoderNetwork, Binaries], Iterable[Check]]
+    start_chat: Callable[[Path, str | None], Chat]
+    """It takes the folder, and a system message if there is one."""

@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, chats and tasks, as `transformers` reads them. No runtime is here."""

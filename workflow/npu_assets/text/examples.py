@@ -1,0 +1,121 @@
+"""A .jsonl file of chats and texts, to calibrate or to evaluate on."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from npu_assets.base import files
+from npu_assets.base.errors import BuildError
+from npu_assets.text.chat_template import Conversation, ignores_tools, render_chat
+
+MAX_TEXT_BYTES = 64 << 20
+_FORMS = 'Give {"messages": [{"role": …, "content": …}, …]} or {"text": …}.'
+
+
+class Said(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str | None = ""
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _parts_as_text(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError('each part must be {"type": "text", "text": …}')
+        return "".join(map(str, texts))
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not self.model_fields_set & {"content", "tool_calls"}:
+            raise ValueError('the message has no "content"')
+        return self
+
+
+class _Line(BaseModel):
+    messages: list[Said] | None = Field(default=None, min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    documents: Any = None
+    text: str | None = None
+
+
+class Example(NamedTuple):
+    place: str
+    content: Conversation | str
+
+    def as_text(self, template: str, tokens: Mapping[str, object]) -> str:
+        """With no template, a chat is its messages' text."""
+        if isinstance(self.content, str):
+            return self.content
+        said = self.content._replace(title=self.place)
+        if template:
+            text = render_chat(template, said, tokens, dated=False)
+        else:
+            text = "\n".join(message["content"] or "" for message in said.messages)
+        if said.tools and (not template or ignores_tools(template, said, tokens)):
+            cause = (
+                "the model's chat template ignores them"
+                if template
+                else "the model has no chat template"
+            )
+            raise BuildError(
+                f"{self.place}: this chat has tools, but {cause}, so the model would never hear of"
+                " them. Put a template that renders `tools` in the checkpoint's"
+                " chat_template.jinja, or describe the tools in a system message instead."
+            )
+        return text
+
+
+def is_jsonl(path: Path) -> bool:
+    """A .json file counts, so that it is read or refused, and never taken for prose."""
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+
+
+def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each value with its place, as `file:line`."""
+    for number, line in enumerate(files.read_text(path, MAX_TEXT_BYTES).split("\n"), 1):
+        if line.strip():
+            try:
+                json.dumps(value := json.loads(line), ensure_ascii=False).encode()
+            except UnicodeEncodeError as error:
+                raise BuildError(
+                    f"{path}:{number}: line {number} has half of a character,"
+                    f" {error.object[error.start]!a}. Complete or remove it."
+                ) from error
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "nested too deeply")
+                raise BuildError(
+                    f"{path}:{number}: line {number} is not JSON ({cause}). Put one whole object on"
+                    " each line."
+                ) from error
+            yield f"{path}:{number}", value
+
+
+def first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    cause = fault["msg"].removeprefix("Value error, ")
+    return ": ".join(filter(None, (".".join(map(str, fault["loc"])), cause)))
+
+
+def read_examples(path: Path) -> list[Example]:
+    found = []
+    for place, value in json_lines(path):
+        try:
+            line = _Line.model_validate(value)
+        except ValidationError as error:
+            raise BuildError(f"{place}: {first_fault(error)}. {_FORMS}") from error
+        if line.messages:
+            messages = [message.model_dump() for message in line.messages]
+            said = Conversation(place, messages, line.tools, ask=False, documents=line.documents)
+            found.append(Example(place, said))
+        elif line.text is not None:
+            found.append(Example(place, line.text))
+        else:
+            raise BuildError(f"{place}: the line has neither messages nor text. {_FORMS}")
+    return found

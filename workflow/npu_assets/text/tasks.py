@@ -1,0 +1,87 @@
+"""A user's .jsonl file of questions with their right answers."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from npu_assets.base.errors import BuildError
+from npu_assets.text.examples import Said, first_fault, json_lines
+
+MOST_TASKS = 5000
+_FORMS = (
+    'A line has "prompt" or "messages", and one of "contains", "equals", or "choices" with'
+    ' "answer".'
+)
+
+Words = Annotated[str, Field(pattern=r"\S", coerce_numbers_to_str=True)]
+
+
+def _chosen(choices: list[Any], answer: Any) -> Any:
+    """A whole number counts the choices from 0, unless it is one of them."""
+    are_texts = all(isinstance(choice, str) for choice in choices)
+    if type(answer) is not int or (not are_texts and answer in choices):
+        return answer
+    counted = choices[answer] if 0 <= answer < len(choices) else str(answer)
+    if str(answer) in choices and counted != str(answer):
+        raise ValueError(f'"answer" {answer} could be a choice or its place. Put it in quotes')
+    return counted
+
+
+class Task(BaseModel):
+    """Other keys, such as an id, are the user's own."""
+
+    model_config = ConfigDict(frozen=True)
+
+    prompt: Words | None = None
+    messages: list[Said] | None = Field(default=None, min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    documents: Any = None
+    contains: Words | None = None
+    equals: Words | None = None
+    choices: list[Words] | None = Field(default=None, min_length=2, max_length=64)
+    answer: Words | None = None
+    max_tokens: int = Field(default=32, ge=1, le=4096)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _answer_as_text(cls, line: Any) -> Any:
+        if not isinstance(line, dict):
+            raise ValueError("it is no object, {…}")
+        given = {key: value for key, value in line.items() if value is not None and key != "answer"}
+        if isinstance(given.get("choices"), list):
+            given["answer"] = _chosen(given["choices"], line.get("answer"))
+        return given
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError('it needs either "prompt" or "messages"')
+        if sum(way is not None for way in (self.contains, self.equals, self.choices)) != 1:
+            raise ValueError("it needs exactly one way to judge the reply")
+        if self.choices and self.answer not in self.choices:
+            raise ValueError('"answer" must be one of "choices", or its place from 0')
+        if self.messages and self.messages[-1].role == "assistant":
+            raise ValueError("its last message is the reply, which the model is to give")
+        return self
+
+    @property
+    def chat(self) -> list[dict[str, Any]]:
+        said = self.messages or [Said(role="user", content=self.prompt)]
+        return [message.model_dump() for message in said]
+
+
+def read_tasks(path: Path) -> dict[str, Task]:
+    """By their places, as `file:line`."""
+    tasks = {}
+    for place, value in json_lines(path):
+        try:
+            tasks[place] = Task.model_validate(value)
+        except ValidationError as error:
+            cause, line = first_fault(error), place.rpartition(":")[2]
+            raise BuildError(f"{place}: line {line} is no task: {cause}. {_FORMS}") from error
+        if len(tasks) > MOST_TASKS:
+            raise BuildError(f"{path} has more than {MOST_TASKS} tasks. Keep a sample of them.")
+    if not tasks:
+        raise BuildError(f"{path} has no tasks. {_FORMS}")
+    return tasks
