@@ -55,7 +55,7 @@ rule search_precision:
     params:
         settings(
             "folder source=onnx_source per_channel quantized_io calibrating chip "
-            "allow_cpu_fallback emulator +scripts"
+            "allow_cpu_fallback emulator"
         ),
     shell:
         step("boards.onnx.search:search")

@@ -38,7 +38,7 @@ rule float_tasks:
     resources:
         mem_mb=memory(2000, checkpoint=0.3),
     params:
-        settings("checkpoint context_length +scoring_script"),
+        settings("checkpoint context_length"),
     shell:
         step("validate.tasks:answer_in_float")
 
@@ -57,6 +57,6 @@ rule check_tasks:
     resources:
         mem_mb=memory(800, twin=2.3),
     params:
-        settings("max_task_drop +scoring_script"),
+        settings("max_task_drop"),
     shell:
         step("validate.tasks:check")

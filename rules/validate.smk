@@ -45,7 +45,7 @@ rule check_structure:
     log:
         f"logs/check_structure/{NAMED}.log",
     params:
-        settings("max_memory_mb sdk +readers +genie_script"),
+        settings("max_memory_mb sdk +readers"),
     shell:
         step("validate.structure_level:check_structure")
 

@@ -58,11 +58,9 @@ def test_an_input_counts_by_content_not_by_name_or_time(rebuilt):
 @pytest.mark.parametrize(
     ("file", "old", "new", "redone"),
     [
-        ("base/errors.py", "The disk is full", "No room is left", set()),
-        ("base/files.py", "Check the path.", "Look again.", set()),
+        ("base/files.py", "never leaves half of one", "leaves whole ones", set()),
         ("config/chips.yaml", "\nx-elite:", "\n# A remark.\nx-elite:", set()),
-        ("quantize/quantizer.py", '"Quantising"', '"Rounding"', set()),
-        ("quantize/rounding.py", "\nimport numpy", "\nprint()\nimport numpy", HEAVY),
+        ("quantize/quantizer.py", '"Quantising"', '"Rounding"', HEAVY),
         ("runtimes/card.README.md.j2", "Licence", "Terms", {"check_emulator"}),
         ("../../scripts/device_agent.py", "\nimport json", "\n# A remark.\nimport json", set()),
         ("report/page.css", "{", "{ top: 0;", set()),
@@ -77,7 +75,10 @@ def test_code_counts_where_it_can_change_a_result(rebuilt, tmp_path, file, old, 
     command = rebuilt.command("assets/toy", "-n", repository=ours)
     due = rules_in(rebuilt.run(command, {"PYTHONPATH": str(ours / "workflow")}).stdout)
     assert due & HEAVY == redone
-    assert due - PUBLISHING == {"page"} if file.endswith(".css") else redone or due == PUBLISHING
+    if file.startswith("report/"):
+        assert due - PUBLISHING == {"estimate_speed", "summarize", "page"}
+    elif not redone:
+        assert due == PUBLISHING
 
 
 def test_a_shard_counts_whatever_its_name(project):

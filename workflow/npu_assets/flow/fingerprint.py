@@ -1,173 +1,163 @@
-"""A digest of the code that one function can reach, and of the libraries behind it.
+"""A fingerprint is a digest of all the code that a step can run.
 
-It follows names from definition to definition. Comments, docstrings and the wording of errors and
-progress are no part of it.
+It covers the step's module and every module that it imports, at the top or inside a function. It
+also covers their data files and the versions of the libraries that they import. Only comments and
+docstrings are left out.
 """
 
 import ast
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import yaml
 
 from npu_assets.base import files
-from npu_assets.base.resources import PACKAGE
+from npu_assets.base.resources import PACKAGE, ROOT
 from npu_assets.flow.statcache import StatCache
 
+OWN_PACKAGES = ("npu_assets", "npu_runner")
+"""These count by their source. Any other package counts by its version."""
+
+_STEP_RUNNER = "npu_assets.flow.runner"  # it converts every step's arguments
+_SCRIPT_LOADER = "npu_assets.base.scripts"  # it imports the files of scripts/ by their paths
 _DISTRIBUTIONS = {"yaml": "pyyaml", "PIL": "pillow", "google": "protobuf"}
-_ONLY_WORDS = ("base.errors", "base.progress")
-_WORDS_FROM = {"say": 0, "Meter": 0, "track": 1, "fault_at": 1, "read_versioned": 2}
-_WORDS_AT = {"run_tool": 1, "isolated": 1}
-_PHRASES = ast.Constant | ast.JoinedStr | ast.IfExp | ast.BinOp
-_BODY, _DATA = "", "__file__"
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
-class _Unworded(ast.NodeTransformer):
-    def visit_Raise(self, node: ast.Raise) -> ast.AST:
-        kind = node.exc.func if isinstance(node.exc, ast.Call) else node.exc
-        return ast.Raise(ast.Constant(ast.unparse(kind) if kind else None))
+class Source(TypedDict):
+    """What a fingerprint needs to know about one Python file."""
 
-    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
-        self.generic_visit(node)
-        match node.value:
-            case (
-                ast.Constant()
-                | ast.Call(func=ast.Name("say") | ast.Attribute(ast.Name("progress")))
-            ):
-                return None
-        return node
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        name = getattr(node.func, "attr", getattr(node.func, "id", ""))
-        node.args = node.args[: _WORDS_FROM.get(name)]
-        node.args = [word for at, word in enumerate(node.args) if at != _WORDS_AT.get(name)]
-        return self.generic_visit(node)
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        """A phrase that was put together only to be raised or said goes as well."""
-        self.generic_visit(node)
-        for _ in range(3):  # a phrase can be made of phrases
-            if not _blank_unread_phrases(node):
-                break
-        return node
+    digest: str
+    imports: list[str]
+    """Dotted names as written, so a relative one starts with a dot."""
+    reads_data: bool
+    """Whether the code finds files through `__file__`."""
 
 
-def _blank_unread_phrases(function: ast.FunctionDef) -> bool:
-    """Whether there were any."""
-    nodes, found = list(ast.walk(function)), False
-    read = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
-    for line in (n for n in nodes if isinstance(n, ast.Assign | ast.AugAssign)):
-        match line:
-            case ast.Assign([ast.Name(name)], value) | ast.AugAssign(ast.Name(name), _, value) if (
-                name not in read and isinstance(value, _PHRASES)
-            ):
-                line.value, found = ast.Constant(""), True
-    return found
+class _Node(NamedTuple):
+    digest: str
+    imports: list[str]
 
 
-def _imports(tree: ast.AST) -> Iterator[tuple[str, str]]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from ((a.asname or a.name.partition(".")[0], a.name) for a in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from ((a.asname or a.name, f"{node.module}.{a.name}") for a in node.names)
+def _is_docstring(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def _uses(node: ast.AST) -> Iterator[tuple[str, str]]:
-    """Each name that is read, with the attribute that is taken of it, if any."""
-    match node:
-        case ast.Attribute(ast.Name(name), attribute):
-            yield name, f".{attribute}"
-        case ast.Name(name):
-            yield name, ""
-        case _:
-            for child in ast.iter_child_nodes(node):
-                yield from _uses(child)
+def _strip_docstrings(node: ast.AST) -> Iterator[ast.AST]:
+    """Remove the docstrings below `node`, and yield every statement that remains."""
+    for block in _BLOCKS:
+        if hasattr(node, block):
+            kept = [child for child in getattr(node, block) if not _is_docstring(child)]
+            setattr(node, block, kept)
+            for child in kept:
+                yield child
+                yield from _strip_docstrings(child)
 
 
-def definitions_in(path: Path) -> dict[str, list[str]]:
-    """For each top-level name, a digest and then what it uses. A module's own names start with a
-    dot. Statements that define nothing are listed under `_BODY`."""
-    tree = _Unworded().visit(ast.parse(path.read_bytes()))
-    imported = dict(_imports(tree))
-    groups: dict[str, list[ast.stmt]] = defaultdict(list)
-    for line in tree.body:
-        if isinstance(line, ast.FunctionDef | ast.ClassDef):
-            groups[line.name].append(line)
-        elif isinstance(line, ast.Assign | ast.AnnAssign):
-            targets = line.targets if isinstance(line, ast.Assign) else [line.target]
-            for name, _ in (use for target in targets for use in _uses(target)):
-                groups[_BODY if name in imported else name].append(line)
-        elif not isinstance(line, ast.Import | ast.ImportFrom):
-            groups[_BODY].append(line)
-    found = {name: ["", source] for name, source in imported.items()}
-    for name, lines in groups.items():
-        uses = {
-            f".{used}" if used in groups or used == _DATA else imported[used] + attribute
-            for line in lines
-            for used, attribute in _uses(line)
-            if used in groups or used in imported or used == _DATA
-        }
-        found[name] = [files.digest(list(map(ast.dump, lines))), *sorted(uses)]
-    return found
+def parse_source(path: Path) -> Source:
+    """Digest a Python file without its comments and docstrings, and list its imports."""
+    tree = ast.parse(path.read_bytes())
+    imports: set[str] = set()
+    for statement in _strip_docstrings(tree):
+        if isinstance(statement, ast.Import):
+            imports.update(alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            prefix = "." * statement.level + (f"{statement.module}." if statement.module else "")
+            imports.update(prefix + alias.name for alias in statement.names)
+    code = ast.dump(tree)
+    return Source(digest=files.digest(code), imports=sorted(imports), reads_data="__file__" in code)
 
 
-def _content(path: Path) -> str:
+def _digest_data(path: Path) -> str:
     if path.suffix == ".yaml":
         return files.digest(yaml.safe_load(path.read_bytes()))
     return files.sha256(path)
 
 
-def _version(library: str) -> str:
+def _list_data_files(folder: Path) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__pycache__")) or path.suffix == ".py":
+            continue
+        yield from _list_data_files(path) if path.is_dir() else [path]
+
+
+def _make_absolute(name: str, package: str) -> str:
+    level = len(name) - len(name.lstrip("."))
+    if not level:
+        return name
+    return f"{package.rsplit('.', level - 1)[0]}.{name[level:]}"
+
+
+def find_library_version(library: str) -> str:
+    """Return the installed version of a library, given the name that it is imported by.
+
+    It is empty for the standard library, and for a library that only a locked environment has.
+    The lock of that environment is in the step's key instead.
+    """
+    if library in sys.stdlib_module_names:
+        return ""
     try:
-        is_standard = library in sys.stdlib_module_names
-        return "" if is_standard else metadata.version(_DISTRIBUTIONS.get(library, library))
+        return metadata.version(_DISTRIBUTIONS.get(library, library))
     except metadata.PackageNotFoundError:
         return ""
 
 
 class Fingerprints:
-    """Code that reads `__file__` counts with the data files named like its module."""
+    """The fingerprints of the steps whose packages lie in the folder `root`."""
 
-    def __init__(self, stats: StatCache, package: Path = PACKAGE) -> None:
-        self._stats, self._package = stats, package
-        self._describe, self._module = cache(self._lookup), cache(self._read)
-        self.of = cache(self._of)
+    def __init__(self, stats: StatCache, root: Path = PACKAGE.parent) -> None:
+        self._stats, self._root = stats, root
+        self._nodes: dict[str, _Node] = {}
 
-    def _of(self, function: str) -> str:
-        """`function` is "module:function" within the package."""
+    def digest_step(self, function: str) -> str:
+        """Return the fingerprint of "module:function", where the module is within npu_assets."""
+        module = function.partition(":")[0]
+        return files.digest(self.follow_imports(f"npu_assets.{module}", _STEP_RUNNER))
+
+    def follow_imports(self, *modules: str) -> dict[str, str]:
+        """Return the digest of each module, and the version of each library, within reach."""
         found: dict[str, str] = {}
-        pending = [f"{self._package.name}.{function.replace(':', '.')}"]
+        pending = list(modules)
         while pending:
-            if (name := pending.pop()) not in found:
-                found[name], *uses = self._describe(name)
-                pending += uses
-        return files.digest({name: digest for name, digest in found.items() if digest})
+            name = pending.pop()
+            if name not in self._nodes:
+                self._nodes[name] = self._describe(name)
+            if name not in found:
+                found[name], imports = self._nodes[name]
+                pending += imports
+        return {name: digest for name, digest in found.items() if digest}
 
-    def _read(self, module: str) -> tuple[Path, dict[str, Any]] | None:
-        stem = self._package.parent.joinpath(*module.split("."))
-        source = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-        return (source, self._stats.get(source, definitions_in)) if source.is_file() else None
+    def _describe(self, name: str) -> _Node:
+        """`name` is a module, a library, or something that is imported from either."""
+        parent = name.rpartition(".")[0]
+        parents = [parent] if parent else []  # importing a module runs the packages above it
+        if name.partition(".")[0] not in OWN_PACKAGES:
+            return _Node("" if parent else find_library_version(name), parents)
+        stem = self._root.joinpath(*name.split("."))
+        if (stem / "__init__.py").is_file():
+            path, package = stem / "__init__.py", name
+        elif stem.with_suffix(".py").is_file():
+            path, package = stem.with_suffix(".py"), parent
+        else:
+            return _Node("", parents)
+        sources = [self._stats.get(path, parse_source)]
+        if name == _SCRIPT_LOADER:
+            scripts = sorted((ROOT / "scripts").glob("*.py"))
+            sources += (self._stats.get(script, parse_source) for script in scripts)
+        digests = [source["digest"] for source in sources]
+        if sources[0]["reads_data"]:
+            digests.append(self._digest_folder(path.parent))
+        imports = [_make_absolute(i, package) for source in sources for i in source["imports"]]
+        if name == "npu_assets":
+            imports = []  # they are the public API, which starts builds and which no step calls
+        return _Node(files.digest(digests), [*parents, *imports])
 
-    def _lookup(self, name: str) -> list[str]:
-        top, _, below = name.partition(".")
-        if top != self._package.name:
-            return ["", top] if below else [_version(top)]
-        if below.startswith(_ONLY_WORDS):
-            return [""]
-        if whole := name.rstrip(".") == name and self._module(name):
-            return ["", *(f"{name}.{own}" for own in whole[1])]
-        module, _, own = name.rpartition(".")
-        if not (found := self._module(module)):
-            return ["", module]  # an attribute of a definition
-        source, definitions = found
-        if own == _DATA:
-            data = sorted(set(source.parent.glob(f"{source.stem}.*")) - {source})
-            return [files.digest([self._stats.get(path, _content) for path in data])]
-        digest, *uses = definitions.get(own, [""])
-        return [digest, f"{module}.{_BODY}", *(module + u if u[0] == "." else u for u in uses)]
+    def _digest_folder(self, folder: Path) -> str:
+        """Digest all data files below `folder`, since code may compute their names."""
+        paths = _list_data_files(folder)
+        return files.digest(
+            {str(path.relative_to(folder)): self._stats.get(path, _digest_data) for path in paths}
+        )

@@ -18,7 +18,7 @@ _FORGOTTEN = "forgotten"
 
 def layers(configfiles: Sequence[Path], overrides: Mapping[str, object]) -> list[str]:
     added = [os.path.relpath(path) for path in configfiles]
-    return [*added, *([OVERRIDES] if overrides.keys() - {"locked"} else [])]
+    return [*added, *([OVERRIDES] if set(overrides) - {"locked"} else [])]
 
 
 def _read(name: str) -> list[str] | None:

@@ -166,7 +166,7 @@ class Keys:
             taken = rule.params[0].settings
             inputs = {name: keys for name, need in rule.input.items() if (keys := need(asking))}
             command = rule.rule.shellcmd.removeprefix(_LAUNCHER).split()
-            code = taken.code and [command, self._code.of(command[0])]
+            code = taken.code and [command, self._code.digest_step(command[0])]
             key = files.digest([step, code, taken.identity(recipe), inputs])[:10]
             if key not in self.results:
                 path, words = self._path(step, pattern, key, recipe), rule.rule.docstring or ""

@@ -122,7 +122,10 @@ class Flow:
 
     @cached_property
     def _inventory(self) -> tuple[Keys, dict[str, str]]:
-        """All that the config leads to, and the fault of each variant that may lead astray."""
+        return self.take_inventory()
+
+    def take_inventory(self) -> tuple[Keys, dict[str, str]]:
+        """Return all results that the config leads to, and why any variant's may be wrong."""
         pins = Pinboard(self.config.model_copy(update={"locked": False}), recording=False)
         keys, faults, recipes = Keys(Fingerprints(pins.stats)), {}, {}
         for name, variant in self.config.variants.items():

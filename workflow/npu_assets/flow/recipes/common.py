@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from npu_assets.base.errors import BuildError, did_you_mean
-from npu_assets.base.files import digest
 from npu_assets.base.resources import ROOT
 from npu_assets.bundle.manifest import RUNTIMES, tool_versions
 from npu_assets.config import devices
@@ -16,7 +15,7 @@ from npu_assets.config.chips import WHEEL_SKELS
 from npu_assets.config.entry import Entry
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.config.settings import Variant
-from npu_assets.flow.fingerprint import definitions_in
+from npu_assets.flow.fingerprint import parse_source
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import INTERPRETER, Pinboard
 from npu_assets.qnn.sdk import UTILITY
@@ -43,7 +42,6 @@ class Recipe:
     """What a device must have, in the versions of the manifest's `runtime` or later."""
     device_lock = "device"
     """Kits hold the wheels of envs/<device_lock>-<platform>.txt."""
-    genie_script: Any = None
     tasks: Pinned | None = None
     shared = False
     """Whether the binaries are known to share weights before they exist."""
@@ -65,7 +63,7 @@ class Recipe:
         names = (*self.check_scripts, "check_replay.py", "device_support.py", "device_agent.py")
         self.device_scripts = [pins.hashed(ROOT / "scripts" / name) for name in names]
         own = (script.path for script in self.device_scripts if script.path.stem != "check_replay")
-        self.scripts = [Pinned(p, digest(pins.stats.get(p, definitions_in)), 0) for p in own]
+        self.scripts = [Pinned(p, pins.stats.get(p, parse_source)["digest"], 0) for p in own]
         self.origin: dict[str, Any] = {}
         self.skipped: dict[str, str] = {}
         """Why each level that does not run is left out."""

@@ -60,14 +60,6 @@ class LlmRecipe(Recipe):
         _ = self.hub_lora and self.hub_lora.commit
         super().settle()
 
-    @property
-    def genie_script(self) -> Pinned:
-        return next(script for script in self.scripts if script.path.stem == "genie_dialog")
-
-    @property
-    def scoring_script(self) -> Pinned:
-        return next(script for script in self.scripts if script.path.stem == "task_scoring")
-
     def use_checkpoint(self, checkpoint: str, *, weights: bool = False) -> None:
         if checkpoint.lower().endswith(".gguf"):
             raise self.refusal(f"{checkpoint} {GGUF}")

@@ -1,0 +1,94 @@
+"""What must hold for each rule that runs a step, checked without building anything."""
+
+import ast
+import importlib
+import inspect
+import re
+import shutil
+import sys
+from functools import cache
+
+import pytest
+
+from npu_assets.base.resources import PACKAGE
+from npu_assets.flow import fingerprint
+from npu_assets.flow.keys import Keys
+from npu_assets.flow.statcache import StatCache
+from support.every_rule import load_workflow
+
+NEVER_REPEATED_FOR_NEW_CODE = {
+    *("environment", "fetch", "download_wheels"),
+    *("export", "adopt", "download", "compile_on_hub"),
+}
+
+
+@pytest.fixture(scope="module")
+def workflow(tmp_path_factory):
+    with load_workflow(tmp_path_factory.mktemp("every-rule")) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def steps(workflow):
+    """The module and the function that each rule runs."""
+    found = {r.name: re.search(r" ([\w.]+):(\w+) ", r.shellcmd or "") for r in workflow.rules}
+    return {rule: match.groups() for rule, match in found.items() if match}
+
+
+@pytest.fixture(scope="module")
+def results(workflow):
+    """One result of each rule."""
+    keys, _ = workflow.globals["flow"].take_inventory()
+    return {result.step: result for result in reversed(keys.results.values())}
+
+
+def add_a_line(source, function):
+    [node] = [n for n in ast.parse(source).body if getattr(n, "name", None) == function]
+    lines = source.splitlines(keepends=True)
+    lines.insert(node.end_lineno, '    say("One more line.")\n')
+    return "".join(lines)
+
+
+def test_one_more_line_in_a_step_changes_its_key(workflow, steps, results, tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprint.metadata, "version", cache(fingerprint.metadata.version))
+    shutil.copytree(PACKAGE.parent, root := tmp_path / "workflow")
+    stats = StatCache(tmp_path / "stats.json")
+
+    def find_key(rule):
+        keys = Keys(fingerprint.Fingerprints(stats, root))
+        return keys.find(getattr(workflow.globals["rules"], rule), results[rule].recipe)[0].key
+
+    assert results.keys() == steps.keys()
+    unchanged = set()
+    for rule, (module, function) in steps.items():
+        path = root / "npu_assets" / f"{module.replace('.', '/')}.py"
+        source = path.read_text()
+        path.write_text(add_a_line(source, function))
+        if find_key(rule) == results[rule].key:
+            unchanged.add(rule)
+        path.write_text(source)
+    assert unchanged == NEVER_REPEATED_FOR_NEW_CODE
+    assert find_key("page") == results["page"].key  # so the copy alone changes nothing
+
+
+def test_each_input_and_setting_is_an_argument_of_the_step(workflow, steps, results):
+    for rule, (module, function) in steps.items():
+        step = getattr(importlib.import_module(f"npu_assets.{module}"), function)
+        settings, _ = results[rule].settings.given(results[rule].recipe)
+        inputs = set(workflow.get_rule(rule).input.keys()) - {"after"}
+        assert {*inputs, *settings} <= set(inspect.signature(step).parameters), rule
+
+
+def test_every_installed_library_that_is_imported_has_a_version():
+    sources = (fingerprint.parse_source(path) for path in PACKAGE.parent.rglob("*.py"))
+    imported = {name.partition(".")[0] for source in sources for name in source["imports"]}
+    ours = {"", *(path.name for path in PACKAGE.parent.iterdir())}
+    for library in imported - ours - sys.stdlib_module_names:
+        assert fingerprint.find_library_version(library) or not importlib.util.find_spec(library)
+
+
+def test_quantising_depends_on_no_report_runtime_or_compiler(steps, tmp_path):
+    code = fingerprint.Fingerprints(StatCache(tmp_path / "stats.json"))
+    reached = code.follow_imports(f"npu_assets.{steps['quantize'][0]}")
+    assert "npu_assets.quantize.rounding" in reached
+    assert not [name for name in reached if re.search("report|runtime|genai|genie|qnn", name)]
