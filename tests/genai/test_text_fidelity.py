@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Tokens
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from npu_assets.base.files import read_json, write_json
 from npu_assets.base.resources import PACKAGE
@@ -16,6 +16,7 @@ from npu_assets.genai.calibration_tokens import write_tokens
 from npu_assets.genai.template_rewriting import rewritten
 from npu_assets.genai.text_fidelity import fidelity_checks
 from npu_assets.genai.tokenizer import ORIGINAL, Tokenizer
+from npu_assets.genie.prompts import Prompts
 from npu_assets.llm.chat_template import Conversation, render
 from support.projects import TOY
 from support.toys import CHAT_TEMPLATE, write_tokenizer, write_toy
@@ -147,7 +148,7 @@ def test_a_template_file_wins_over_the_original_in_a_bundles_settings(tmp_path):
     assert Tokenizer(tmp_path / "second").original == CHAT_TEMPLATE
 
 
-def test_a_llama_tokenizer_gets_no_stray_space_after_its_markers(tmp_path):
+def sentencepiece():
     pieces = Tokens(models.BPE(unk_token="<unk>", byte_fallback=True))
     pieces.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -157,6 +158,35 @@ def test_a_llama_tokenizer_gets_no_stray_space_after_its_markers(tmp_path):
         special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet
     )
     pieces.train_from_iterator(["north"], trainer)
+    return pieces
+
+
+@pytest.mark.parametrize(
+    ("name", "legacy", "after_bos"),
+    [
+        ("LlamaTokenizer", False, "n"),
+        ("LlamaTokenizer", True, "▁"),
+        ("CodeLlamaTokenizer", True, "n"),
+    ],
+)
+def test_plain_text_keeps_its_first_space_in_genie(tmp_path, name, legacy, after_bos):
+    pieces = sentencepiece()
+    pieces.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    wanted = {text: pieces.encode(text).ids for text in ("north", " north", "\nnorth")}
+    pieces.pre_tokenizer = pre_tokenizers.Metaspace(split=False)  # the class replaces it
+    pieces.save(str(tmp_path / "tokenizer.json"))
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": name, "legacy": legacy})
+    write_json(tmp_path / "config.json", {"vocab_size": 384})
+    tokenizer_files.write(checkpoint=tmp_path, output=tmp_path / "out")
+    prompts = Prompts(tmp_path / "out", [2])
+    for text, ids in wanted.items():
+        sent = prompts.whole([{"role": "user", "content": text}])
+        assert prompts.tokenizer.encode(sent, add_special_tokens=False).ids == ids
+    assert prompts.tokenizer.encode("<s>north").tokens[2][0] == after_bos
+
+
+def test_a_llama_tokenizer_gets_no_stray_space_after_its_markers(tmp_path):
+    pieces = sentencepiece()
     pieces.save(str(tmp_path / "tokenizer.json"))
     template = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
     settings = {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>", "bos_token": "<s>"}

@@ -57,9 +57,20 @@ class Prompts:
         self._opening = "".join(str(self.tokenizer.id_to_token(n)) for n in opening_ids(folder))
         self._ends = [end for end in map(self.tokenizer.id_to_token, eos) if end]
 
+    def _with_opening(self, text: str) -> str:
+        """SentencePiece puts a space before plain text, but not after a BOS that is spelled out."""
+
+        def encode(whole: str) -> list[int]:
+            return list(self.tokenizer.encode(whole, add_special_tokens=False).ids)
+
+        spaced = f"{self._opening} {text}"
+        if self._opening and encode(spaced) == encode(self._opening) + encode(text):
+            return spaced
+        return self._opening + text
+
     def whole(self, messages: Sequence[Message]) -> str:
         if not self._template:
-            return self._opening + "\n".join(message["content"] for message in messages)
+            return self._with_opening("\n".join(message["content"] for message in messages))
         return render_chat(
             self._template, Conversation("", messages), self._tokens, dated=self._dated
         )

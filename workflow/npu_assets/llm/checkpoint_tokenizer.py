@@ -21,6 +21,7 @@ _CLASS_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>"),
     "Qwen2Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
     "LlamaTokenizer": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
+    "CodeLlamaTokenizer": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "GemmaTokenizer": {
         f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")
     },
@@ -94,7 +95,7 @@ def _use_sentencepiece_steps(tokenizer: Tokenizer, name: str, settings: Mapping[
     else:
         scheme = "never"
         if settings.get("add_prefix_space") is not False:
-            scheme = "always" if settings.get("legacy") else "first"
+            scheme = "always" if name == "LlamaTokenizer" and settings.get("legacy") else "first"
             steps.append(decoders.Strip(" ", left=1))
         tokenizer.normalizer = None
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE_MARK, scheme, split=False)
