@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
 from npu_assets.fetch import huggingface
-from npu_assets.flow.recipes.adapters import find_unmerged_weights
+from npu_assets.flow.recipes.adapters import is_already_merged
 from npu_assets.llm.model.reference import float_logits
 from npu_assets.llm.model.weights import Weights
 from support.adapters import write_adapter
@@ -67,16 +67,41 @@ def test_an_adapter_is_merged_into_weights_that_do_not_hold_it(tmp_path):
     merged = save_merged(base, lora, tmp_path / "merged")
     copy = shutil.copytree(lora, shutil.copytree(base, tmp_path / "copy"), dirs_exist_ok=True)
     other = write_toy(tmp_path / "other", seed=1)
-    assert find_unmerged_weights(merged, merged) == find_unmerged_weights(merged, lora) == base
-    assert find_unmerged_weights(copy, copy) == copy
-    assert find_unmerged_weights(other, lora) == other
+    assert is_already_merged(merged, merged) and is_already_merged(merged, lora)
+    assert not is_already_merged(copy, copy)
+    assert not is_already_merged(other, lora)
 
     shutil.copytree(lora, other, dirs_exist_ok=True)
     with pytest.raises(BuildError, match="Do the weights hold the adapter already"):
-        find_unmerged_weights(other, other)
+        is_already_merged(other, other)
     shutil.rmtree(base)
     with pytest.raises(BuildError, match="Do the weights hold the adapter already"):
-        find_unmerged_weights(merged, merged)
+        is_already_merged(merged, merged)
+
+
+def test_weights_are_compared_with_a_base_in_hugging_faces_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    base = write_toy(tmp_path / "downloaded")
+    lora = write_adapter(tmp_path / "lora", base, base_model_name_or_path="owner/base")
+    merged = save_merged(base, lora, tmp_path / "merged")
+    cached = shutil.copytree(base, tmp_path / "cache/models--owner--base/snapshots" / ("c" * 40))
+    shutil.copytree(lora, base, dirs_exist_ok=True)
+    with pytest.raises(BuildError, match="Do the weights hold the adapter already"):
+        is_already_merged(base, base)
+    (refs := cached.parent.with_name("refs")).mkdir()
+    (refs / "main").write_text(cached.name)
+    assert is_already_merged(merged, merged) and is_already_merged(merged, lora)
+    assert not is_already_merged(base, base)
+    (cached / "model.safetensors").unlink()
+    assert not is_already_merged(base, lora)
+
+
+def test_an_adapter_that_was_trained_on_an_int8_copy_fits_the_float_weights(tmp_path):
+    base, packed = write_toy(tmp_path / "base"), write_toy(tmp_path / "packed")
+    tensors = load_file(packed / "model.safetensors")
+    save_file({n: v.astype("int8") for n, v in tensors.items()}, packed / "model.safetensors")
+    lora = write_adapter(tmp_path / "lora", base, base_model_name_or_path=str(packed))
+    assert not is_already_merged(base, lora)
 
 
 def test_a_repository_with_weights_and_another_models_adapter_is_refused(tmp_path, monkeypatch):

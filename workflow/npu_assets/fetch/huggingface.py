@@ -103,6 +103,12 @@ def check_access(repository: str, revision: str | None) -> None:
         hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
 
 
+def find_cached(repository: str, revision: str | None) -> Path | None:
+    """Return the folder in which the cache has the model, perhaps in part. Nothing is fetched."""
+    config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def require_weights(repository: str, commit: str) -> None:
     """Ask for their names only."""
     with explained(repository, commit):

@@ -11,7 +11,7 @@ from npu_assets.config.entry import is_hub_id
 from npu_assets.config.local import base_of
 from npu_assets.config.model_files import ADAPTER, ADAPTER_CONFIG, SETTINGS, matching, weight_files
 from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED
-from npu_assets.flow.recipes.adapters import find_unmerged_weights
+from npu_assets.flow.recipes.adapters import is_already_merged
 from npu_assets.flow.recipes.llm import LlmRecipe
 
 # The defaults of `validation`; docs/local-source.md gives the measurements behind them.
@@ -90,11 +90,11 @@ class LocalRecipe(LlmRecipe):
             checkpoint, adapter = self._base_of(folder), checkpoint
         elif folder.is_dir() and ((lora := Path(adapter or checkpoint)) / ADAPTER_CONFIG).is_file():
             try:
-                weights = find_unmerged_weights(folder, lora)
+                is_merged = is_already_merged(folder, lora)
             except BuildError as error:
                 raise self.refusal(str(error)) from None
-            if weights != folder:
-                checkpoint, adapter = str(weights), str(lora)
+            if is_merged:
+                checkpoint, adapter = self._base_of(lora), str(lora)
         self.use_checkpoint(checkpoint, weights=True)
         if adapter and is_hub_id(adapter):
             remote = {"repository": adapter, "revision": self.adapter_revision, "weights": None}

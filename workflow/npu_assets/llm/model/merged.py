@@ -15,7 +15,8 @@ _ROUNDING = 2**-7
 
 def _find_tensors(checkpoint: Path) -> dict[str | None, Stored]:
     paths = (path for path in weight_files(checkpoint) if path.is_file() and path.name != INDEX)
-    return {canonical(stored.name): stored for path in paths for stored in stored_tensors(path)}
+    tensors = (stored for path in paths for stored in stored_tensors(path))
+    return {canonical(stored.name): stored for stored in tensors if stored.is_float}
 
 
 def holds_adapter(checkpoint: Path, base: Path, adapter: Path) -> bool | None:

@@ -58,8 +58,13 @@ class Stored:
     def __str__(self) -> str:
         return f"{self.name} in {self.file}"
 
+    @property
+    def is_float(self) -> bool:
+        """Whether it holds the weights themselves, and not a quantised form of them."""
+        return self.dtype in _FLOAT_TYPES
+
     def require_float(self) -> None:
-        if self.dtype not in _FLOAT_TYPES:
+        if not self.is_float:
             raise BuildError(f"{self} is {self.dtype}. Use a bf16, fp16 or fp32 checkpoint.")
 
     def read(self, rows: slice | tuple[slice, slice] = ALL) -> Floats:
