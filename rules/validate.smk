@@ -83,7 +83,7 @@ rule check_twin:
         f"logs/check_twin/{SHAPED}.tsv"
     threads: 2
     resources:
-        mem_mb=memory(1500, twin=2.3),
+        mem_mb=memory(2500, twin=2.3),
     params:
         settings(
             "checkpoint brief max_kl max_generation_kl max_text_kind_kl max_overshoot"

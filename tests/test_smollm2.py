@@ -52,7 +52,7 @@ def test_the_unshared_bundle_talks_on_the_emulator_from_another_folder(project, 
     assert "Paris" in first and "Rome" in second, output
 
 
-@pytest.mark.opt_in("smollm2")
+@pytest.mark.opt_in("ranges")
 def test_ranges_from_english_alone_fail_validation(project, tmp_path, monkeypatch):
     project.build("twins/smollm2_135m", "--until", "calibration_tokens", timeout=2400)
     [checkpoint] = (path.parent for path in project.folder.glob("build/fetch/*/config.json"))

@@ -19,6 +19,7 @@ from npu_assets.report.shape import Shape
 _LAYER_PROGRAM, _WEIGHT_PROGRAM, _SCORE_PROGRAM = 50e3, 0.012, 0.02
 _TOKENIZER_BYTES_A_TOKEN, _METADATA_BYTES_A_LAYER = 50, 5000
 _EXPORT_SECONDS = 2.5 * 3600  # Qualcomm says 2 to 3 hours
+_STRESS_TOKENS = 900
 _PROBE_STEPS, _PROBE_SECONDS = 300_000, 0.026
 _MOST_USEFUL_CORES = 4
 
@@ -91,11 +92,10 @@ def _cpu_seconds(plan: Plan, entry: LocalEntry, largest_part: float) -> float:
     shape, checks = plan.shape, entry.validation
     layers, millions = shape.decoder.layers, (shape.layer_weights + shape.head_weights) / 1e6
     is_full = checks.depth == "full"
-    quantising = (
-        millions * entry.calibration_tokens / 4096 * (0.75 if entry.precision == "w4a16" else 0.25)
-    )
+    tokens = entry.calibration_tokens + _STRESS_TOKENS
+    quantising = millions * tokens / 4096 * (0.75 if entry.precision == "w4a16" else 0.25)
     compiling = 2 * len(plan.contexts) * (0.3 * layers + 0.09 * millions)
-    twin = checks.twin * millions * (0.3 if is_full else 0.07)
+    twin = checks.twin * millions * (0.5 if is_full else 0.29)
     passes = _emulated_contexts(plan, entry)
     emulated = millions * passes * 0.35 if is_full else largest_part / 1e6 * 0.5
     emulated += compiling * (is_full and plan.shared)
