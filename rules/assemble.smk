@@ -2,21 +2,21 @@
 # It needs a folder of context binaries, the checkpoint's config and its tokenizer files.
 
 
-def binaries(entry):
-    """The one place where the sources of language models meet."""
-    return rules.gather if entry.source == "local" else rules.collect
+def binaries(plan):
+    """Choose the rule that gives the binaries. The sources of language models meet here."""
+    return rules.gather if plan.source == "local" else rules.collect
 
 
-def for_genai(entry):
-    return "genai" in entry.runtimes and [rules.wrap, rules.cpu_stages, rules.genai_config]
+def for_genai(plan):
+    return [rules.wrap, rules.cpu_stages, rules.genai_config] if "genai" in plan.runtimes else None
 
 
-def for_genie(entry):
-    return "genie" in entry.runtimes and rules.genie_config
+def for_genie(plan):
+    return rules.genie_config if "genie" in plan.runtimes else None
 
 
-def matched(entry):
-    is_from_elsewhere = entry.source != "local" and (entry.repository or entry.checkpoint)
+def matched(plan):
+    is_from_elsewhere = plan.source != "local" and (plan.remote or plan.checkpoint)
     return rules.match_checkpoint if is_from_elsewhere else None
 
 
@@ -29,7 +29,7 @@ rule inspect:
     log:
         f"logs/inspect/{FOR_CHIP}.log",
     params:
-        settings("utility"),
+        settings("tools.utility"),
     shell:
         step("qnn.inspect:inspect_all")
 
@@ -51,7 +51,7 @@ rule layout:
 
 
 rule wrap:
-    """Wrap each graph in an ONNX model that also updates the cache."""
+    """Wrap each graph in an ONNX model that also updates the KV cache."""
     input:
         layout=need(rules.layout),
     output:
@@ -144,7 +144,7 @@ rule assemble:
         f"logs/assemble/{NAMED}.log",
     params:
         settings(
-            "checkpoint=with_notices.checkpoint chip settings name=title source=provenance +tools"
+            "with_notices.checkpoint chip settings name=title source=provenance +tools.versions"
         ),
     shell:
         step("runtimes.assemble:assemble")

@@ -5,20 +5,20 @@ PREPARED = "{model}-{precision}-{key}"
 BOARD = "{model}-{precision}-{chip}-{key}"
 
 
-def prepared_onnx(entry):
-    return rules.search_precision if entry.is_searched else rules.prepare_onnx
+def prepared_onnx(plan):
+    return rules.search_precision if plan.is_searched else rules.prepare_onnx
 
 
-def compiled_onnx(entry):
+def compiled_onnx(plan):
     by_compiler = {"hub": rules.compile_on_hub, "qairt": rules.qairt_context}
-    return by_compiler.get(entry.compiler, rules.compile_onnx)
+    return by_compiler.get(plan.entry.compiler, rules.compile_onnx)
 
 
 rule prepare_onnx:
     """Give the model static shapes, and quantise it."""
     input:
         folder=need(fetched),
-        masks_like=need(lambda entry: (rules.prepare_onnx, entry.quantized)),
+        masks_like=need(lambda plan: (rules.prepare_onnx, plan.masks_like)),
     output:
         directory(f"build/prepare_onnx/{PREPARED}"),
     log:
@@ -31,7 +31,7 @@ rule prepare_onnx:
     params:
         settings(
             "folder source=onnx_source precision per_channel quantized_io calibrating "
-            "allow_cpu_fallback"
+            "entry.allow_cpu_fallback"
         ),
     shell:
         step("boards.onnx.prepare:prepare")
@@ -42,7 +42,7 @@ rule search_precision:
     input:
         folder=need(fetched),
         prepared=need(rules.prepare_onnx),
-        recorded=need(lambda entry: rules.record_onnx),
+        recorded=need(lambda plan: rules.record_onnx),
         environment=need(environment),
     output:
         directory(f"build/search_precision/{BOARD}"),
@@ -55,7 +55,7 @@ rule search_precision:
     params:
         settings(
             "folder source=onnx_source per_channel quantized_io calibrating chip "
-            "allow_cpu_fallback emulator"
+            "entry.allow_cpu_fallback entry.validation.emulator"
         ),
     shell:
         step("boards.onnx.search:search")
@@ -75,7 +75,7 @@ rule compile_onnx:
     resources:
         mem_mb=memory(800, prepared=12),
     params:
-        settings("chip allow_cpu_fallback"),
+        settings("chip entry.allow_cpu_fallback"),
     shell:
         step("boards.onnx.compile:compile_model")
 
@@ -92,7 +92,9 @@ rule compile_on_hub:
         f"logs/compile_on_hub/{BOARD}.tsv"
     localrule: True
     params:
-        settings("chip options=hub_options", unkeyed="name earlier=earlier_compiles", code=False),
+        settings(
+            "chip options=entry.hub_options", unkeyed="name earlier=earlier_compiles", code=False
+        ),
     shell:
         step("boards.onnx.hub_compile:compile_model")
 
@@ -111,7 +113,10 @@ rule assemble_onnx:
     resources:
         mem_mb=memory(500, compiled=4),
     params:
-        settings("label io embed provider_options +tools +readers", unkeyed="sdk"),
+        settings(
+            "label entry.io entry.embed provider_options +tools.versions +tools.readers",
+            unkeyed="tools.sdk",
+        ),
     shell:
         step("boards.onnx.assemble:assemble")
 
@@ -165,7 +170,7 @@ rule compile_litert:
     resources:
         mem_mb=memory(800, prepared=12),
     params:
-        settings("chip allow_cpu_fallback"),
+        settings("chip entry.allow_cpu_fallback"),
     shell:
         step("boards.litert.compile:compile_model")
 
@@ -184,7 +189,7 @@ rule assemble_litert:
     resources:
         mem_mb=memory(500, compiled=4),
     params:
-        settings("label +tools"),
+        settings("label +tools.versions"),
     shell:
         step("boards.litert.assemble:assemble")
 

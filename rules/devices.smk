@@ -2,15 +2,17 @@
 # It needs a staged bundle, and recorded results to compare it with.
 
 ON_DEVICE = "{name}-{device}-{key}"
-KIT = "{name}-{platform}-{key}"
-WHEELS = "{platform}-python{python}-{key}"
+KIT = "{name}-{kit}-{key}"
+WHEELS = "{kit}-{key}"
 
 
-def replay(entry):
-    """Cases for each compiled graph by itself. Devices with no Python run only these."""
-    if entry.source in ("onnx", "litert"):
-        return None if entry.source == "onnx" and entry.allow_cpu_fallback else rules.board_replay
-    return rules.record_replay if entry.source == "local" else None
+def replay(plan):
+    """Choose the rule that records each graph's cases, which need no Python on a device."""
+    if plan.source in ("onnx", "litert"):
+        return (
+            None if plan.source == "onnx" and plan.entry.allow_cpu_fallback else rules.board_replay
+        )
+    return rules.record_replay if plan.source == "local" else None
 
 
 rule record_replay:
@@ -25,7 +27,7 @@ rule record_replay:
     resources:
         mem_mb=memory(800, twin=1.5),
     params:
-        settings("min_sqnr_db=min_replay_sqnr_db"),
+        settings("min_sqnr_db=entry.validation.min_replay_sqnr_db"),
     shell:
         step("devices.walk:record")
 
@@ -63,8 +65,10 @@ rule check_device:
         mem_mb=memory(1000),
     params:
         settings(
-            "chip brought_back packages performance_modes scripts=device_scripts settings=device_settings name=device device=connection sdk=adb_sdk",
-            first=require_device,
+            "chip packages scripts=tools.device_scripts settings=device_settings device.name"
+            " device=device.connection device.performance_modes device.sdk device.brought_back",
+            kind="check",
+            precondition=require_device,
         ),
     shell:
         step("devices.check:check")
@@ -78,7 +82,7 @@ rule download_wheels:
         f"logs/download_wheels/{WHEELS}.log",
     localrule: True
     params:
-        settings("platform python lock=wheel_lock", code=False),
+        settings("kit.platform kit.python kit.lock", code=False),
     shell:
         step("devices.kit:download_wheels")
 
@@ -97,7 +101,8 @@ rule kit:
         f"logs/kit/{KIT}.log",
     params:
         settings(
-            "runner platform pythons packages performance_modes scripts=device_scripts settings=device_settings"
+            "packages scripts=tools.device_scripts settings=device_settings kit.runner"
+            " kit.platform kit.pythons kit.performance_modes"
         ),
     shell:
         step("devices.kit:write_kit")

@@ -4,21 +4,24 @@
 ENVIRONMENT = "{environment}-{key}"
 
 
-def environment(entry):
-    return rules.environment if entry.environment else None
+def environment(plan):
+    return rules.environment if plan.environment else None
 
 
-def fetched(entry):
-    return rules.fetch if entry.repository else None
+def fetched(plan):
+    return rules.fetch if plan.remote else None
 
 
-def base_of(entry):
-    """From Hugging Face; or the user's folder, which no rule makes; or what came with binaries."""
-    return fetched(entry) or (None if entry.checkpoint else rules.model_files)
+def base_of(plan):
+    """Choose the rule that gives the checkpoint. The user's own folder needs none."""
+    if plan.remote:
+        return rules.fetch
+    return None if plan.checkpoint else rules.model_files
 
 
-def checkpoint_of(entry):
-    return rules.adapt if entry.lora or entry.hub_lora else base_of(entry)
+def checkpoint_of(plan):
+    """Choose the rule that gives the checkpoint together with its adapter."""
+    return rules.adapt if plan.adapter or plan.adapter_origin else base_of(plan)
 
 
 rule environment:
@@ -29,7 +32,7 @@ rule environment:
         f"logs/environment/{ENVIRONMENT}.log",
     localrule: True
     params:
-        settings("lock +interpreter", code=False, sealed=False, first=check_before_packages),
+        settings("lock +tools.interpreter", code=False, sealed=False, check_inputs=True),
     shell:
         step("fetch.environments:create")
 
@@ -45,9 +48,9 @@ rule fetch:
     localrule: True
     params:
         settings(
-            "repository commit weights file=remote_file adapter=is_adapter +checkpoint_files",
+            "remote.repository commit remote.weights remote.file remote.adapter +checkpoint_files",
             code=False,
-            first=check_before_weights,
+            check_inputs=lambda plan: plan.remote.weights,
         ),
     shell:
         step("fetch.huggingface:fetch")
@@ -57,13 +60,13 @@ rule adapt:
     """Set the adapter beside the model's weights."""
     input:
         checkpoint=need(fetched),
-        adapter=need(rules.fetch, of="hub_lora"),
+        adapter=need(rules.fetch, of="for_adapter"),
     output:
         directory(f"build/adapt/{MODEL}"),
     log:
         f"logs/adapt/{MODEL}.log",
     params:
-        settings("checkpoint adapter=lora"),
+        settings("checkpoint adapter"),
     shell:
         step("models.adapted:adapt")
 

@@ -8,15 +8,15 @@
 REQUESTED = "{model}-{chip}-ctx{context_length}-{key}"
 
 
-def delivery(entry):
-    """Where binaries come from that are not compiled here. The user's own need no rule."""
-    if entry.source == "hub_export":
-        return rules.adopt if entry.hub_jobs else rules.export
-    return rules.download if entry.source == "hub_prebuilt" else None
+def delivery(plan):
+    """Choose the rule that delivers binaries from elsewhere. The user's own need none."""
+    if plan.source == "hub_export":
+        return rules.adopt if plan.job_ids else rules.export
+    return rules.download if plan.source == "hub_prebuilt" else None
 
 
 rule export:
-    """Export on AI Hub, or take up the jobs that were submitted before."""
+    """Export on AI Hub, or resume the jobs that were submitted before."""
     input:
         environment=tool(environment),
     output:
@@ -28,7 +28,13 @@ rule export:
     resources:
         mem_mb=memory("export_mb"),
     params:
-        settings("request", unkeyed="waived=waive", code=False, first=require_ai_hub),
+        settings(
+            "request",
+            unkeyed="waived=entry.waive",
+            code=False,
+            precondition=require_ai_hub,
+            check_inputs=True,
+        ),
     shell:
         step("hub.export:export")
 
@@ -41,7 +47,7 @@ rule adopt:
         f"logs/adopt/{MODEL}.log",
     localrule: True
     params:
-        settings("job_ids", code=False, first=require_ai_hub),
+        settings("job_ids", code=False, precondition=require_ai_hub, check_inputs=True),
     shell:
         step("hub.export:adopt")
 
@@ -58,7 +64,7 @@ rule download:
         f"logs/download/{FOR_CHIP}.tsv"
     localrule: True
     params:
-        settings("asset", code=False, first=hold_to_checksum),
+        settings("asset", code=False, precondition=hold_to_checksum, check_inputs=True),
     shell:
         step("hub.prebuilt:fetch")
 

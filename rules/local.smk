@@ -7,11 +7,12 @@ GRAPHS = "{model}-{precision}-ctx{graph_context}-window{prompt_window}-{key}"
 COMPILED = "{model}-{precision}-ctx{context_length}-window{prompt_window}-{chip}-{key}"
 
 
-def part_names(entry):
-    at = glob_wildcards(rules.split.output[0], [flow.path(rules.split, entry)])._asdict()
-    split = checkpoints.split.get(**{name: value for name, (value,) in at.items()})
+def part_names(plan):
+    """Name the context binaries, whose number is known only once `split` has run."""
+    matched = glob_wildcards(rules.split.output[0], [flow.path(rules.split, plan)])._asdict()
+    split = checkpoints.split.get(**{name: value for name, (value,) in matched.items()})
     parts = count_parts(Path(split.output[0]))
-    return binaries_for(parts, entry.prompt_window, entry.contexts, shared=entry.shared)
+    return binaries_for(parts, plan.prompt_window, plan.contexts, shared=plan.shared)
 
 
 def head_first(wildcards):
@@ -20,7 +21,7 @@ def head_first(wildcards):
 
 
 checkpoint split:
-    """Check the checkpoint, and deal its layers out to parts."""
+    """Check the checkpoint, and divide its layers into parts."""
     input:
         checkpoint=need(checkpoint_of),
     output:
@@ -29,7 +30,9 @@ checkpoint split:
         f"logs/split/{SHAPED}.log",
     priority: 2  # it finds a bad checkpoint before any slow step starts
     params:
-        settings("checkpoint precision context_length prompt_window layers_per_part bits"),
+        settings(
+            "checkpoint precision context_length prompt_window entry.layers_per_part entry.bits"
+        ),
     shell:
         step("graphs.split:split")
 
@@ -43,7 +46,7 @@ rule calibration_tokens:
     log:
         f"logs/calibration_tokens/{MODEL}.log",
     params:
-        settings("chats text=calibration length=calibration_length total=calibration_tokens"),
+        settings("chats text=calibration length=calibration_length total=entry.calibration_tokens"),
     shell:
         step("text.calibration_tokens:write_tokens")
 
@@ -63,7 +66,7 @@ rule quantize:
     resources:
         mem_mb=memory(1000, checkpoint=0.6),
     params:
-        settings("checkpoint precision context_length block_scales bits head_bits"),
+        settings("checkpoint precision context_length block_scales entry.bits entry.head_bits"),
     shell:
         step("quantize.quantizer:quantize")
 
@@ -147,6 +150,6 @@ rule record:
     resources:
         mem_mb=memory(800, twin=2.3),
     params:
-        settings("checkpoint +tools"),
+        settings("checkpoint +tools.versions"),
     shell:
         step("validate.expected:record")

@@ -4,27 +4,28 @@
 # receipt, and {edition} moves on when the copy no longer matches it.
 
 
-def staged(entry):
+def staged(plan):
     """Choose the rule whose result is copied to the target."""
-    if entry.target == "dist/SHA256SUMS":
+    if plan.target == "dist/SHA256SUMS":
         return rules.checksums
-    twin = rules.twin_sampling if entry.has_own_sampling else rules.twin
-    by_folder = {"assets": bundle, "twins": twin, "kits": rules.kit, "dist": rules.archive}
-    return by_folder[entry.target.partition("/")[0]]
+    if plan.target.startswith("twins/"):
+        return rules.twin_sampling if plan.has_own_sampling else rules.twin
+    by_folder = {"assets": bundle, "kits": rules.kit, "dist": rules.archive}
+    return by_folder[plan.target.partition("/")[0]]
 
 
-def prerequisites(entry):
+def prerequisites(plan):
     """Choose the rules that must succeed before the copy is made."""
-    if entry.target == "dist/SHA256SUMS":
-        return [archived(member) for member in entry.members]
-    if entry.target.startswith("dist/"):
-        return published(entry)
-    return rules.gate if entry.target.startswith("assets/") else None
+    if plan.target == "dist/SHA256SUMS":
+        return [archived(member) for member in plan.members]
+    if plan.target.startswith("dist/"):
+        return published(plan)
+    return rules.gate if plan.target.startswith("assets/") else None
 
 
-def reported(entry):
-    whole = [rules.summarize, rules.page, (rules.check_device, entry.on_devices)]
-    return rules.check_device if entry.device else whole
+def reported(plan):
+    whole = [rules.summarize, rules.page, (rules.check_device, plan.for_each_device)]
+    return rules.check_device if plan.device else whole
 
 
 rule gate:
@@ -37,7 +38,7 @@ rule gate:
         f"logs/gate/{NAMED}@{{edition}}.log",
     localrule: True
     params:
-        settings("name reports", sealed=False),
+        settings("name reports", sealed=False, kind="gate"),
     shell:
         step("bundle.publish:gate")
 
@@ -53,7 +54,7 @@ rule publish:
         f"logs/publish/{NAMED}@{{edition}}.log",
     localrule: True
     params:
-        settings("target", sealed=False),
+        settings("target", sealed=False, kind="copy"),
     shell:
         step("bundle.publish:publish")
 
@@ -81,6 +82,6 @@ rule checksums:
     log:
         f"logs/checksums/{NAMED}.log",
     params:
-        settings("names"),
+        settings("names=member_names"),
     shell:
         step("bundle.archive:write_checksums")

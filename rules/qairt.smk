@@ -2,8 +2,8 @@
 # It needs the SDK at qnn_sdk_root, and the float model: the SDK quantises for itself.
 
 
-def qairt_model(entry):
-    return rules.qairt_quantize if entry.qairt_route == "dlc" else rules.qairt_model_library
+def qairt_model(plan):
+    return rules.qairt_quantize if plan.entry.qairt_route == "dlc" else rules.qairt_model_library
 
 
 rule qairt_inputs:
@@ -35,8 +35,8 @@ rule qairt_convert:
         mem_mb=memory(2000),
     params:
         settings(
-            "chip precision per_channel route=qairt_route sdk=toolchain",
-            unkeyed="python=qairt_python",
+            "chip precision per_channel route=entry.qairt_route sdk=toolchain",
+            unkeyed="python=entry.qairt_python",
         ),
     shell:
         step("boards.qairt.chain:convert")
@@ -54,7 +54,7 @@ rule qairt_quantize:
     resources:
         mem_mb=memory(2000),
     params:
-        settings("precision per_channel sdk=toolchain", unkeyed="python=qairt_python"),
+        settings("precision per_channel sdk=toolchain", unkeyed="python=entry.qairt_python"),
     shell:
         step("boards.qairt.chain:quantize")
 
@@ -70,7 +70,7 @@ rule qairt_model_library:
     resources:
         mem_mb=memory(2000),
     params:
-        settings("sdk=toolchain", unkeyed="python=qairt_python"),
+        settings("sdk=toolchain", unkeyed="python=entry.qairt_python"),
     shell:
         step("boards.qairt.chain:model_library")
 
@@ -88,6 +88,6 @@ rule qairt_context:
     resources:
         mem_mb=memory(2000),
     params:
-        settings("chip sdk=toolchain", unkeyed="python=qairt_python"),
+        settings("chip sdk=toolchain", unkeyed="python=entry.qairt_python"),
     shell:
         step("boards.qairt.chain:context")

@@ -6,32 +6,34 @@
 # target's own inputs for missing files, so each lists all whose loss must be made good.
 
 
-def published(entry):
-    return [delivery(entry), rules.gate, (rules.publish, entry.to("assets/{name}"))]
+def published(plan):
+    return [delivery(plan), rules.gate, (rules.publish, plan.for_target(f"assets/{plan.name}"))]
 
 
-def archived(entry):
-    return ([published, (rules.publish, entry.to("dist/{name}.tar"))], entry)
+def archived(plan):
+    return ([published, (rules.publish, plan.for_target(f"dist/{plan.name}.tar"))], plan)
 
 
-def twin_of(entry):
-    if entry.source != "local":
-        raise entry.refusal("it has no twin; only `source: local` makes one.")
-    return (rules.publish, entry.to("twins/{name}"))
+def twin_of(plan):
+    if plan.source != "local":
+        raise blame_entry(plan.variant, "it has no twin; only `source: local` makes one.")
+    return (rules.publish, plan.for_target(f"twins/{plan.name}"))
 
 
-def report_of(entry, report):
-    return [delivery(entry), (rules.gate, entry.behind(report))]
+def report_of(plan, report):
+    return [delivery(plan), (rules.gate, plan.for_report(report))]
 
 
-def kit_of(entry, platform):
-    return [delivery(entry), (rules.publish, entry.kit(platform).to("kits/{name}-{platform}"))]
+def kit_of(plan, platform):
+    kit = plan.for_kit(platform).for_target(f"kits/{plan.name}-{platform}")
+    return [delivery(plan), (rules.publish, kit)]
 
 
-def everything(entry):
-    devices = [report_of(entry, f"devices/{name}.json") for name in flow.config.devices]
-    kits = [kit_of(entry, platform) for platform in entry.kit_locks]
-    return [archived, entry.source == "local" and twin_of, devices, kits]
+def everything(plan):
+    """List every target that an entry has, so that `prune` knows what to keep."""
+    devices = [report_of(plan, f"devices/{name}.json") for name in flow.config.devices]
+    kits = [kit_of(plan, platform) for platform in plan.kit_platforms]
+    return [archived, twin_of if plan.source == "local" else None, devices, kits]
 
 
 flow.everything, flow.released = everything, rules.publish
@@ -119,4 +121,4 @@ rule inventory:
     """Tell `npu-assets prune` which results the config leads to."""
     localrule: True
     run:
-        flow.print_inventory(rule.name for rule in workflow.rules)
+        flow.print_inventory(workflow.rules)

@@ -2,11 +2,11 @@
 # It needs a checkpoint, its tokenizer files and the twin.
 
 
-def tasks(entry):
-    """What a device is asked. Only a local build has the weights to answer in float."""
-    return bool(entry.tasks) and (
-        rules.float_tasks if entry.source == "local" else rules.pose_tasks
-    )
+def tasks(plan):
+    """Choose what a device is asked. Only a local build has the weights to answer in float."""
+    if not plan.tasks:
+        return None
+    return rules.float_tasks if plan.source == "local" else rules.pose_tasks
 
 
 rule pose_tasks:
@@ -18,7 +18,7 @@ rule pose_tasks:
     log:
         f"logs/pose_tasks/{MODEL}.log",
     params:
-        settings("tasks context_length", first=check_inputs),
+        settings("tasks context_length", check_inputs=True),
     shell:
         step("validate.tasks:pose")
 
@@ -57,6 +57,6 @@ rule check_tasks:
     resources:
         mem_mb=memory(800, twin=2.3),
     params:
-        settings("max_task_drop"),
+        settings("entry.validation.max_task_drop", kind="check"),
     shell:
         step("validate.tasks:check")

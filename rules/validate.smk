@@ -6,34 +6,41 @@
 # number, and without weight sharing, which it cannot load.
 
 
-def bundle(entry):
-    """The one place where language models and board models meet."""
+def bundle(plan):
+    """Choose the rule that stages the bundle. Language models and board models meet here."""
     by_source = {"onnx": rules.assemble_onnx, "litert": rules.assemble_litert}
-    return by_source.get(entry.source, rules.assemble)
+    return by_source.get(plan.source, rules.assemble)
 
 
-def recorded(entry):
-    """Delivered binaries have no weights to record from."""
+def recorded(plan):
+    """Choose the rule that records expected results. Delivered binaries have none."""
     by_source = {"local": rules.record, "onnx": rules.record_onnx, "litert": rules.record_litert}
-    return by_source.get(entry.source)
+    return by_source.get(plan.source)
 
 
-def checks(entry):
-    if entry.source in ("onnx", "litert"):
-        emulator = rules.check_board
-    elif entry.source == "local" and entry.brief:
-        emulator = rules.check_first_layers
-    else:
-        by_runtime = {"genai": rules.check_emulator, "genie": rules.check_genie}
-        emulator = [by_runtime[runtime] for runtime in entry.runtimes]
-    has_twin = entry.source == "local" and "twin" not in entry.skipped
-    return [
-        rules.check_structure,
-        entry.source == "local" and rules.check_traffic,
-        has_twin and [rules.check_twin, bool(entry.tasks) and rules.check_tasks],
-        "emulator" not in entry.skipped and emulator,
-        (rules.check_device, entry.on_devices),
-    ]
+def emulator_checks(plan):
+    if plan.source in ("onnx", "litert"):
+        return rules.check_board
+    if plan.source == "local" and plan.brief:
+        return rules.check_first_layers
+    by_runtime = {"genai": rules.check_emulator, "genie": rules.check_genie}
+    return [by_runtime[runtime] for runtime in plan.runtimes]
+
+
+def checks(plan):
+    """List the checks of every level that is not skipped."""
+    chosen = [rules.check_structure]
+    if plan.source == "local":
+        chosen.append(rules.check_traffic)
+        if "twin" not in plan.skipped:
+            chosen += [rules.check_twin, rules.check_tasks if plan.tasks else None]
+    if "emulator" not in plan.skipped:
+        chosen.append(emulator_checks)
+    return [*chosen, (rules.check_device, plan.for_each_device)]
+
+
+def speed_estimate(plan):
+    return None if plan.source in ("onnx", "litert") else rules.estimate_speed
 
 
 rule check_structure:
@@ -45,7 +52,7 @@ rule check_structure:
     log:
         f"logs/check_structure/{NAMED}.log",
     params:
-        settings("max_memory_mb sdk +readers"),
+        settings("entry.validation.max_memory_mb tools.sdk +tools.readers", kind="check"),
     shell:
         step("validate.structure_level:check_structure")
 
@@ -61,7 +68,7 @@ rule check_traffic:
         f"logs/check_traffic/{COMPILED}.log",
     localrule: True
     params:
-        settings("bits +shared"),
+        settings("entry.bits +shared", kind="check"),
     shell:
         step("validate.traffic:check")
 
@@ -85,9 +92,11 @@ rule check_twin:
         mem_mb=memory(2500, twin=2.3),
     params:
         settings(
-            "checkpoint brief max_kl max_generation_kl max_text_kind_kl max_overshoot"
-            " min_part_sqnr_db answers text=evaluation",
-            first=read_evaluation_text,
+            "checkpoint brief limits.max_kl limits.max_generation_kl limits.max_text_kind_kl"
+            " limits.min_part_sqnr_db entry.validation.max_overshoot entry.validation.answers"
+            " text=evaluation",
+            kind="check",
+            check_inputs=lambda plan: plan.entry.validation.text,
         ),
     shell:
         step("validate.twin_level:check")
@@ -107,7 +116,11 @@ rule check_emulator:
     resources:
         mem_mb=memory(800, bundle=2),
     params:
-        settings("scripts max_kl=max_emulator_kl shipped=ships_unshared answers=emulator_answers"),
+        settings(
+            "tools.scripts max_kl=entry.validation.max_emulator_kl shipped=ships_unshared"
+            " answers=emulator_answers",
+            kind="check",
+        ),
     shell:
         step("validate.emulator_level:check")
 
@@ -117,7 +130,7 @@ rule check_genie:
     input:
         bundle=need(rules.assemble, of="trial"),
         expected=need(recorded),
-        environment=need(lambda entry: entry.source == "local" and environment),
+        environment=need(lambda plan: environment if plan.source == "local" else None),
     output:
         f"build/check_genie/{FOR_CHIP}.json",
     log:
@@ -127,7 +140,10 @@ rule check_genie:
     resources:
         mem_mb=memory(800, bundle=2),
     params:
-        settings("scripts max_kl=max_emulator_kl shipped=ships_unshared"),
+        settings(
+            "tools.scripts max_kl=entry.validation.max_emulator_kl shipped=ships_unshared",
+            kind="check",
+        ),
     shell:
         step("validate.emulator_level:check_genie")
 
@@ -148,7 +164,7 @@ rule check_first_layers:
     resources:
         mem_mb=memory(700, graphs=8, largest="*.data"),
     params:
-        settings("checkpoint chip min_sqnr_db=min_emulator_sqnr_db"),
+        settings("checkpoint chip min_sqnr_db=entry.validation.min_emulator_sqnr_db", kind="check"),
     shell:
         step("validate.parts:emulate_sample")
 
@@ -169,7 +185,10 @@ rule check_board:
     resources:
         mem_mb=memory(800, bundle=4, folder=8),
     params:
-        settings("scripts folder file evaluating explaining settings=emulator_settings"),
+        settings(
+            "tools.scripts folder file evaluating explaining settings=emulator_settings",
+            kind="check",
+        ),
     shell:
         step("boards.emulate:check")
 
@@ -195,14 +214,14 @@ rule summarize:
     input:
         bundle=need(bundle),
         results=need(checks),
-        speed=need(lambda entry: entry.source not in ("onnx", "litert") and rules.estimate_speed),
+        speed=need(speed_estimate),
     output:
         f"build/summarize/{NAMED}.json",
     log:
         f"logs/summarize/{NAMED}.log",
     localrule: True
     params:
-        settings("skipped=left_out require"),
+        settings("skipped entry.validation.require", kind="check"),
     shell:
         step("bundle.results:summarize")
 
@@ -212,7 +231,7 @@ rule page:
     input:
         summary=need(rules.summarize),
         bundle=need(bundle),
-        layers=need(lambda entry: entry.source == "local" and rules.quantize),
+        layers=need(lambda plan: rules.quantize if plan.source == "local" else None),
     output:
         f"build/page/{NAMED}.html",
     log:

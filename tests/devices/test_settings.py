@@ -15,7 +15,7 @@ from npu_assets.config.runtime import PerformanceMode
 from npu_assets.devices.advice import with_advice
 from npu_assets.devices.readiness import Facts, chips_named, readiness
 from npu_assets.flow.pins import Pinboard
-from npu_assets.flow.recipes.common import Recipe
+from npu_assets.flow.plans import make_plan
 from support.projects import TOY
 
 
@@ -192,6 +192,7 @@ def test_the_probe_finds_the_wheels_skels(tmp_path, monkeypatch):
 def test_there_is_no_kit_whose_wheel_lacks_the_skel(chip, platform):
     entry = {"source": "onnx", "checkpoint": "owner/net", "path": "m.onnx", "chip": chip}
     config = load_config(overrides={"models": {"m": entry}})
-    recipe = Recipe(config.variants["m"], Pinboard(config, recording=False))
+    plan = make_plan(config.variants["m"], Pinboard(config, recording=False))
     with pytest.raises(BuildError, match=f"no Skel for {chip}"):
-        recipe.kit(platform)
+        plan.for_kit(platform)
+    assert platform not in plan.kit_platforms  # or prune would stop at this entry

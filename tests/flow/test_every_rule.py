@@ -56,7 +56,7 @@ def test_one_more_line_in_a_step_changes_its_key(workflow, steps, results, tmp_p
 
     def find_key(rule):
         keys = Keys(fingerprint.Fingerprints(stats, root))
-        return keys.find(getattr(workflow.globals["rules"], rule), results[rule].recipe)[0].key
+        return keys.find(getattr(workflow.globals["rules"], rule), results[rule].plan)[0].key
 
     assert results.keys() == steps.keys()
     unchanged = set()
@@ -74,7 +74,7 @@ def test_one_more_line_in_a_step_changes_its_key(workflow, steps, results, tmp_p
 def test_each_input_and_setting_is_an_argument_of_the_step(workflow, steps, results):
     for rule, (module, function) in steps.items():
         step = getattr(importlib.import_module(f"npu_assets.{module}"), function)
-        settings, _ = results[rule].settings.given(results[rule].recipe)
+        settings, _ = results[rule].settings.resolve_arguments(results[rule].plan)
         inputs = set(workflow.get_rule(rule).input.keys()) - {"after"}
         assert {*inputs, *settings} <= set(inspect.signature(step).parameters), rule
 
@@ -91,4 +91,5 @@ def test_quantising_depends_on_no_report_runtime_or_compiler(steps, tmp_path):
     code = fingerprint.Fingerprints(StatCache(tmp_path / "stats.json"))
     reached = code.follow_imports(f"npu_assets.{steps['quantize'][0]}")
     assert "npu_assets.quantize.rounding" in reached
-    assert not [name for name in reached if re.search("report|runtime|genai|genie|qnn", name)]
+    unwanted = re.compile("report|runtime|genai|genie|compile|provider")
+    assert not [name for name in reached if unwanted.search(name)]

@@ -19,7 +19,7 @@ def saved(tmp_path, monkeypatch):
     for folder in (FOLDER, Path("models/other"), WORK):
         folder.mkdir(parents=True)
         (folder / "a.bin").write_text(folder.name)
-    pinned = Pinboard(load_config(), recording=False).hashed(FOLDER, sought=["*.bin"])
+    pinned = Pinboard(load_config(), recording=False).hash(FOLDER, sought=["*.bin"])
     pinned.save()
     time.sleep(0.02)  # more than a tick of the file system's clock
     return [pinned.record]

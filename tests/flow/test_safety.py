@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from npu_assets.base import files
-from npu_assets.flow.damage import Inspector
-from npu_assets.flow.keys import Result, Settings
+from npu_assets.flow.integrity import IntegrityCheck
+from npu_assets.flow.keys import Result
+from npu_assets.flow.settings import Settings
 from npu_assets.flow.statcache import StatCache
 from support.board_rig import CNN, IMAGE, normal, write_cnn
 from support.projects import TOY, Project, hashes, rules_in
@@ -135,7 +136,7 @@ def test_a_costly_result_is_trusted_at_first_and_only_ever_set_aside(tmp_path, m
     for change in (list, binary.with_name("notes").touch, lambda: truncate(binary)):
         assert binary.exists()
         change()
-        Inspector(StatCache(tmp_path / "hashes")).discard_damaged([export])
+        IntegrityCheck(StatCache(tmp_path / "hashes")).discard_damaged([export])
     assert not binary.exists() and (tmp_path / "build/export/a/damaged-1/notes").exists()
 
 

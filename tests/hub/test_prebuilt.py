@@ -12,7 +12,7 @@ from npu_assets.base.resources import ROOT
 from npu_assets.config.load import load_config
 from npu_assets.fetch import environments
 from npu_assets.flow.pins import Pinboard
-from npu_assets.flow.recipes import recipe_of
+from npu_assets.flow.plans import make_plan
 from npu_assets.flow.runner import call_step
 from npu_assets.hub.checksums import CHECKSUMS, read_checksums
 from npu_assets.hub.prebuilt import find_url
@@ -130,7 +130,7 @@ def test_what_is_not_published_is_named(store, tool, changes, words):
 @pytest.mark.parametrize("chip", ["x-plus", "iq-x7181", "iq-x5121"])
 def test_a_chip_is_served_from_the_chipset_with_its_npu(store, tool, chip):
     config = load_config(overrides={"models": {"qwen3_4b": {"chip": chip, "hub_runtime": "genie"}}})
-    asset = recipe_of(config.variants["qwen3_4b"], Pinboard(config, recording=False)).asset
+    asset = make_plan(config.variants["qwen3_4b"], Pinboard(config, recording=False)).asset
     assert find_url(asset, tool).endswith("/files/a.zip")
 
 

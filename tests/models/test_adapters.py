@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
 from npu_assets.fetch import huggingface
-from npu_assets.flow.recipes.adapters import is_already_merged
+from npu_assets.flow.plans.adapters import is_already_merged
 from npu_assets.models.reference import float_logits
 from npu_assets.models.weights import Weights
 from support.adapters import write_adapter

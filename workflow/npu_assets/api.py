@@ -1,4 +1,4 @@
-"""Estimating, building and verifying from Python. `npu_assets` offers these names itself."""
+"""The Python API estimates, builds and verifies. `npu_assets` offers these names itself."""
 
 import os
 import sys
@@ -33,12 +33,12 @@ class Built:
     checks: list[Check]
 
 
-def _shown(line: str) -> str:
+def _echo(line: str) -> str:
     print(line, file=sys.stderr)
     return line
 
 
-def _layers(config: Mapping[str, Any] | PathLike | None) -> tuple[list[Path], dict[str, Any]]:
+def _split_config(config: Mapping[str, Any] | PathLike | None) -> tuple[list[Path], dict[str, Any]]:
     if isinstance(config, Mapping):
         return [], to_jsonable_python(config, fallback=str)
     return [] if config is None else [Path(config)], {}
@@ -66,7 +66,7 @@ def build(
     _check_cores(cores)
     folder = Path(workdir).absolute()
     try:
-        given, overrides = _layers(config)
+        given, overrides = _split_config(config)
         settings = load_config(given, overrides, folder)
         wanted = {v.name: None for name in names for v in settings.select(name)}
         folder.mkdir(parents=True, exist_ok=True)
@@ -75,7 +75,7 @@ def build(
             words = [*(f"assets/{name}" for name in wanted), f"--cores={cores or 'all'}"]
             command, variables = snakemake_command(words, [*given, *([added] if overrides else [])])
             env, remedy = os.environ | variables, "Install npu-assets again."
-            done = run_tool(command, remedy, env=env, cwd=folder, on_line=_shown)
+            done = run_tool(command, remedy, env=env, cwd=folder, on_line=_echo)
     except OSError as error:
         raise BuildError(explain(error)) from error
     if done.status:
@@ -91,13 +91,13 @@ def estimate(
     workdir: PathLike = ".",
     cores: int | None = None,
 ) -> list[Estimate]:
-    """What `build` would give and take, in seconds. It reads no weights and writes nothing."""
+    """Estimate what `build` would give and take. It reads no weights and writes nothing."""
     if not names or not all(isinstance(name, str) for name in names):
         raise BuildError('Name at least one entry, as in estimate("a", "b").')
     _check_cores(cores)
     folder = Path(workdir).absolute()
     try:
-        return estimates(load_config(*_layers(config), folder), names, folder, cores)
+        return estimates(load_config(*_split_config(config), folder), names, folder, cores)
     except OSError as error:
         raise BuildError(explain(error)) from error
 

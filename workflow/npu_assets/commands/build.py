@@ -15,6 +15,7 @@ PASSES_ON = True
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.allow_abbrev = False
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help="an entry, a target such as twins/NAME, or release"
@@ -24,18 +25,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_configfile_option(parser)
 
 
-def _profile(name: str) -> str:
+def _locate_profile(name: str) -> str:
     shipped = ROOT / "profiles" / name
     return str(shipped) if shipped.is_dir() and not Path(name).exists() else name
 
 
 def run(args: argparse.Namespace) -> int:
+    """Hand the process over to Snakemake."""
     if not os.access(".", os.W_OK):
         raise BuildError(f"{Path.cwd()} cannot be written. Build in another folder.")
     targets = [
         name if "/" in name or name == "release" else f"assets/{name}" for name in args.names
     ]
-    options = ["--profile", _profile(args.profile)] if args.profile else []
+    options = ["--profile", _locate_profile(args.profile)] if args.profile else []
     if args.cores or not args.profile:
         options += ["--cores", args.cores or "all"]
     run_snakemake([*targets, *options, *args.passed_on], args.configfile)

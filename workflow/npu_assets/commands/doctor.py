@@ -9,10 +9,10 @@ from npu_assets.config.entry import Entry
 from npu_assets.config.hub import HubExportEntry
 from npu_assets.config.load import load_config
 from npu_assets.config.settings import Config, Variant
+from npu_assets.flow.input_checks import check_inputs
 from npu_assets.flow.launch import add_configfile_option
 from npu_assets.flow.pins import Pinboard
-from npu_assets.flow.quick_checks import check_quickly
-from npu_assets.flow.recipes import recipe_of
+from npu_assets.flow.plans import make_plan
 from npu_assets.hub import preflight
 from npu_assets.validate.host_readiness import Finding, assess, observe, try_compiler
 
@@ -24,11 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _problems(config: Config, variant: Variant[Entry]) -> list[str]:
     try:
-        recipe = recipe_of(variant, Pinboard(config, recording=False))
-        recipe.settle()
+        plan = make_plan(variant, Pinboard(config, recording=False))
+        plan.reconcile_lock()
         if problems := preflight.problems(variant, config.qnn_sdk_root):
             return problems
-        check_quickly(recipe)
+        check_inputs(plan)
     except BuildError as error:
         return [str(error)]
     return []

@@ -6,11 +6,12 @@ from npu_assets.base.errors import BuildError
 from npu_assets.config.load import load_config
 from npu_assets.flow.launch import add_configfile_option
 from npu_assets.flow.pins import LOCK, Pinboard, read_lock
-from npu_assets.flow.recipes import recipe_of
+from npu_assets.flow.plans import make_plan
 from npu_assets.flow.run import lock_folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help="by default, the locked entries and the release's"
     )
@@ -21,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Bring the lock file up to date for the named entries."""
     config = load_config(args.configfile, {"locked": False})
     known = [name for name in read_lock().models if name in config.models]
     names = args.names or [*known, *config.release]
@@ -33,10 +35,11 @@ def run(args: argparse.Namespace) -> int:
     entries = list(dict.fromkeys(variant.entry_name for variant in variants))
     lock_folder()
     pins = Pinboard(config, recording=True)
-    for name in entries if args.update else ():
-        pins.forget_revisions(name)
+    if args.update:
+        for name in entries:
+            pins.forget_revisions(name)
     for variant in variants:
-        recipe_of(variant, pins).settle()
+        make_plan(variant, pins).reconcile_lock()
     pins.stats.save()
     print(f"{LOCK} pins {', '.join(entries)}.")
     return 0

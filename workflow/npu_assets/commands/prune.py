@@ -12,11 +12,12 @@ from npu_assets.flow import history
 from npu_assets.flow.launch import add_configfile_option
 from npu_assets.flow.pinned import RECORDS
 from npu_assets.flow.pins import BUILD
-from npu_assets.flow.pruning import doubts, freed_bytes, stale_paths
+from npu_assets.flow.pruning import count_freed_bytes, find_doubts, find_stale_paths
 from npu_assets.flow.run import lock_folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("--dry-run", "-n", action="store_true", help="only list what would go")
     parser.add_argument(
         "--exports", action="store_true", help="also delete stale AI Hub exports and downloads"
@@ -28,18 +29,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Delete the stale work, or list it."""
     config = load_config(args.configfile)
     if not BUILD.is_dir():
         print("Nothing has been built here.")
         return 0
     lock_folder()
-    if (doubtful := doubts(config, args.configfile)) and not args.force:
+    doubtful = find_doubts(config, args.configfile)
+    if doubtful and not args.force:
         raise BuildError(
             f"Nothing was pruned, because {'; '.join(doubtful.values())}. Pass the same"
             " --configfile, or --force to delete that cached work."
         )
-    stale = list(stale_paths(args.configfile, exports=args.exports))
-    freed = freed_bytes(stale)
+    stale = list(find_stale_paths(args.configfile, exports=args.exports))
+    freed = count_freed_bytes(stale)
     for path in stale:
         if args.dry_run:
             print(path)
@@ -49,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         files.discard(RECORDS)  # each build writes those that it needs
         for name in doubtful:
             if name in config.variants:
-                history.note(name, history.layers(args.configfile, {}))
+                history.set_layers(name, history.list_layers(args.configfile, {}))
             else:
                 history.forget(name)
     print(f"{'Would free' if args.dry_run else 'Freed'} {freed / 1e6:,.1f} MB.")

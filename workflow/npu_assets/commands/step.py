@@ -14,6 +14,7 @@ PASSES_ON = True
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.allow_abbrev = False
     parser.add_argument("function", help="module:function within npu_assets")
     parser.add_argument("settings", type=json.loads, nargs="?", default={}, help="a JSON object")
@@ -22,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the step, and return its exit status."""
     inputs: dict[str, list[str]] = {}
     for word in args.passed_on:
         if word.startswith("--"):

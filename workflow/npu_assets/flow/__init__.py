@@ -1,1 +1,1 @@
-"""What the rules need of Python: each entry's settings, keys for results, jobs and the run."""
+"""The rules are written with this package: plans, keys, the job runner and the terminal."""

@@ -1,4 +1,4 @@
-"""Which entries have been built in this folder, and with what besides its own config."""
+"""A folder remembers which entries were built in it, and with which added config layers."""
 
 import os
 import re
@@ -16,7 +16,8 @@ _NOTES = BUILD / ".entries"
 _FORGOTTEN = "forgotten"
 
 
-def layers(configfiles: Sequence[Path], overrides: Mapping[str, object]) -> list[str]:
+def list_layers(configfiles: Sequence[Path], overrides: Mapping[str, object]) -> list[str]:
+    """Name what is added to the folder's own config: each file, and `--config` for overrides."""
     added = [os.path.relpath(path) for path in configfiles]
     return [*added, *([OVERRIDES] if set(overrides) - {"locked"} else [])]
 
@@ -27,23 +28,27 @@ def _read(name: str) -> list[str] | None:
     return None
 
 
-def add(name: str, used: Sequence[str]) -> None:
-    """A file that is gone cannot be given again, so it counts as overrides do."""
-    before = (layer for layer in _read(name) or () if layer != _FORGOTTEN)
-    note(name, sorted({*(layer if Path(layer).exists() else OVERRIDES for layer in before), *used}))
+def add_layers(name: str, used: Sequence[str]) -> None:
+    """Record that the entry `name` has now been built with the layers `used` too."""
+    before = [layer for layer in _read(name) or () if layer != _FORGOTTEN]
+    # A file that is gone cannot be given again, so it counts as overrides do.
+    before = [layer if Path(layer).exists() else OVERRIDES for layer in before]
+    set_layers(name, sorted({*before, *used}))
 
 
-def note(name: str, used: Sequence[str]) -> None:
+def set_layers(name: str, used: Sequence[str]) -> None:
+    """Record `used` as the only layers that the entry `name` was built with."""
     if _read(name) != list(used):
         files.write_json(_NOTES / f"{name}.json", {"format_version": 1, "layers": used})
 
 
 def forget(name: str) -> None:
-    note(name, [_FORGOTTEN])
+    """Record that the cached work of the entry `name` has been pruned."""
+    set_layers(name, [_FORGOTTEN])
 
 
-def built() -> dict[str, list[str]]:
-    """Each with the layers of its builds. Published files tell of builds that left no note."""
+def list_built() -> dict[str, list[str]]:
+    """Return each built entry with its layers. Published files reveal builds with no record."""
     marks = ("reports/*/validation.json", "assets/*/manifest.json", "twins/*/genai_config.json")
     names = {path.parent.name for mark in marks for path in Path().glob(mark)}
     names |= {path.parent.name.rpartition("-")[0] for path in Path().glob("kits/*/run_kit.py")}

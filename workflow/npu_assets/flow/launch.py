@@ -1,4 +1,4 @@
-"""Starting Snakemake on this workflow, wherever it is installed.
+"""This starts Snakemake on the workflow, wherever that is installed.
 
 Snakemake reads --configfile before any workflow code runs, and ends in a traceback on UTF-16 or
 never ends on nested aliases. So those files are handed to the workflow's own reader instead.
@@ -18,7 +18,7 @@ DIVERTED = "NPU_ASSETS_CONFIGFILES"
 
 
 def add_configfile_option(parser: argparse.ArgumentParser, *, greedy: bool = False) -> None:
-    """`greedy` takes all the words that follow as files, as Snakemake does."""
+    """Add `--configfile`. If `greedy`, it takes all words that follow, as Snakemake's does."""
     parser.add_argument(
         "--configfile",
         "--configfiles",
@@ -31,15 +31,15 @@ def add_configfile_option(parser: argparse.ArgumentParser, *, greedy: bool = Fal
     )
 
 
-def diverted_files() -> list[Path]:
-    """The config files that `run_snakemake` was given."""
+def read_diverted_files() -> list[Path]:
+    """Return the config files that `run_snakemake` was given."""
     return [Path(path) for path in json.loads(os.environ.get(DIVERTED, "[]"))]
 
 
 def snakemake_command(
     arguments: Sequence[str], configfiles: Sequence[Path]
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and its variables. The profile is named, or a folder's own would hide it."""
+    """Return the command and its variables. It names the profile, which a folder could hide."""
     command = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(ROOT / "Snakefile")]
     command.append(f"--profile={ROOT / 'profiles/default'}")
     diverted = json.dumps([str(path.absolute()) for path in configfiles])
@@ -48,6 +48,7 @@ def snakemake_command(
 
 
 def run_snakemake(arguments: Sequence[str], configfiles: Sequence[Path]) -> NoReturn:
+    """Replace this process with Snakemake."""
     command, variables = snakemake_command(arguments, configfiles)
     os.execve(sys.executable, command, os.environ | variables)
 

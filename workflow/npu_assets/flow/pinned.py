@@ -1,4 +1,4 @@
-"""An input that no rule makes, and the proof that a step read it as it was when it was hashed."""
+"""A pinned input is one that no rule makes. A step must read it as it was when it was hashed."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from npu_assets.flow.statcache import StatCache
 RECORDS, HASHES = Path("build/.pinned"), Path("build/.hashes.json")
 
 
-def _matches(folder: Path, patterns: Sequence[str]) -> list[str]:
+def _list_matches(folder: Path, patterns: Sequence[str]) -> list[str]:
     found = {str(path.relative_to(folder)) for each in patterns for path in folder.glob(each)}
     return sorted(name for name in found if "/." not in f"/{name}")
 
@@ -38,7 +38,7 @@ class Pinned:
     @cached_property
     def _record(self) -> dict[str, Any]:
         members = {str(path): sha256 for path, sha256 in self.members.items()}
-        seen = {"sought": list(self.sought), "found": _matches(self.path, self.sought)}
+        seen = {"sought": list(self.sought), "found": _list_matches(self.path, self.sought)}
         return {"format_version": 1, "path": str(self.path), "members": members, **seen}
 
     @cached_property
@@ -47,6 +47,7 @@ class Pinned:
         return RECORDS / f"{files.digest(self._record)}.json"
 
     def save(self) -> None:
+        """Write the record that lets a job check the input."""
         if not _reads_as(self.record, self._record):
             files.write_json(self.record, self._record)
 
@@ -58,27 +59,27 @@ def _reads_as(path: Path, value: object) -> bool:
         return False
 
 
-def _changed(path: object) -> BuildError:
+def _blame_change(path: object) -> BuildError:
     return BuildError(
         f"{path} changed while the build was running, so nothing that read it is kept. Run the"
         " same command again."
     )
 
 
-def _signatures(records: Sequence[Mapping[str, Any]]) -> dict[str, list[int]]:
+def _read_signatures(records: Sequence[Mapping[str, Any]]) -> dict[str, list[int]]:
     signatures = {}
     for record in records:
         folder = Path(record["path"])
-        if differing := set(record["found"]) ^ set(_matches(folder, record["sought"])):
-            raise _changed(folder / min(differing))
+        if differing := set(record["found"]) ^ set(_list_matches(folder, record["sought"])):
+            raise _blame_change(folder / min(differing))
         for name in record["members"]:
             if not Path(name).is_file():
-                raise _changed(name)
+                raise _blame_change(name)
             signatures[name] = [*files.signature(Path(name)), Path(name).lstat().st_ctime_ns]
     return signatures
 
 
-def _holders(records: Sequence[Mapping[str, Any]]) -> dict[Path, os.stat_result]:
+def _stat_parents(records: Sequence[Mapping[str, Any]]) -> dict[Path, os.stat_result]:
     """Their files show nothing when folders, or links to them, are swapped and swapped back."""
     parents = {Path(name).parent for record in records for name in record["members"]}
     found = {}
@@ -103,10 +104,14 @@ def unchanged(saved: Sequence[Path], work: Path) -> Iterator[None]:
     `work` is what lets the step resume. It goes if the inputs were touched since it was begun.
     """
     records = [files.read_json(path) for path in saved]
-    holders, signatures, stats = _holders(records), _signatures(records), StatCache(HASHES)
+    parents, signatures, stats = (
+        _stat_parents(records),
+        _read_signatures(records),
+        StatCache(HASHES),
+    )
     for name, sha256 in (pair for record in records for pair in record["members"].items()):
         if stats.get(Path(name), files.sha256) != sha256:
-            raise _changed(name)
+            raise _blame_change(name)
     begun = work.with_name(f".{work.name}.json")
     if records and work.exists() and not _reads_as(begun, signatures):
         for child in work.iterdir():
@@ -116,11 +121,13 @@ def unchanged(saved: Sequence[Path], work: Path) -> Iterator[None]:
         yield
     finally:
         try:
-            now, after = _signatures(records), _holders(records)
+            now, after = _read_signatures(records), _stat_parents(records)
             touched = [name for name in signatures if now[name] != signatures[name]]
-            touched += (str(f) for f in holders if _was_moved(f, holders[f], after.get(f)))
+            for folder, before in parents.items():
+                if _was_moved(folder, before, after.get(folder)):
+                    touched.append(str(folder))
             if touched:
-                raise _changed(touched[0])
+                raise _blame_change(touched[0])
         except BuildError:
             files.discard(work)
             begun.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Identifying what steps read from outside the workflow, and holding it to the lock file."""
+"""What steps read from outside the workflow is identified here, and held to the lock file."""
 
 import hashlib
 import platform
@@ -14,7 +14,7 @@ from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
 from npu_assets.config.settings import Config
-from npu_assets.flow import places
+from npu_assets.flow import published_inputs
 from npu_assets.flow.pinned import HASHES, Pinned
 from npu_assets.flow.statcache import StatCache
 
@@ -24,6 +24,8 @@ INTERPRETER = f"{platform.machine()} {platform.python_version()} {sys.base_prefi
 
 
 class Pins(BaseModel):
+    """The revisions and the input hashes of one entry."""
+
     revisions: dict[str, str] = Field(default_factory=dict)
     """From `<Hugging Face id>@<revision asked for>` to its commit."""
     inputs: dict[str, str] = Field(default_factory=dict)
@@ -38,13 +40,23 @@ class Lock(BaseModel):
 
 
 def read_lock() -> Lock:
+    """Read npu-assets.lock, which is empty until something has been built or locked."""
     if not LOCK.exists():
         return Lock()
     return read_versioned(LOCK, Lock, "Restore it from version control, or delete it.")
 
 
+def require_path(entry: str, setting: str, path: Path) -> None:
+    """Refuse a setting that names neither a file nor a folder."""
+    if not (path.is_file() or path.is_dir()):
+        raise BuildError(
+            f"{entry}: {setting} names {path}, which does not exist. Relative paths start at"
+            f" {Path.cwd()}."
+        )
+
+
 class Pinboard:
-    """Unless it is `recording`, it uses no network and writes nothing."""
+    """The pins of one run. Unless it is `recording`, it uses no network and writes nothing."""
 
     def __init__(self, config: Config, *, recording: bool) -> None:
         self.config, self.recording = config, recording
@@ -52,27 +64,28 @@ class Pinboard:
         self._lock = read_lock()
         self._pins: dict[str, Pins] = defaultdict(Pins)
 
-    def hashed(
+    def hash(
         self, path: Path, members: Iterable[Path] | None = None, sought: Sequence[str] = ()
     ) -> Pinned:
         """Identify a file by its content, or a folder by that of `members` (by default, all)."""
-        read = sorted(files.members(path) if members is None else members) if path.is_dir() else []
-        each = {p: self.stats.get(p, files.sha256) for p in (read if path.is_dir() else [path])}
-        size = sum(member.stat().st_size for member in each)
         if not path.is_dir():
-            return Pinned(path, each[path], size, each)
-        listing = "".join(f"{each[p]}  {p.relative_to(path)}\n" for p in read)
+            sha256 = self.stats.get(path, files.sha256)
+            return Pinned(path, sha256, path.stat().st_size, {path: sha256})
+        read = sorted(files.members(path) if members is None else members)
+        hashes = {member: self.stats.get(member, files.sha256) for member in read}
+        size = sum(member.stat().st_size for member in hashes)
+        listing = "".join(f"{hashes[member]}  {member.relative_to(path)}\n" for member in read)
         sha256 = hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
-        return Pinned(path, sha256, size, each, sought)
+        return Pinned(path, sha256, size, hashes, sought)
 
     def _refuse_published(self, entry: str, setting: str, pinned: Pinned) -> None:
         """Another entry's published files will do, and so will the ranges that it publishes."""
-        for place, name in places.in_published(pinned.members, self.config.variants):
+        for place, name in published_inputs.find_in_targets(pinned.members, self.config.variants):
             is_own = self.config.variants[name].entry_name == entry and setting != "ranges"
-            if is_own or not places.is_ours(place):
+            if is_own or not published_inputs.is_ours(place):
                 raise BuildError(
                     f"{entry}: {setting} reads {place}, but building {name} replaces"
-                    f" {places.target_of(place)}. Keep your files in another folder."
+                    f" {published_inputs.locate_target(place)}. Keep your files in another folder."
                 )
 
     def pin(
@@ -84,18 +97,14 @@ class Pinboard:
         sought: Sequence[str] = (),
     ) -> Pinned:
         """Hash the user's file or folder that `setting` names, and note it for the lock file."""
-        if not (path.is_file() or path.is_dir()):
-            raise BuildError(
-                f"{entry}: {setting} names {path}, which does not exist. Relative paths start at"
-                f" {Path.cwd()}."
-            )
-        pinned = self.hashed(path, members, sought)
+        require_path(entry, setting, path)
+        pinned = self.hash(path, members, sought)
         self._refuse_published(entry, setting, pinned)
         self._pins[entry].inputs[setting] = pinned.sha256
         return pinned
 
-    def commit(self, entry: str, repository: str, revision: str | None, file: str) -> str:
-        """The commit of a Hugging Face repository with `file`: as given, as locked, or as it is."""
+    def find_commit(self, entry: str, repository: str, revision: str | None, file: str) -> str:
+        """Return the commit of a Hugging Face repository: as given, as locked, or as it is now."""
         asked, pins = f"{repository}@{revision or 'main'}", self._pins[entry].revisions
         locked = self._lock.models.get(entry, Pins()).revisions
         if revision and re.fullmatch("[0-9a-f]{40}", revision):
@@ -114,8 +123,8 @@ class Pinboard:
         """Have the entry's branches and tags resolved anew."""
         self._lock.models.get(entry, Pins()).revisions.clear()
 
-    def doubt(self, entry: str, commit: str | None) -> str:
-        """Why the entry, as it is now, may not lead to the work that was done for it."""
+    def explain_drift(self, entry: str, commit: str | None) -> str:
+        """Say why the entry, as it is now, may not lead to the work that was done for it."""
         now, locked = self._pins[entry].inputs, self._lock.models.get(entry, Pins()).inputs
         fix = f"Restore it, or run `npu-assets lock {entry}`."
         if changed := [name for name in now.keys() & locked.keys() if now[name] != locked[name]]:
@@ -126,7 +135,7 @@ class Pinboard:
             return f"{LOCK} has no record of its inputs. {fix}"
         return ""
 
-    def settle(self, entry: str) -> None:
+    def reconcile(self, entry: str) -> None:
         """Hold `entry` to the lock file, or bring the lock file up to date."""
         pins, old = self._pins[entry], self._lock.models.get(entry, Pins())
         now, before = pins.revisions | pins.inputs, old.revisions | old.inputs

@@ -1,4 +1,4 @@
-"""Running one step: into a scratch place, with a log, in a process of its own."""
+"""A step runs in a process of its own, with a log, and writes to a scratch place."""
 
 import gc
 import importlib
@@ -25,17 +25,18 @@ _NO_ROOM_BYTES = 1 << 20
 _QUICK_START = {"PYDANTIC_DISABLE_PLUGINS": "1", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
-def result_of(output: Path) -> Path:
-    """An output called receipt.json stands for the folder beside it, out of Snakemake's reach."""
+def locate_result(output: Path) -> Path:
+    """Return an output's result. A receipt.json stands for the folder beside it."""
     return output.with_name("kept") if output.name == RECEIPT else output
 
 
-def work_folder(result: Path) -> Path:
-    """Where a step keeps what lets it resume. It outlives a failure, and goes on success."""
+def locate_work(result: Path) -> Path:
+    """Return the folder that lets a step resume. It outlives a failure, and goes on success."""
     return result.with_name(f"{result.name}.work")
 
 
 def is_full(folder: Path) -> bool:
+    """Tell whether the disk that holds `folder` has run out of room."""
     return shutil.disk_usage(folder).free < _NO_ROOM_BYTES
 
 
@@ -66,32 +67,33 @@ def call_step(
     step = getattr(importlib.import_module(f"npu_assets.{module}"), name)
     gc.enable()
     wanted, types = inspect.signature(step).parameters, get_type_hints(step)
-    result = result_of(output)
+    result = locate_result(output)
     lists = {key for key in wanted if get_origin(types[key]) is list}
     required = [key for key, parameter in wanted.items() if parameter.default is parameter.empty]
     given: dict[str, Any] = {key: [] if key in lists else None for key in required}
     given |= settings
     for key, words in (inputs or {}).items():
-        paths = [str(result_of(Path(word))) for word in words]
+        paths = [str(locate_result(Path(word))) for word in words]
         if paths:
             given[key] = paths if key in lists else paths[0]
     threads = min(given.pop("threads", 1), len(os.sched_getaffinity(0)))  # --cores may overstate
-    pinned, sealed = [*map(Path, given.pop("pinned", ()))], given.pop("sealed", True)
-    own = {"threads": threads, "work": work_folder(result), "output": result}
+    pinned = [Path(record) for record in given.pop("pinned", ())]
+    sealed = given.pop("sealed", True)
+    own = {"threads": threads, "work": locate_work(result), "output": result}
     given |= {key: value for key, value in own.items() if key in wanted}
     with files.locked(result.with_name(f".{result.name}.lock")):
         if result == output or not result.exists():
             typed = {key: TypeAdapter(types[key]).validate_python(given[key]) for key in given}
             if "work" in wanted:
-                work_folder(result).mkdir(exist_ok=True)
+                locate_work(result).mkdir(exist_ok=True)
             with files.staged(result) as draft:
-                with unchanged(pinned, work_folder(result)):
+                with unchanged(pinned, locate_work(result)):
                     _call(partial(step, **typed | {"output": draft}), draft.parent)
                 if sealed:
                     write_seal(result, hashes_of(draft))
         if result != output:
             files.write_json(output, {"format_version": 1, "result": result.name})
-        files.remove(work_folder(result))
+        files.remove(locate_work(result))
 
 
 def _attempt(function: str, log: Path, *arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""Remembering what was computed from a file for as long as the file is untouched."""
+"""What was computed from a file is remembered for as long as the file is untouched."""
 
 import time
 from collections.abc import Callable
@@ -15,6 +15,8 @@ _CLOCK_TICK_NS = 2_000_000_000  # the coarsest file times in use; a younger file
 
 
 class StatCache:
+    """A cache on disk, keyed by each file's size, times and inode."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._changed = False
@@ -33,11 +35,15 @@ class StatCache:
                 return cast(T, value)
         settled = time.time_ns() - path.stat().st_ctime_ns > _CLOCK_TICK_NS
         result = compute(path)
-        (self._known if settled else self._young)[name] = [signature, result]
-        self._changed |= settled
+        if settled:
+            self._known[name] = [signature, result]
+            self._changed = True
+        else:
+            self._young[name] = [signature, result]
         return result
 
     def save(self) -> None:
+        """Write the cache back if it has changed. A failure to do so costs only time."""
         if self._changed:
             with suppress(OSError):
                 files.write_json(self._path, self._known)

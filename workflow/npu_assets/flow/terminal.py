@@ -1,4 +1,4 @@
-"""Showing a run's progress in words: live on a terminal, and in a few lines when piped."""
+"""Progress is shown in words: live on a terminal, and in a few lines when piped."""
 
 import json
 import logging
@@ -19,14 +19,14 @@ _WORTH_A_LINE_SECONDS, _LONG_SECONDS = 5, 120
 _STOPPING = ("Will exit after finishing", "Terminating processes on user request")
 
 
-def _span(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     if seconds > 5400:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.0f} min" if seconds > 90 else f"{seconds:.0f} s"
 
 
-def _usual_seconds(result: Result) -> float | None:
-    """How long the rule took last time for this model, or for another of its parts."""
+def _read_last_duration(result: Result) -> float | None:
+    """Return how long the rule took last time for this model, or for another of its parts."""
     with suppress(OSError, ValueError, IndexError):
         timed = Path("logs", result.step).glob(f"{result.label}-*.tsv")
         newest = max(timed, key=lambda path: path.stat().st_mtime)
@@ -43,12 +43,17 @@ class _Job:
 
     def __str__(self) -> str:
         now = time.monotonic()
-        left = f", about {_span(self.due - now)} left" if self.due and self.due > now else ""
-        return f"{self.title}\n    {self.doing or 'running'}, {_span(now - self.start)}{left}"
+        left = (
+            f", about {_format_duration(self.due - now)} left"
+            if self.due and self.due > now
+            else ""
+        )
+        elapsed = _format_duration(now - self.start)
+        return f"{self.title}\n    {self.doing or 'running'}, {elapsed}{left}"
 
 
 class Terminal:
-    """It follows the events that jobs append to a file, and hears Snakemake's log."""
+    """The display that follows Snakemake's log and the events that jobs append to a file."""
 
     def __init__(self) -> None:
         self.results: dict[str, Result] = {}
@@ -63,23 +68,26 @@ class Terminal:
         self._closing = threading.Event()
 
     def open(self, events: Path) -> None:
-        self._own_words = LogHandler.is_brief and not LogHandler.is_quiet
-        self._is_live = self._own_words and sys.stderr.isatty()
-        LogHandler.listener = self._hear
+        """Start following the file `events` in a thread."""
+        self._replaces_log = LogHandler.is_brief and not LogHandler.is_quiet
+        self._is_live = self._replaces_log and sys.stderr.isatty()
+        LogHandler.listener = self._handle_log_record
         self._follower = threading.Thread(target=self._follow, args=[events], daemon=True)
         self._follower.start()
 
     def close(self) -> None:
+        """Show the remaining events, and stop."""
         self._closing.set()
         self._follower.join()
         if self._live:
             self._live.stop()
 
     def terminate(self, number: int, frame: object) -> None:
+        """Handle a signal that asks the run to end."""
         self.interrupted = True
         raise SystemExit(128 + number)
 
-    def _hear(self, record: logging.LogRecord) -> None:
+    def _handle_log_record(self, record: logging.LogRecord) -> None:
         message, given = record.getMessage(), vars(record)
         if "done" in given and "total" in given:
             self._count = f"{given['done']} of {given['total']} steps done"
@@ -99,9 +107,9 @@ class Terminal:
                 *lines, rest = (rest + file.read()).split(b"\n")
                 for line in lines:
                     with suppress(ValueError, OSError):  # a full disk can cut a line short
-                        self._handle(json.loads(line))
+                        self._handle_event(json.loads(line))
 
-    def _handle(self, event: dict[str, Any]) -> None:
+    def _handle_event(self, event: dict[str, Any]) -> None:
         output = event["job"]
         found = KEYED.fullmatch(output.split("/")[2]) if output.count("/") > 1 else None
         key = found["key"] if found else output
@@ -116,31 +124,34 @@ class Terminal:
             if "doing" in event:
                 job.doing, job.due = event["doing"], time.monotonic() + event["left"]
                 if not self._is_live and event["left"] > _LONG_SECONDS:
-                    line = f"  {job.doing}, about {_span(event['left'])} left"
+                    line = f"  {job.doing}, about {_format_duration(event['left'])} left"
                     self._print("left", line, once=output + job.doing.partition(":")[0])
             elif "ended" in event:
                 took = time.monotonic() - self._jobs.pop(output).start
                 if self._is_live and took > _WORTH_A_LINE_SECONDS and len(event) == 2:
-                    self._print("step", f"{job.title}: done in {_span(took)}", once=output)
+                    self._print(
+                        "step", f"{job.title}: done in {_format_duration(took)}", once=output
+                    )
 
     def _begin(self, output: str, result: Result) -> None:
         part = f", {Path(output).stem}" if "{part}" in result.path else ""
-        words = result.words.strip().partition("\n")[0].rstrip(".")
-        job = self._jobs[output] = _Job(f"{words} ({result.label}{part})")
-        if usual := _usual_seconds(result):
+        words = result.description.strip().partition("\n")[0].rstrip(".")
+        job = _Job(f"{words} ({result.label}{part})")
+        self._jobs[output] = job
+        if usual := _read_last_duration(result):
             job.due = job.start + usual
         if self._is_live and not self._live:
             from rich.console import Console  # a run with nothing to do needs none of it
             from rich.live import Live
 
             self._live = Live(
-                console=Console(stderr=True), get_renderable=self._picture, transient=True
+                console=Console(stderr=True), get_renderable=self._render, transient=True
             )
             self._live.start()
-        elif self._own_words and not self._is_live:
+        elif self._replaces_log and not self._is_live:
             self._print("step", f"{words} ({result.label})", once=words)
 
-    def _picture(self) -> Any:
+    def _render(self) -> Any:
         from rich.text import Text
 
         return Text("\n".join([*map(str, list(self._jobs.values())), self._count]))

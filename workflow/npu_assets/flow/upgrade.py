@@ -6,15 +6,17 @@ The first layout was build/<rule>/<16 hex digits>.
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from npu_assets.base import files
 from npu_assets.base.seal import hashes_of, write_seal
 from npu_assets.config.chips import Chip, find_chip
-from npu_assets.flow.keys import Result
 from npu_assets.flow.pins import BUILD, INTERPRETER
-from npu_assets.flow.runner import result_of, work_folder
+from npu_assets.flow.runner import locate_result, locate_work
 from npu_assets.hub.journal import JOURNALS
+
+if TYPE_CHECKING:
+    from npu_assets.flow.keys import Result
 
 FIRST_LAYOUT = re.compile(r"\.?(?P<key>[0-9a-f]{16})(?:[.-].*)?")
 FORMER_RULES = ("list_binaries", "skip_check")
@@ -70,20 +72,20 @@ def earlier_compiles(chip_name: str, options: str) -> list[EarlierCompile]:
     return [*_first_layout_compiles(chip, options), *_finished_compiles(chip, options)]
 
 
-def earlier_places(result: Result) -> Iterator[Path]:
+def earlier_places(result: "Result") -> Iterator[Path]:
     for word in _WORDS.get(result.step, ()):
-        given = result.settings.identity(result.recipe)
+        given = result.settings.identify(result.plan)
         yield _place(result.step, word, {k: v for k, v in given.items() if k[0] != "+"})
     if result.step == "compile_on_hub" and not Path(result.path).exists():
-        for model, _, compiled in result.recipe.earlier_compiles:
+        for model, _, compiled in result.plan.earlier_compiles:
             yield from (model, compiled)
 
 
-def take_up(result: Result) -> None:
+def take_up(result: "Result") -> None:
     """Move a finished result, or the work towards it, to where the rule has it now."""
-    new = result_of(Path(result.path))
+    new = locate_result(Path(result.path))
     for old in earlier_places(result) if result.step in _WORDS else ():
-        for source, target in ((old, new), (work_folder(old), work_folder(new))):
+        for source, target in ((old, new), (locate_work(old), locate_work(new))):
             if source.exists() and not (target.exists() or new.exists()):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if target == new and result.settings.sealed:

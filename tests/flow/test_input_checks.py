@@ -5,9 +5,9 @@ import pytest
 
 from npu_assets.base.errors import BuildError
 from npu_assets.config.load import load_config
+from npu_assets.flow.input_checks import check_inputs
 from npu_assets.flow.pins import Pinboard
-from npu_assets.flow.quick_checks import check_quickly
-from npu_assets.flow.recipes import recipe_of
+from npu_assets.flow.plans import make_plan
 from support.board_rig import CNN, IMAGE, LITE, normal, write_cnn
 from support.projects import TOY
 from support.toys import write_toy
@@ -26,7 +26,7 @@ def folder(project, monkeypatch):
 
 def check(entry):
     config = load_config(overrides={"models": {"m": entry}})
-    check_quickly(recipe_of(config.variants["m"], Pinboard(config, recording=False)))
+    check_inputs(make_plan(config.variants["m"], Pinboard(config, recording=False)))
 
 
 @pytest.mark.parametrize(

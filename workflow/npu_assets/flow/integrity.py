@@ -1,4 +1,4 @@
-"""Throwing out cached results that are not as they were made, so that they are made again."""
+"""Cached results that no longer match their hashes are thrown out, to be made again."""
 
 from collections.abc import Iterable
 from itertools import count
@@ -7,11 +7,13 @@ from pathlib import Path
 from npu_assets.base import files, progress
 from npu_assets.base.seal import hashes_of, read_seal, write_seal
 from npu_assets.flow.keys import Result
-from npu_assets.flow.runner import result_of
+from npu_assets.flow.runner import locate_result
 from npu_assets.flow.statcache import StatCache
 
 
-class Inspector:
+class IntegrityCheck:
+    """The comparison of cached results with their seals, once for each result in a run."""
+
     def __init__(self, stats: StatCache) -> None:
         self._stats, self._seen = stats, set[str]()
         self._by_signature: dict[tuple[int, ...], str] = {}
@@ -25,7 +27,7 @@ class Inspector:
 
     def _is_whole(self, output: Path) -> bool:
         """What a service gave is costly, so it is trusted at first sight, and may gain files."""
-        made = result_of(output)
+        made = locate_result(output)
         try:
             found, sealed = hashes_of(made, self._sha256), read_seal(made)
         except OSError:
@@ -38,14 +40,17 @@ class Inspector:
 
     def discard_damaged(self, wanted: Iterable[Result]) -> list[Result]:
         """Look at all that `wanted` is made from, and return what must be made again."""
-        found = [result for last in wanted for result in last.upstream(self._seen)]
-        outputs = {output: r for r in found if r.settings.sealed for output in r.outputs()}
+        found = [result for last in wanted for result in last.walk_upstream(self._seen)]
+        sealed = (result for result in found if result.settings.sealed)
+        outputs = {output: result for result in sealed for output in result.list_outputs()}
         damaged = [output for output in outputs if not self._is_whole(output)]
         for output in damaged:
-            made, kept = result_of(output), ""
+            made, kept = locate_result(output), ""
             if made != output:  # the service may not have it any more
                 places = (made.with_name(f"damaged-{number}") for number in count(1))
-                kept = f" It stays in {made.rename(next(p for p in places if not p.exists()))}."
+                aside = next(place for place in places if not place.exists())
+                made.rename(aside)
+                kept = f" It stays in {aside}."
             progress.say(f"{made} is damaged, and is made again.{kept}")
             files.discard(output)
         return [outputs[output] for output in damaged]

@@ -1,0 +1,107 @@
+"""An entry's adapter must be merged into the weights exactly once."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_assets.base.errors import BuildError
+from npu_assets.config.entry import is_hub_id
+from npu_assets.config.local import LocalEntry, base_of
+from npu_assets.config.model_files import (
+    ADAPTER,
+    ADAPTER_CONFIG,
+    SETTINGS,
+    matching,
+    named_base,
+    unknown_merge,
+    weight_files,
+)
+from npu_assets.config.settings import Variant
+from npu_assets.flow.pinned import Pinned
+from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.plans.origin import Origin, Remote, blame_entry, locate_checkpoint
+
+
+class AdaptedModel(NamedTuple):
+    """A checkpoint, with the folder or the repository of an adapter that it does not hold."""
+
+    origin: Origin
+    adapter: Pinned | None = None
+    adapter_origin: Origin | None = None
+
+
+def _find_base(adapter: Path) -> Path | None:
+    """Find the adapter's base on this machine: in a folder, or in Hugging Face's cache."""
+    try:
+        named, revision = base_of(adapter)
+    except BuildError:
+        return None
+    if not is_hub_id(named):
+        return Path(named)
+    from npu_assets.fetch import huggingface  # slow to import, and seldom needed
+
+    return huggingface.find_cached(named, revision)
+
+
+def is_already_merged(checkpoint: Path, adapter: Path) -> bool:
+    """Tell whether `checkpoint` is the adapter's own base with the adapter merged in.
+
+    An adapter from another folder is the user's choice for these weights. One that lies beside them
+    may be a leftover, so it is refused unless the weights can be compared with its base.
+    """
+    named, base = named_base(adapter), _find_base(adapter)
+    if not named or (base and base.samefile(checkpoint)):
+        return False
+    is_merged = None
+    if base:
+        from npu_assets.models.merged import holds_adapter  # slow to import, and seldom needed
+
+        is_merged = holds_adapter(checkpoint, base, adapter)
+    if is_merged is None and adapter.samefile(checkpoint):
+        raise BuildError(unknown_merge(str(checkpoint), named))
+    return bool(is_merged)
+
+
+def _holds_adapter_config(folder: Path) -> bool:
+    return folder.is_dir() and (folder / ADAPTER_CONFIG).is_file()
+
+
+def _separate_base_and_adapter(entry: LocalEntry) -> tuple[str, str | None, str | None]:
+    """Return the base checkpoint, its revision, and the adapter unless that lies in the base."""
+    folder, adapter = Path(entry.checkpoint), entry.adapter
+    if _holds_adapter_config(folder):
+        if adapter and Path(adapter).resolve() != folder.resolve():
+            raise BuildError(f"{folder} has an adapter of its own. Remove that, or `adapter`.")
+        if not weight_files(folder)[0].exists():
+            base, revision = base_of(folder)
+            return base, entry.revision or revision, entry.checkpoint
+        adapter = None
+    adapter_folder = Path(adapter or entry.checkpoint)
+    are_both_folders = folder.is_dir() and _holds_adapter_config(adapter_folder)
+    if are_both_folders and is_already_merged(folder, adapter_folder):
+        base, revision = base_of(adapter_folder)
+        return base, entry.revision or revision, str(adapter_folder)
+    return entry.checkpoint, entry.revision, adapter
+
+
+def locate_model(variant: Variant[LocalEntry], pins: Pinboard) -> AdaptedModel:
+    """Find the weights and the adapter of a local entry, and hash those that are folders."""
+    entry = variant.entry
+    try:
+        checkpoint, revision, adapter = _separate_base_and_adapter(entry)
+    except BuildError as error:
+        raise blame_entry(variant, error) from None
+    origin = locate_checkpoint(variant, pins, checkpoint, revision, weights=True)
+    if adapter and is_hub_id(adapter):
+        remote = Remote(adapter, entry.adapter_revision, adapter=True)
+        origin = replace(origin, facts={**origin.facts, "adapter": adapter})
+        return AdaptedModel(origin, adapter_origin=Origin(adapter.partition("/")[2], remote=remote))
+    if not (adapter or _holds_adapter_config(Path(entry.checkpoint))):
+        return AdaptedModel(origin)
+    folder = Path(adapter or checkpoint)
+    if not _holds_adapter_config(folder):
+        raise blame_entry(variant, f"{folder} has no {ADAPTER_CONFIG}. Correct `adapter`.")
+    patterns = (*ADAPTER, *SETTINGS) if adapter else ADAPTER
+    pinned = pins.pin(variant.entry_name, "adapter", folder, matching(folder, patterns), patterns)
+    facts = {**origin.facts, "adapter": folder.absolute().name, "adapter_sha256": pinned.sha256}
+    return AdaptedModel(replace(origin, facts=facts), adapter=pinned if adapter else None)

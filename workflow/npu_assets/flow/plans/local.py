@@ -1,0 +1,172 @@
+"""`source: local` quantises and compiles a checkpoint on this host."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from npu_assets.base.resources import PACKAGE
+from npu_assets.config.compilers import environment_for
+from npu_assets.config.local import LocalEntry
+from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED
+from npu_assets.config.settings import Variant
+from npu_assets.flow.pinned import Pinned
+from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.plans.adapters import locate_model
+from npu_assets.flow.plans.common import OPTIMIZATION_LEVEL
+from npu_assets.flow.plans.llm import (
+    LlmPlan,
+    choose_contexts,
+    describe_contexts,
+    find_tools,
+    pin_tasks,
+)
+from npu_assets.flow.plans.origin import blame_entry
+
+_TEXTS = PACKAGE / "quantize/texts"
+_MAX_CALIBRATION_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class TwinLimits:
+    """How far the twin may be from the float model."""
+
+    max_kl: float
+    max_generation_kl: float
+    min_part_sqnr_db: float
+    max_text_kind_kl: float = 0
+
+
+# docs/local-source.md gives the measurements behind these defaults.
+_DEFAULT_LIMITS = {"w8a16": TwinLimits(0.02, 0.05, 15), "w4a16": TwinLimits(0.13, 0.25, 10)}
+# Each kind of text may lose this many times `max_kl`. Even unclipped, other scripts lose more.
+_TEXT_KIND_ROOM = {"w8a16": 1.5, "w4a16": 2.5}
+
+
+def _choose_limits(entry: LocalEntry) -> TwinLimits:
+    defaults = _DEFAULT_LIMITS[entry.precision]
+    given = entry.validation.model_dump(include=set(vars(defaults)), exclude_none=True)
+    usual_kl = max(given.get("max_kl", 0), defaults.max_kl)
+    given.setdefault("max_text_kind_kl", _TEXT_KIND_ROOM[entry.precision] * usual_kl)
+    return replace(defaults, **given)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LocalPlan(LlmPlan[LocalEntry]):
+    """The plan of a language model that is quantised and compiled here."""
+
+    emulator_answers = ()  # the twin gives them
+
+    calibration: Pinned
+    chats: Pinned
+    evaluation: Pinned
+    limits: TwinLimits
+    graph_context: int
+    """The context length of the graphs that are being written."""
+
+    @property
+    def precision(self) -> str:
+        """The entry's `precision`."""
+        return self.entry.precision
+
+    @property
+    def prompt_window(self) -> int:
+        """The number of tokens that the prompt graph takes at once."""
+        return self.entry.prompt_window
+
+    @property
+    def context_length(self) -> int:
+        """The longest context, which is the one that the model is quantised for."""
+        return self.entry.context_length[-1]
+
+    @property
+    def contexts(self) -> list[int]:
+        """All context lengths that are compiled."""
+        return choose_contexts(self.entry)
+
+    @property
+    def longest(self) -> int | None:
+        """The longest context, if the graphs that are being written are for a shorter one."""
+        return None if self.graph_context == self.context_length else self.context_length
+
+    @cached_property
+    def for_each_context(self) -> list[Self]:
+        """The plan of the graphs for each context length."""
+        return [*(replace(self, graph_context=length) for length in self.contexts[:-1]), self]
+
+    @property
+    def calibration_length(self) -> int:
+        """The number of tokens in one calibration sequence."""
+        return min(self.context_length, _MAX_CALIBRATION_LENGTH)
+
+    @property
+    def block_scales(self) -> bool:
+        """Whether 4-bit weights have a scale for each block."""
+        return self.entry.has_block_scales(self.chip)
+
+    @property
+    def ships_unshared(self) -> bool:
+        """Whether the published binaries are free of weight sharing, as the emulator needs."""
+        return not self.entry.shares_weights(self.chip)
+
+    @property
+    def shared(self) -> bool:
+        """Whether the prompt and token graphs share their weights."""
+        return not (self.is_trial or self.ships_unshared)
+
+    @property
+    def brief(self) -> bool:
+        """Whether the twin and emulator levels are cut down."""
+        return self.entry.validation.depth == "brief"
+
+    def _explain_no_twin(self) -> str | None:
+        return None if self.entry.validation.twin else "validation.twin is false"
+
+
+def _describe_settings(variant: Variant[LocalEntry], calibration: Pinned | None) -> dict[str, Any]:
+    entry, chip = variant.entry, variant.chip
+    asked = {
+        "context_length": describe_contexts(entry),
+        "prompt_window": entry.prompt_window,
+        "precision": entry.precision,
+        "weight_sharing": entry.shares_weights(chip),
+        "calibration": calibration.sha256 if calibration else "built-in",
+        "calibration_tokens": entry.calibration_tokens,
+        "block_scales": entry.has_block_scales(chip),
+        "vtcm_mb": chip.vtcm_mb,
+        "optimization_level": OPTIMIZATION_LEVEL,
+        **entry.model_dump(include={"bits", "head_bits"}, exclude_defaults=True),
+    }
+    if environment_for(entry.qairt_version):
+        asked["qairt_version"] = entry.qairt_version
+    return asked
+
+
+def plan_local(variant: Variant[LocalEntry], pins: Pinboard) -> LocalPlan:
+    """Plan an entry with `source: local`."""
+
+    def pin(setting: str, path: Path | None) -> Pinned | None:
+        return pins.pin(variant.entry_name, setting, path) if path else None
+
+    entry = variant.entry
+    tools, tasks = find_tools(pins), pin_tasks(variant, pins)
+    model = locate_model(variant, pins)
+    if entry.runtime.low_memory and entry.shares_weights(variant.chip):
+        raise blame_entry(variant, LOW_MEMORY_NEEDS_UNSHARED)
+    calibration = pin("calibration", entry.calibration)
+    evaluation = pin("validation.text", entry.validation.text)
+    return LocalPlan(
+        variant=variant,
+        tools=tools,
+        tasks=tasks,
+        origin=model.origin,
+        adapter=model.adapter,
+        adapter_origin=model.adapter_origin,
+        asked=_describe_settings(variant, calibration),
+        environment=environment_for(entry.qairt_version),
+        calibration=calibration or pins.hash(_TEXTS / "calibration.txt"),
+        chats=pins.hash(_TEXTS / "calibration_chats.json"),
+        evaluation=evaluation or pins.hash(PACKAGE / "validate" / "evaluation.txt"),
+        limits=_choose_limits(entry),
+        graph_context=entry.context_length[-1],
+    )

@@ -1,0 +1,96 @@
+"""A model comes from the user's folder or from Hugging Face."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from npu_assets.base.errors import BuildError
+from npu_assets.config.entry import Entry, is_hub_id
+from npu_assets.config.model_files import (
+    ADAPTER,
+    DESCRIPTIVE,
+    GGUF,
+    NOTICES,
+    SETTINGS,
+    WEIGHTS,
+    matching,
+    require_weights,
+)
+from npu_assets.config.settings import Variant
+from npu_assets.flow.pinned import Pinned
+from npu_assets.flow.pins import Pinboard
+
+
+def blame_entry(variant: Variant[Entry], cause: object) -> BuildError:
+    """Return the error for an entry that cannot be built as it stands."""
+    return BuildError(f"{variant.entry_name}: {cause}")
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A Hugging Face repository, and which of its files to fetch.
+
+    `None` marks a choice that does not apply, and keeps it out of the download's key.
+    """
+
+    repository: str
+    revision: str | None
+    weights: bool | None = None
+    file: str | None = None
+    adapter: bool | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model's files are, and what the manifest says about that."""
+
+    model: str
+    """The name that labels the model's results in build/."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    remote: Remote | None = None
+    folder: Pinned | None = None
+    """The user's folder, identified by the files that steps compute from."""
+    folder_with_notices: Pinned | None = None
+    """The same folder, identified by its README and licences too."""
+
+
+def locate_checkpoint(
+    variant: Variant[Entry],
+    pins: Pinboard,
+    checkpoint: str,
+    revision: str | None,
+    *,
+    weights: bool = False,
+) -> Origin:
+    """Find a language model's checkpoint, and hash it if it is a folder."""
+    if checkpoint.lower().endswith(".gguf"):
+        raise blame_entry(variant, f"{checkpoint} {GGUF}")
+    if is_hub_id(checkpoint):
+        return Origin(checkpoint.partition("/")[2], remote=Remote(checkpoint, revision, weights))
+    folder = Path(checkpoint)
+    if not (folder / "config.json").is_file():
+        ggufs = matching(folder, ["*.gguf"]) if folder.is_dir() else []
+        if ggufs:
+            raise blame_entry(variant, f"{ggufs[0]} {GGUF}")
+        raise blame_entry(
+            variant,
+            f"the checkpoint '{checkpoint}' is neither a folder that holds config.json nor a"
+            " Hugging Face id such as owner/model. Correct `checkpoint`.",
+        )
+    read = set(matching(folder, SETTINGS))
+    weight_patterns: tuple[str, ...] = ()
+    if weights:
+        read.update(require_weights(folder))  # or the lock file would record their absence
+        read.update(matching(folder, ADAPTER))
+        weight_patterns = WEIGHTS
+    everything = read.union(matching(folder, (*NOTICES, *weight_patterns)))
+    sha256 = pins.pin(variant.entry_name, "checkpoint", folder, everything).sha256
+    described = pins.hash(folder, matching(folder, DESCRIPTIVE), DESCRIPTIVE)
+    model = folder.absolute().name
+    return Origin(
+        model,
+        facts={"checkpoint": model, "sha256": sha256},
+        folder=pins.hash(folder, read, (*SETTINGS, *weight_patterns)),
+        folder_with_notices=replace(described, sha256=sha256),
+    )
