@@ -1,3 +1,5 @@
+"""`python -m npu_assets` runs the `npu-assets` command."""
+
 import sys
 
 from npu_assets.cli import main

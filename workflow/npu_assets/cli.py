@@ -34,6 +34,7 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _parser(words[0] if words else "")
     args, unknown = parser.parse_known_args(words)

@@ -26,18 +26,19 @@ _RENAME_EXCHANGE = 2
 
 
 def sha256(path: Path) -> str:
+    """Return the SHA-256 of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def signature(path: Path) -> list[int]:
-    """Numbers that change whenever the file does, even if its modification time is set back."""
+    """Return numbers that change whenever the file does, even if its mtime is set back."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
 def digest(value: object) -> str:
-    """A short, stable digest of anything that JSON can hold."""
+    """Return a short, stable digest of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -89,6 +90,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def remove(path: Path) -> None:
+    """Remove a file, link or folder if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -127,7 +129,7 @@ def link(source: Path, target: Path) -> None:
 
 
 def members(folder: Path) -> list[Path]:
-    """Every file below `folder`, sorted, without the workflow engine's timestamp."""
+    """Return every file below `folder`, sorted, without the workflow engine's timestamp."""
     return sorted(p for p in folder.rglob("*") if p.is_file() and p.name != ENGINE_TIMESTAMP)
 
 

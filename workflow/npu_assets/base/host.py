@@ -8,11 +8,12 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def under_wsl() -> bool:
+    """Tell whether this is the Windows Subsystem for Linux."""
     return "WSL_DISTRO_NAME" in os.environ or "microsoft" in os.uname().release.lower()
 
 
 def memory_bytes() -> int:
-    """The machine's memory, or its container's limit if that is lower."""
+    """Return the machine's memory, or its container's limit if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
@@ -21,7 +22,7 @@ def memory_bytes() -> int:
 
 
 def file_system(folder: Path) -> str:
-    """The type of the file system that holds `folder`, such as "ext4"."""
+    """Return the type of the file system that holds `folder`, such as "ext4"."""
     import psutil  # every step imports this module, and few need that one
 
     place = folder.resolve()

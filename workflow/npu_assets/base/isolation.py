@@ -70,7 +70,7 @@ def isolated(
 
 
 def forked(call: Callable[[], T], activity: str, log: IO[bytes]) -> T:
-    """The same with no new interpreter to start, for a process that has no threads yet."""
+    """Work like `isolated`, but fork. That is quicker, and safe only before any thread starts."""
     with tempfile.TemporaryFile() as exchange:
         if not (child := os.fork()):
             try:

@@ -18,20 +18,26 @@ Shape = Sequence[int | str]
 
 
 def element_type(dtype: DTypeLike) -> int:
+    """Return ONNX's code for a NumPy data type."""
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
 class Builder:
-    """Collects a graph. Values are their names; the names that it makes up start with "/"."""
+    """A builder collects an ONNX graph, node by node.
+
+    Values are passed as their names. The names that it makes up start with "/".
+    """
 
     def __init__(self, name: str) -> None:
         self.graph = onnx.GraphProto(name=name)
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        """Declare an input of the graph, and return its name."""
         self.graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
         return name
 
     def output(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        """Declare an output of the graph, and return its name for a node to write to."""
         self.graph.output.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
         return name
 
@@ -42,6 +48,7 @@ class Builder:
         return name
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> str:
+        """Add an initializer, and return its name."""
         name = name or f"/constant_{len(self.graph.initializer)}"
         self.graph.initializer.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
@@ -57,6 +64,7 @@ class Builder:
         return out or label
 
     def save(self, path: Path) -> None:
+        """Write the graph as a model, at opset 21 unless one of its nodes needs a later one."""
         scatters = any(node.op_type == "TensorScatter" for node in self.graph.node)
         ir_version, opset = _SCATTERING if scatters else (IR_VERSION, OPSET)
         opsets = [helper.make_opsetid("", opset)]

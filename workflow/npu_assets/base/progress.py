@@ -19,7 +19,7 @@ _INTERVAL_SECONDS = 1
 
 
 def send(**event: object) -> bool:
-    """Return whether a run was told."""
+    """Append an event to the run's file, and return whether there was a run to tell."""
     try:
         line = json.dumps({"job": os.environ[JOB], **event})
         with Path(os.environ[EVENTS]).open("a") as events:
@@ -36,13 +36,14 @@ def say(message: str) -> None:
 
 
 class Meter:
-    """Reports how far `activity` has come, and how long the rest will take at that pace."""
+    """A meter reports how far `activity` has come, and how long the rest will take."""
 
     def __init__(self, activity: str, total: int, done: int = 0) -> None:
         self._activity, self._total, self._first = activity, total, done
         self._start = self._last = time.monotonic()
 
     def reach(self, done: int) -> None:
+        """Record that `done` units are finished. At most one event is sent each second."""
         now = time.monotonic()
         if now - self._last >= _INTERVAL_SECONDS and self._first < done <= self._total:
             left = (now - self._start) / (done - self._first) * (self._total - done)
@@ -51,6 +52,7 @@ class Meter:
 
 
 def track(items: Collection[T], activity: str) -> Iterator[T]:
+    """Yield the items, and report progress as the caller finishes each."""
     meter = Meter(activity, len(items))
     for done, item in enumerate(items, 1):
         yield item

@@ -10,6 +10,7 @@ SCRIPTS = ROOT / "scripts"
 
 
 def load_script(name: str) -> ModuleType:
+    """Import scripts/<name>.py once, after the support module that the scripts share."""
     for needed in ("device_support", name):
         if needed not in sys.modules:
             spec = importlib.util.spec_from_file_location(needed, SCRIPTS / f"{needed}.py")

@@ -15,16 +15,18 @@ def _place(result: Path) -> Path:
 
 
 def hashes_of(path: Path, sha256: Hasher = files.sha256) -> Hashes:
-    """By path within a folder. A single file is "."."""
+    """Return each file's SHA-256, by its path within the folder. A single file is named "."."""
     found = files.members(path) if path.is_dir() else [path]
     return {str(member.relative_to(path)): sha256(member) for member in found}
 
 
 def write_seal(result: Path, hashes: Hashes) -> None:
+    """Record a finished result's hashes in a hidden file beside it."""
     files.write_json(_place(result), {"format_version": 1, "files": hashes})
 
 
 def read_seal(result: Path) -> Hashes | None:
+    """Return the hashes that were recorded for a result, or `None` if none can be read."""
     try:
         return dict(files.read_json(_place(result))["files"])
     except (BuildError, KeyError, TypeError, ValueError):
@@ -32,7 +34,7 @@ def read_seal(result: Path) -> Hashes | None:
 
 
 def require_sealed(result: Path, found: Hashes) -> None:
-    """`found` is of the bytes that were just read from `result`."""
+    """Refuse a result unless `found`, the hashes of the bytes just read, match its seal."""
     if found != read_seal(result):
         raise BuildError(
             f"{result} has changed since it was made, so nothing of it is published. Run the same"

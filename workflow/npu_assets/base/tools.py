@@ -19,6 +19,8 @@ _STACK = ("  ", "Traceback ", "During handling ", "The above exception ")
 
 @dataclass(frozen=True)
 class Outcome:
+    """An outcome holds a program's exit status and the end of its output."""
+
     status: int | None
     """`None` if the time ran out."""
     output: str
@@ -38,6 +40,7 @@ class Outcome:
 
 
 def logged(line: str) -> str:
+    """Print a line of a program's output to the step's log, and keep it."""
     print(line, flush=True)
     return line
 
@@ -51,7 +54,10 @@ def run_tool(
     timeout: float | None = None,
     on_line: Callable[[str], str | None] = logged,
 ) -> Outcome:
-    """`remedy` is for a program that cannot start. `on_line` returns what to keep of a line."""
+    """Run a program to its end or its timeout, and return how it ended.
+
+    `remedy` is for a program that cannot start. `on_line` returns what to keep of a line.
+    """
     try:
         process = subprocess.Popen(
             command,

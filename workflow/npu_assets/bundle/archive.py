@@ -16,7 +16,10 @@ from npu_assets.base.seal import hashes_of, require_sealed
 
 
 def write_archive(*, bundle: Path, name: str, output: Path) -> None:
-    """A fresh `TarInfo` has time 0, owner 0 and no owner's name."""
+    """Pack a bundle as a reproducible tar file, and check what was packed against its seal.
+
+    A fresh `TarInfo` has time 0, owner 0 and no owner's name, so nothing of the host goes in.
+    """
     with tarfile.open(output, "w", format=tarfile.PAX_FORMAT, encoding="utf-8") as archive:
         archive.copybufsize = 1 << 20  # type: ignore[attr-defined]
         top = tarfile.TarInfo(name)
@@ -63,7 +66,7 @@ def read_archive(path: Path, folder: Path) -> None:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Path]:
-    """A bundle's folder: `path` itself, or for as long as the block lasts, its archive unpacked."""
+    """Yield a bundle's folder. An archive is unpacked for as long as the block lasts."""
     if not path.is_file():
         yield path
         return
@@ -73,7 +76,7 @@ def opened(path: Path) -> Iterator[Path]:
 
 
 def write_checksums(*, archives: list[Path], names: list[str], output: Path) -> None:
-    """In the format that `sha256sum --check` reads."""
+    """Write the archives' hashes in the format that `sha256sum --check` reads."""
     lines = []
     for name, path in sorted(zip(names, archives, strict=True)):
         require_sealed(path, hashes := hashes_of(path))

@@ -15,7 +15,7 @@ _MAX_CARD_BYTES = 16 << 20
 
 
 def declared_licence(checkpoint: Path) -> str | None:
-    """The licence that the front matter of the checkpoint's own card names."""
+    """Return the licence that the front matter of the checkpoint's own card names."""
     card = checkpoint / "README.md"
     try:
         text = files.read_text(card, _MAX_CARD_BYTES) if card.is_file() else ""
@@ -28,7 +28,7 @@ def declared_licence(checkpoint: Path) -> str | None:
 
 
 def _cell(value: object) -> str:
-    """Any text as a code span in a table, where Markdown and HTML mean nothing."""
+    """Write any text as a code span in a table, where Markdown and HTML mean nothing."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
     text = re.sub(r"(\\*)\|", r"\1\1\\|", shown) or " "
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))

@@ -25,7 +25,7 @@ def _shown(value: Any) -> str:
 
 
 def value_changes(a: Any, b: Any, place: str = "") -> Iterator[str]:
-    """A line for each leaf in which two JSON values differ."""
+    """Yield a line for each leaf in which two JSON values differ."""
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
         a, b = dict(enumerate(a)), dict(enumerate(b))
     if isinstance(a, dict) and isinstance(b, dict):
@@ -37,7 +37,7 @@ def value_changes(a: Any, b: Any, place: str = "") -> Iterator[str]:
 
 
 def _outline(path: Path) -> dict[str, Any]:
-    """An ONNX model as JSON, with digests in the place of bulk."""
+    """Return an ONNX model as JSON, with digests in the place of bulk."""
     graph = onnx.load(path, load_external_data=False).graph
 
     def constant(tensor: onnx.TensorProto) -> Any:
@@ -92,14 +92,15 @@ def _causes(folders: tuple[Path, Path], hashes: tuple[dict[str, str], ...]) -> l
 
 
 def is_twin(folder: Path) -> bool:
+    """Tell whether a folder is a twin: it has GenAI's config and CPU weights, and no manifest."""
     has_files = (folder / "genai_config.json").is_file() and any(folder.glob("weights_*.data"))
     return has_files and not (folder / MANIFEST).exists()
 
 
 def differences(a: Path, b: Path) -> list[str]:
-    """Causes first, from the manifests, which twins lack; then each file, by its content.
+    """Return lines that explain how two folders differ, or none if they are equal.
 
-    Empty if they are equal.
+    The causes come first, from the manifests, which twins lack. Each differing file follows.
     """
     for folder in (folder for folder in (a, b) if not is_twin(folder)):
         read_manifest(folder)

@@ -22,20 +22,23 @@ _AFTER_FIRST_LAYERS = {
 
 
 def metrics_of(checks: Sequence[Check], level: str, name: str) -> Mapping[str, Any]:
+    """Return the metrics of the named check, which are empty if there is no such check."""
     return next((c.metrics for c in checks if (c.level, c.name) == (level, name)), {})
 
 
 def meaning(report: Report) -> str:
+    """Say in a sentence what the report's verdict shows, and what it does not."""
     has_begun = metrics_of(report.checks, "emulator", "first_layers")
     return str((MEANING | (_AFTER_FIRST_LAYERS if has_begun else {}))[report.verdict])
 
 
 def task_checks(checks: Sequence[Check]) -> list[Check]:
-    """Those that scored the user's tasks: the twin's, then each device's."""
+    """Return the checks that scored the user's tasks: the twin's, then each device's."""
     return [c for c in checks if c.name.rpartition("/")[2] == "tasks" and c.metrics]
 
 
 def right_of(tasks: Mapping[str, Any], side: str) -> str:
+    """Word the task score of `side`, "quantized" or "float", as in "17 of 20"."""
     return f"{round(tasks[side] * tasks['count'])} of {tasks['count']}"
 
 
@@ -90,4 +93,5 @@ def _findings(checks: Sequence[Check]) -> Iterator[str]:
 
 
 def findings(report: Report) -> str:
+    """Sum up the report's measured accuracy in a few sentences."""
     return " ".join(_findings(report.checks))

@@ -18,6 +18,8 @@ RUNTIMES = ("onnx", "onnxruntime", "onnxruntime-qnn", "onnxruntime-genai")
 
 
 class FileRecord(BaseModel):
+    """A file is identified by its hash and its size."""
+
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
     bytes: NonNegativeInt
 
@@ -32,6 +34,7 @@ class Target(BaseModel):
 
     @classmethod
     def of(cls, chip: Chip) -> "Target":
+        """Take from a row of the chip table the figures that a manifest records."""
         return cls.model_validate(chip.model_dump())
 
 
@@ -58,6 +61,8 @@ class NetworkRecord(BaseModel):
 
 
 class Manifest(BaseModel):
+    """A manifest describes one bundle, and lists every other file in it."""
+
     format_version: int = 1
     kind: str
     """"llm", "onnx" or "litert"."""
@@ -77,11 +82,12 @@ class Manifest(BaseModel):
 
     @property
     def runtimes(self) -> list[str]:
-        """Those that run a language model. The first bundles were all for GenAI alone."""
+        """The runtimes of a language model. A manifest that lists none is for GenAI alone."""
         return list(self.model.get("runtimes", ["genai"])) if self.kind == "llm" else []
 
 
 def tool_versions(packages: Iterable[str]) -> dict[str, str]:
+    """Return the installed versions of npu-assets and of `packages`."""
     return {"npu-assets": __version__, **{name: metadata.version(name) for name in packages}}
 
 
@@ -101,6 +107,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read a bundle's manifest, or say why `folder` is no bundle."""
     if not folder.exists():
         raise BuildError(f"There is no {folder}. Build it, or name a bundle such as assets/<name>.")
     if not (folder / MANIFEST).is_file():
@@ -109,7 +116,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def file_faults(folder: Path, manifest: Manifest) -> list[str]:
-    """Every file that is missing, changed, or not in the manifest."""
+    """Describe every file that is missing, changed, or not in the manifest."""
     present = _names(folder)
     faults = [f"{name} is not in the manifest." for name in present if name not in manifest.files]
     for name, record in manifest.files.items():

@@ -21,7 +21,7 @@ def _ledger_of(target: Path) -> Path:
 
 
 class Ownership:
-    """What is known to have been written at `target` by this workflow."""
+    """This ledger knows which files at `target` the workflow wrote."""
 
     def __init__(self, target: Path) -> None:
         self._target = target
@@ -44,6 +44,7 @@ class Ownership:
         return found
 
     def wrote(self, path: Path) -> bool:
+        """Tell whether `path` still holds bytes that the workflow put there."""
         if path.is_symlink() or not path.is_file():
             return False
         name = str(path.relative_to(self._target))
@@ -54,6 +55,7 @@ class Ownership:
         return any(known.get(str(path)) == files.signature(path) for known in self._first_receipts)
 
     def claim(self, hashes: Hashes, *, only: bool = False) -> None:
+        """Record these files as the workflow's. With `only`, forget all earlier ones."""
         self._written = {*hashes.items(), *(() if only else self._written)}
         entry = {"format_version": 1, "target": str(self._target), "files": sorted(self._written)}
         files.write_json(self._ledger, entry)
@@ -91,7 +93,10 @@ def _is_free(refuge: Path, name: Path) -> bool:
 
 @contextmanager
 def replacing(target: Path, hashes: Hashes | None = None) -> Iterator[Path]:
-    """As `files.staged`, for a place where users look. The block may fill in `hashes`."""
+    """Work like `files.staged`, but first move aside any files of the user's at `target`.
+
+    The block may fill in `hashes`, which spares hashing the draft again.
+    """
     with files.locked(_ledger_of(target).with_suffix(".lock")):
         ownership = Ownership(target)
         with files.staged(target) as draft:
@@ -103,6 +108,7 @@ def replacing(target: Path, hashes: Hashes | None = None) -> Iterator[Path]:
 
 
 def withdraw(target: Path) -> None:
+    """Remove a published file or folder, after moving aside whatever the user added to it."""
     with files.locked(_ledger_of(target).with_suffix(".lock")):
         Ownership(target).make_way()
         files.remove(target)

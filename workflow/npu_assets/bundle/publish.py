@@ -35,7 +35,7 @@ def _flush(path: Path) -> None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Flushed before the swap, so that a power cut cannot leave empty files in its place."""
+    """Copy and flush before the swap, so that a power cut cannot leave empty files in place."""
     if source.is_dir():
         target.mkdir()
         for child in source.iterdir():
@@ -67,6 +67,7 @@ def _withdraw_stale_checksums(archive: Path, sha256: str) -> None:
 
 
 def publish(*, source: Path, target: Path, output: Path) -> None:
+    """Swap a checked copy of `source` in at `target`, and write its receipt to `output`."""
     _put(source, target)
     _write_receipt([target], output)
 
@@ -91,7 +92,7 @@ def gate(*, results: list[Path], name: str, reports: list[str], output: Path) ->
 
 
 def is_stale(receipt: Path) -> bool:
-    """Whether the published copy has since been edited, removed or replaced."""
+    """Tell whether the published copy has since been edited, removed or replaced."""
     try:
         recorded = files.read_json(receipt)
         return bool(_signatures(map(Path, recorded["targets"])) != recorded["files"])

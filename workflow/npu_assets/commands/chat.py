@@ -20,6 +20,7 @@ def _decode_argument(argument: str) -> str:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the folder, the prompts and the choice of runtime."""
     parser.add_argument("folder", type=Path, help="such as twins/NAME or assets/NAME")
     parser.add_argument(
         "--prompt",
@@ -81,6 +82,7 @@ def _talk(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Hold the conversation in a child process, so that a runtime's crash becomes a message."""
     if args.max_tokens < 1:
         raise BuildError("--max-tokens must be at least 1.")
     names = ("folder", "runtime", "prompt", "system", "max_tokens")

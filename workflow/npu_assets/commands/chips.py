@@ -12,11 +12,13 @@ _HEADINGS = ("Chip", "SoC", "Hexagon", "VTCM MB", "fp16", "Sharing", "OS", "AI H
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the optional chip name and the choice of JSON."""
     parser.add_argument("name", nargs="?", help="show one chip, by any of its names")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print one chip or all of them, as a table or as JSON."""
     chips = [find_chip(args.name)] if args.name else all_chips()
     if args.json:
         print(json.dumps([chip.model_dump() for chip in chips], indent=2))

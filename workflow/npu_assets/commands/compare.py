@@ -16,6 +16,7 @@ _MOST_SHOWN = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the entries to compare, and where the page goes."""
     parser.add_argument("names", nargs="+", metavar="NAME", help="entries that have been built")
     parser.add_argument("--json", action="store_true", help="print a list of objects")
     page = Path("reports/compare.html")
@@ -32,6 +33,7 @@ def _bundles(typed: str, configfiles: list[Path]) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Write the comparison page, then print its table and the task answers that differ."""
     from npu_assets.report.comparison import (
         differing,
         keep_comparable,

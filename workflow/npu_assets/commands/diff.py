@@ -7,11 +7,13 @@ from npu_assets.bundle.archive import opened
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the two bundles or twins."""
     for name in ("a", "b"):
         parser.add_argument(name, type=Path, help="a bundle's folder or archive, or a twin")
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the differences, and return 1 if there are any."""
     from npu_assets.bundle.compare import differences, is_twin
 
     with opened(args.a) as a, opened(args.b) as b:

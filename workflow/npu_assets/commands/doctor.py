@@ -18,6 +18,7 @@ from npu_assets.validate.host_readiness import Finding, assess, observe, try_com
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the entries to check besides the host."""
     parser.add_argument("names", nargs="*", metavar="NAME", help="entries to check as well")
     add_configfile_option(parser)
 
@@ -63,6 +64,7 @@ def _exports(config: Config) -> Iterator[Finding]:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print a line for each finding, and return 1 if any is a problem."""
     findings = [*assess(observe(Path.cwd())), try_compiler()]
     findings += _entries(args.names, args.configfile)
     for finding in findings:

@@ -21,6 +21,7 @@ _COLUMNS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the entries to estimate, and the choice of JSON."""
     parser.add_argument("names", nargs="+", metavar="NAME", help="entries of the config")
     parser.add_argument("--json", action="store_true", help="print a list of objects")
     add_configfile_option(parser)
@@ -39,6 +40,7 @@ def _speed_rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print each entry's sizes and build cost, and its speed where published figures cover it."""
     from npu_assets.report.estimates import estimates
 
     found = [asdict(each) for each in estimates(load_config(args.configfile), args.names)]

@@ -12,10 +12,11 @@ _MADE = (".snakemake", "assets", "build", "dist", "journals", "kits", "logs", "r
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
+    """Declare nothing, since the command takes no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:
+    """Write the starter config, its schema, and a .gitignore if there is none."""
     if PROJECT_CONFIG.exists():
         raise BuildError(f"{PROJECT_CONFIG} exists already. Edit it, or move it away first.")
     for source, target in (("schema.json", "schema.json"), ("starter.yaml", PROJECT_CONFIG.name)):

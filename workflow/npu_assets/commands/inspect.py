@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the flags of Qualcomm's utility, with underscores or hyphens."""
     parser.add_argument("--context_binary", "--context-binary", type=Path, required=True)
     parser.add_argument("--json_file", "--json-file", type=Path, required=True)
     parser.add_argument(
@@ -13,6 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Write the binary's metadata, with the built-in reader unless an SDK is named."""
     from npu_assets.qnn.inspect import inspect
     from npu_assets.qnn.sdk import find_utility
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the bundle, and the optional SDK to read it with."""
     parser.add_argument("bundle", type=Path)
     parser.add_argument(
         "--qnn-sdk-root", type=Path, help="an SDK to read binaries that are newer than our reader"
@@ -12,6 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print each structure check. A failed one ends the command with an error."""
     from npu_assets.validate.structure_level import verify_bundle  # it loads the runtimes
 
     verify_bundle(args.bundle, args.qnn_sdk_root, print)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the flags of gen_qnn_ctx_onnx_model.py, and an output folder."""
     parser.add_argument("-b", "--qnn_bin", type=Path, required=True, help="the context binary")
     parser.add_argument(
         "-q", "--qnn_json", type=Path, required=True, help="its JSON, or a converter's *_net.json"
@@ -21,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Write the wrappers, and print the path of each."""
     from npu_assets.qnn.wrap import write_plain_wrappers
 
     for path in write_plain_wrappers(

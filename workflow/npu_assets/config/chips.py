@@ -60,11 +60,13 @@ class Chip(BaseModel):
 
     @property
     def names(self) -> list[str]:
+        """Every name by which the chip can be looked up."""
         return [n for n in (self.name, *self.aliases, self.hub_device, self.hub_chipset) if n]
 
 
 @cache
 def all_chips() -> tuple[Chip, ...]:
+    """Read the chip table. A row with `npu_of` takes its NPU's figures from that other row."""
     rows = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
     chips = []
     for name, row in rows.items():

@@ -23,4 +23,5 @@ CompilerRelease = Annotated[Text, AfterValidator(_offered)]
 
 
 def environment_for(release: str | None) -> str | None:
+    """Name the environment that holds an older compiler, or `None` for the installed one."""
     return f"qairt-{release}" if release in OLDER else None

@@ -30,6 +30,8 @@ Line = Annotated[Text, AfterValidator(_line)]
 
 
 class Device(Settings):
+    """Every device has these settings, whatever its transport."""
+
     transport: str
     emulator: bool = False
     """The far end is an x86 machine. It earns `emulated` at most, and is not timed."""
@@ -38,11 +40,15 @@ class Device(Settings):
 
 
 class PythonDevice(Device):
+    """This kind of device has Python, and so runs and times whole models."""
+
     performance_modes: Annotated[tuple[Annotated[PerformanceMode, AnyCase], ...], OneOrMore] = ()
     """The modes to time. The default is the entry's `runtime.htp_performance_mode`."""
 
 
 class ConnectedDevice(PythonDevice):
+    """This kind of device runs the checks while the host stays connected to it."""
+
     python: Line | None = None
     """The device's Python, with the packages of envs/device-*.txt."""
     folder: Line = "~/.cache/npu-assets"
@@ -60,6 +66,8 @@ class LocalDevice(ConnectedDevice):
 
 
 class SshDevice(ConnectedDevice):
+    """The checks run on a machine that is reached with OpenSSH's client."""
+
     transport: Literal["ssh"]
     host: Word
     """A host name, user@host, or an alias from ~/.ssh/config. Login must need no password."""
@@ -77,6 +85,7 @@ class SshDevice(ConnectedDevice):
 
     @property
     def login_shell(self) -> str:
+        """The shell that reads the remote command: as set, or guessed from `python`."""
         on_windows = re.match(r"[A-Za-z]:[\\/]|.*\.exe$", self.python or "")
         return self.shell or ("cmd" if on_windows else "sh")
 

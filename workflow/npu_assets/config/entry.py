@@ -50,17 +50,20 @@ _Runtimes = Annotated[
 
 
 def is_hub_id(checkpoint: str) -> bool:
-    """A folder of that name wins over a Hugging Face id."""
+    """Tell whether `checkpoint` is a Hugging Face id. A folder of that name wins over the id."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", checkpoint)) and not Path(checkpoint).exists()
 
 
 def require_two_windows(context_length: int, prompt_window: int) -> None:
+    """Refuse a context that is shorter than two prompt windows."""
     if context_length < 2 * prompt_window:
         fault = f"context_length must be at least twice prompt_window ({prompt_window})."
         raise fault_at("context_length", f"{fault} Raise the one or lower the other.")
 
 
 class Entry(Settings):
+    """Every entry has these settings, whatever its source."""
+
     source: str
     chip: ChipName | Annotated[tuple[ChipName, ...], Field(min_length=1)]
     """A chip from `npu-assets chips`. A list makes one bundle, `<name>-<chip>`, for each."""
@@ -71,11 +74,14 @@ class Entry(Settings):
 
     @property
     def chips(self) -> list[Chip]:
+        """The entry's rows of the chip table, each once."""
         names = [self.chip] if isinstance(self.chip, str) else self.chip
         return [find_chip(name) for name in dict.fromkeys(names)]
 
 
 class LlmEntry(Entry):
+    """Every language model has these settings, whatever its source."""
+
     checkpoint: Checkpoint | None = None
     """A Hugging Face id or a folder."""
     revision: Text | None = None

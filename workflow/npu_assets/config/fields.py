@@ -32,7 +32,7 @@ class Settings(BaseModel):
 
     @classmethod
     def advice_for(cls, key: str) -> str:
-        """What to tell someone who wrote the unknown key `key`."""
+        """Return what to tell someone who wrote the unknown key `key`."""
         known = ", ".join(cls.model_fields)
         return did_you_mean(key, cls.model_fields).strip() or f"The keys here are {known}."
 
@@ -48,7 +48,7 @@ class Settings(BaseModel):
 
 
 def fault_at(key: str | tuple[str, ...], message: str) -> PydanticCustomError:
-    """An error for a model validator to raise, which is reported at the line of `key`."""
+    """Return an error for a model validator to raise. It is reported at the line of `key`."""
     keys = (key,) if isinstance(key, str) else key
     return PydanticCustomError("fault_at", "{message}", {"message": message, "keys": keys})
 
@@ -68,7 +68,7 @@ def _whole(value: object) -> object:
 
 
 def lower_tag(block: Any) -> Any:
-    """The key that says which kind of entry or device a block is, in any letter case."""
+    """Lower the case of `source` or `transport`, which says what kind of block this is."""
     tags = {"source", "transport"} & set(block) if isinstance(block, dict) else ()
     return {**block, **{tag: _lower(block[tag]) for tag in tags}} if tags else block
 

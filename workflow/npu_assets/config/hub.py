@@ -72,6 +72,8 @@ class _HubEntry(LlmEntry):
 
 
 class HubExportEntry(_HubEntry):
+    """AI Hub compiles this language model, through Qualcomm's exporter."""
+
     source: Literal["hub_export"]
     context_length: Contexts = (4096,)
     """The context that is compiled in: the tokens that a conversation can hold. Of a list,
@@ -123,6 +125,8 @@ class HubExportEntry(_HubEntry):
 
 
 class HubPrebuiltEntry(_HubEntry):
+    """This language model's context binaries are ones that Qualcomm publishes."""
+
     source: Literal["hub_prebuilt"]
     hub_release: Release = "0.65.0"
     """The release of qai-hub-models whose binaries to take."""
@@ -145,6 +149,8 @@ class HubPrebuiltEntry(_HubEntry):
 
 
 class BinariesEntry(LlmEntry):
+    """This language model's context binaries are the user's own."""
+
     source: Literal["binaries"]
     path: UserPath
     """A folder or zip of context binaries in AI Hub's tensor layout."""

@@ -11,6 +11,8 @@ EXPORTER_QAIRT = "2.50"
 
 
 class HubModel(BaseModel):
+    """A row of hub_models.yaml says what a model needs for export, and if it is published."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     checkpoint: str
@@ -26,16 +28,17 @@ class HubModel(BaseModel):
 
     @property
     def cache_gb(self) -> int:
-        """An estimate: the 16-bit weights, and the model as float32 ONNX."""
+        """The estimated disk space for the 16-bit weights, and the model as float32 ONNX."""
         return round(6 * self.billions)
 
     @property
     def scratch_gb(self) -> int:
-        """An estimate: the float32 parts, their zips for upload, and the environment."""
+        """The estimated disk space for the float32 parts, their zips, and the environment."""
         return round(8 * self.billions) + 10
 
 
 @cache
 def hub_models() -> dict[str, HubModel]:
+    """Read the table of known models, by their ids in qai-hub-models."""
     rows = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
     return {name: HubModel(**row) for name, row in rows.items()}

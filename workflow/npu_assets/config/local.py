@@ -24,6 +24,8 @@ _OLDEST_BLOCK_SCALES_HEXAGON = 69
 
 
 class LocalValidation(LlmValidation):
+    """A local build has a twin, which these further thresholds apply to."""
+
     depth: Annotated[Literal["full", "brief"], AnyCase] = "full"
     """`brief` cuts the twin and emulator levels down, for models of billions of weights."""
     max_text_kind_kl: PositiveFloat | None = None
@@ -38,6 +40,8 @@ class LocalValidation(LlmValidation):
 
 
 class LocalEntry(LlmEntry):
+    """This language model is quantised and compiled on this host, from its checkpoint."""
+
     source: Literal["local"]
     checkpoint: Checkpoint
     """A Hugging Face id or a folder. An adapter's folder finds its base model."""
@@ -70,9 +74,11 @@ class LocalEntry(LlmEntry):
     validation: LocalValidation = LocalValidation()
 
     def shares_weights(self, chip: Chip) -> bool:
+        """Tell whether the prompt and token graphs share their weights on this chip."""
         return chip.can_share_weights if self.weight_sharing is None else self.weight_sharing
 
     def has_block_scales(self, chip: Chip) -> bool:
+        """Tell whether 4-bit weights get a scale for each block on this chip."""
         return self.precision == "w4a16" and chip.hexagon >= _OLDEST_BLOCK_SCALES_HEXAGON
 
     @model_validator(mode="after")
@@ -101,7 +107,7 @@ class LocalEntry(LlmEntry):
 
 
 def base_of(adapter: Path, workdir: Path = Path()) -> tuple[str, str | None]:
-    """The checkpoint that an adapter's folder names, and its revision."""
+    """Return the base checkpoint that an adapter's folder names, and its revision."""
     settings = files.read_json(adapter / ADAPTER_CONFIG)
     named, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
     for folder in (workdir / named, adapter / named) if named else ():

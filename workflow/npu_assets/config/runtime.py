@@ -47,6 +47,8 @@ _TRUE_SETTING = {
 
 
 class DeviceFilter(Settings):
+    """These settings limit which hardware GenAI offers to the QNN provider."""
+
     hardware_device_type: Annotated[Literal["npu"], AnyCase] = "npu"
     hardware_device_id: int | None = Field(default=None, ge=0, lt=1 << 32)
     hardware_vendor_id: int | None = Field(default=None, ge=0, lt=1 << 32)
@@ -65,6 +67,7 @@ class Sampling(Settings):
 
     @classmethod
     def advice_for(cls, key: str) -> str:
+        """Say who sets `max_length`, or else suggest a known key."""
         if key == "max_length":
             return "The application sets it, with GenAI's search options."
         return super().advice_for(key)
@@ -78,6 +81,8 @@ class Sampling(Settings):
 
 
 class Runtime(Settings):
+    """These settings say how a bundle runs on the device. None affects compilation."""
+
     backend_type: Annotated[Literal["htp"], AnyCase] = "htp"
     """The QNN backend. Context binaries are compiled for the NPU, and load on no other."""
     htp_performance_mode: Annotated[PerformanceMode, AnyCase] = "burst"
@@ -103,6 +108,7 @@ class Runtime(Settings):
 
     @classmethod
     def advice_for(cls, key: str) -> str:
+        """Point from a misplaced or obsolete key to the setting that does its job."""
         if key in Sampling.model_fields:
             return "It belongs under `runtime.sampling`."
         return _TRUE_SETTING.get(key) or super().advice_for(key)
@@ -118,13 +124,13 @@ class Runtime(Settings):
         return self.model_copy(update={"htp_performance_mode": "sustained_high_performance"})
 
     def refuse_genai_settings(self) -> None:
-        """For the validator of an entry that GenAI does not run, where these would do nothing."""
+        """Refuse GenAI's settings on an entry that it does not run, where they would do nothing."""
         for key in ("device_filtering_options", "log_level", "sampling", "low_memory"):
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise fault_at(("runtime", key), f"`{key}` is for language models. Remove it.")
 
     def provider_options(self) -> dict[str, str]:
-        """The QNN provider's own options, as it wants them."""
+        """Return the QNN provider's own options, as the strings that it takes."""
         options = {
             "backend_type": self.backend_type,
             "htp_performance_mode": self.htp_performance_mode,
@@ -139,4 +145,5 @@ class Runtime(Settings):
 
     @property
     def log_severity_level(self) -> int | None:
+        """The `log_level` as ONNX Runtime's number, if it is set."""
         return get_args(LogLevel).index(self.log_level) if self.log_level else None

@@ -59,6 +59,7 @@ class Config(Settings):
 
     @cached_property
     def variants(self) -> dict[str, Variant[Entry]]:
+        """Every bundle that the config asks for, by its name under assets/."""
         variants: dict[str, Variant[Entry]] = {}
         for entry_name, entry in self.models.items():
             for chip in entry.chips:
@@ -69,7 +70,7 @@ class Config(Settings):
         return variants
 
     def select(self, name: str) -> list[Variant[Entry]]:
-        """The variant called `name`, or all those of the entry called `name`."""
+        """Return the variant called `name`, or all those of the entry called `name`."""
         if name in self.variants:
             return [self.variants[name]]
         if name in self.models:
@@ -93,7 +94,7 @@ class Config(Settings):
 
 
 def bare_name(typed: str) -> str:
-    """People also name an entry by its bundle's folder."""
+    """Return the entry's name, also where it was typed as its bundle's folder."""
     return typed.removeprefix("assets/").rstrip("/")
 
 
@@ -102,5 +103,8 @@ def _described() -> dict[str, Any]:
 
 
 def json_schema() -> dict[str, Any]:
-    """Top-level keys that start with `x-` are free for YAML anchors."""
+    """Return the config's JSON schema, with each setting's description.
+
+    Top-level keys that start with `x-` are free for YAML anchors.
+    """
     return isolated(_described, "Describing the config", env={DESCRIBING: "1"})

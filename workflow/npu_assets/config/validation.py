@@ -10,6 +10,8 @@ Evidence = Literal["structure-only", "twin", "emulated-recompile", "emulated", "
 
 
 class Validation(Settings):
+    """These settings choose the checks that gate publishing, for any kind of model."""
+
     require: Annotated[Evidence, AnyCase] = "structure-only"
     """The weakest verdict that may be published. A failed check always stops publishing."""
     emulator: bool = True
@@ -19,6 +21,8 @@ class Validation(Settings):
 
 
 class Answer(Settings):
+    """The model's reply to this prompt must contain the given text."""
+
     prompt: Text
     """A user's message."""
     contains: Text = Field(min_length=1)
@@ -28,6 +32,8 @@ class Answer(Settings):
 
 
 class LlmValidation(Validation):
+    """These settings choose a language model's checks, and their thresholds."""
+
     twin: bool = True
     """Run the twin level, where the source has a twin."""
     text: UserPath | None = None

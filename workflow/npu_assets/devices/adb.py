@@ -33,6 +33,8 @@ def _plain(name: str) -> str:
 
 
 class AdbTransport(Transport):
+    """This transport replays single graphs on an Android device, which has no Python."""
+
     has_python = False
 
     def __init__(self, device: AdbDevice, chip: Chip, sdk: Path | None, scratch: Path) -> None:
@@ -64,6 +66,7 @@ class AdbTransport(Transport):
         )
 
     def probe(self, packages: Sequence[str]) -> Facts:
+        """Ask the device for its processor and chip. The runtime is the SDK's."""
         script = "uname -m && getprop ro.soc.model"
         said = self._adb(
             "Reaching the device", "shell", script, timeout=self._device.connect_timeout
@@ -129,6 +132,7 @@ class AdbTransport(Transport):
         return outputs
 
     def run(self, job: Job) -> Iterator[Run]:
+        """Push the binaries and the SDK's runtime where they differ, then replay each graph."""
         self._root = f"{self._device.folder.rstrip('/')}/npu-assets-{job.manifest.name}"
         binaries = {n: r.sha256 for n, r in job.manifest.files.items() if n.endswith(".bin")}
         hashes = binaries | {name: files.sha256(path) for name, path in self._runtime.items()}

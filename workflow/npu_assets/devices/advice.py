@@ -21,7 +21,7 @@ _CODE = re.compile(
 
 
 def with_advice(fault: str, log: str = "") -> str:
-    """`fault`, and one sentence for each known error number that it or `log` reports."""
+    """Return `fault`, with advice for each known QNN error number in it or in `log`."""
     text = f"{fault}\n{log}"
     codes = (int(code, 16 if "x" in code.lower() else 10) for code in _CODE.findall(text))
     known = [code for code in dict.fromkeys(codes) if code in _ADVICE]

@@ -32,7 +32,7 @@ _SSH_FAILED = 255  # any other status is the far shell's
 
 
 def remote_command(device: SshDevice) -> str:
-    """The only text that the device's shell reads."""
+    """Return the command that starts the agent. It is all that the device's shell reads."""
     shell = device.login_shell
     python = device.python or ("python3" if shell == "sh" else "python")
     inside = [device.container_engine, "exec", "-i", device.container] if device.container else []
@@ -49,6 +49,7 @@ def remote_command(device: SshDevice) -> str:
 
 
 def command_for(device: LocalDevice | SshDevice) -> list[str]:
+    """Return the command on this host whose pipes lead to the device's Python."""
     if isinstance(device, LocalDevice):
         own = "python.exe" if under_wsl() and not device.emulator else sys.executable
         return [os.path.expanduser(device.python or own), "-c", _BOOTSTRAP]  # noqa: PTH111
@@ -66,6 +67,8 @@ def command_for(device: LocalDevice | SshDevice) -> list[str]:
 
 
 class AgentTransport(Transport):
+    """This transport runs the check scripts through an agent in the device's Python."""
+
     def __init__(self, device: LocalDevice | SshDevice) -> None:
         self._device = device
         self._process: subprocess.Popen[bytes] | None = None
@@ -154,6 +157,7 @@ class AgentTransport(Transport):
                 )
 
     def probe(self, packages: Sequence[str]) -> Facts:
+        """Start the agent and ask for the device's facts. If `python3` fails, try `python`."""
         request = {"do": "probe", "packages": packages}
         try:
             reply = self._ask("probing", request)
@@ -166,7 +170,7 @@ class AgentTransport(Transport):
         return Facts.model_validate(reply)
 
     def _lacks_python3(self) -> bool:
-        """Whether the login worked and our guess `python3` did not, as on Windows."""
+        """Tell whether the login worked and our guess `python3` did not, as on Windows."""
         device = self._device
         if not isinstance(device, SshDevice) or device.python or device.login_shell != "sh":
             return False
@@ -184,6 +188,7 @@ class AgentTransport(Transport):
             self.sent_bytes += sizes[name]
 
     def run(self, job: Job) -> Iterator[Run]:
+        """Take the device's lock, send the files that it lacks, and run each script."""
         device = self._device
         place = {"do": "enter", "folder": device.folder, "name": job.manifest.name}
         self._ask("waiting for another job on the device", place)
@@ -213,5 +218,6 @@ class AgentTransport(Transport):
         self._process, self._received = None, b""
 
     def close(self) -> None:
+        """End the agent, and with it any script that is still running."""
         self._stop()
         self._errors.close()

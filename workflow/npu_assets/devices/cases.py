@@ -19,6 +19,8 @@ RunGraph = Callable[[str, str, Graph, Tensors], Tensors]
 
 @dataclass(frozen=True)
 class Case:
+    """A case is one run of one graph: its inputs, and the outputs that it should give."""
+
     name: str
     binary: str
     """The bundle's file that holds the graph."""
@@ -33,7 +35,10 @@ class Case:
 def write_recording(
     folder: Path, cases: Iterable[Case], min_sqnr_db: float, *, by_row: bool = False
 ) -> None:
-    """With `by_row`, the median token of each [1, tokens, size] output must pass as well."""
+    """Write each case's tensors and wrapper into `folder`, with replay.json as their index.
+
+    With `by_row`, the median token of each [1, tokens, size] output must pass as well.
+    """
     folder.mkdir()
     index: list[dict[str, Any]] = []
     for case in cases:
@@ -55,6 +60,7 @@ def write_recording(
 
 
 def read_recording(folder: Path) -> Iterator[Case]:
+    """Yield the cases that `write_recording` wrote, loading one at a time."""
     for case in files.read_json(folder / "replay.json")["cases"]:
         graph = Graph.model_validate(case["graph"])
         with np.load(folder / f"{case['name']}.npz") as arrays:

@@ -55,7 +55,7 @@ def reach(
     *,
     shared: bool,
 ) -> DeviceResult:
-    """All that can be known before the bundle exists."""
+    """Check all that can be known of a device before the bundle exists."""
     result = DeviceResult(device=name, transport=device.transport, emulator=device.emulator)
     try:
         _require_loadable(device.emulator, shared)
@@ -69,7 +69,10 @@ def reach(
 
 
 def _lock(transport: Transport) -> Path:
-    """Shared by this user's projects. Devices with Python hold a lock too, against other hosts."""
+    """Return the path of the device's lock, which all this user's projects share.
+
+    Devices with Python hold a lock of their own too, against other hosts.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache / "npu-assets" / f"device-{files.digest(transport.address)}.lock"
 
@@ -111,7 +114,10 @@ def check(
     tasks: Path | None = None,
     brought_back: Path | None = None,
 ) -> None:
-    """`brought_back` is a kit's result, and is there to put its content in the step's key."""
+    """Validate a bundle on one device, and write the result whether or not it passes.
+
+    `brought_back` is a kit's result, and is there to put its content in the step's key.
+    """
     job = Job(
         bundle, recorded, replay, scripts, with_tasks(settings, tasks), packages, performance_modes
     )

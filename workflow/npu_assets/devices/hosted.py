@@ -49,6 +49,8 @@ def _outputs(graph: Graph, found: Tensors, name: str) -> Tensors:
 
 
 class HubTransport(Transport):
+    """This transport replays single graphs as inference jobs on a device of AI Hub's."""
+
     has_python = False
 
     def __init__(self, device: HubDevice, chip: Chip, scratch: Path) -> None:
@@ -62,6 +64,7 @@ class HubTransport(Transport):
         self._speed: list[dict[str, Any]] = []
 
     def probe(self, packages: Sequence[str]) -> Facts:
+        """Ask AI Hub for the device's chip, and for the newest QAIRT that it offers."""
         hub = self._hub
         self._target = hub.device(self._name)
         listed = hub.call("list its devices", partial(hub.client.get_devices, self._name))[0]
@@ -73,7 +76,7 @@ class HubTransport(Transport):
         return Facts(platform=HOSTED, chip=[*chips, self._name], versions=newest)
 
     def _model(self, job: Job, binary: str) -> Any:
-        """The upload of a binary. One of the same hash is used again while AI Hub has it."""
+        """Upload a binary. An upload of the same hash is used again while AI Hub has it."""
         hub, digest = self._hub, job.manifest.files[binary].sha256
         if digest not in self._models and (known := self._uploads.record.jobs.get(digest)):
             with suppress(BuildError):
@@ -127,6 +130,7 @@ class HubTransport(Transport):
         return _outputs(graph, {key: values[0] for key, values in data.items() if values}, name)
 
     def run(self, job: Job) -> Iterator[Run]:
+        """Submit an inference job for each graph, resuming any that were interrupted."""
         self._uploads = Journal(JOURNALS / "devices" / "uploads.json")
         self._jobs = Journal(JOURNALS / "devices" / f"jobs-{job.manifest.name}.json")
         with temporary_files_in(self._scratch):

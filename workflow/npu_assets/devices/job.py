@@ -16,11 +16,14 @@ LLM_SCRIPTS = {"genai": "check_llm.py", "genie": "check_genie.py"}
 
 
 def with_tasks(settings: dict[str, Any], tasks: Path | None) -> dict[str, Any]:
+    """Return the check scripts' settings with the tokenised tasks added, if there are any."""
     return settings | {"tasks": files.read_json(tasks)["cases"]} if tasks else settings
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job holds the bundle, recordings, scripts and settings for one validation on a device."""
+
     bundle: Path
     recorded: Path | None
     replay: Path | None
@@ -32,6 +35,7 @@ class Job:
 
     @cached_property
     def manifest(self) -> Manifest:
+        """The manifest of the bundle to check."""
         return read_manifest(self.bundle)
 
     @cached_property
@@ -47,12 +51,13 @@ class Job:
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        """The manifest vouches for the bundle, so a file that differs from it cannot arrive."""
+        """Each file's SHA-256. The bundle's are the manifest's, so a changed one cannot arrive."""
         known = {f"bundle/{name}": record.sha256 for name, record in self.manifest.files.items()}
         return {name: known.get(name) or files.sha256(path) for name, path in self.files.items()}
 
     @property
     def commands(self) -> list[list[str]]:
+        """The scripts to run, with their arguments: one for each runtime, then the replay."""
         names = [script.name for script in self.scripts[:1]]
         if runtimes := self.manifest.runtimes:
             travelling = {script.name for script in self.scripts}
@@ -62,7 +67,7 @@ class Job:
         return [*own, command(REPLAY_SCRIPT, "bundle", "replay")] if self.replay else own
 
     def describe(self) -> dict[str, Any]:
-        """All that decides whether the job passes."""
+        """Return all that decides whether the job passes."""
         return {
             "files": self.hashes,
             "commands": self.commands,
@@ -72,4 +77,5 @@ class Job:
 
     @property
     def sha256(self) -> str:
+        """The hash that ties a kit's result to this job."""
         return hashlib.sha256(json.dumps(self.describe(), sort_keys=True).encode()).hexdigest()

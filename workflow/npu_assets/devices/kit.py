@@ -36,6 +36,8 @@ The wheels keep their own licences, Qualcomm's among them. Read those before you
 
 
 class KitResult(BaseModel):
+    """A kit writes this to result.json on the device."""
+
     format_version: int = 1
     job_sha256: str
     emulator: bool
@@ -44,6 +46,8 @@ class KitResult(BaseModel):
 
 
 class KitTransport(Transport):
+    """This transport reaches no device, but reads the result that a kit brought back."""
+
     def __init__(self, device: KitDevice) -> None:
         self._path, self.address = device.result, f"kit {device.result}"
         again = "Build kits/<name>-<platform>, run it on the device, and put its result.json there."
@@ -54,9 +58,11 @@ class KitTransport(Transport):
             raise BuildError(f"{self._path} is from an emulator, not a device. {again}")
 
     def probe(self, packages: Sequence[str]) -> Facts:
+        """Return the facts that the kit recorded."""
         return self._result.facts
 
     def run(self, job: Job) -> Iterator[Run]:
+        """Yield the kit's recorded runs, provided that they are of this very job."""
         if self._result.job_sha256 != job.sha256 or len(self._result.runs) != len(job.commands):
             raise BuildError(
                 f"{self._path} is the result for another bundle, or for other checks. Build the"
@@ -66,7 +72,10 @@ class KitTransport(Transport):
 
 
 def download_wheels(*, lock: Path, platform: str, python: str, output: Path) -> None:
-    """pip holds each wheel to its hash in `lock`, and uses the index that it is set up with."""
+    """Download the wheels of `lock` for a device's platform and Python.
+
+    pip holds each wheel to its hash in `lock`, and uses the index that it is set up with.
+    """
     words = [
         *(sys.executable, "-m", "pip", "download", "--disable-pip-version-check", "--quiet"),
         *("--no-deps", "--require-hashes", "--only-binary=:all:", f"--python-version={python}"),
@@ -96,7 +105,10 @@ def write_kit(
     output: Path,
     tasks: Path | None = None,
 ) -> None:
-    """`wheels` has a folder for each of `pythons`."""
+    """Write a folder that checks the bundle offline: the job, its runner and the wheels.
+
+    `wheels` has a folder for each of `pythons`.
+    """
     job = Job(
         bundle, recorded, replay, scripts, with_tasks(settings, tasks), packages, performance_modes
     )

@@ -1,4 +1,4 @@
-"""reports/<name>/devices/<device>.json."""
+"""The result of a validation on one device, kept as reports/<name>/devices/<device>.json."""
 
 from pathlib import Path
 from typing import Literal
@@ -12,6 +12,8 @@ from npu_assets.devices.readiness import Facts
 
 
 class DeviceResult(BaseModel):
+    """A device's result holds its facts, its checks, and the verdict that they earn."""
+
     format_version: int = 1
     device: str
     transport: str
@@ -24,9 +26,13 @@ class DeviceResult(BaseModel):
     checks: list[Check] = Field(default_factory=list)
 
     def add(self, *checks: Check) -> None:
-        """Checks take the device's name, to stay apart from other devices' in validation.json."""
+        """Add checks, and update the verdict.
+
+        They take the device's name, to stay apart from other devices' in validation.json.
+        """
         self.checks += [c.model_copy(update={"name": f"{self.device}/{c.name}"}) for c in checks]
         self.verdict = verdict_of(self.checks)
 
     def write(self, path: Path) -> None:
+        """Write the result as JSON, atomically."""
         files.write_json(path, self.model_dump(mode="json"))

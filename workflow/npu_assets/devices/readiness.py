@@ -25,6 +25,8 @@ _LAPTOPS = {r"\bX2[EP]-?\d": "x2-elite", r"\bX1P-?\d": "x-plus", r"\bX1E?-?\d": 
 
 
 class Facts(BaseModel):
+    """A device reports these facts about itself when it is probed."""
+
     platform: str
     """As Python's `sysconfig.get_platform` words it."""
     chip: list[str] = Field(default_factory=list)
@@ -36,6 +38,7 @@ class Facts(BaseModel):
 
 
 def chips_named(names: Sequence[str]) -> list[Chip]:
+    """Return the chips of the table that a device's names for its chip or board refer to."""
     found = []
     for name in names:
         laptops = [chip for pattern, chip in _LAPTOPS.items() if re.search(pattern, name.upper())]
@@ -46,6 +49,7 @@ def chips_named(names: Sequence[str]) -> list[Chip]:
 
 
 def release_of(version: str) -> list[int]:
+    """Return the first three numbers of a version."""
     release = re.match(r"v?([\d.]*)", version)
     assert release
     return [*map(int, re.findall(r"\d+", release[1]))][:3]
@@ -106,7 +110,10 @@ def _runtime_check(
 def readiness(
     facts: Facts, target: Target, packages: Sequence[str], oldest: Mapping[str, str], emulator: bool
 ) -> Iterator[Check]:
-    """`oldest` is the manifest's `runtime`, or empty before the bundle exists."""
+    """Check that the device has an NPU, the bundle's chip, and a runtime that is new enough.
+
+    `oldest` is the manifest's `runtime`, or empty before the bundle exists.
+    """
     # Windows on Arm can run an x64 Python, so there only the provider can tell.
     if not emulator and not re.fullmatch(
         rf"{HOSTED}|win-.*|(linux|android).*(aarch64|arm64.*)", facts.platform
@@ -124,6 +131,7 @@ def readiness(
 
 
 def require_space(needed: int, free: int, folder: str) -> None:
+    """Refuse to send `needed` bytes unless they fit on the device with some to spare."""
     if needed and needed + _SPARE_BYTES > free:
         raise BuildError(
             f"The device has {free / 1e6:.0f} MB free in {folder}, and needs"

@@ -21,7 +21,7 @@ _MAX_KL = 0.25
 
 
 def _chained(bundle: Path, run: RunGraph) -> Any:
-    """With no recording, each part gets what the device made of the part before."""
+    """Check a language model with no recording: each part gets the device's own last outputs."""
     rows = []
     for case in walk(
         bundle, lambda stage, inputs: run(stage.name, stage.binary, stage.graph, inputs)
@@ -47,7 +47,10 @@ def _chained(bundle: Path, run: RunGraph) -> Any:
 
 
 def replay_run(job: Job, run: RunGraph, speed: Sequence[Mapping[str, Any]] = ()) -> Run:
-    """`run` may add a row to `speed` for each graph that it times."""
+    """Run the job's graphs one by one through `run`, and judge their outputs.
+
+    `run` may add a row to `speed` for each graph that it times.
+    """
 
     def run_case(case: Mapping[str, Any], inputs: Tensors) -> Tensors:
         return run(case["name"], case["binary"], Graph.model_validate(case["graph"]), inputs)

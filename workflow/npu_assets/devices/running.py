@@ -38,7 +38,7 @@ class Run(BaseModel):
 
 
 def last_words(log: str) -> str:
-    """The end of a program's output, to follow a sentence about its failure."""
+    """Return the end of a program's output, to follow a sentence about its failure."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     said = " | ".join(lines[-_LAST_LINES:])[-_LONGEST_QUOTE:]
     return f" Its last output: {said}" if said else ""
@@ -56,7 +56,10 @@ def _unfinished(run: Run) -> str | None:
 
 
 def checks_of(run: Run, level: str, evidence: Evidence) -> list[Check]:
-    """Unless `evidence` is "device", timings are dropped: an emulator's are no device's."""
+    """Turn a script's findings into checks of `level`, with a failed one if it did not finish.
+
+    Unless `evidence` is "device", timings are dropped: an emulator's are no device's.
+    """
     print(run.log, file=sys.stderr)
     checks = [
         not_run(found.name, level, "An emulator's timing says nothing about a device.")
@@ -79,10 +82,12 @@ def checks_of(run: Run, level: str, evidence: Evidence) -> list[Check]:
 
 
 def command(script: str, bundle: str, recorded: Path | str | None) -> list[str]:
+    """Return a check script's command line for a bundle, and its recording if there is one."""
     return [script, bundle, *(["--recorded", str(recorded)] if recorded else [])]
 
 
 def flags(emulator: bool, performance_modes: Iterable[str]) -> list[str]:
+    """Return the check scripts' flags for the modes to time, and for an emulator."""
     modes = [f"--performance-mode={mode}" for mode in performance_modes]
     return [*modes, "--emulator"] if emulator else modes
 
@@ -97,7 +102,7 @@ def run_here(
     timeout: float | None = None,
     env: Mapping[str, str] | None = None,
 ) -> list[Check]:
-    """The emulator level: a device's script, on this host, with the files where they are."""
+    """Run a device's check script on this host's emulator, with the files where they are."""
     words = command(str(script), str(bundle.resolve()), recorded and recorded.resolve())
     words.append("--emulator")
     run = load_script(AGENT.stem).run_script(scratch, words, settings, timeout, dict(env or {}))

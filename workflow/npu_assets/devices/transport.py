@@ -9,7 +9,10 @@ from npu_assets.devices.running import Run
 
 
 class Transport(ABC):
-    """Its methods raise `BuildError` for anything that keeps a check from running."""
+    """A transport is one way to run checks on a device.
+
+    Its methods raise `BuildError` for anything that keeps a check from running.
+    """
 
     address: str
     """The same for all entries that lead to one device."""
@@ -25,4 +28,5 @@ class Transport(ABC):
         """Send what the device lacks, and run the checks."""
 
     def close(self) -> None:
-        return None
+        """Release the connection, if the transport holds one."""
+        return

@@ -29,7 +29,7 @@ PROMPT = "What is the capital of France?"
 
 
 def _run_on_cpu(model: Path | bytes, feed: Tensors, folder: Path) -> dict[str, NDArray[Any]]:
-    """Inputs that `feed` lacks are state, which starts as zeros."""
+    """Run a model once on the CPU. Inputs that `feed` lacks are state, which starts as zeros."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -48,7 +48,7 @@ def _run_on_cpu(model: Path | bytes, feed: Tensors, folder: Path) -> dict[str, N
 def _positions(
     bundle: Path, network: DecoderNetwork, *appends: Sequence[int]
 ) -> dict[str, NDArray[Any]]:
-    """What the CPU stages hand to the graphs for the last of `appends`."""
+    """Return what the CPU stages hand to the graphs for the last of `appends`."""
     values: dict[str, NDArray[Any]] = {}
     for tokens in appends:
         states = (name for name in values if name.startswith("updated_"))
@@ -59,7 +59,7 @@ def _positions(
 
 
 def _past(state: State, earlier: Tensors) -> NDArray[Any]:
-    """A cache input that holds all but the last token of what the prompt graph gave, if it ran."""
+    """Return a KV cache input with all but the last token of the prompt graph's, if it ran."""
     past = np.full(state.read.shape, state.read.zero_point, state.read.dtype)
     if state.write and state.write.name in earlier:
         given, axis = earlier[state.write.name], slot_axis(state.kind)
@@ -71,7 +71,10 @@ def _past(state: State, earlier: Tensors) -> NDArray[Any]:
 def walk(
     bundle: Path, run: Callable[[Stage, Tensors], Tensors], cpu_stages: Path | None = None
 ) -> Iterator[Case]:
-    """`cpu_stages` is a folder with GenAI's, for a bundle that may lack them."""
+    """Take a prompt through each graph with `run`, and yield its inputs and outputs.
+
+    `cpu_stages` is a folder with GenAI's CPU stages, for a bundle that may lack them.
+    """
     manifest = read_manifest(bundle)
     names = [name for name in manifest.files if name.endswith(".bin")]
     binaries = {name: read_metadata((bundle / name).with_suffix(".json")) for name in names}
@@ -91,7 +94,7 @@ def walk(
 
 
 def _bare_graph(path: Path, stage: Stage) -> bytes:
-    """A twin's stage without the nodes that keep the cache: what the binary was compiled from."""
+    """Return a twin's stage without the nodes that keep the KV cache, as it was compiled."""
     model = onnx.load(path, load_external_data=False)
     graph, given = model.graph, {tensor.name for tensor in stage.graph.inputs}
     needed, kept = {tensor.name for tensor in stage.graph.outputs}, []
@@ -114,7 +117,7 @@ def _bare_graph(path: Path, stage: Stage) -> bytes:
 
 
 def record(*, bundle: Path, twin: Path, min_sqnr_db: float, output: Path) -> None:
-    """The record_replay step: what the twin's graphs give, under the names of the bundle's."""
+    """Record what the twin's graphs take and give, under the names of the bundle's graphs."""
     pipeline = files.read_json(twin / CONFIG)["model"]["decoder"]["pipeline"][0]
 
     def run(stage: Stage, inputs: Tensors) -> Tensors:

@@ -16,21 +16,24 @@ _REINSTALL = "Install npu-assets again."
 
 
 def python_of(environment: Path) -> Path:
+    """Return the absolute path of an environment's interpreter."""
     return environment.absolute() / "bin" / "python"
 
 
 def site_of(environment: Path) -> Path:
+    """Return an environment's site-packages folder."""
     base = str(environment.absolute())
     return Path(sysconfig.get_path("purelib", "venv", {"base": base, "platbase": base}))
 
 
 def versions_in(environment: Path) -> dict[str, str]:
+    """Return the version of each package in an environment, sorted by name."""
     found = metadata.distributions(path=[str(site_of(environment))])
     return dict(sorted((package.name.replace("_", "-"), package.version) for package in found))
 
 
 def ahead(environment: Path | None) -> dict[str, str]:
-    """Variables that make a child of this Python take the environment's packages before its own."""
+    """Return variables that make a child Python prefer the environment's packages to its own."""
     if not environment:
         return {}
     paths = (str(site_of(environment)), os.environ.get("PYTHONPATH"))
@@ -38,14 +41,14 @@ def ahead(environment: Path | None) -> dict[str, str]:
 
 
 def variables_for(environment: Path) -> dict[str, str]:
-    """This process's variables, as they would be with `environment` activated."""
+    """Return this process's variables, as they would be with `environment` activated."""
     kept = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
     path = f"{python_of(environment).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     return {**kept, "PATH": path, "VIRTUAL_ENV": str(environment.absolute())}
 
 
 def _index() -> dict[str, str]:
-    """The index that pip is configured with, if any; uv does not read pip's settings."""
+    """Return the variable that gives uv pip's index, if any. uv does not read pip's settings."""
     ask = [sys.executable, "-m", "pip", "config", "get", "global.index-url"]
     if not (url := os.environ.get("PIP_INDEX_URL")):
         configured = run_tool(ask, _REINSTALL, on_line=str)  # it may hold a password

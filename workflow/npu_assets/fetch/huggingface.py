@@ -50,6 +50,7 @@ def _lacking(repository: str, file: str) -> str:
 
 @contextmanager
 def explained(repository: str, revision: str | None, file: str = "") -> Iterator[None]:
+    """Turn the Hugging Face client's errors into a `BuildError` that names the cause and fix."""
     try:
         yield
     except Exception as error:
@@ -82,6 +83,7 @@ def explained(repository: str, revision: str | None, file: str = "") -> Iterator
 
 
 def download(repository: str, revision: str | None, file: str) -> Path:
+    """Fetch one file into Hugging Face's cache, and return its path there."""
     with explained(repository, revision, file):
         return Path(
             hub.hf_hub_download(repository, file, revision=revision, etag_timeout=_TIMEOUT_SECONDS)
@@ -89,7 +91,7 @@ def download(repository: str, revision: str | None, file: str) -> Path:
 
 
 def resolve_commit(repository: str, revision: str | None, file: str = "config.json") -> str:
-    """The commit that `revision` names. It fails if the files themselves cannot be read."""
+    """Return the commit that `revision` names. It fails if the files themselves cannot be read."""
     return download(repository, revision, file).parents[file.count("/")].name
 
 
@@ -110,7 +112,7 @@ def find_cached(repository: str, revision: str | None) -> Path | None:
 
 
 def require_weights(repository: str, commit: str) -> None:
-    """Ask for their names only."""
+    """Refuse a repository that has no safetensors weights, without downloading any."""
     with explained(repository, commit):
         for name in ("model.safetensors", INDEX):
             if isinstance(hub.try_to_load_from_cache(repository, name, revision=commit), str):
@@ -136,7 +138,7 @@ def _is_damaged(cached: Path) -> bool:
 
 
 def _shards(folder: Path) -> list[str]:
-    """Those that the index names, and that the usual patterns did not bring."""
+    """Return the shards that the index names, and that the usual patterns did not bring."""
     names = (os.path.relpath(path, folder) for path in weight_files(folder)[1:])
     return [n for n in names if is_within(n) and not fnmatch(n, WEIGHTS[0])]
 
@@ -157,7 +159,7 @@ def fetch(
     adapter: bool = False,
     output: Path,
 ) -> None:
-    """A checkpoint's or adapter's files; or the model `file`, with its data and the licences.
+    """Fetch a checkpoint or an adapter, or else the model `file` with its data and licences.
 
     They are hard links into the cache where that is possible, so damage to one is damage to both.
     """

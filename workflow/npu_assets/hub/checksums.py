@@ -13,11 +13,14 @@ _GUARD = Path("build/.downloads.lock")
 
 
 class Checksums(BaseModel):
+    """The file holds one SHA-256 for each published archive, by the asset's name."""
+
     format_version: int = 1
     sha256: dict[str, str] = Field(default_factory=dict)
 
 
 def read_checksums() -> dict[str, str]:
+    """Return the recorded checksums, which are none before the first download."""
     if not CHECKSUMS.exists():
         return {}
     return read_versioned(CHECKSUMS, Checksums, "Restore it from version control.").sha256

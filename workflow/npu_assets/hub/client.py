@@ -43,7 +43,7 @@ _RECENT_JOBS = 100
 
 
 def read_settings() -> Any:
-    """The client's `ClientConfig`, from ~/.qai_hub/client.ini or $QAIHUB_CLIENT_INI."""
+    """Return the client's `ClientConfig`, from ~/.qai_hub/client.ini or $QAIHUB_CLIENT_INI."""
     path = api_utils.get_config_path()
     try:
         settings = api_utils.load_default_api_config()
@@ -65,7 +65,10 @@ def _pauses() -> Iterator[float]:
 
 @contextmanager
 def temporary_files_in(folder: Path) -> Iterator[None]:
-    """The client stages transfers in the system's temp folder, and leaves uploads there."""
+    """Make a scratch folder inside `folder` the temp folder, for as long as the block lasts.
+
+    The client stages transfers in the system's temp folder, and leaves uploads there.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     before = tempfile.tempdir
     with tempfile.TemporaryDirectory(dir=folder.absolute()) as tempfile.tempdir:
@@ -76,7 +79,10 @@ def temporary_files_in(folder: Path) -> Iterator[None]:
 
 
 class Hub:
-    """`patience` is how many seconds an outage may last, beyond the client's own retries."""
+    """This client of AI Hub retries through outages, and keeps the token out of its errors.
+
+    `patience` is how many seconds an outage may last, beyond the client's own retries.
+    """
 
     def __init__(self, patience: float = 900) -> None:
         settings = read_settings()
@@ -85,7 +91,7 @@ class Hub:
         self.client = qai_hub.Client(settings)
 
     def _wording(self, error: Exception) -> str:
-        """On one line, without the client's frame, the token or a signed URL's query."""
+        """Word an error on one line, without the client's frame, the token or a URL's query."""
         text = re.sub(r"\?\S+|[\u2500-\u257f]", "", str(error).replace(self._token, "***"))
         return " ".join(text.split()).rstrip(".") or type(error).__name__
 
@@ -111,20 +117,21 @@ class Hub:
                 raise BuildError(f"AI Hub could not {activity}: {said}.") from None
 
     def device(self, name: str) -> Any:
-        """The device that AI Hub calls `name`."""
+        """Return the device that AI Hub calls `name`."""
         if not self.call("list its devices", lambda: self.client.get_devices(name)):
             raise BuildError(f"AI Hub has no device '{name}'. `qai-hub list-devices` lists them.")
         return qai_hub.Device(name)
 
     def job(self, job_id: str) -> Job:
+        """Return the job that has this id."""
         return self.call(f"find the job {job_id}", lambda: self.client.get_job(job_id))
 
     def recent_jobs(self) -> list[Any]:
-        """Summaries of the newest jobs that the account can see."""
+        """Return summaries of the newest jobs that the account can see."""
         return list(self.call("list jobs", lambda: self.client.get_job_summaries(0, _RECENT_JOBS)))
 
     def submit(self, journal: Journal, label: str, name: str, send: Callable[[str], Job]) -> Job:
-        """The job that `journal` has for `label`; else the one that `send(job name)` submits.
+        """Return the job that `journal` has for `label`, or submit one with `send(job name)`.
 
         The name gets a unique ending that is journalled first, so the job is found even if the
         process died before it learnt the id. A job whose failure was reported is replaced.
@@ -168,7 +175,7 @@ class Hub:
         return [self.job(job.job_id) for job in jobs]  # only a fresh one is sure to have its result
 
     def target(self, job: Job) -> Model:
-        """The model that a compile or link job made. `job` comes from `wait`."""
+        """Return the model that a compile or link job made. `job` comes from `wait`."""
         model = self.call(f"find the result of {job.job_id}", job.get_target_model)
         if model is None:
             raise BuildError(f"The AI Hub job {job.name} left no model. See {job.url}")

@@ -35,6 +35,8 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError,
 
 @dataclass(frozen=True)
 class Item:
+    """An item is one file of a delivery, on disk or inside a zip."""
+
     name: PurePosixPath
     size: int
     place: Path | zipfile.ZipInfo
@@ -71,11 +73,14 @@ def _list(archive: zipfile.ZipFile, title: str) -> Iterator[Item]:
 
 
 class Delivery:
+    """A delivery is a folder or zip that holds context binaries, and perhaps model files."""
+
     def __init__(self, title: str, items: list[Item], archive: zipfile.ZipFile | None) -> None:
         self.title, self._archive = title, archive
         self.items = sorted(items, key=lambda item: item.name)
 
     def open(self, item: Item) -> IO[bytes]:
+        """Open an item to read its bytes."""
         if isinstance(item.place, Path):
             return item.place.open("rb")
         assert self._archive
@@ -95,7 +100,7 @@ class Delivery:
             return bool(_HEADER.match(file.read(8)) or re.search(r"\d_of_\d", item.name.name))
 
     def binaries(self) -> dict[str, Item]:
-        """The uppermost context binaries, by a stem that is safe as a file name in a bundle.
+        """Return the uppermost context binaries, by a stem that is safe as a file name.
 
         Deeper ones are an exporter's intermediate files, or older copies.
         """
@@ -117,7 +122,7 @@ class Delivery:
         return named
 
     def model_files(self) -> dict[str, Item]:
-        """Tokenizer, config and licence files: for each name, the one nearest to the binaries."""
+        """Return the tokenizer, config and licence files that lie nearest to the binaries."""
         home = next(iter(self.binaries().values())).name.parent
         above = [home, *home.parents]
 
@@ -134,6 +139,7 @@ class Delivery:
         return found
 
     def extract(self, item: Item, target: Path) -> None:
+        """Copy an item's content to `target`."""
         if isinstance(item.place, Path):
             files.copy(item.place, target)
             return
@@ -143,7 +149,7 @@ class Delivery:
 
 @contextmanager
 def opened(path: Path, title: str | None = None) -> Iterator[Delivery]:
-    """`title` names the folder or zip in messages."""
+    """Open a folder or a zip as a delivery. `title` names it in messages."""
     title = title or str(path)
     if path.is_dir():
         yield Delivery(title, list(_walk(path)), None)

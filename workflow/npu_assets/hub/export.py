@@ -33,7 +33,7 @@ def _journalled(hub: Hub, journal: Journal, contexts: Collection[int] = ()) -> S
 def _export_afresh(
     request: Request, environment: Path | None, scratch: Path, journal: Journal
 ) -> tuple[Path, str | None]:
-    """The exporter's output folder, and how it failed if it did."""
+    """Run the exporter from the start. Return its output folder, and its failure if any."""
     files.remove(scratch)
     (scratch / "tmp").mkdir(parents=True)
     journal.clear()

@@ -12,6 +12,8 @@ JOURNALS = Path("journals")
 
 
 class Record(BaseModel):
+    """A record is the content of one journal file."""
+
     format_version: int = 1
     jobs: dict[str, str] = Field(default_factory=dict)
     """From what a job is for to its id."""
@@ -22,7 +24,7 @@ class Record(BaseModel):
 
 
 class Journal:
-    """Every change is on disk before the method returns."""
+    """A journal keeps the ids of AI Hub jobs. Each change is on disk before it returns."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,15 +35,18 @@ class Journal:
         files.write_json(self.path, self.record.model_dump())
 
     def intend(self, label: str, name: str) -> None:
+        """Record the unique name of a job that is about to be submitted."""
         self.record.intended[label] = name
         self._save()
 
     def note(self, label: str, job_id: str) -> None:
+        """Record the id of a submitted job, in the place of the intention to submit it."""
         self.record.jobs[label] = job_id
         self.record.intended.pop(label, None)
         self._save()
 
     def note_failure(self, job_id: str) -> None:
+        """Record that the user has seen this job fail, so that the next run replaces it."""
         if job_id not in self.record.failed:
             self.record.failed.append(job_id)
             self._save()

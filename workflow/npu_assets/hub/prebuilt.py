@@ -47,6 +47,7 @@ def find_url(asset: Asset, environment: Path) -> str:
 
 
 def fetch(*, asset: Asset, environment: Path, work: Path, output: Path) -> None:
+    """Download a published archive, check it, and hold it to its recorded checksum."""
     archive = download(find_url(asset, environment), work)
     try:
         check_archive(archive, asset.name)  # so that a damaged first copy is never put on record

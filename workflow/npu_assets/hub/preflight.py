@@ -56,7 +56,7 @@ def _run(probes: Sequence[Probe]) -> list[str]:
 
 
 def too_new(release: str, sdk: Path | None) -> str | None:
-    """Why binaries from the QAIRT `release` could not be read here, if it is a number."""
+    """Say why binaries from the QAIRT `release` could not be read here, if it is a number."""
     if not (wanted := _numbers(release)):
         return None
     from onnxruntime_qnn.build_and_package_info import qnn_version
@@ -114,7 +114,7 @@ def _checkpoint_probe(checkpoint: str, revision: str | None) -> Probe:
 
 
 def memory_gb() -> float:
-    """RAM and swap, as far as a container allows them."""
+    """Return the host's RAM and swap in GiB, as far as a container allows them."""
     import psutil  # slow to import
 
     swap = psutil.swap_memory().total
@@ -140,7 +140,7 @@ def _disk_problems(model: HubModel) -> Iterator[str]:
 
 
 def host_problems(model: HubModel | None, waived: Collection[str]) -> list[str]:
-    """Why this host could not finish an export of `model`."""
+    """Say why this host could not finish an export of `model`."""
     found = []
     if model and model.memory_gb and "memory" not in waived:
         needed, present = model.memory_gb, memory_gb()
@@ -158,7 +158,7 @@ def host_problems(model: HubModel | None, waived: Collection[str]) -> list[str]:
 def problems(
     variant: Variant[Entry], sdk: Path | None = None, *, resuming: bool = False
 ) -> list[str]:
-    """All that stands in the way of `variant`'s export, each with its fix. It never raises.
+    """List all that stands in the way of `variant`'s export, with each fix. It never raises.
 
     `resuming` leaves out what only the exporter needs.
     """
@@ -186,6 +186,7 @@ def problems(
 
 
 def refuse(name: str, found: Sequence[str]) -> None:
+    """Raise one error that lists the problems of the export `name`, if any were found."""
     if found:
         listed = "".join(f"\n  - {problem}" for problem in found)
         raise BuildError(f"{name} cannot be exported yet:{listed}\n{WITHOUT_AI_HUB}")

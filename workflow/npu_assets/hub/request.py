@@ -25,15 +25,17 @@ class Request(BaseModel):
 
     @property
     def contexts(self) -> tuple[int, ...]:
+        """The context lengths to compile, as a tuple even if there is one."""
         given = self.context_length
         return (given,) if isinstance(given, int) else given
 
     @property
     def journal(self) -> Path:
+        """The path of this request's journal, which equal requests share."""
         return JOURNALS / f"{self.hub_model}-{files.digest(self.model_dump())}.json"
 
     def arguments(self, folder: Path) -> list[str]:
-        """What follows `qai-hub-models export`."""
+        """Return the arguments of `qai-hub-models export` that write the export to `folder`."""
         options = {
             "checkpoint": "DEFAULT_W4A16",  # Llama 3.2 1B would default to float activations
             "runtime": "geniex_qairt",
@@ -64,9 +66,10 @@ class Asset(BaseModel):
 
     @property
     def name(self) -> str:
+        """The name under which the archive's checksum is recorded."""
         return "/".join(filter(None, (self.hub_model, self.release, self.chipset, self.runtime)))
 
     @property
     def runtimes(self) -> tuple[str, ...]:
-        """Plain context binaries have been published under each of these labels."""
+        """The runtime labels to try. Plain context binaries have been published under each."""
         return (self.runtime,) if self.runtime else ("geniex_qairt", "genie", "qnn_context_binary")

@@ -13,7 +13,7 @@ from npu_assets.qnn.graph_names import GraphName
 
 
 def _graph_of(job: Job) -> GraphName | None:
-    """The graph that a compile job makes, as its options name it."""
+    """Return the graph that a compile job makes, as its options name it."""
     names = filter(None, map(GraphName.parse, re.split(r"\W+", job.options)))
     return next(names, None) if isinstance(job, CompileJob) else None
 
@@ -24,7 +24,7 @@ def _qairt_option(job: Job) -> str:
 
 
 def _export_of(job: Job) -> object:
-    """What all the compile jobs of one export have in common."""
+    """Return what all the compile jobs of one export have in common."""
     graph, model = _graph_of(job), re.sub(r"_part_?\d+_of_\d+.*", "", job.name)
     return model, job.device.name, _qairt_option(job), graph and graph.parts
 
@@ -69,7 +69,7 @@ class Submitted:
         return f"{len(self._compiles)} of {2 * parts * len(self._contexts) or 'the'} compile jobs"
 
     def _live(self, graph: GraphName) -> Job:
-        """The graph's job; a new one from the same upload if its failure has been reported."""
+        """Return the graph's job, or a new one from its upload if its failure was reported."""
         job, client = self._compiles[graph], self._hub.client
         if job.job_id not in self._journal.record.failed:
             return job

@@ -1,4 +1,7 @@
-"""Holding a checkpoint to what an archive says of its own model. The binaries cannot tell."""
+"""Checking that a checkpoint is the model that some delivered binaries were made from.
+
+The binaries do not record their RoPE settings or tokenizer, so the files beside them must tell.
+"""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -70,6 +73,7 @@ def _token_faults(own: Path, checkpoint: Path) -> Iterator[str]:
 
 
 def match_checkpoint(*, source: Path, member: str, checkpoint: Path, output: Path) -> None:
+    """Refuse a checkpoint whose RoPE settings or vocabulary contradict the delivery's files."""
     (own := output.with_name("own")).mkdir()
     with opened(source / member) as delivery:
         for name, item in delivery.model_files().items():

@@ -23,7 +23,7 @@ _RESIDENT = ("bytes", "spill_fill_bytes", "ddr_tensor_bytes")
 
 
 def read_back(bundle: Path, names: Iterable[str], sdk: Path | None = None) -> dict[str, Metadata]:
-    """The metadata of the named binaries, from their own bytes."""
+    """Read the metadata of the named binaries, from their own bytes."""
     return {name: parse_metadata(describe(bundle / name, sdk), name) for name in names}
 
 
@@ -32,6 +32,7 @@ def _essentials(binary: Metadata) -> object:
 
 
 def binary_checks(bundle: Path, manifest: Manifest, binaries: Binaries) -> Iterator[Check]:
+    """Check that the binaries match their JSON, and the manifest's SDK, chip and options."""
     faults = [
         f"{name} is not the binary that its JSON describes."
         for name, binary in binaries.items()
@@ -135,7 +136,7 @@ def _load_fault(path: Path, has_context: bool) -> str | None:
 
 
 def wrapper_faults(path: Path, binaries: Binaries) -> Iterator[str]:
-    """What is wrong with an ONNX model, or with the way its EPContext nodes name their graphs."""
+    """Say what is wrong with an ONNX model, or with how its EPContext nodes name their graphs."""
     try:
         model = onnx.load(path, load_external_data=False)
         onnx.checker.check_model(path)

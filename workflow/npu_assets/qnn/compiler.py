@@ -22,7 +22,7 @@ _ONE_HEAP = {"MALLOC_ARENA_MAX": "1", **KEEP_FREED}
 
 
 def compile_options(chip: Chip) -> dict[str, str]:
-    """Provider options for a chip. The compiler's own defaults are 4 MB and level 0."""
+    """Return the provider options for a chip. The compiler's own defaults are 4 MB and level 0."""
     return {
         "soc_model": str(chip.soc_model),
         "vtcm_mb": str(chip.vtcm_mb),

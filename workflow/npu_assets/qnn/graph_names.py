@@ -21,11 +21,12 @@ class Place(NamedTuple):
 
     @property
     def file(self) -> str:
+        """The name of the graph's ONNX file."""
         return f"{self}.onnx"
 
 
 class GraphName(NamedTuple):
-    """AI Hub's form, from which Genie reads a graph's context and its order."""
+    """A graph's name in AI Hub's form tells Genie its window, its context and its order."""
 
     window: int
     context: int
@@ -34,6 +35,7 @@ class GraphName(NamedTuple):
 
     @property
     def place(self) -> Place:
+        """The graph's place in the pipeline. A window of one token is the token phase."""
         return Place(PHASES[self.window == 1], self.part, self.parts)
 
     def __str__(self) -> str:
@@ -42,6 +44,9 @@ class GraphName(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> Self | None:
-        """Anything may follow: ONNX Runtime's compiler adds the name again, and a hash."""
+        """Read the start of a compiled graph's name, or return `None` if it has another form.
+
+        Anything may follow: ONNX Runtime's compiler adds the name again, and a hash.
+        """
         found = _COMPILED.match(name)
         return cls(*map(int, found.groups())) if found else None

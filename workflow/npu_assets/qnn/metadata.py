@@ -42,6 +42,7 @@ class Tensor(_Record):
 
     @property
     def nbytes(self) -> int:
+        """The size of the tensor's stored values."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
@@ -73,6 +74,8 @@ class Graph(_Record):
 
 
 class Metadata(_Record):
+    """A context binary declares its graphs, and the SDK and chip that it was compiled for."""
+
     graphs: tuple[Graph, ...]
     build_id: _Name = UNKNOWN_BUILD
     soc_model: PositiveInt | None = None
@@ -82,6 +85,7 @@ class Metadata(_Record):
 
     @property
     def shares_weights(self) -> bool:
+        """Whether any graph uses weights that are stored once for several."""
         return any(graph.shared_weights_bytes for graph in self.graphs)
 
     @property
@@ -94,7 +98,7 @@ class Metadata(_Record):
 
 
 def sdk_version(build_id: str) -> str | None:
-    """ "2.45.0" from "v2.45.0.260326154327"."""
+    """Return the release in a build id, such as "2.45.0" in "v2.45.0.260326154327"."""
     found = re.match(r"v?(\d+\.\d+\.\d+)", build_id)
     return found[1] if found else None
 
@@ -183,7 +187,7 @@ def _from_converter(document: Any) -> Metadata:
 
 
 def parse_metadata(document: dict[str, Any], origin: object) -> Metadata:
-    """`origin` names the document in messages."""
+    """Parse the utility's or a converter's JSON. `origin` names the document in messages."""
     try:
         return (_from_converter if "graph" in document else _from_utility)(document)
     except KeyError as error:

@@ -26,7 +26,7 @@ def session_options(
     entries: Mapping[str, str] | None = None,
     name: str = PROVIDER,
 ) -> Any:
-    """`SessionOptions` for the HTP backend: the compiler and emulator on x86, else the NPU.
+    """Return `SessionOptions` for the HTP backend: on x86 the compiler and emulator, else the NPU.
 
     The provider is registered as `name`, and starts the name of each graph that it compiles so.
     """

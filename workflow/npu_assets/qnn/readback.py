@@ -12,12 +12,16 @@ Binaries = Mapping[str, Metadata]
 
 
 def runtime_needs(build_id: str) -> dict[str, str]:
-    """A binary loads on no QAIRT older than its compiler; the wheels are those we check with."""
+    """Return the oldest QAIRT and wheels that a bundle of this SDK build may run with.
+
+    A binary loads on no QAIRT older than its compiler. The wheels are those that checked it.
+    """
     wheels = {name: version(name) for name in ("onnxruntime", "onnxruntime-qnn")}
     return ({"qairt": sdk} if (sdk := sdk_version(build_id)) else {}) | wheels
 
 
 def chip_faults(binaries: Binaries, target: Target) -> list[str]:
+    """Name each binary that is for another chip, or shares weights on a chip that cannot."""
     numbers = {target.soc_model}.union(
         *(c.soc_models for c in all_chips() if c.name == target.name)
     )
@@ -54,7 +58,7 @@ def vtcm_faults(binaries: Binaries, target: Target) -> list[str]:
 
 
 def option_faults(binaries: Binaries, settings: Mapping[str, Any]) -> list[str]:
-    """The compiler falls back to its defaults in silence."""
+    """Name each compile option that a graph lacks. The compiler drops them in silence."""
     return [
         f"{name} has {option} {getattr(graph, option)}, not {settings[option]}."
         for name, binary in binaries.items()

@@ -33,18 +33,19 @@ def _whole(sdk: Path, names: list[str]) -> list[Path]:
 
 
 def find_utility(sdk: Path) -> Path:
-    """The SDK's reader for this host."""
+    """Return the path of the SDK's qnn-context-binary-utility for this host."""
     found = sorted(sdk.glob(f"bin/{platform.machine()}-*/{UTILITY}"))
     hosts = [path.parent.name for path in found if re.search("linux|ubuntu", path.parent.name)]
     return _whole(sdk, [f"bin/{hosts[0] if hosts else HOST}/{UTILITY}"])[0]
 
 
 def library(sdk: Path, name: str) -> Path:
+    """Return the absolute path of one of the SDK's x86-64 libraries."""
     return sdk.absolute() / "lib" / HOST / name
 
 
 def compiler_files(sdk: Path, route: str) -> list[Path]:
-    """What compiling by `route` uses. Their content stands for the SDK's version."""
+    """Return the SDK's files that compiling by `route` uses. They stand for its version."""
     programs = (*_CONVERTERS[route], "qnn-context-binary-generator")
     libraries = (BACKEND, EXTENSIONS, *([DLC_LOADER] if route == "dlc" else []))
     names = [*(f"bin/{HOST}/{n}" for n in programs), *(f"lib/{HOST}/{n}" for n in libraries)]
@@ -52,12 +53,14 @@ def compiler_files(sdk: Path, route: str) -> list[Path]:
 
 
 def android_files(sdk: Path, hexagon: int) -> list[Path]:
+    """Return qnn-net-run, and the libraries that it needs on an Android device with this NPU."""
     libraries = (BACKEND, "libQnnSystem.so", f"libQnnHtpV{hexagon}Stub.so")
     names = ["bin/aarch64-android/qnn-net-run", *(f"lib/aarch64-android/{n}" for n in libraries)]
     return _whole(sdk, [*names, f"lib/hexagon-v{hexagon}/unsigned/libQnnHtpV{hexagon}Skel.so"])
 
 
 def release_of(sdk: Path) -> str | None:
+    """Return the version in the SDK's sdk.yaml, if it gives one."""
     described = (sdk / "sdk.yaml").read_text("utf-8") if (sdk / "sdk.yaml").is_file() else ""
     found = re.search(r"^version:\W*([\d.]+)", described, re.MULTILINE)
     return found[1] if found else None
@@ -70,6 +73,7 @@ def _without_junk(value: Any) -> Any:
 
 
 def describe(binary: Path, utility: Path) -> dict[str, Any]:
+    """Return a binary's metadata as the SDK's `utility` writes it, less uninitialised fields."""
     utility = utility.absolute()
     libraries = [utility.parents[2] / "lib" / utility.parent.name, os.getenv("LD_LIBRARY_PATH")]
     with tempfile.TemporaryDirectory() as scratch:

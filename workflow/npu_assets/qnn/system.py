@@ -179,7 +179,7 @@ def _provider() -> _Struct:
 
 
 def describe(binary: Path) -> dict[str, Any]:
-    """The metadata of `binary`. A `BuildError` holds only the reason why there is none."""
+    """Return the metadata of `binary`. A `BuildError` holds only the reason why there is none."""
     size = binary.stat().st_size
     if not size:
         raise BuildError("it is empty")

@@ -13,7 +13,7 @@ _KINDS = 4
 
 
 def read_traffic(log: Iterable[bytes], show: Callable[[bytes], object]) -> list[Traffic]:
-    """From a verbose log, for each graph in its order. `show` gets the warnings and errors."""
+    """Read each graph's DDR traffic from a verbose log. `show` gets the warnings and errors."""
     graphs: list[Traffic] = []
     is_chatter = False
     for line in log:

@@ -13,7 +13,7 @@ from npu_assets.qnn.metadata import parse_metadata
 
 
 def compile_trial() -> str:
-    """Return the compiler's build id."""
+    """Compile one quantised operator, read the binary back, and return its SDK build id."""
     builder, shape, encoding = Builder("trial"), (1, 8), (np.float32(1 / 256), np.uint8(0))
     real = builder.op("DequantizeLinear", builder.input("x", "uint8", shape), *encoding)
     result = builder.output("y", "uint8", shape)

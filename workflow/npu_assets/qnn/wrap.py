@@ -43,7 +43,7 @@ def add_context_node(
 
 
 def encoding_of(builder: Builder, tensor: Tensor) -> tuple[str, str]:
-    """The scale and zero point of a quantised tensor, as constants."""
+    """Add a quantised tensor's scale and zero point as constants, and return their names."""
     assert tensor.scale is not None
     return (
         builder.constant(tensor.scale, "float32", f"{tensor.name}_scale"),
@@ -57,7 +57,10 @@ def _has_float_form(tensor: Tensor) -> bool:
 
 
 def plain_wrapper(graph: Graph, binary: str | bytes, build_id: str, quantized_io: bool) -> Builder:
-    """Unless `quantized_io`, each quantised tensor `x` is exposed as the float `x_dq`."""
+    """Return a model that runs one graph of a context binary, and nothing else.
+
+    Unless `quantized_io`, each quantised tensor `x` is exposed as the float `x_dq`.
+    """
     builder, tensors = Builder("qnn-onnx-model"), (*graph.inputs, *graph.outputs)
     added = {
         f"{t.name}_{end}" for t in tensors if _has_float_form(t) for end in ("dq", "scale", "zp")

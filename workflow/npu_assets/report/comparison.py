@@ -22,7 +22,10 @@ _PERPLEXITY_TOLERANCE = 1e-5  # float32 rounding, which differs between hosts
 
 @dataclass
 class Build:
-    """What is not known of it is None. A bundle that failed its checks has no size."""
+    """A build's figures are what a comparison shows of it.
+
+    One that is not known is `None`. A bundle that failed its checks has no size.
+    """
 
     name: str
     verdict: str
@@ -60,6 +63,7 @@ class Build:
 
 
 def read_build(name: str) -> Build:
+    """Gather a built entry's figures from its report, and from the manifest that it checked."""
     path, bundle = Path("reports", name, "validation.json"), Path("assets", name)
     if not path.is_file():
         raise BuildError(f"{name} has no report here. Build it first: snakemake --cores 4 {bundle}")
@@ -96,7 +100,7 @@ def read_build(name: str) -> Build:
 
 
 def _shows_same_data(measure: Measure, one: Build, other: Build) -> bool:
-    """Whether two reports show, without a digest, that they were measured on the same data."""
+    """Tell whether two reports show, without a digest, that they were measured on the same data."""
     if measure.data == "tasks":
         ours, theirs = (
             Counter((row["prompt"], row["expected"]) for row in build.tasks)
@@ -193,7 +197,7 @@ def _cell(build: Build, key: str, form: str) -> str:
 
 
 def table(builds: Sequence[Build]) -> Iterator[list[str]]:
-    """A row for each measure that any of them has, and one for speed in any case."""
+    """Yield a row for each figure that any build has, and one for speed in any case."""
     for title, (key, form) in _ROWS.items():
         cells = [_cell(build, key, form) for build in builds]
         if any(cell != "-" for cell in cells) or key == "tokens_per_s":
@@ -201,7 +205,10 @@ def table(builds: Sequence[Build]) -> Iterator[list[str]]:
 
 
 def differing(builds: Sequence[Build]) -> list[tuple[dict[str, Any], list[tuple[str, str, bool]]]]:
-    """Each task that they answer differently, with who said what. First those judged unalike."""
+    """Return each task that the builds answer differently, with each build's answer.
+
+    Tasks that some got right and others wrong come first.
+    """
     asked: dict[object, list[tuple[str, dict[str, Any]]]] = {}
     for build in builds:
         repeats: Counter[object] = Counter()
@@ -218,7 +225,7 @@ def differing(builds: Sequence[Build]) -> list[tuple[dict[str, Any], list[tuple[
 
 
 def _plot(builds: Sequence[Build], key: str, title: str, form: str) -> dict[str, Any] | None:
-    """Both axes start at zero. Places are in percent."""
+    """Lay out a scatter plot of `key` against size, in percent of axes that start at zero."""
     points = [
         (number, size, value)
         for number, build in enumerate(builds, 1)
@@ -237,6 +244,7 @@ def _plot(builds: Sequence[Build], key: str, title: str, form: str) -> dict[str,
 
 
 def write_comparison(builds: Sequence[Build], output: Path) -> None:
+    """Write the comparison page: the table, the plots and the answers that differ."""
     plots = (
         _plot(builds, "kl", "KL from float against size. Lower is better.", "{:.3f}"),
         _plot(builds, "task_score", "Task score against size. Higher is better.", "{:.0%}"),

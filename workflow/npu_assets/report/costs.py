@@ -26,6 +26,8 @@ _MOST_USEFUL_CORES = 4
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan holds what decides a bundle's size: the model's shape, and the graphs to compile."""
+
     shape: Shape
     contexts: Sequence[int]
     window: int
@@ -33,10 +35,12 @@ class Plan:
 
     @property
     def weight_bytes(self) -> float:
+        """The size of one copy of the layers, the head and the 8-bit embedding."""
         return self.shape.layer_bytes + self.shape.head_bytes + self.shape.head_weights
 
     @property
     def binary_bytes(self) -> float:
+        """The size of all context binaries: the weights, and each graph's program."""
         shape, graphs = self.shape, 2 * len(self.contexts)
         multiplied = shape.layer_weights + shape.head_weights
         each = _LAYER_PROGRAM * shape.decoder.layers + _WEIGHT_PROGRAM * multiplied
@@ -46,6 +50,7 @@ class Plan:
 
     @property
     def bundle_bytes(self) -> float:
+        """The size of the binaries with their metadata, the RoPE tables and the tokenizer."""
         decoder = self.shape.decoder
         described = _METADATA_BYTES_A_LAYER * decoder.layers * 2 * len(self.contexts)
         rope = 4 * decoder.head_size * self.contexts[-1]
@@ -53,7 +58,7 @@ class Plan:
 
     @property
     def memory_bytes(self) -> float:
-        """GenAI holds one cache for the prompt graphs, and one for the token graphs."""
+        """The device memory for the binaries and GenAI's two KV caches, one for each phase."""
         return self.binary_bytes + self.shape.cache_bytes(2 * self.contexts[-1] - self.window - 1)
 
     @property
@@ -65,6 +70,8 @@ class Plan:
 
 
 class Cost(NamedTuple):
+    """A build takes this much time, peak memory and disk space on the host."""
+
     seconds: float
     memory_bytes: float
     disk_bytes: float
@@ -72,7 +79,7 @@ class Cost(NamedTuple):
 
 @cache
 def _slowness() -> float:
-    """How much longer this host takes over plain arithmetic than the one that the rates are for."""
+    """Measure how many times slower this host is than the one that the rates were fitted on."""
 
     def seconds() -> float:
         start = time.process_time()
@@ -83,7 +90,7 @@ def _slowness() -> float:
 
 
 def _emulated_contexts(plan: Plan, entry: LocalEntry) -> int:
-    """GenAI runs the longest, and Genie each."""
+    """Count the contexts that the emulator runs: the longest in GenAI, and each in Genie."""
     runtimes = entry.runtimes or get_args(RuntimeName)
     return sum(len(plan.contexts) if runtime == "genie" else 1 for runtime in runtimes)
 
@@ -103,6 +110,7 @@ def _cpu_seconds(plan: Plan, entry: LocalEntry, largest_part: float) -> float:
 
 
 def local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
+    """Estimate the cost of quantising, compiling and validating a model on `cores` cores."""
     shape, checks = plan.shape, entry.validation
     most = max(stop - start for start, stop in group_layers(shape.decoder, entry.layers_per_part))
     part = max(most * shape.decoder.layer_weights, shape.head_weights)
@@ -123,7 +131,10 @@ def local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
 
 
 def hub_build(plan: Plan, entry: HubExportEntry | HubPrebuiltEntry) -> Cost:
-    """An export's figures are Qualcomm's own. Published binaries are only unpacked and checked."""
+    """Estimate the cost of a build whose binaries come from AI Hub.
+
+    An export's figures are Qualcomm's own. Published binaries are only unpacked and checked.
+    """
     known, disk = entry.known, 3 * plan.bundle_bytes
     if isinstance(entry, HubExportEntry) and not entry.hub_jobs:
         floats = 4 * (plan.shape.layer_weights + 2 * plan.shape.head_weights)

@@ -25,6 +25,8 @@ Estimable = LocalEntry | HubExportEntry | HubPrebuiltEntry
 
 @dataclass(frozen=True)
 class Estimate:
+    """An estimate predicts one bundle's size and speed, and the cost of building it."""
+
     name: str
     bundle_mb: float
     memory_mb: float
@@ -100,7 +102,7 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
 def estimates(
     config: Config, names: Sequence[str], workdir: Path = Path(), cores: int | None = None
 ) -> list[Estimate]:
-    """One for each chip of each entry."""
+    """Estimate each named entry, once for each of its chips."""
     found = []
     for variant in {v.name: v for name in names for v in config.select(bare_name(name))}.values():
         try:

@@ -25,6 +25,8 @@ SPEED_COLUMNS = {
 
 @dataclass(frozen=True)
 class Bar:
+    """A bar is one labelled row of a chart, with the text that is shown beside it."""
+
     label: str
     values: Sequence[float]
     """One for each of the chart's series, stacked."""
@@ -33,6 +35,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart is a titled set of bars, with a line at `limit` if there is a threshold."""
+
     title: str
     note: str
     bars: Sequence[Bar]
@@ -40,17 +44,19 @@ class Chart:
     limit: float | None = None
 
     def percent(self, value: float) -> float:
+        """Return a value's length in percent of the longest bar, or of the limit if longer."""
         longest = max(self.limit or 0, *(sum(bar.values) for bar in self.bars))
         return round(100 * max(value, 0) / longest, 2) if longest > 0 else 0
 
 
 def size(count: float) -> str:
+    """Word a number of bytes in kB, MB or GB."""
     unit, name = next(((u, n) for u, n in ((1e9, "GB"), (1e6, "MB")) if count >= u), (1e3, "kB"))
     return f"{number(count / unit)} {name}"
 
 
 def number(value: float | None) -> str:
-    """Three significant digits, and never an exponent."""
+    """Word a number with three significant digits, and never an exponent."""
     if value is None or not math.isfinite(value):
         return "n/a"
     digits = 2 - math.floor(math.log10(abs(value))) if value else 0
@@ -58,7 +64,7 @@ def number(value: float | None) -> str:
 
 
 def where(check: Check) -> str:
-    """The device that ran a check, or else its level."""
+    """Name the device that ran a check, or else its level."""
     return check.name.partition("/")[0] if check.level == "device" else check.level
 
 
@@ -67,7 +73,7 @@ def _place(check: Check) -> str:
 
 
 def speeds(checks: Sequence[Check]) -> Iterator[tuple[Chart, list[str], list[dict[str, Any]]]]:
-    """For each device: a chart of the first column that it measured, the columns and the rows."""
+    """Yield, for each timed device, a chart of its main figure, its columns and its rows."""
     for check in checks:
         rows = check.metrics.get("speed") if check.level == "device" else None
         columns = [key for key in SPEED_COLUMNS if any(r.get(key) is not None for r in rows or ())]
@@ -79,6 +85,7 @@ def speeds(checks: Sequence[Check]) -> Iterator[tuple[Chart, list[str], list[dic
 
 
 def headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str, str]]:
+    """Yield the figures at the top of the report, each with its caption."""
     for chart, columns, rows in speeds(checks):
         if columns[0] == "tokens_per_s":
             best = max(rows, key=lambda row: row["tokens_per_s"])
@@ -119,6 +126,7 @@ def headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
 
 
 def footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
+    """Yield the charts of disk space, device memory, I/O buffers and DDR traffic."""
     ranked = sorted(manifest.files.items(), key=lambda item: -item[1].bytes)
     shown = max(_LARGEST_FILES, sum(name.endswith(".bin") for name in manifest.files) + 1)
     sizes = {name: record.bytes for name, record in sorted(ranked[:shown], key=itemgetter(0))}
@@ -154,6 +162,7 @@ def footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
 
 
 def layer_error(layers: Sequence[Mapping[str, Any]]) -> Chart | None:
+    """Return the chart of each layer's SQNR against the float model, if it was measured."""
     measured = [layer for layer in layers if layer.get("sqnr_db") is not None]
     if not measured:
         return None
@@ -167,6 +176,7 @@ def layer_error(layers: Sequence[Mapping[str, Any]]) -> Chart | None:
 
 
 def agreement(checks: Sequence[Check]) -> Iterator[Chart]:
+    """Yield a chart for each check that has KL by scenario, or SQNR by output."""
     for check in checks:
         ratios, kl = check.metrics.get("sqnr_db"), check.metrics.get("kl")
         if isinstance(kl, dict) and kl:
@@ -183,7 +193,7 @@ def agreement(checks: Sequence[Check]) -> Iterator[Chart]:
 
 
 def operator_error(checks: Sequence[Check]) -> Iterator[Chart]:
-    """Around the first operator at fault, or else the worst."""
+    """Yield charts of SQNR around the first operator at fault, or else around the worst."""
     for check in (check for check in checks if check.metrics.get("operator_sqnr_db")):
         ratios, culprit = check.metrics["operator_sqnr_db"], check.metrics.get("at_fault", {})
         names = list(ratios)
@@ -199,7 +209,7 @@ def operator_error(checks: Sequence[Check]) -> Iterator[Chart]:
 
 
 def answers(checks: Sequence[Check]) -> dict[str, list[tuple[str, str]]]:
-    """For each prompt, who replied and with what. The float model comes first."""
+    """Return who replied to each prompt, and with what. The float model comes first."""
     replies: dict[str, list[tuple[str, str]]] = {}
     for check in checks:
         authors = {"float": "float model", "twin": "quantised twin", "reply": _place(check)}

@@ -9,6 +9,7 @@ from npu_assets.report import figures
 
 
 def write_html(output: Path, template: Path, **content: Any) -> None:
+    """Render a Jinja template to `output`, with every value escaped for HTML."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(template.parent),
         autoescape=True,

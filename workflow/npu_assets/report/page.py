@@ -33,7 +33,10 @@ class Group:
 
     @property
     def status(self) -> str:
-        """A level that ran but earned no verdict, as a brief one does, has passed only in part."""
+        """The status of the group as a whole.
+
+        A level that ran but earned no verdict, as a brief one does, has passed only in part.
+        """
         if any(check.status == "failed" for check in self.checks):
             return "failed"
         passed = [check for check in self.checks if check.status == "passed"]
@@ -68,7 +71,7 @@ def _ladder(checks: Sequence[Check], emulators: Sequence[str], kind: str) -> Ite
 
 
 def _runtimes(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str, str, str]]:
-    """For each: its title, the verdict that it earns alone, and what that rests on."""
+    """Yield each runtime's title, the verdict that it earns alone, and what that rests on."""
     for name in manifest.runtimes:
         own = [c for c in checks if runtime_of(c) == name and c.level not in ("twin", "policy")]
         own = [check for check in own if not check.name.endswith("/replay")]  # no runtime's
@@ -103,7 +106,7 @@ def _single_model(manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def _pipeline(bundle: Path, manifest: Manifest) -> list[dict[str, Any]]:
-    """Columns in running order. Each has one or more named lanes of stages."""
+    """Return the diagram's columns in running order. Each has named lanes of stages."""
     config = bundle / "genai_config.json"
     if manifest.kind != "llm":
         return _single_model(manifest)
@@ -160,7 +163,10 @@ def write_page(
     emulators: list[str],
     output: Path,
 ) -> None:
-    """`transports` and `emulators` describe the entry's devices."""
+    """Write report.html for a bundle, from its validation summary and its manifest.
+
+    `transports` and `emulators` describe the entry's devices.
+    """
     report, manifest = read_report(summary), read_manifest(bundle)
     checks = report.checks
     devices = {

@@ -11,6 +11,8 @@ from npu_assets.quantize.bit_allocation import Width, allocate_bits, stored_bits
 
 @dataclass(frozen=True)
 class Shape:
+    """A shape holds a decoder's dimensions, and the bytes that its quantised weights take."""
+
     decoder: Decoder
     layer_bytes: float
     """The weights and scales of all layers."""
@@ -18,7 +20,10 @@ class Shape:
 
     @classmethod
     def of(cls, decoder: Decoder, settings: Mapping[str, Any]) -> Self:
-        """`settings` are as in a manifest. AI Hub's have no `block_scales`: all is 4 bits a row."""
+        """Work out the sizes of a decoder's weights at the precision that `settings` ask for.
+
+        `settings` are as in a manifest. AI Hub's have no `block_scales`: all is 4 bits a row.
+        """
         blocks = settings.get("block_scales", False)
         is_wide = settings["precision"] == "w8a16"
         widths = [dict.fromkeys(PROJECTIONS, Width(8 if is_wide else 4, False))] * decoder.layers
@@ -31,12 +36,14 @@ class Shape:
 
     @property
     def layer_weights(self) -> int:
+        """The number of weights in all decoder layers."""
         return self.decoder.layers * self.decoder.layer_weights
 
     @property
     def head_weights(self) -> int:
-        """The embedding has as many."""
+        """The number of weights in the output head. The embedding has as many."""
         return self.decoder.vocab_size * self.decoder.hidden_size
 
     def cache_bytes(self, context: int) -> int:
+        """Return the size of an 8-bit KV cache that holds `context` tokens."""
         return 2 * self.decoder.layers * self.decoder.kv_heads * self.decoder.head_size * context

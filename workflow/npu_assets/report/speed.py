@@ -20,13 +20,13 @@ _MARGIN = 1.15  # how far a size may lie beyond those that were measured
 
 
 def _times(fit: Mapping[str, Any], terms: Sequence[float]) -> list[float]:
-    """In milliseconds: the estimate, then the ends of its range."""
+    """Return the estimate and then the ends of its range, in milliseconds."""
     time = sum(rate * term for rate, term in zip(fit["ms"], (*terms, 1), strict=True))
     return [time * ratio for ratio in (1, *fit["ratios"])]
 
 
 def estimated_speed(shape: Shape, chip: str, contexts: Iterable[int]) -> list[dict[str, Any]]:
-    """A row for each context, but none for a chip, size or context that the figures lack."""
+    """Estimate the speed at each context. A chip, size or context with no figures gets no row."""
     fit = files.read_json(FITS)["chips"].get(chip)
     billions = (shape.layer_weights + shape.head_weights) / 1e9
     weights = (shape.layer_bytes + shape.head_bytes) / 1e9
@@ -47,7 +47,10 @@ def estimated_speed(shape: Shape, chip: str, contexts: Iterable[int]) -> list[di
 
 
 def write_speed(*, checkpoint: Path, bundle: Path, output: Path) -> None:
-    """Binaries from elsewhere may be of an unknown precision or family, and then get none."""
+    """Write a bundle's estimated speed, for its report.
+
+    Binaries from elsewhere may be of an unknown precision or family, and then get none.
+    """
     manifest = read_manifest(bundle)
     try:
         shape = Shape.of(read_decoder(checkpoint), manifest.settings)

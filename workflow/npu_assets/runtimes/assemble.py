@@ -45,7 +45,10 @@ def assemble(
     settings: dict[str, Any],
     output: Path,
 ) -> None:
-    """`genai` and `genie` hold each runtime's own files, if the entry wants it."""
+    """Gather a language model's binaries, runtime files and tokenizer, with a card and manifest.
+
+    `genai` and `genie` hold each runtime's own files, if the entry wants it.
+    """
     network, target = read_network(layout), Target.of(chip)
     without = {}
     if genie and (genie / OBSTACLE).exists():

@@ -20,7 +20,7 @@ _EXAMPLE_TOKENS = 256
 
 
 def _c_literal(text: str) -> str:
-    """Also safe in Markdown's fences and tables."""
+    """Write text as a C string literal that is also safe in Markdown's fences and tables."""
     plain = set(range(32, 127)) - set(b'"\\`?')
     shown = (chr(b) if b in plain else "\\n" if b == 10 else f"\\{b:03o}" for b in text.encode())
     return f'"{"".join(shown)}"'
@@ -35,6 +35,7 @@ def _describe_sampling(sampling: Mapping[str, Any]) -> str:
 
 
 def write_card(folder: Path, manifest: Manifest, chip: Chip, checkpoint: Path) -> None:
+    """Write the bundle's README.md, with example programs for each of its runtimes."""
     runtime = Runtime.model_validate(manifest.settings.get("runtime", {}))
     mode, around = runtime.htp_performance_mode, Format("", "", "")
     dated_opening, trimmed = None, Trimmed([], [])

@@ -16,6 +16,7 @@ from npu_assets.runtimes.table import RUNTIMES
 def llm_checks(
     bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
 ) -> Iterator[Check]:
+    """Check a language model's binaries, their links, each runtime's files, and its memory."""
     binaries = read_back(bundle, (name for name in manifest.files if name.endswith(".bin")), sdk)
     yield from binary_checks(bundle, manifest, binaries)
     network = arrange(binaries, manifest.model.get("context_length"))

@@ -6,6 +6,6 @@ TITLES = {"genai": "ONNX Runtime GenAI", "genie": "Genie"}
 
 
 def runtime_of(check: Check) -> str:
-    """The checks of other runtimes than GenAI start with their name."""
+    """Name the runtime that a check is of. All but GenAI's checks start with that name."""
     first = check.name.rpartition("/")[2].partition("_")[0]
     return first if first in TITLES else "genai"

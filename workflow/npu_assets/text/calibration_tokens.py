@@ -20,7 +20,7 @@ Runs = list[list[int]]
 
 
 def _windows(tokenizer: Tokenizer, text: str, length: int, count: int) -> Runs:
-    """Up to `count` runs of `length` tokens, spread over the whole text."""
+    """Return up to `count` runs of `length` tokens, spread over the whole text."""
     span = length * _CHARACTERS_A_TOKEN
     if len(text) >= count * span:
         starts = (len(text) * i // count for i in range(count))
@@ -31,7 +31,7 @@ def _windows(tokenizer: Tokenizer, text: str, length: int, count: int) -> Runs:
 
 
 def _packed(tokenizer: Tokenizer, examples: list[Example], length: int, count: int) -> Runs:
-    """The same of examples from all over the file, end to end. Each gives a few runs at most."""
+    """Return such runs of examples from all over the file, end to end. Each gives only a few."""
     tokens: list[int] = []
     for number in sorted(range(len(examples)), key=lambda number: number * _GOLDEN_RATIO % 1):
         if len(tokens) < length * count:

@@ -48,6 +48,8 @@ _OTHER_TOOL = {
 
 
 class Conversation(NamedTuple):
+    """A conversation is what a chat template renders. Its title names it in messages."""
+
     title: str
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
@@ -73,7 +75,7 @@ def undated(template: str) -> str:
 
 
 def without_generation_tags(template: str) -> str:
-    """They only mark text for training, and are a tag of `transformers`, not of Jinja."""
+    """Disable the `generation` tags, which mark text for training and are unknown to Jinja."""
     return _GENERATION.sub(
         lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", template
     )
@@ -166,7 +168,7 @@ def _turns(*texts: str, system: str | None = None) -> list[Message]:
 
 
 def basic_conversations() -> Iterator[Conversation]:
-    """What every chat application sends."""
+    """Yield the kinds of conversation that every chat application sends."""
     yield Conversation("one question", _turns("Which way is north?"))
     yield Conversation("a system prompt", _turns("Which way is north?", system="Be brief."))
     yield Conversation(
@@ -175,6 +177,7 @@ def basic_conversations() -> Iterator[Conversation]:
 
 
 def conversations(template: str) -> Iterator[Conversation]:
+    """Yield varied test conversations, and one for each word that the template searches for."""
     yield from basic_conversations()
     yield Conversation(
         "a finished chat", _turns("Hello.", "Good day.", system="Be brief."), ask=False

@@ -16,6 +16,8 @@ _FORMS = 'Give {"messages": [{"role": …, "content": …}, …]} or {"text": �
 
 
 class Said(BaseModel):
+    """This is one message of a chat in a .jsonl file. Keys such as `tool_calls` are kept."""
+
     model_config = ConfigDict(extra="allow")
 
     role: str
@@ -46,11 +48,13 @@ class _Line(BaseModel):
 
 
 class Example(NamedTuple):
+    """An example is one line's chat or text, with its place as `file:line`."""
+
     place: str
     content: Conversation | str
 
     def as_text(self, template: str, tokens: Mapping[str, object]) -> str:
-        """With no template, a chat is its messages' text."""
+        """Render the example with the chat template. With none, a chat is its messages' text."""
         if isinstance(self.content, str):
             return self.content
         said = self.content._replace(title=self.place)
@@ -73,12 +77,15 @@ class Example(NamedTuple):
 
 
 def is_jsonl(path: Path) -> bool:
-    """A .json file counts, so that it is read or refused, and never taken for prose."""
+    """Tell by its name whether a file holds JSON lines.
+
+    A .json file counts, so that it is read or refused, and never taken for prose.
+    """
     return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
 
 
 def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each value with its place, as `file:line`."""
+    """Yield each line's place, as `file:line`, and its parsed value."""
     for number, line in enumerate(files.read_text(path, MAX_TEXT_BYTES).split("\n"), 1):
         if line.strip():
             try:
@@ -98,12 +105,14 @@ def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def first_fault(error: ValidationError) -> str:
+    """Word the first of pydantic's errors, with the key that it concerns."""
     fault = error.errors()[0]
     cause = fault["msg"].removeprefix("Value error, ")
     return ": ".join(filter(None, (".".join(map(str, fault["loc"])), cause)))
 
 
 def read_examples(path: Path) -> list[Example]:
+    """Read every chat and text of a .jsonl file, and refuse a line that is neither."""
     found = []
     for place, value in json_lines(path):
         try:

@@ -29,7 +29,10 @@ def _chosen(choices: list[Any], answer: Any) -> Any:
 
 
 class Task(BaseModel):
-    """Other keys, such as an id, are the user's own."""
+    """A task is one question, with one way to judge the reply.
+
+    Other keys, such as an id, are the user's own.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -67,12 +70,13 @@ class Task(BaseModel):
 
     @property
     def chat(self) -> list[dict[str, Any]]:
+        """The question as a list of messages, also where it was given as a prompt."""
         said = self.messages or [Said(role="user", content=self.prompt)]
         return [message.model_dump() for message in said]
 
 
 def read_tasks(path: Path) -> dict[str, Task]:
-    """By their places, as `file:line`."""
+    """Read a file's tasks, by their places as `file:line`."""
     tasks = {}
     for place, value in json_lines(path):
         try:

@@ -42,6 +42,7 @@ def own_tokenizer(folder: Path) -> tokenizers.Tokenizer:
 
 
 def content_of(token: Any) -> Any:
+    """Return a token's text, whether a config gives it as a string or as an object."""
     return token.get("content") if isinstance(token, dict) else token
 
 
@@ -92,7 +93,7 @@ def wrapping_ids(tokenizer: tokenizers.Tokenizer) -> tuple[list[int], list[int]]
 
 
 def opening_ids(folder: Path) -> list[int]:
-    """The ids that the tokenizer puts before plain text."""
+    """Return the ids that the tokenizer puts before plain text."""
     try:
         tokenizer = own_tokenizer(folder)
     except BuildError:  # GenAI may still read it, and the structure level says so

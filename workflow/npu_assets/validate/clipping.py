@@ -1,6 +1,6 @@
 """Counting the activations that pass their static 16-bit range, on text that was not calibrated on.
 
-At 4 bits the weights' own error can hide clipping from a max_abs on the KL divergence. The 8-bit KV
+At 4 bits the weights' own error can hide clipping from a limit on the KL divergence. The 8-bit KV
 cache is not counted: it is meant to clip its rarest values, which buys precision for all others.
 """
 

@@ -23,6 +23,7 @@ _ONLY_A_DEVICE = "Only a device can confirm the result."
 
 
 def estimated_seconds(manifest: Manifest, answers: list[Answer]) -> float:
+    """Estimate how long the emulator takes over the recorded prompt and the `answers`."""
     passes = 3 + sum(
         answer.max_tokens
         + math.ceil(
@@ -68,8 +69,9 @@ def check(
     environment: Path | None = None,
     output: Path,
 ) -> None:
-    """`expected` holds the twin's results. Without it, sane logits and `answers` must do.
+    """Run a language model's bundle on the emulator with one runtime, and write the checks.
 
+    `expected` holds the twin's results. Without it, sane logits and `answers` must do.
     `environment` holds the release that compiled the binaries, if that is not the installed one.
     """
     if runtime not in read_manifest(bundle).runtimes:
@@ -108,6 +110,7 @@ def check_genie(
     environment: Path | None,
     output: Path,
 ) -> None:
+    """Run the emulator level with Genie. Only GenAI is asked the entry's `answers`."""
     check(
         bundle=bundle,
         expected=expected,

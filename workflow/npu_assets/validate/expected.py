@@ -14,8 +14,10 @@ GENERATED = 2
 
 
 def record(*, twin: Path, checkpoint: Path, output: Path) -> None:
-    """Write `expected.json` (prompt and generated tokens), and a row for each in `logits.npy`
-    and `float_logits.npy`."""
+    """Record a prompt and a few generated tokens, with the twin's and the float model's logits.
+
+    `expected.json` has the tokens. `logits.npy` and `float_logits.npy` have a row for each.
+    """
     model = Model(twin)
     prompt = Tokenizer(twin).ask(_PROMPT)[-min(model.window, model.capacity - GENERATED - 1) :]
     session = model.start()

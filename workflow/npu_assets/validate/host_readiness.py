@@ -25,6 +25,8 @@ _WINDOWS_DRIVES = ("9p", "drvfs", "virtiofs")
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding is one line of what `npu-assets doctor` prints."""
+
     status: Literal["ok", "warning", "problem"]
     topic: str
     detail: str
@@ -32,6 +34,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Host:
+    """These facts about a machine and its working folder decide whether it can build."""
+
     machine: str
     glibc: tuple[int, ...] | None
     python: tuple[int, ...]
@@ -68,6 +72,7 @@ def _has_hard_links(folder: Path) -> bool | None:
 
 
 def crlf_files(root: Path) -> tuple[str, ...]:
+    """Name the workflow's rules and scripts that have Windows line endings."""
     paths = [root / "Snakefile", *root.glob("rules/*.smk"), *root.glob("scripts/*")]
     return tuple(
         sorted(str(p.relative_to(root)) for p in paths if p.is_file() and b"\r\n" in p.read_bytes())
@@ -75,6 +80,7 @@ def crlf_files(root: Path) -> tuple[str, ...]:
 
 
 def observe(folder: Path) -> Host:
+    """Gather the facts about this machine, and about the file system of `folder`."""
     library, release = platform.libc_ver()
     return Host(
         machine=platform.machine(),
@@ -159,6 +165,7 @@ def _folder(found: Host) -> Iterator[Finding]:
 
 
 def assess(found: Host) -> list[Finding]:
+    """Judge a host's platform, memory, disk and folder, with a fix for each shortfall."""
     more_memory = (
         "WSL gets half of Windows's memory by default: raise `memory=` under `[wsl2]` in"
         " %UserProfile%\\.wslconfig, then run `wsl --shutdown`."

@@ -101,7 +101,7 @@ class Part:
         return (cos if port.role == "rope_cos" else sin)[start : start + count]
 
     def run(self, given: NDArray[Any], options: Callable[[], Any] = _on_cpu) -> Floats:
-        """The output rows for a window of input rows, and for one more on the token graph."""
+        """Run a window of rows on the prompt graph and one more on the token graph; return all."""
         rows, stored = [], dict[str, NDArray[Any]]()
         for path, stage, start in zip(self._paths, self._stages, (0, self.window), strict=True):
             count, feed = stage.inputs[0].shape[1], {}
@@ -125,7 +125,7 @@ class Part:
 
 
 def _ratios(wanted: Floats, got: Floats) -> dict[Phase, float]:
-    """Signal to noise in dB, for the prompt graph's rows and for the token graph's."""
+    """Return the SQNR in dB of the prompt graph's rows, and of the token graph's."""
     errors = (relative_error(wanted[rows], got[rows]) for rows in (slice(-1), slice(-1, None)))
     decibels = (round(-10 * math.log10(max(error, 1e-12)), 2) for error in errors)
     return dict(zip(PHASES, decibels, strict=True))
@@ -165,7 +165,10 @@ def _against_float(
 def agreement(
     graphs: Path, checkpoint: Path, tokens: Sequence[int], context_length: int, min_sqnr_db: float
 ) -> Check:
-    """`tokens` fill a prompt window, with one more for the token graphs."""
+    """Check each part's SQNR against the float model.
+
+    `tokens` fill a prompt window, with one more for the token graphs.
+    """
     ratios = dict(_against_float(graphs, checkpoint, tokens, context_length))
     return _judge("parts", "twin", ratios, min_sqnr_db, "the float model")
 
@@ -185,7 +188,7 @@ def emulate_sample(
     environment: Path | None = None,
     output: Path,
 ) -> None:
-    """The emulator level, cut down to the first part with layers. It earns no verdict."""
+    """Run the emulator level on only the first part with layers. That earns no verdict."""
     level = "emulator"
     if platform.machine() != "x86_64":
         write_checks(output, [not_run(level, level, "The emulator needs an x86-64 host.")])

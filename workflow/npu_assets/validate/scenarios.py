@@ -13,7 +13,7 @@ SECOND_TURN = "second turn"
 
 @dataclass(frozen=True)
 class Scenario:
-    """Appends of `appends` tokens each; then the logits of the next `SCORED` tokens are scored."""
+    """A scenario appends runs of tokens, and then scores the logits of the next `SCORED`."""
 
     name: str
     appends: tuple[int, ...]
@@ -28,7 +28,7 @@ class Scenario:
 
 
 def scenarios(window: int, capacity: int) -> list[Scenario]:
-    """Those that fit the context. The last fills it, after a late window."""
+    """Return the scenarios that fit the context. The last fills it, after a late window."""
     lengths = sorted({1, 2, window - 1, window, window + 1, 2 * window + 1})
     found = [
         *(Scenario(f"prompt of {length}", (length,)) for length in lengths),
@@ -40,7 +40,7 @@ def scenarios(window: int, capacity: int) -> list[Scenario]:
 
 
 def play(model: Model, scenario: Scenario, tokens: Sequence[int]) -> tuple[Logits, Session]:
-    """The scored logits when the conversation is `tokens`, and the session as it is left."""
+    """Play a scenario on `tokens`. Return the scored logits, and the session as it is left."""
     session = model.start()
     for turn, count in enumerate(scenario.appends):
         session.append(tokens[len(session.tokens) :][:count])
@@ -56,7 +56,7 @@ def play(model: Model, scenario: Scenario, tokens: Sequence[int]) -> tuple[Logit
 
 
 def overflow_faults(session: Session, token: int) -> list[str]:
-    """`session` has filled the context."""
+    """Say what is wrong, unless a session with a full context clearly refuses one more token."""
     try:
         session.append([token])
     except RuntimeError as error:

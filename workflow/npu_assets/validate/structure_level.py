@@ -20,6 +20,7 @@ _BY_KIND: dict[str, Callable[[Path, Manifest, int | None, Path | None], Iterable
 def structure_checks(
     bundle: Path, max_memory_mb: int | None = None, sdk: Path | None = None
 ) -> list[Check]:
+    """Check a bundle's hashes and then, if they match, the contents that its kind has."""
     manifest = read_manifest(bundle)
     if manifest.kind not in _BY_KIND:
         raise BuildError(f"{bundle} is of the unknown kind '{manifest.kind}'. Upgrade npu-assets.")
@@ -36,6 +37,7 @@ def structure_checks(
 
 
 def verify_bundle(path: Path, sdk: Path | None, show: Callable[[str], object] = str) -> list[Check]:
+    """Check a bundle's folder or archive, `show` the results, and raise if any check fails."""
     with opened(path) as folder:
         checks = structure_checks(folder, sdk=sdk)
     show("\n".join(f"{check.status:8}{check.name}: {check.detail}" for check in checks))
@@ -47,4 +49,5 @@ def verify_bundle(path: Path, sdk: Path | None, show: Callable[[str], object] = 
 def check_structure(
     *, bundle: Path, max_memory_mb: int | None, sdk: Path | None, output: Path
 ) -> None:
+    """Write the structure level's checks of a bundle."""
     write_checks(output, structure_checks(bundle, max_memory_mb, sdk))

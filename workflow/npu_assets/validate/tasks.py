@@ -56,6 +56,7 @@ def _posed(tokenizer: GenaiTokenizer, place: str, task: Task, context: int | Non
 
 
 def pose(*, tasks: Path, tokenizer: Path, context_length: int | None, output: Path) -> None:
+    """Tokenise the user's tasks, and refuse any that does not fit in the context."""
     encoder = GenaiTokenizer(tokenizer)
     cases = [_posed(encoder, *task, context_length) for task in read_tasks(tasks).items()]
     files.write_json(output, {"format_version": 1, "cases": cases})
@@ -122,7 +123,7 @@ def _rows(model: Model, prompt: Sequence[int], more: Sequence[int]) -> Logits:
 
 
 def check(*, tasks: Path, twin: Path, max_task_drop: float | None, output: Path) -> None:
-    """`tasks` holds the float model's answers."""
+    """Score the twin on the tasks, against the float model's answers that `tasks` holds."""
     scoring, model, tokenizer = load_script("task_scoring"), Model(twin), GenaiTokenizer(twin)
     cases, answers = files.read_json(tasks)["cases"], []
     for case in track(cases, "Answering with the twin"):

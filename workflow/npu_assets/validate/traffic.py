@@ -11,6 +11,7 @@ _MOST_RATIO, _SLACK_BYTES = 1.3, 4e6  # the slack is for the program, which is r
 
 
 def check(*, parts: list[Path], quantized: Path, bits: float | None, output: Path) -> None:
+    """Write the check of DDR traffic. It warns of a graph that reads far more than it needs."""
     found = [files.read_json(part / "traffic.json")["graphs"] for part in parts]
     layers = files.read_json(quantized / "layers.json")["layers"]
     reached = round(fmean(layer["bits_per_weight"] for layer in layers), 3)

@@ -35,7 +35,7 @@ Tokens = list[int]
 
 
 def evaluation_pieces(tokenizer: Tokenizer, text: Path) -> list[Tokens]:
-    """The tokens of a text's start, or of a .jsonl file's first examples."""
+    """Return the tokens of a text's start, or of a .jsonl file's first examples."""
     if is_jsonl(text):
         pieces, count = [], 0
         for example in read_examples(text):

@@ -10,6 +10,8 @@ from npu_assets.text.chat_template import Message
 
 
 class Chat:
+    """A chat keeps its messages, and reuses GenAI's KV cache between turns where it can."""
+
     def __init__(self, model: Model, system: str | None = None) -> None:
         self.model, self.capacity = model, model.capacity
         self._tokenizer = GenaiTokenizer(model.folder, dated=True)
@@ -18,6 +20,7 @@ class Chat:
 
     @property
     def is_full(self) -> bool:
+        """Whether the context has no room for another token."""
         return len(self._session.tokens) >= self.model.capacity
 
     def reply(self, prompt: str, max_tokens: int) -> Iterator[str]:
@@ -44,4 +47,5 @@ class Chat:
 
 
 def start(folder: Path, system: str | None) -> Chat:
+    """Load a twin or a bundle in GenAI, and begin a conversation with it."""
     return Chat(Model(folder), system)

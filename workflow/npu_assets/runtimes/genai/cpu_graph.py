@@ -83,6 +83,7 @@ class _Rewriter:
                 self._renamed[port.name] = op("Concat", cached, new, axis=3)
 
     def _four_bits(self, x: str, weights: onnx.NodeProto, out: str) -> None:
+        """Multiply `x` by 4-bit weights with MatMulNBits, which takes them packed."""
         name, scale = weights.input[:2]
         inputs, outputs = self._constants[name].dims
         block = helper.get_node_attr_value(weights, "block_size") if weights.attribute[1:] else 0
@@ -97,7 +98,10 @@ class _Rewriter:
         self._op("MatMulNBits", x, f"{name}_packed", f"{name}_scales", out=out, **sizes)
 
     def _eight_bits(self, x: onnx.NodeProto, weights: onnx.NodeProto, out: str) -> None:
-        """Exact. A 16-bit input goes in as three digits, too small to saturate any CPU's sums."""
+        """Multiply `x` by 8-bit weights exactly, in integers.
+
+        A 16-bit input goes in as three digits, too small to saturate any CPU's sums.
+        """
         op, (name, scale) = self._op, weights.input[:2]
         if (source := x.input[0]) not in self._digits:
             shifted = op("Div", op("Cast", source, to=TensorProto.INT32), _PLACES[:, None, None])

@@ -34,7 +34,7 @@ def _cpu_stage(path: Path) -> dict[str, Any]:
 
 
 def _pipeline(network: DecoderNetwork, cpu_stages: Path) -> dict[str, Any]:
-    """The stages, in the order in which they run."""
+    """Return the stages, in the order in which they run."""
     pipeline = {
         "position_processor": _cpu_stage(cpu_stages / stages.POSITIONS_FILE),
         "quantizer": _cpu_stage(cpu_stages / stages.QUANTIZER_FILE),
@@ -59,8 +59,10 @@ def _pipeline(network: DecoderNetwork, cpu_stages: Path) -> dict[str, Any]:
 def genai_config(
     network: DecoderNetwork, ids: TokenIds, cpu_stages: Path, session: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`session` is for the graphs' stages. They take it from the decoder, the one place that an
-    application can change through GenAI's `Config`.
+    """Return the content of genai_config.json, with greedy decoding.
+
+    `session` holds the options for the graphs' stages. They take it from the decoder, the one place
+    that an application can change through GenAI's `Config`.
     """
     decoder = {
         "session_options": {"log_id": "npu-assets", "provider_options": [], **session},
@@ -127,6 +129,7 @@ def _release_prompt_graphs(network: DecoderNetwork, pipeline: dict[str, Any]) ->
 def write_config(
     *, layout: Path, tokenizer: Path, stages: Path, runtime: Runtime, output: Path
 ) -> None:
+    """Write a bundle's genai_config.json, with the entry's provider options and sampling."""
     network = read_network(layout)
     config = genai_config(network, read_token_ids(tokenizer), stages, _session(runtime))
     set_sampling(config, choose_sampling(runtime.sampling, read_default_sampling(tokenizer)))

@@ -38,6 +38,8 @@ def _prepare_provider(folder: Path, binaries: Sequence[Path]) -> None:
 
 
 class Model:
+    """A model is a twin or a bundle loaded in GenAI. On x86, a bundle runs on the emulator."""
+
     def __init__(self, folder: Path) -> None:
         if not (folder / CONFIG).is_file():
             raise BuildError(f"{folder} has no {CONFIG}. Name a twin or a language model's bundle.")
@@ -106,7 +108,7 @@ class Session:
         self.tokens += tokens
 
     def logits(self) -> Logits:
-        """The logits of the next token."""
+        """Return the logits of the next token."""
         self._is_behind = False
         return np.array(self._generator.get_logits(), np.float32).reshape(-1)
 

@@ -80,6 +80,7 @@ def _chat_check(tokenizer: GenaiTokenizer, eos: list[int]) -> Check:
 def genai_checks(
     bundle: Path, manifest: Manifest, network: DecoderNetwork, binaries: Binaries
 ) -> Iterator[Check]:
+    """Check GenAI's pipeline and wrappers, and its reading of the template and tokenizer."""
     try:
         model = files.read_json(bundle / CONFIG)["model"]
         pipeline, eos = model["decoder"]["pipeline"][0], model["eos_token_id"]

@@ -19,7 +19,7 @@ _JSON_OPTIONS = ("ensure_ascii", "indent", "separators", "sort_keys")
 
 
 def _group_end(tokens: list[Token], at: int, step: int) -> int:
-    """The index of the bracket that answers the one at `at`."""
+    """Return the index of the bracket that answers the one at `at`."""
     depth = 0
     while True:
         if tokens[at][0] == "operator":
@@ -30,7 +30,7 @@ def _group_end(tokens: list[Token], at: int, step: int) -> int:
 
 
 def _operand_length(tokens: list[Token], at: int, step: int, within: str = ".|+-~*") -> int:
-    """How many tokens from `at` on, forwards or backwards, the operators `within` hold together."""
+    """Count the tokens from `at` on, in either direction, that the operators `within` join."""
     first = at
     while 0 <= at < len(tokens):
         kind, text = tokens[at]
@@ -163,5 +163,5 @@ def rewritten(template: str, tokens: Mapping[str, str]) -> str:
 
 
 def plain_template(opening: str) -> str:
-    """For a model with no template: the messages' text, after the BOS if it wants one."""
+    """Return a template for a model with none: the messages' text, after any BOS."""
     return f"{{{{ {quote(opening)} }}}}{{{{ messages | map(attribute='content') | join('\\n') }}}}"

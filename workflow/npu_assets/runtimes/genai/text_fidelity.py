@@ -36,6 +36,8 @@ _REMEDIES = {
 
 
 class Difference(NamedTuple):
+    """A difference is one case in which GenAI departs from `transformers`."""
+
     case: str
     is_basic: bool
     """Whether every application would meet it."""
@@ -43,14 +45,14 @@ class Difference(NamedTuple):
 
 
 def _parting(ours: Sequence[object], theirs: Sequence[object], shown: int) -> tuple[str, str]:
-    """Both, from just before the place where they part."""
+    """Show both sequences from just before their first difference."""
     pairs = zip(ours, theirs, strict=False)
     at = max(0, sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) - shown // 4)
     return repr(ours[at : at + shown]), repr(theirs[at : at + shown])
 
 
 def template_differences(tokenizer: GenaiTokenizer, template: str) -> dict[str, Difference | None]:
-    """How GenAI renders `template`, against Jinja and the original, for each chat that it takes."""
+    """Compare GenAI's rendering of `template` with Jinja's of the original, chat by chat."""
     tokens, original = special_tokens(tokenizer.settings), tokenizer.original
     basic = {said.title for said in basic_conversations()}
     found: dict[str, Difference | None] = {}
@@ -80,7 +82,7 @@ def _compared(
 
 
 def prompt_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
-    """The ids of everyday chats, whose markers can change how the text beside them is cut."""
+    """Compare the ids of everyday chats, whose markers can change how nearby text is split."""
     tokens = special_tokens(tokenizer.settings)
     texts = (render(tokenizer.original, said, tokens) for said in basic_conversations())
     return _compared(tokenizer, filter(None, texts), basic=False)
@@ -108,7 +110,7 @@ def _judged(name: str, cases: list[Difference | None], success: str, strict: boo
 
 
 def fidelity_checks(tokenizer: GenaiTokenizer, *, strict: bool) -> Iterator[Check]:
-    """Unless `strict`, nothing fails."""
+    """Check GenAI's rendered chats and token ids. Unless `strict`, a difference only warns."""
     if rendered := tokenizer.template and template_differences(tokenizer, tokenizer.template):
         success = (
             "GenAI renders {} conversations exactly as Jinja renders the checkpoint's template."

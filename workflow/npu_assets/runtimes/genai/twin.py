@@ -30,7 +30,7 @@ _SESSION = {
 
 
 def describe(graph: onnx.GraphProto) -> Metadata:
-    """What a context binary compiled from `graph` would say about itself."""
+    """Return what a context binary compiled from `graph` would say about itself."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     encodings = {
         node.input[0] if node.op_type == "DequantizeLinear" else node.output[0]: node.input[1:]
@@ -63,6 +63,7 @@ def _inline(builder: Builder, fed: Mapping[str, str], graph: onnx.GraphProto) ->
 
 
 def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path) -> None:
+    """Write a folder in which stock GenAI runs the quantised graphs on the CPU."""
     output.mkdir()
     paths = sorted(graphs.glob("*.onnx"))
     models = {path.name: onnx.load(path, load_external_data=False).graph for path in paths}

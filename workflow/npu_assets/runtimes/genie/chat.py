@@ -15,6 +15,8 @@ from npu_assets.text.chat_template import Message
 
 
 class Chat:
+    """A chat keeps its messages, and sends Genie only the text that its KV cache lacks."""
+
     def __init__(self, folder: Path, system: str | None = None) -> None:
         model, genie = read_manifest(folder).model, load_script("genie_dialog")
         emulator = platform.machine() == "x86_64"

@@ -110,6 +110,10 @@ def write_config(
     required: bool,
     output: Path,
 ) -> None:
+    """Write Genie's config files, or else the reason why it cannot run the model.
+
+    If Genie is `required`, that reason is an error.
+    """
     network, config = read_network(layout), read_config(checkpoint)
     binaries = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
     output.mkdir()

@@ -39,7 +39,7 @@ def _context_faults(network: DecoderNetwork, longest: DecoderNetwork) -> Iterato
 
 
 def graph_faults(binaries: Binaries) -> Iterator[str]:
-    """Genie crashes at some of these, and so must never meet them."""
+    """Say why Genie cannot run these graphs. It would crash at some of the faults."""
     for name, binary in binaries.items():
         for graph in binary.graphs:
             if not GraphName.parse(graph.name):

@@ -47,6 +47,8 @@ def _turns(*texts: str) -> list[Message]:
 
 
 class Prompts:
+    """This renders conversations as the text that Genie is sent."""
+
     def __init__(self, folder: Path, eos: Sequence[int], *, dated: bool = False) -> None:
         """The chat template gets a fixed day unless `dated`."""
         self._dated = dated
@@ -69,6 +71,7 @@ class Prompts:
         return self._opening + text
 
     def whole(self, messages: Sequence[Message]) -> str:
+        """Render a whole conversation, up to where the model's reply starts."""
         if not self._template:
             return self._with_opening("\n".join(message["content"] for message in messages))
         return render_chat(
@@ -76,6 +79,7 @@ class Prompts:
         )
 
     def after_eos(self, text: str) -> str | None:
+        """Return `text` without its leading EOS token, or `None` if it starts with none."""
         return next((text.removeprefix(end) for end in self._ends if text.startswith(end)), None)
 
     def format(self) -> Format:

@@ -42,7 +42,7 @@ def _gain(factor: float) -> float:
 
 
 def to_genie(rope: Rope, context: int) -> dict[str, Any]:
-    """Raises a `BuildError` for settings that Genie has no words for."""
+    """Return RoPE settings as Genie's `positional-encoding`, or refuse what it cannot express."""
     encoding = _encoding(rope.settings, rope.tables(1)[0], context)
     return {"prefix": rope.prefix, **encoding} if rope.prefix else encoding
 
@@ -65,6 +65,7 @@ def _encoding(rope: Mapping[str, Any], cos: Floats, context: int) -> dict[str, A
 
 
 def from_genie(encoding: Mapping[str, Any]) -> Rope:
+    """Return the RoPE settings that one of Genie's `positional-encoding` blocks stands for."""
     given = {"rope-theta": encoding["rope-theta"], **encoding.get("rope-scaling", {})}
     if given.get("rope-type") == "yarnrope":
         gain = given["attn-factor"] * _gain(given["factor"])

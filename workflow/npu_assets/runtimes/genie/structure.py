@@ -88,6 +88,7 @@ def _rope_faults(encodings: Any, manifest: Manifest, network: DecoderNetwork) ->
 def genie_checks(
     bundle: Path, manifest: Manifest, network: DecoderNetwork, binaries: Binaries
 ) -> Iterator[Check]:
+    """Check that Genie accepts its config, and that it fits the graphs and the model's RoPE."""
     config = files.read_json(bundle / CONFIG)
     yield _acceptance(config)
     try:
