@@ -13,7 +13,7 @@ from local_large import Row
 from main_build import configure, first_build
 from measure import measure, snakemake
 from npu_assets.base import files
-from npu_assets.llm.divergence import kl_divergence, surprise
+from npu_assets.llm.divergence import kl_divergence, negative_log_likelihood
 from npu_assets.models.reference import float_logits
 from npu_assets.models.tensors import Floats
 from npu_assets.runtimes.genai import twin as twin_step
@@ -45,7 +45,9 @@ def twin_scores(twin: Path, windows: list[list[int]]) -> Floats:
 def compared(wanted: Floats, got: Floats, windows: list[list[int]]) -> str:
     def loss(logits: Floats) -> float:
         pairs = zip(np.split(logits, len(windows)), windows, strict=True)
-        return fmean(surprise(rows[:-1], tokens[1:]).mean() for rows, tokens in pairs)
+        return fmean(
+            negative_log_likelihood(rows[:-1], tokens[1:]).mean() for rows, tokens in pairs
+        )
 
     kl, same = kl_divergence(wanted, got).mean(), np.mean(got.argmax(1) == wanted.argmax(1))
     return f"KL {kl:.4f}, top-1 {same:.1%}, perplexity {np.expm1(loss(got) - loss(wanted)):+.1%}"
@@ -73,7 +75,7 @@ def _plain_twin(folder: Path, checkpoint: Path, twin: Path) -> Path:
     """A twin of the NPU's graphs as they stand, as release 59deb3b made it."""
     [graphs], output = folder.glob("build/write_graphs/[!.]*"), folder / "plain"
     files.remove(output)
-    with patch.object(twin_step, "for_cpu", lambda graph, *_: graph):
+    with patch.object(twin_step, "rewrite_for_cpu", lambda graph, *_: graph):
         twin_step.write_twin(graphs=graphs, checkpoint=checkpoint, tokenizer=twin, output=output)
     for weights in graphs.glob("*.data"):
         (output / weights.name).write_bytes(weights.read_bytes())

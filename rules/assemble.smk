@@ -47,7 +47,7 @@ rule layout:
     params:
         settings("checkpoint context_length=chosen_context"),
     shell:
-        step("llm.fit:write_layout")
+        step("llm.consistency:write_layout")
 
 
 rule wrap:

@@ -29,7 +29,7 @@ rule record_replay:
     params:
         settings("min_sqnr_db=entry.validation.min_replay_sqnr_db"),
     shell:
-        step("devices.walk:record")
+        step("devices.graph_chain:record")
 
 
 rule board_replay:

@@ -109,4 +109,4 @@ rule match_checkpoint:
     params:
         settings("member checkpoint source=beside"),
     shell:
-        step("llm.statement:match_checkpoint")
+        step("llm.checkpoint_match:match_checkpoint")

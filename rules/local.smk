@@ -152,4 +152,4 @@ rule record:
     params:
         settings("checkpoint +tools.versions"),
     shell:
-        step("validate.expected:record")
+        step("validate.twin_recording:record")

@@ -70,7 +70,7 @@ rule check_traffic:
     params:
         settings("entry.bits +shared", kind="check"),
     shell:
-        step("validate.traffic:check")
+        step("validate.ddr_traffic:check")
 
 
 rule check_twin:

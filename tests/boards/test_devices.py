@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from npu_assets.base.scripts import SCRIPTS, load_script
-from npu_assets.devices.running import run_here
+from npu_assets.devices.check_scripts import run_on_emulator
 from npu_assets.fetch.environments import site_of
 from support import device_rig
 from support.board_rig import CNN, LITE, write_cnn, write_inputs
@@ -120,7 +120,7 @@ def test_a_delegate_gets_its_options_and_fails_if_it_is_idle_or_absent(boards, l
 def test_a_wrong_binary_or_a_wrong_example_fails_on_the_emulator(boards, bench, tmp_path):
     def failures(bundle):
         script, data = SCRIPTS / "check_board.py", recorded(boards, "onnx")
-        checks = run_here(script, bundle, data, {}, tmp_path)
+        checks = run_on_emulator(script, bundle, data, {}, tmp_path)
         return {check.name: check.detail for check in checks if check.status == "failed"}
 
     bundle = shutil.copytree(boards / "assets/cnn", tmp_path / "cnn")

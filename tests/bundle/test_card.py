@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from npu_assets.bundle.card import _cell, declared_licence
+from npu_assets.bundle.card import _cell, read_licence
 from support.board_rig import CNN, Bench, write_cnn
 
 MARKDOWN = MarkdownIt("commonmark").enable("table")
@@ -35,4 +35,4 @@ def test_a_tensors_name_stays_text(tmp_path):
 
 def test_the_licence_is_read_from_a_card_as_windows_saves_it(tmp_path):
     (tmp_path / "README.md").write_bytes("---\r\nlicense: mit\r\n---\r\nÉté".encode("utf-16"))
-    assert declared_licence(tmp_path) == "mit"
+    assert read_licence(tmp_path) == "mit"

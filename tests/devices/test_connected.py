@@ -240,13 +240,15 @@ def test_wsl_reaches_the_windows_side(validate, script, tmp_path, monkeypatch):
     assert "Cannot start python.exe" in failures(validate({"transport": "local"}))["reach"]
     Path(far_python(tmp_path / "py", arm=True)).rename(tmp_path / "py/python.exe")
     assert validate({"transport": "local"}, **script())["verdict"] == "device"
-    assert agent.command_for(LocalDevice(**LOCAL))[0] != "python.exe"
+    assert agent.make_command(LocalDevice(**LOCAL))[0] != "python.exe"
 
 
 @settings(max_examples=40)
 @given(st.text("ab $'\"`\\;&|()<>*?#!{}é", min_size=1).filter(str.strip))
 def test_sh_reads_any_python_path_as_one_word(python):
-    line = agent.remote_command(SshDevice(transport="ssh", host="h", python=python, shell="sh"))
+    line = agent.make_remote_command(
+        SshDevice(transport="ssh", host="h", python=python, shell="sh")
+    )
     words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {line}"], text=True).splitlines()
     assert words[:2] == [python, "-c"]
     assert len(words) == 3
@@ -254,15 +256,15 @@ def test_sh_reads_any_python_path_as_one_word(python):
 
 def test_windows_shells_get_a_quoted_python():
     device = {"transport": "ssh", "host": "h", "python": r"C:\Ann's $(x) & y\python.exe"}
-    assert agent.remote_command(SshDevice(**device)).startswith(f'"{device["python"]}" -c "')
-    powershell = agent.remote_command(SshDevice(**device, shell="PowerShell"))
+    assert agent.make_remote_command(SshDevice(**device)).startswith(f'"{device["python"]}" -c "')
+    powershell = agent.make_remote_command(SshDevice(**device, shell="PowerShell"))
     assert powershell.startswith(r"& 'C:\Ann''s $(x) & y\python.exe' -c ")
 
 
 def test_a_plain_windows_path_suits_cmd_and_powershell_alike():
     device = {"transport": "ssh", "host": "h", "python": r"C:\Users\me\npu\python.exe"}
-    guessed = agent.remote_command(SshDevice(**device))
-    assert guessed == agent.remote_command(SshDevice(**device, shell="powershell"))
+    guessed = agent.make_remote_command(SshDevice(**device))
+    assert guessed == agent.make_remote_command(SshDevice(**device, shell="powershell"))
     assert guessed.startswith(f'{device["python"]} -c "')
 
 

@@ -12,7 +12,7 @@ from npu_assets.base import files
 from npu_assets.base.scripts import load_script
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.config.validation import Answer
-from npu_assets.devices import walk
+from npu_assets.devices import graph_chain
 from npu_assets.devices.cases import Case, read_recording, write_recording
 from npu_assets.qnn.metadata import Graph, Tensor
 from npu_assets.validate import emulator_level
@@ -157,9 +157,9 @@ def test_what_the_emulator_cannot_do_is_not_run(emulate, validate, built, monkey
 def test_a_three_billion_model_is_too_slow_to_emulate(job):
     manifest = read_manifest(job["bundle"])
     answers = [Answer(prompt="Why?", contains="x")]
-    assert emulator_level.estimated_seconds(manifest, answers) < 10
+    assert emulator_level.estimate_seconds(manifest, answers) < 10
     manifest.files[head_of(job["bundle"], "token").name].bytes = 4_000_000_000
-    assert emulator_level.estimated_seconds(manifest, answers) > emulator_level.MAX_SECONDS
+    assert emulator_level.estimate_seconds(manifest, answers) > emulator_level.MAX_SECONDS
 
 
 def test_agreement_catches_what_a_mean_would_hide():
@@ -197,7 +197,9 @@ def test_a_huge_first_token_cannot_hide_wrong_ones(tmp_path):
 
 def test_shared_binaries_get_the_recording_that_unshared_ones_pass(built, job, tmp_path):
     bundle = built / "assets/toy"
-    walk.record(bundle=bundle, twin=built / "twins/toy", min_sqnr_db=20, output=tmp_path / "r")
+    graph_chain.record(
+        bundle=bundle, twin=built / "twins/toy", min_sqnr_db=20, output=tmp_path / "r"
+    )
     for shared, plain in zip(*map(read_recording, (tmp_path / "r", job["replay"])), strict=True):
         assert shared.graph in graphs_of(bundle / shared.binary)
         np.testing.assert_equal((shared.inputs, shared.outputs), (plain.inputs, plain.outputs))

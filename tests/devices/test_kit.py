@@ -13,8 +13,8 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.resources import ROOT
 from npu_assets.config.devices import KIT_PLATFORMS, KIT_PYTHONS
+from npu_assets.devices.check_scripts import SCRIPTS
 from npu_assets.devices.kit import download_wheels, write_kit
-from npu_assets.devices.running import SCRIPTS
 from support.device_rig import failures
 
 PYTHON = "{}.{}".format(*sys.version_info)

@@ -13,7 +13,7 @@ from npu_assets.config.chips import find_chip
 from npu_assets.config.load import load_config
 from npu_assets.config.runtime import PerformanceMode
 from npu_assets.devices.advice import with_advice
-from npu_assets.devices.readiness import Facts, chips_named, readiness
+from npu_assets.devices.readiness import Facts, check_readiness, find_named_chips
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans import make_plan
 from support.projects import TOY
@@ -110,13 +110,15 @@ def test_a_wrong_device_is_refused(device, words):
     ],
 )
 def test_chips_are_known_by_what_systems_call_them(said, chip):
-    assert chips_named([said])[0].soc_model == find_chip(chip).soc_model
+    assert find_named_chips([said])[0].soc_model == find_chip(chip).soc_model
 
 
 @given(st.lists(st.text()), st.text(), st.text())
 def test_whatever_a_device_says_is_judged(chip, platform, version):
     facts = Facts(platform=platform, chip=chip, versions={"qairt": version})
-    checks = list(readiness(facts, Target.of(find_chip("x-elite")), [], {"qairt": "2.51.0"}, False))
+    checks = list(
+        check_readiness(facts, Target.of(find_chip("x-elite")), [], {"qairt": "2.51.0"}, False)
+    )
     assert checks
     assert not any(check.evidence for check in checks)
 
@@ -127,7 +129,7 @@ def test_whatever_a_device_says_is_judged(chip, platform, version):
 )
 def test_versions_compare_as_numbers(version, status):
     facts = Facts(platform="win-arm64", chip=["Mystery"], versions={"qairt": version})
-    chip, runtime = readiness(
+    chip, runtime = check_readiness(
         facts, Target.of(find_chip("x-elite")), [], {"qairt": "2.51.0"}, False
     )
     assert (chip.status, runtime.status) == ("not_run", status)
@@ -170,7 +172,7 @@ def test_the_npus_own_sensor_gives_the_temperature(tmp_path):
 )
 def test_what_a_devices_runtime_lacks_is_named(facts, chip, words):
     facts = Facts(**{"platform": "win-arm64", "versions": {"qairt": "2.51"}} | facts)
-    _, runtime = readiness(facts, Target.of(find_chip(chip)), [], {"qairt": "2.51.0"}, False)
+    _, runtime = check_readiness(facts, Target.of(find_chip(chip)), [], {"qairt": "2.51.0"}, False)
     assert words in runtime.detail
     assert (runtime.status == "passed") == (words == "It has")
 

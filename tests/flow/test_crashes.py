@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from npu_assets.bundle.manifest import file_faults, read_manifest
+from npu_assets.bundle.manifest import find_file_faults, read_manifest
 from support.projects import TOY, hashes
 
 QUICK = {**TOY, "validation": {"twin": False, "emulator": False}}
@@ -48,7 +48,7 @@ def configure(project, entry):
 
 
 def is_whole(bundle):
-    return not file_faults(bundle, read_manifest(bundle))
+    return not find_file_faults(bundle, read_manifest(bundle))
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,9 @@ import pytest
 
 from npu_assets.boards.onnx.hub_compile import compile_model
 from npu_assets.config.chips import find_chip
-from npu_assets.devices import walk
+from npu_assets.devices import graph_chain
 from npu_assets.flow.upgrade import earlier_compiles
-from npu_assets.validate.expected import record
+from npu_assets.validate.twin_recording import record
 from support.board_rig import CNN, IMAGE, normal, write_cnn
 from support.hub_service import id_of
 from support.projects import REPOSITORY, TOY, rules_in
@@ -114,7 +114,7 @@ def test_its_bundles_and_twins_still_talk_and_pass(first_release, project, valid
         said = project.cli("chat", folder, "--prompt", "a", "--prompt", "b", "--max-tokens", 2)
         assert len([line for line in said.splitlines() if "LIBNATIVE" not in line]) >= 2
     bundle, replay = project / "assets/toy", project / "replay"
-    walk.record(bundle=bundle, twin=project / "twins/toy", min_sqnr_db=20, output=replay)
+    graph_chain.record(bundle=bundle, twin=project / "twins/toy", min_sqnr_db=20, output=replay)
     record(twin=project / "twins/toy", checkpoint=project / "toy", output=project / "recorded")
     given = {"bundle": bundle, "replay": replay, "recorded": project / "recorded"}
     result = validate({"transport": "local", "emulator": True}, **given)

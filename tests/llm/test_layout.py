@@ -12,8 +12,8 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json, write_json
 from npu_assets.bundle.manifest import Target
 from npu_assets.config.chips import find_chip
-from npu_assets.llm.fit import arrange_and_check, get_real_range
-from npu_assets.qnn.readback import chip_faults
+from npu_assets.llm.consistency import arrange_and_check, get_real_range
+from npu_assets.qnn.readback import find_chip_faults
 from npu_assets.runtimes.genai import stages
 from npu_assets.runtimes.genai.genai_config import genai_config
 from npu_assets.runtimes.genai.wrappers import write_wrappers
@@ -184,8 +184,8 @@ def test_each_fault_in_a_real_export_is_named(real):
         BuildError, match=r"checkpoint does not match.*hidden_size is 896, not 3584"
     ):
         arrange_and_check(parsed(real), QWEN | {"hidden_size": 896})
-    assert chip_faults(parsed(real), Target.of(find_chip("x2-elite"))) == []
-    (fault, *_) = chip_faults(parsed(real), Target.of(find_chip("x-elite")))
+    assert find_chip_faults(parsed(real), Target.of(find_chip("x2-elite"))) == []
+    (fault, *_) = find_chip_faults(parsed(real), Target.of(find_chip("x-elite")))
     assert fault.startswith(
         "f.bin was compiled for x2-elite (SoC 88, Hexagon v81), not for x-elite"
     )

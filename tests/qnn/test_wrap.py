@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 
 from npu_assets.cli import main
-from npu_assets.qnn.binary_checks import wrapper_faults
+from npu_assets.qnn.binary_checks import find_wrapper_faults
 from support.hub_exports import document, flattened, graph, tensor
 
 UPSTREAM = Path(onnxruntime.__file__).parent / "tools/qnn/gen_qnn_ctx_onnx_model.py"
@@ -104,7 +104,7 @@ def test_every_graph_of_a_real_export_is_wrapped(samples):
     for described in (samples / "context-json/qwen2.5-7b-qairt-2.45").glob("*.json"):
         assert main(["wrap", "-b", "bins/x.bin", "-q", str(described)]) == 0
     assert len(wrappers := list(Path().glob("*_of_6_qnn_ctx_fp32_io.onnx"))) == 12
-    assert [fault for path in wrappers for fault in wrapper_faults(path, {})] == []
+    assert [fault for path in wrappers for fault in find_wrapper_faults(path, {})] == []
 
 
 def test_the_versions_are_old_enough_for_released_runtimes():

@@ -9,9 +9,9 @@ from pydantic import TypeAdapter
 
 from npu_assets.config.chips import find_chip
 from npu_assets.config.devices import AnyDevice
-from npu_assets.devices import walk
+from npu_assets.devices import graph_chain
 from npu_assets.devices.check import check
-from npu_assets.devices.running import SCRIPTS
+from npu_assets.devices.check_scripts import SCRIPTS
 from support import device_rig
 
 
@@ -34,7 +34,7 @@ def job(built, once):
     bundle = built / "assets/plain"
 
     def record(folder):
-        walk.record(
+        graph_chain.record(
             bundle=bundle, twin=built / "twins/toy", min_sqnr_db=20, output=folder / "replay"
         )
 

@@ -9,7 +9,7 @@ from npu_assets.config.runtime import Runtime
 from npu_assets.graphs.binaries import binaries
 from npu_assets.graphs.compile import compile_part
 from npu_assets.graphs.writer import write_graphs
-from npu_assets.llm.fit import write_layout
+from npu_assets.llm.consistency import write_layout
 from npu_assets.qnn.inspect import inspect_all
 from npu_assets.runtimes.genie.genie_config import write_config
 from support.llm_rig import build_graphs, random_tokens

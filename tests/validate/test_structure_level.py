@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.manifest import file_faults, read_manifest, write_manifest
+from npu_assets.bundle.manifest import find_file_faults, read_manifest, write_manifest
 from npu_assets.cli import main
 from npu_assets.qnn import binary_checks
 from npu_assets.runtimes import structure
@@ -224,4 +224,4 @@ def test_a_damaged_manifest_is_read_or_refused(built, bundle, data):
         assert "manifest.json" in str(error)
     else:
         intact = manifest.files == read_manifest(built / "assets/toy").files
-        assert intact == (not file_faults(bundle, manifest))
+        assert intact == (not find_file_faults(bundle, manifest))

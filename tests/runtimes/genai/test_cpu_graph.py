@@ -21,7 +21,7 @@ from support.toys import write_toy
 def test_packed_weights_and_trimmed_attention_change_only_the_rounding(tmp_path, options):
     toy, plain = write_toy(tmp_path / "toy"), tmp_path / "plain"
     fast, graphs = twin_of(toy, tmp_path, **options), tmp_path / "graphs"
-    with patch.object(twin, "for_cpu", lambda graph, *_: graph):
+    with patch.object(twin, "rewrite_for_cpu", lambda graph, *_: graph):
         twin.write_twin(graphs=graphs, checkpoint=toy, tokenizer=fast, output=plain)
     for weights in graphs.glob("*.data"):
         (plain / weights.name).write_bytes(weights.read_bytes())

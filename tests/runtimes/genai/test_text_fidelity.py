@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from npu_assets.base.files import read_json, write_json
 from npu_assets.base.resources import PACKAGE
-from npu_assets.runtimes.genai.template_rewriting import rewritten
+from npu_assets.runtimes.genai.template_rewriting import rewrite_template
 from npu_assets.runtimes.genai.text_fidelity import fidelity_checks
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.runtimes.genie.prompts import Prompts
@@ -237,6 +237,6 @@ def test_rewriting_keeps_the_meaning_in_both_engines(engine, test, gaps, content
         template = template.replace("{}", gap, 1)
     template = template.replace("TEST", test)
     said = Conversation("", [{"role": "user", "content": content}])
-    wanted, other = render(template, said, {}), rewritten(template, {})
+    wanted, other = render(template, said, {}), rewrite_template(template, {})
     assert wanted is not None
     assert render(other, said, {}) == wanted == engine.apply(other, said)

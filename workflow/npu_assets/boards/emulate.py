@@ -22,8 +22,8 @@ from npu_assets.boards.recording import read_recording
 from npu_assets.boards.samples import Sample
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.results import Check, not_run, write_checks
-from npu_assets.devices.running import run_here
-from npu_assets.fetch.environments import ahead, site_of
+from npu_assets.devices.check_scripts import run_on_emulator
+from npu_assets.fetch.environments import prefer_packages_of, site_of
 
 LEVEL = "emulator"
 
@@ -92,9 +92,11 @@ def check(
         return
     if environment and manifest.kind == "litert":
         settings = {**settings, "litert_folder": str(site_of(environment))}
-    env = ahead(environment) if manifest.kind == "onnx" else {}  # the compiler's own release
+    env = (
+        prefer_packages_of(environment) if manifest.kind == "onnx" else {}
+    )  # the compiler's own release
     settings = {**settings, "is_explained": bool(explaining)}
-    checks = list(run_here(scripts[0], bundle, recorded, settings, output.parent, env=env))
+    checks = list(run_on_emulator(scripts[0], bundle, recorded, settings, output.parent, env=env))
     for each in checks:
         if explaining and "lost_by" in each.metrics:
             explain(each, explaining, folder, bundle, recorded, environment, output.parent)

@@ -15,7 +15,7 @@ from npu_assets.config.chips import Chip
 from npu_assets.config.model_files import LICENCES, matching
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import Metadata, parse_metadata
-from npu_assets.qnn.readback import chip_faults
+from npu_assets.qnn.readback import find_chip_faults
 
 
 class Label(BaseModel):
@@ -39,7 +39,7 @@ def add_binary(folder: Path, binary: Path, chip: Chip, sdk: Path | None = None) 
     """Put a context binary and its JSON in the bundle."""
     document = describe(binary, sdk)
     metadata = parse_metadata(document, binary.name)
-    if faults := chip_faults({binary.name: metadata}, Target.of(chip)):
+    if faults := find_chip_faults({binary.name: metadata}, Target.of(chip)):
         raise BuildError(f"{faults[0]} Check that this compiler knows the chip.")
     files.link(binary, folder / binary.name)
     files.write_json(folder / f"{binary.stem}.json", document)

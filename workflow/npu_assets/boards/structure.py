@@ -17,9 +17,9 @@ from npu_assets.bundle.results import Check, judged
 from npu_assets.qnn.binary_checks import (
     LEVEL,
     binary_checks,
+    find_wrapper_faults,
     memory_check,
     read_back,
-    wrapper_faults,
 )
 from npu_assets.qnn.readback import Binaries
 
@@ -70,7 +70,7 @@ def _model_faults(
     bundle: Path, manifest: Manifest, listed: Interface, binaries: Binaries
 ) -> list[str]:
     path = bundle / listed.file
-    if faults := list(wrapper_faults(path, binaries)):
+    if faults := list(find_wrapper_faults(path, binaries)):
         return faults
     model = onnx.load(path, load_external_data=False)
     if missing := [name for name in external_files(model) if name not in manifest.files]:

@@ -14,7 +14,7 @@ from npu_assets.config.model_files import LICENCES, matching
 _MAX_CARD_BYTES = 16 << 20
 
 
-def declared_licence(checkpoint: Path) -> str | None:
+def read_licence(checkpoint: Path) -> str | None:
     """Return the licence that the front matter of the checkpoint's own card names."""
     card = checkpoint / "README.md"
     try:

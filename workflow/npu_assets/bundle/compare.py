@@ -24,14 +24,14 @@ def _shown(value: Any) -> str:
     return text if len(text) <= _MAX_VALUE_CHARACTERS else f"{text[:_MAX_VALUE_CHARACTERS]}..."
 
 
-def value_changes(a: Any, b: Any, place: str = "") -> Iterator[str]:
+def diff_values(a: Any, b: Any, place: str = "") -> Iterator[str]:
     """Yield a line for each leaf in which two JSON values differ."""
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
         a, b = dict(enumerate(a)), dict(enumerate(b))
     if isinstance(a, dict) and isinstance(b, dict):
         for key in {**a, **b}:
             inner = f"{place}.{key}" if place else str(key)
-            yield from value_changes(a.get(key, _ABSENT), b.get(key, _ABSENT), inner)
+            yield from diff_values(a.get(key, _ABSENT), b.get(key, _ABSENT), inner)
     elif a != b:
         yield f"{place}: {_shown(a)} -> {_shown(b)}"
 
@@ -67,9 +67,9 @@ def _byte_changes(a: Path, b: Path) -> str:
 def _details(a: Path, b: Path) -> list[str]:
     try:
         if a.suffix == ".json":
-            return list(value_changes(files.read_json(a), files.read_json(b)))
+            return list(diff_values(files.read_json(a), files.read_json(b)))
         if a.suffix == ".onnx":
-            return list(value_changes(_outline(a), _outline(b)))
+            return list(diff_values(_outline(a), _outline(b)))
     except (BuildError, DecodeError, TypeError):
         return ["one of the two cannot be read"]
     return []
@@ -82,7 +82,7 @@ def _hashes(folder: Path) -> dict[str, str]:
 def _causes(folders: tuple[Path, Path], hashes: tuple[dict[str, str], ...]) -> list[str]:
     manifests = [read_manifest(folder) for folder in folders]
     first, second = (manifest.model_dump(exclude={"files"}) for manifest in manifests)
-    causes = list(value_changes(first, second))
+    causes = list(diff_values(first, second))
     for folder, manifest, found in zip(folders, manifests, hashes, strict=True):
         recorded = {name: record.sha256 for name, record in manifest.files.items()}
         edited = sorted(n for n in recorded | found if recorded.get(n) != found.get(n))
@@ -97,7 +97,7 @@ def is_twin(folder: Path) -> bool:
     return has_files and not (folder / MANIFEST).exists()
 
 
-def differences(a: Path, b: Path) -> list[str]:
+def list_differences(a: Path, b: Path) -> list[str]:
     """Return lines that explain how two folders differ, or none if they are equal.
 
     The causes come first, from the manifests, which twins lack. Each differing file follows.

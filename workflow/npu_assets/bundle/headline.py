@@ -37,7 +37,7 @@ def task_checks(checks: Sequence[Check]) -> list[Check]:
     return [c for c in checks if c.name.rpartition("/")[2] == "tasks" and c.metrics]
 
 
-def right_of(tasks: Mapping[str, Any], side: str) -> str:
+def format_task_score(tasks: Mapping[str, Any], side: str) -> str:
     """Word the task score of `side`, "quantized" or "float", as in "17 of 20"."""
     return f"{round(tasks[side] * tasks['count'])} of {tasks['count']}"
 
@@ -76,8 +76,9 @@ def _findings(checks: Sequence[Check]) -> Iterator[str]:
         yield f"Against float: KL {quality['kl']:.4f}, top-1 agreement {quality['top1']:.1%}."
     for check in task_checks(checks):
         tasks, device = check.metrics, check.name.rpartition("/")[0]
-        ideal = f", and {right_of(tasks, 'float')} in float" if "float" in tasks else ""
-        yield f"Tasks{device and f' on {device}'}: {right_of(tasks, 'quantized')} right{ideal}."
+        ideal = f", and {format_task_score(tasks, 'float')} in float" if "float" in tasks else ""
+        where = f" on {device}" if device else ""
+        yield f"Tasks{where}: {format_task_score(tasks, 'quantized')} right{ideal}."
     whole = metrics_of(checks, "emulator", "agreement")
     if (whole := whole or metrics_of(checks, "emulator", "genie_agreement")).get("float_kl"):
         yield (

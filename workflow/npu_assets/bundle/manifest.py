@@ -115,7 +115,7 @@ def read_manifest(folder: Path) -> Manifest:
     return read_versioned(folder / MANIFEST, Manifest, "Build or copy the bundle again.")
 
 
-def file_faults(folder: Path, manifest: Manifest) -> list[str]:
+def find_file_faults(folder: Path, manifest: Manifest) -> list[str]:
     """Describe every file that is missing, changed, or not in the manifest."""
     present = _names(folder)
     faults = [f"{name} is not in the manifest." for name in present if name not in manifest.files]

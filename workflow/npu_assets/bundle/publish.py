@@ -47,7 +47,7 @@ def _copy(source: Path, target: Path) -> None:
     _flush(target)
 
 
-def _put(source: Path, target: Path) -> None:
+def _swap_in(source: Path, target: Path) -> None:
     """The copy itself is hashed, so what is swapped in is what was made and checked."""
     hashes: Hashes = {}
     with replacing(target, hashes) as draft:
@@ -68,7 +68,7 @@ def _withdraw_stale_checksums(archive: Path, sha256: str) -> None:
 
 def publish(*, source: Path, target: Path, output: Path) -> None:
     """Swap a checked copy of `source` in at `target`, and write its receipt to `output`."""
-    _put(source, target)
+    _swap_in(source, target)
     _write_receipt([target], output)
 
 
@@ -84,7 +84,7 @@ def gate(*, results: list[Path], name: str, reports: list[str], output: Path) ->
                 require_sealed(source, hashes_of(target))
                 Ownership(target).claim(hashes_of(target), only=True)
             else:
-                _put(source, target)
+                _swap_in(source, target)
     if failed := [check for check in read_checks(results[0]) if check.status == "failed"]:
         causes = "".join(f"\n  {check.level}/{check.name}: {check.detail}" for check in failed)
         raise BuildError(f"Validation failed, so nothing is published. See {targets[0]}.{causes}")

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.tables import aligned
+from npu_assets.base.tables import format_table
 from npu_assets.bundle.ownership import replacing
 from npu_assets.config.load import load_config
 from npu_assets.config.settings import bare_name
@@ -35,11 +35,11 @@ def _bundles(typed: str, configfiles: list[Path]) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     """Write the comparison page, then print its table and the task answers that differ."""
     from npu_assets.report.comparison import (
-        differing,
+        find_differing_answers,
         keep_comparable,
         list_caveats,
+        make_table_rows,
         read_build,
-        table,
         write_comparison,
     )
 
@@ -52,15 +52,15 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps([asdict(build) for build in builds], indent=2))
         return 0
-    print(aligned([["", *names], *table(builds)]))
+    print(format_table([["", *names], *make_table_rows(builds)]))
     for caveat in list_caveats(builds):
         print(f"\n{caveat}")
-    for row, answers in (tasks := differing(builds))[:_MOST_SHOWN]:
+    for row, answers in (tasks := find_differing_answers(builds))[:_MOST_SHOWN]:
         print(f"\nLine {row['line']}: {row['prompt'][:200]!r} expects {row['expected']!r}")
         marked = (
             [f"  {n}", "right" if ok else "wrong", repr(text[:100])] for n, text, ok in answers
         )
-        print(aligned(list(marked), left=3))
+        print(format_table(list(marked), left=3))
     more = f"{len(tasks)} answers differ. " if tasks[_MOST_SHOWN:] else ""
     print(f"\n{more}See {args.page}.")
     return 0

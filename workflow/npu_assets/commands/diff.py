@@ -14,10 +14,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the differences, and return 1 if there are any."""
-    from npu_assets.bundle.compare import differences, is_twin
+    from npu_assets.bundle.compare import is_twin, list_differences
 
     with opened(args.a) as a, opened(args.b) as b:
-        text = "\n".join(differences(a, b))
+        text = "\n".join(list_differences(a, b))
         kind = "twins" if is_twin(a) else "bundles"
     for folder, given in ((a, args.a), (b, args.b)):
         text = text.replace(str(folder), str(given))

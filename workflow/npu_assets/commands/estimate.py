@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from npu_assets.base.tables import aligned
+from npu_assets.base.tables import format_table
 from npu_assets.config.load import load_config
 from npu_assets.flow.launch import add_configfile_option
 
@@ -48,11 +48,11 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(found, indent=2))
         return 0
     sizes = ([each["name"], *(f"{each[key]:,.0f}" for key in _COLUMNS)] for each in found)
-    print(aligned([["Estimates", *_COLUMNS.values()], *sizes]))
+    print(format_table([["Estimates", *_COLUMNS.values()], *sizes]))
     if rows := list(_speed_rows(found)):
         print("\nSpeed is an estimate for Qualcomm's runtime, from its published figures.")
         print("The first token comes after one prompt window, of 128 tokens in those figures.")
-        print(aligned([["", "Context", "Tokens/s (range)", "First token, ms (range)"], *rows]))
+        print(format_table([["", "Context", "Tokens/s (range)", "First token, ms (range)"], *rows]))
     if without := [each["name"] for each in found if not each["speed"]]:
         print(f"\nNo published speed covers the chip, size and context of {', '.join(without)}.")
     return 0

@@ -76,7 +76,7 @@ def all_chips() -> tuple[Chip, ...]:
     return tuple(chips)
 
 
-def _plain(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return re.sub("qualcomm|snapdragon|dragonwing|[^a-z0-9]", "", name.casefold())
 
 
@@ -84,7 +84,7 @@ def _plain(name: str) -> str:
 def find_chip(name: str) -> Chip:
     """Look a chip up by name, part number or AI Hub name, in any letter case and punctuation."""
     for chip in all_chips():
-        if _plain(name) in map(_plain, chip.names):
+        if _normalize_name(name) in map(_normalize_name, chip.names):
             return chip
     hint = did_you_mean(name, (known for chip in all_chips() for known in chip.names))
     raise BuildError(f"Unknown chip '{name}'.{hint} `npu-assets chips` lists them all.")

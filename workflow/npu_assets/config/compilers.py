@@ -13,13 +13,13 @@ WITHOUT_BLOCK_SCALES = ("2.47",)
 """It compiles them with no error, and computes wrongly."""
 
 
-def _offered(text: str) -> str:
+def _check_release(text: str) -> str:
     if (release := ".".join(text.lower().removeprefix("v").split(".")[:2])) in (*OLDER, INSTALLED):
         return release
     raise ValueError(f"No wheel holds QAIRT '{text}'. Use one of {', '.join(OLDER)}, {INSTALLED}.")
 
 
-CompilerRelease = Annotated[Text, AfterValidator(_offered)]
+CompilerRelease = Annotated[Text, AfterValidator(_check_release)]
 
 
 def environment_for(release: str | None) -> str | None:

@@ -13,20 +13,20 @@ KIT_PYTHONS = ("3.11", "3.12", "3.13")
 KIT_PLATFORMS = ("win_arm64", "linux_aarch64")
 
 
-def _word(text: str) -> str:
+def _check_word(text: str) -> str:
     if not re.fullmatch(r"[\w\[][\w.:@%\[\]\\-]*", text):
         raise ValueError(f"'{text}' is no plain name. Use letters, digits and . : @ _ -")
     return text
 
 
-def _line(text: str) -> str:
+def _check_line(text: str) -> str:
     if not text.strip() or re.search("[\0\r\n]", text):
         raise ValueError("Expected one line of text.")
     return text
 
 
-Word = Annotated[Text, AfterValidator(_word)]
-Line = Annotated[Text, AfterValidator(_line)]
+Word = Annotated[Text, AfterValidator(_check_word)]
+Line = Annotated[Text, AfterValidator(_check_line)]
 
 
 class Device(Settings):

@@ -63,7 +63,7 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _whole(value: object) -> object:
+def _parse_integer(value: object) -> object:
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
 
@@ -73,7 +73,7 @@ def lower_tag(block: Any) -> Any:
     return {**block, **{tag: _lower(block[tag]) for tag in tags}} if tags else block
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
 
@@ -114,9 +114,9 @@ def _chip(name: str) -> str:
 
 
 AnyCase = BeforeValidator(_lower)
-Whole = BeforeValidator(_whole)
+Whole = BeforeValidator(_parse_integer)
 """For a choice of numbers. A config file gives every value as text."""
-OneOrMore = BeforeValidator(_listed, json_schema_input_type=str | list[str])
+OneOrMore = BeforeValidator(_as_list, json_schema_input_type=str | list[str])
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[Text, AfterValidator(_name)]
 ChipName = Annotated[Text, AfterValidator(_chip)]

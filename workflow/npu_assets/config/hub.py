@@ -14,7 +14,7 @@ from npu_assets.config.fields import AnyCase, OneOrMore, Text, UserPath, fault_a
 from npu_assets.config.hub_models import HubModel, hub_models
 
 
-def _like(pattern: str, what: str) -> Callable[[str], str]:
+def _require_pattern(pattern: str, what: str) -> Callable[[str], str]:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(f"'{text}' is not {what}.")
@@ -28,7 +28,7 @@ def _job_id(value: object) -> object:
     return value.strip().rstrip("/").rpartition("/")[2] if isinstance(value, str) else value
 
 
-def _words(value: object) -> object:
+def _split_command(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
 
 
@@ -38,23 +38,29 @@ def _program_first(command: tuple[str, ...]) -> tuple[str, ...]:
 
 
 ModelId = Annotated[
-    Text, AnyCase, AfterValidator(_like(r"[a-z0-9]\w*", "an AI Hub model id, such as qwen3_4b"))
+    Text,
+    AnyCase,
+    AfterValidator(_require_pattern(r"[a-z0-9]\w*", "an AI Hub model id, such as qwen3_4b")),
 ]
 JobId = Annotated[
     Text,
     BeforeValidator(_job_id),
-    AfterValidator(_like("j[a-z0-9]+", "an AI Hub job id, such as jabc123de")),
+    AfterValidator(_require_pattern("j[a-z0-9]+", "an AI Hub job id, such as jabc123de")),
 ]
 QairtVersion = Annotated[
     Text,
     AnyCase,
-    AfterValidator(_like(r"\d+\.\d+(\.\d+)*|default|latest", 'like "2.50", default or latest')),
+    AfterValidator(
+        _require_pattern(r"\d+\.\d+(\.\d+)*|default|latest", 'like "2.50", default or latest')
+    ),
 ]
-Release = Annotated[Text, AfterValidator(_like(r"\d+\.\d+\.\d+", "a release, such as 0.65.0"))]
+Release = Annotated[
+    Text, AfterValidator(_require_pattern(r"\d+\.\d+\.\d+", "a release, such as 0.65.0"))
+]
 Command = Annotated[
     tuple[Text, ...],
     Field(min_length=1),
-    BeforeValidator(_words, json_schema_input_type=str | list[str]),
+    BeforeValidator(_split_command, json_schema_input_type=str | list[str]),
     AfterValidator(_program_first),
 ]
 HubRuntime = Literal["geniex_qairt", "genie", "qnn_context_binary"]

@@ -55,7 +55,7 @@ def _locate(document: Block, keys: Iterable[str | int]) -> tuple[str, str]:
     return place, ".".join(path)
 
 
-def _wording(error: ErrorDetails) -> str:
+def _word_error(error: ErrorDetails) -> str:
     context = error.get("ctx", {})
     match error["type"]:
         case "missing":
@@ -90,7 +90,7 @@ def _describe(document: Block, errors: list[ErrorDetails]) -> str:
         tag = [context["discriminator"].strip("'")] if "discriminator" in context else []
         place, path = _locate(document, [*error["loc"], *context.get("keys", tag)])
         if error["type"] == "missing" or not any(f"{k}.".startswith(f"{path}.") for k in faults):
-            faults[f"{path}.{len(faults)}"] = f"{place}: {path}: {_wording(error)}"
+            faults[f"{path}.{len(faults)}"] = f"{place}: {path}: {_word_error(error)}"
     return "\n".join(list(faults.values())[:_MAX_FAULTS_SHOWN])
 
 

@@ -16,19 +16,19 @@ from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AdbDevice
 from npu_assets.devices.advice import with_advice
 from npu_assets.devices.cases import Tensors
+from npu_assets.devices.check_scripts import Run, last_words
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import Facts, require_space
-from npu_assets.devices.replay import replay_run
-from npu_assets.devices.running import Run, last_words
+from npu_assets.devices.replay import replay_graphs
 from npu_assets.devices.transport import Transport
 from npu_assets.qnn.metadata import Graph, read_metadata
-from npu_assets.qnn.sdk import android_files, release_of
+from npu_assets.qnn.sdk import android_files, read_sdk_version
 
 _SKIP_GRAPH = "__"
 _TIMED_OUT = 124
 
 
-def _plain(name: str) -> str:
+def _sanitize_name(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
 
@@ -42,7 +42,7 @@ class AdbTransport(Transport):
         if sdk is None:
             raise BuildError("An adb device needs the QAIRT SDK's qnn-net-run. Set `qnn_sdk_root`.")
         self._runtime = {path.name: path for path in android_files(sdk, chip.hexagon)}
-        self._versions = {"qairt": release} if (release := release_of(sdk)) else {}
+        self._versions = {"qairt": release} if (release := read_sdk_version(sdk)) else {}
         self.address = "adb"  # a device with no serial may be any other, so all take turns
 
     def _adb(self, activity: str, *words: str | Path, timeout: float | None = None) -> str:
@@ -121,10 +121,10 @@ class AdbTransport(Transport):
                 self._device.timeout + self._device.connect_timeout,
             )
             self._adb("Fetching outputs", "pull", f"{self._root}/out", case.with_name("out"))
-            written = {_plain(p.stem): p for p in files.members(case.with_name("out"))}
+            written = {_sanitize_name(p.stem): p for p in files.members(case.with_name("out"))}
             outputs = {}
             for tensor in graph.outputs:
-                stem = _plain(tensor.name)
+                stem = _sanitize_name(tensor.name)
                 path = written.get(f"{stem}_native") or written.get(stem)
                 if not path or path.stat().st_size != tensor.nbytes:
                     raise BuildError(f"qnn-net-run on {title} wrote no whole output {tensor.name}.")
@@ -137,4 +137,4 @@ class AdbTransport(Transport):
         binaries = {n: r.sha256 for n, r in job.manifest.files.items() if n.endswith(".bin")}
         hashes = binaries | {name: files.sha256(path) for name, path in self._runtime.items()}
         self._send({name: job.bundle / name for name in binaries} | self._runtime, hashes)
-        yield replay_run(job, partial(self._run_graph, job.bundle))
+        yield replay_graphs(job, partial(self._run_graph, job.bundle))

@@ -18,9 +18,9 @@ from npu_assets.base import progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.host import under_wsl
 from npu_assets.config.devices import LocalDevice, SshDevice
+from npu_assets.devices.check_scripts import AGENT, Run, last_words, make_script_flags
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import Facts, require_space
-from npu_assets.devices.running import AGENT, Run, flags, last_words
 from npu_assets.devices.transport import Transport
 
 # Between double quotes, this means the same to sh, cmd and PowerShell.
@@ -31,7 +31,7 @@ _GRACE_SECONDS = 3
 _SSH_FAILED = 255  # any other status is the far shell's
 
 
-def remote_command(device: SshDevice) -> str:
+def make_remote_command(device: SshDevice) -> str:
     """Return the command that starts the agent. It is all that the device's shell reads."""
     shell = device.login_shell
     python = device.python or ("python3" if shell == "sh" else "python")
@@ -48,7 +48,7 @@ def remote_command(device: SshDevice) -> str:
     return f'{start} -c "{_BOOTSTRAP}"'
 
 
-def command_for(device: LocalDevice | SshDevice) -> list[str]:
+def make_command(device: LocalDevice | SshDevice) -> list[str]:
     """Return the command on this host whose pipes lead to the device's Python."""
     if isinstance(device, LocalDevice):
         own = "python.exe" if under_wsl() and not device.emulator else sys.executable
@@ -62,7 +62,7 @@ def command_for(device: LocalDevice | SshDevice) -> list[str]:
         *(str(word) for pair in options.items() if pair[1] for word in pair),
         "--",
         device.host,
-        remote_command(device),
+        make_remote_command(device),
     ]
 
 
@@ -80,7 +80,7 @@ class AgentTransport(Transport):
             self.address = f"ssh {device.host.rpartition('@')[2]} {device.port or 22}"
 
     def _start(self) -> subprocess.Popen[bytes]:
-        words = command_for(self._device)
+        words = make_command(self._device)
         try:
             self._process = subprocess.Popen(
                 words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, bufsize=0
@@ -196,7 +196,7 @@ class AgentTransport(Transport):
         for words in job.commands:
             request = {
                 "do": "run",
-                "words": words + flags(device.emulator, job.performance_modes),
+                "words": words + make_script_flags(device.emulator, job.performance_modes),
                 "settings": job.settings,
                 "timeout": device.timeout,
                 "env": device.env,

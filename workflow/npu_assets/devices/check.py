@@ -14,11 +14,11 @@ from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AdbDevice, AnyDevice, HubDevice, KitDevice
 from npu_assets.devices.advice import with_advice
 from npu_assets.devices.agent import AgentTransport
+from npu_assets.devices.check_scripts import convert_findings
 from npu_assets.devices.job import Job, with_tasks
 from npu_assets.devices.kit import KitTransport
 from npu_assets.devices.outcome import DeviceResult
-from npu_assets.devices.readiness import LEVEL, readiness
-from npu_assets.devices.running import checks_of
+from npu_assets.devices.readiness import LEVEL, check_readiness
 from npu_assets.devices.transport import Transport
 
 
@@ -62,7 +62,7 @@ def reach(
         with closing(_connect(device, chip, sdk, Path())) as transport:
             result.facts = transport.probe(packages)
             wanted = packages if transport.has_python else ()
-            result.add(*readiness(result.facts, Target.of(chip), wanted, {}, device.emulator))
+            result.add(*check_readiness(result.facts, Target.of(chip), wanted, {}, device.emulator))
     except BuildError as error:
         result.add(judged("reach", LEVEL, [str(error)], ""))
     return result
@@ -84,14 +84,16 @@ def _checks(transport: Transport, job: Job, result: DeviceResult) -> Iterator[Ch
         result.facts = transport.probe(job.packages)
         wanted = job.packages if transport.has_python else ()
         ready = list(
-            readiness(result.facts, manifest.chip, wanted, manifest.runtime, result.emulator)
+            check_readiness(result.facts, manifest.chip, wanted, manifest.runtime, result.emulator)
         )
         yield from ready
         if _failed(ready):
             return
         found = []
         for run in transport.run(job):
-            found += (new := checks_of(run, LEVEL, "emulated" if result.emulator else "device"))
+            found += (
+                new := convert_findings(run, LEVEL, "emulated" if result.emulator else "device")
+            )
             yield from new
     if not _failed(found) and not any(c.evidence and c.status == "passed" for c in found):
         raise BuildError("No check showed that the NPU gave right results.")

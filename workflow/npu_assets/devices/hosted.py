@@ -16,10 +16,10 @@ from npu_assets.base.errors import BuildError
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import HubDevice
 from npu_assets.devices.cases import Tensors, read_recording
+from npu_assets.devices.check_scripts import Run
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import HOSTED, Facts, release_of
-from npu_assets.devices.replay import replay_run
-from npu_assets.devices.running import Run
+from npu_assets.devices.replay import replay_graphs
 from npu_assets.devices.transport import Transport
 from npu_assets.hub.client import Hub, temporary_files_in
 from npu_assets.hub.journal import JOURNALS, Journal
@@ -29,7 +29,7 @@ _LONGEST_PAUSE_SECONDS = 15
 _REFUSED_TYPES = ("uint32", "uint64")
 
 
-def _stored(tensor: Tensor, values: NDArray[Any]) -> NDArray[Any]:
+def _quantize_like(tensor: Tensor, values: NDArray[Any]) -> NDArray[Any]:
     if tensor.scale and values.dtype.kind == "f":  # the service may dequantise
         limits = np.iinfo(tensor.dtype)
         steps = np.rint(np.nan_to_num(values) / tensor.scale) + tensor.zero_point
@@ -37,14 +37,14 @@ def _stored(tensor: Tensor, values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(tensor.dtype).reshape(tensor.shape)
 
 
-def _outputs(graph: Graph, found: Tensors, name: str) -> Tensors:
+def _match_outputs(graph: Graph, found: Tensors, name: str) -> Tensors:
     """AI Hub keeps the graph's names, or else numbers its outputs."""
     outputs = {}
     for number, tensor in enumerate(graph.outputs):
         values = found.get(tensor.name, found.get(f"output_{number}"))
         if values is None or values.size != np.prod(tensor.shape):
             raise BuildError(f"AI Hub's job for {name} gave no whole output {tensor.name}.")
-        outputs[tensor.name] = _stored(tensor, values)
+        outputs[tensor.name] = _quantize_like(tensor, values)
     return outputs
 
 
@@ -127,7 +127,9 @@ class HubTransport(Transport):
         profile = self._hub.call(f"send the profile of {name}", done.download_profile)
         if microseconds := profile.get("execution_summary", {}).get("estimated_inference_time"):
             self._speed.append({"label": name, "latency_ms": microseconds / 1000})
-        return _outputs(graph, {key: values[0] for key, values in data.items() if values}, name)
+        return _match_outputs(
+            graph, {key: values[0] for key, values in data.items() if values}, name
+        )
 
     def run(self, job: Job) -> Iterator[Run]:
         """Submit an inference job for each graph, resuming any that were interrupted."""
@@ -137,6 +139,6 @@ class HubTransport(Transport):
             # Recorded cases do not depend on each other, so they can all queue at once.
             for case in read_recording(job.replay) if job.replay else ():
                 self._submit(job, case.name, case.binary, case.graph, case.inputs)
-            run = replay_run(job, partial(self._run_graph, job), self._speed)
+            run = replay_graphs(job, partial(self._run_graph, job), self._speed)
         self._jobs.clear()  # only an interrupted validation takes its jobs up again
         yield run

@@ -9,7 +9,7 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.bundle.manifest import Manifest, read_manifest
-from npu_assets.devices.running import command
+from npu_assets.devices.check_scripts import make_script_command
 
 REPLAY_SCRIPT = "check_replay.py"
 LLM_SCRIPTS = {"genai": "check_llm.py", "genie": "check_genie.py"}
@@ -63,8 +63,13 @@ class Job:
             travelling = {script.name for script in self.scripts}
             by_runtime = LLM_SCRIPTS | {"genai": names[0]}
             names = [by_runtime[name] for name in runtimes if by_runtime[name] in travelling]
-        own = [command(name, "bundle", "recorded" if self.recorded else None) for name in names]
-        return [*own, command(REPLAY_SCRIPT, "bundle", "replay")] if self.replay else own
+        own = [
+            make_script_command(name, "bundle", "recorded" if self.recorded else None)
+            for name in names
+        ]
+        return (
+            [*own, make_script_command(REPLAY_SCRIPT, "bundle", "replay")] if self.replay else own
+        )
 
     def describe(self) -> dict[str, Any]:
         """Return all that decides whether the job passes."""

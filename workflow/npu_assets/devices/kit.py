@@ -12,9 +12,9 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
 from npu_assets.base.tools import run_tool
 from npu_assets.config.devices import KitDevice
+from npu_assets.devices.check_scripts import Run
 from npu_assets.devices.job import Job, with_tasks
 from npu_assets.devices.readiness import Facts
-from npu_assets.devices.running import Run
 from npu_assets.devices.transport import Transport
 
 _TAGS = {

@@ -37,7 +37,7 @@ class Facts(BaseModel):
     missing_libraries: list[str] = Field(default_factory=list)
 
 
-def chips_named(names: Sequence[str]) -> list[Chip]:
+def find_named_chips(names: Sequence[str]) -> list[Chip]:
     """Return the chips of the table that a device's names for its chip or board refer to."""
     found = []
     for name in names:
@@ -62,7 +62,7 @@ def _is_older(version: str, needed: str) -> bool:
 
 
 def _chip_check(facts: Facts, target: Target) -> Check:
-    if not (chips := chips_named(facts.chip)):
+    if not (chips := find_named_chips(facts.chip)):
         said = f" It says: {', '.join(facts.chip)}." if facts.chip else ""
         return not_run("chip", LEVEL, f"The device names no chip that is in the chip table.{said}")
     fault = (
@@ -107,7 +107,7 @@ def _runtime_check(
     return judged("runtime", LEVEL, faults, f"It has {listed}.")
 
 
-def readiness(
+def check_readiness(
     facts: Facts, target: Target, packages: Sequence[str], oldest: Mapping[str, str], emulator: bool
 ) -> Iterator[Check]:
     """Check that the device has an NPU, the bundle's chip, and a runtime that is new enough.

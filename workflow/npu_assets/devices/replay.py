@@ -9,9 +9,9 @@ import numpy as np
 from npu_assets.base.errors import BuildError
 from npu_assets.base.scripts import load_script
 from npu_assets.devices.cases import RunGraph, Tensors
+from npu_assets.devices.check_scripts import Run
+from npu_assets.devices.graph_chain import PROMPT, run_graph_chain
 from npu_assets.devices.job import Job
-from npu_assets.devices.running import Run
-from npu_assets.devices.walk import PROMPT, walk
 from npu_assets.llm.divergence import kl_divergence
 from npu_assets.qnn.metadata import Graph
 from npu_assets.qnn.ports import assign_role
@@ -20,10 +20,10 @@ from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 _MAX_KL = 0.25
 
 
-def _chained(bundle: Path, run: RunGraph) -> Any:
+def _check_chained(bundle: Path, run: RunGraph) -> Any:
     """Check a language model with no recording: each part gets the device's own last outputs."""
     rows = []
-    for case in walk(
+    for case in run_graph_chain(
         bundle, lambda stage, inputs: run(stage.name, stage.binary, stage.graph, inputs)
     ):
         for port in map(assign_role, case.graph.outputs):
@@ -46,7 +46,7 @@ def _chained(bundle: Path, run: RunGraph) -> Any:
     )
 
 
-def replay_run(job: Job, run: RunGraph, speed: Sequence[Mapping[str, Any]] = ()) -> Run:
+def replay_graphs(job: Job, run: RunGraph, speed: Sequence[Mapping[str, Any]] = ()) -> Run:
     """Run the job's graphs one by one through `run`, and judge their outputs.
 
     `run` may add a row to `speed` for each graph that it times.
@@ -58,7 +58,7 @@ def replay_run(job: Job, run: RunGraph, speed: Sequence[Mapping[str, Any]] = ())
     if job.replay:
         found = load_script("check_replay").replay(job.replay, run_case)
     elif job.manifest.kind == "llm":
-        found = _chained(job.bundle, run)
+        found = _check_chained(job.bundle, run)
     else:
         raise BuildError(
             "This bundle has no graph to replay. Use a `local`, `ssh` or `kit` device."

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
+from npu_assets.devices.check_scripts import Run
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import Facts
-from npu_assets.devices.running import Run
 
 
 class Transport(ABC):

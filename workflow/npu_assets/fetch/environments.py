@@ -32,7 +32,7 @@ def versions_in(environment: Path) -> dict[str, str]:
     return dict(sorted((package.name.replace("_", "-"), package.version) for package in found))
 
 
-def ahead(environment: Path | None) -> dict[str, str]:
+def prefer_packages_of(environment: Path | None) -> dict[str, str]:
     """Return variables that make a child Python prefer the environment's packages to its own."""
     if not environment:
         return {}

@@ -35,7 +35,7 @@ from npu_assets.config.model_files import (
 _TIMEOUT_SECONDS = 10
 
 
-def _lacking(repository: str, file: str) -> str:
+def _explain_missing_file(repository: str, file: str) -> str:
     if file == "config.json" and "gguf" in repository.lower():
         return f"{repository} {GGUF}"
     if file == "config.json":
@@ -49,7 +49,7 @@ def _lacking(repository: str, file: str) -> str:
 
 
 @contextmanager
-def explained(repository: str, revision: str | None, file: str = "") -> Iterator[None]:
+def explain_errors(repository: str, revision: str | None, file: str = "") -> Iterator[None]:
     """Turn the Hugging Face client's errors into a `BuildError` that names the cause and fix."""
     try:
         yield
@@ -65,7 +65,7 @@ def explained(repository: str, revision: str | None, file: str = "") -> Iterator
         elif isinstance(error, errors.RevisionNotFoundError):
             message = f"{repository} has no revision '{revision}'. Correct or remove `revision`."
         elif isinstance(error, errors.RemoteEntryNotFoundError):
-            message = _lacking(repository, file)
+            message = _explain_missing_file(repository, file)
         elif statuses & {401, 403, 404} or isinstance(error, errors.HFValidationError):
             message = (
                 f"The checkpoint '{repository}' is neither a folder here nor a Hugging Face model"
@@ -84,7 +84,7 @@ def explained(repository: str, revision: str | None, file: str = "") -> Iterator
 
 def download(repository: str, revision: str | None, file: str) -> Path:
     """Fetch one file into Hugging Face's cache, and return its path there."""
-    with explained(repository, revision, file):
+    with explain_errors(repository, revision, file):
         return Path(
             hub.hf_hub_download(repository, file, revision=revision, etag_timeout=_TIMEOUT_SECONDS)
         )
@@ -100,7 +100,7 @@ def check_access(repository: str, revision: str | None) -> None:
     if constants.HF_HUB_OFFLINE:
         resolve_commit(repository, revision)
         return
-    with explained(repository, revision):
+    with explain_errors(repository, revision):
         url = hub.hf_hub_url(repository, "config.json", revision=revision)
         hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
 
@@ -113,7 +113,7 @@ def find_cached(repository: str, revision: str | None) -> Path | None:
 
 def require_weights(repository: str, commit: str) -> None:
     """Refuse a repository that has no safetensors weights, without downloading any."""
-    with explained(repository, commit):
+    with explain_errors(repository, commit):
         for name in ("model.safetensors", INDEX):
             if isinstance(hub.try_to_load_from_cache(repository, name, revision=commit), str):
                 return
@@ -166,7 +166,7 @@ def fetch(
 
     def snapshot(*patterns: str) -> Path:
         skipped = None if file or "/" in "".join(patterns) else "*/*"
-        with explained(repository, commit):
+        with explain_errors(repository, commit):
             return Path(
                 hub.snapshot_download(
                     repository, revision=commit, allow_patterns=[*patterns], ignore_patterns=skipped
@@ -199,7 +199,7 @@ def fetch(
         wanted |= {name: cached / name for name in shards}
     for name, path in wanted.items():
         if path.is_file() and _is_damaged(path):
-            with explained(repository, commit):
+            with explain_errors(repository, commit):
                 remote = path.relative_to(cached).as_posix()
                 hub.hf_hub_download(repository, remote, revision=commit, force_download=True)
         if path.is_file():

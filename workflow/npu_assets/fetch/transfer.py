@@ -37,7 +37,7 @@ def _check_room(name: str, total: int, missing: int, folder: Path) -> None:
         )
 
 
-def _try(url: str, name: str, partial: Path, version: Path) -> None:
+def _download_rest(url: str, name: str, partial: Path, version: Path) -> None:
     """Add to `partial` until it is whole. `version` holds the server's tag for its content."""
     have, headers = _size(partial), {"Accept-Encoding": "identity"}
     if have and _size(version):
@@ -82,7 +82,7 @@ def download(url: str, work: Path) -> Path:
     fruitless, furthest = 0, _size(partial)
     while True:
         try:
-            _try(url, name, partial, version)
+            _download_rest(url, name, partial, version)
             return partial
         except (
             _InterruptedError,

@@ -56,7 +56,7 @@ def read_settings() -> Any:
     return settings
 
 
-def _pauses() -> Iterator[float]:
+def _backoff_delays() -> Iterator[float]:
     pause = 0.2
     while True:
         yield pause
@@ -97,7 +97,7 @@ class Hub:
 
     def call(self, activity: str, request: Callable[[], T]) -> T:
         """Return `request()`, which must be safe to repeat. `activity` is like "find the job"."""
-        deadline, pauses = time.monotonic() + self._patience, _pauses()
+        deadline, pauses = time.monotonic() + self._patience, _backoff_delays()
         while True:
             try:
                 return request()
@@ -158,7 +158,7 @@ class Hub:
         """Return `jobs`, fetched anew, once all have succeeded; else give each failure's reason."""
         failures = []
         for job in jobs:
-            pauses, shown = _pauses(), None
+            pauses, shown = _backoff_delays(), None
             while not (status := self.call(f"report on {job.job_id}", job.get_status)).finished:
                 if status.code != shown:
                     progress.say(f"  waiting for {job.name} ({status.code.lower()}): {job.url}")

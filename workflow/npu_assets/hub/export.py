@@ -16,12 +16,12 @@ from npu_assets.hub.client import Hub
 from npu_assets.hub.exporter import run_exporter
 from npu_assets.hub.journal import JOURNALS, Journal
 from npu_assets.hub.request import Request
-from npu_assets.hub.resume import Submitted
+from npu_assets.hub.resume import SubmittedExport
 
 
-def _journalled(hub: Hub, journal: Journal, contexts: Collection[int] = ()) -> Submitted:
+def _load_submitted(hub: Hub, journal: Journal, contexts: Collection[int] = ()) -> SubmittedExport:
     try:
-        return Submitted(hub, journal, contexts)
+        return SubmittedExport(hub, journal, contexts)
     except BuildError as error:
         if "could not be found" not in str(error):
             raise
@@ -52,7 +52,7 @@ def export(
 ) -> None:
     """Take up the journalled jobs if they are a whole export; otherwise run the exporter."""
     hub, journal = Hub(), Journal(request.journal)
-    submitted = _journalled(hub, journal, request.contexts)
+    submitted = _load_submitted(hub, journal, request.contexts)
     if submitted.is_whole:
         progress.say(f"  taking up the jobs in {journal.path}; delete it to export afresh")
     else:
@@ -70,7 +70,7 @@ def export(
             folder.rename(output)
             return
         failure = failure or "The exporter wrote no context binary."
-        submitted = _journalled(hub, journal, request.contexts)
+        submitted = _load_submitted(hub, journal, request.contexts)
         if not submitted.is_whole:
             raise BuildError(
                 f"{failure}\nIt had submitted {submitted}, which is too little to resume from, so"
@@ -100,7 +100,7 @@ def adopt(*, job_ids: list[str], work: Path, output: Path) -> None:
         journal = Journal(JOURNALS / f"adopted-{files.digest(job_ids)}.json")
         for job_id in job_ids:
             journal.note(job_id, job_id)
-        submitted = _journalled(hub, journal)
+        submitted = _load_submitted(hub, journal)
         if not submitted.is_whole:
             raise BuildError(
                 f"hub_jobs names no link job, and only {submitted} of an export. List its link"

@@ -14,7 +14,7 @@ from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry
 from npu_assets.config.hub_models import EXPORTER_QAIRT, HubModel
 from npu_assets.config.settings import Variant
-from npu_assets.qnn.sdk import release_of
+from npu_assets.qnn.sdk import read_sdk_version
 
 WITHOUT_AI_HUB = (
     "The way that needs no AI Hub account is `source: local`, which builds on this host from the"
@@ -61,7 +61,7 @@ def too_new(release: str, sdk: Path | None) -> str | None:
         return None
     from onnxruntime_qnn.build_and_package_info import qnn_version
 
-    newest = max(qnn_version, (sdk and release_of(sdk)) or "", key=_numbers)
+    newest = max(qnn_version, (sdk and read_sdk_version(sdk)) or "", key=_numbers)
     if wanted <= _numbers(newest):
         return None
     readable = ".".join(map(str, _numbers(newest)))

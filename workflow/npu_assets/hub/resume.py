@@ -29,7 +29,7 @@ def _export_of(job: Job) -> object:
     return model, job.device.name, _qairt_option(job), graph and graph.parts
 
 
-class Submitted:
+class SubmittedExport:
     """The jobs of one export, from its journal and from AI Hub's list of recent jobs.
 
     The list covers the moment between a job's submission and its entry in the journal.

@@ -112,7 +112,7 @@ def _find_unused(every: Sequence[Stage], chained: Sequence[Stage]) -> tuple[Stag
 
 
 def arrange(binaries: Mapping[str, Metadata], context_length: int | None = None) -> DecoderNetwork:
-    """Order the graphs of `binaries`, given by file name. `llm.fit` checks the result."""
+    """Order the graphs of `binaries`, given by file name. `llm.consistency` checks the result."""
     builds = {metadata.build_id: name for name, metadata in sorted(binaries.items())}
     if len(builds) > 1:
         listed = ", ".join(f"{name} by {build}" for build, name in builds.items())

@@ -18,6 +18,6 @@ def kl_divergence(reference: ArrayLike, other: ArrayLike) -> NDArray[np.float64]
     return np.asarray((np.exp(p) * (p - q)).sum(axis=-1, dtype=np.float64))
 
 
-def surprise(logits: ArrayLike, tokens: ArrayLike) -> NDArray[np.float32]:
+def negative_log_likelihood(logits: ArrayLike, tokens: ArrayLike) -> NDArray[np.float32]:
     """Return the negative log likelihood of each token under its row of logits."""
     return -np.take_along_axis(log_softmax(logits), np.asarray(tokens)[:, None], axis=1)[:, 0]

@@ -16,7 +16,7 @@ from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.config.chips import MAX_BINARIES, PROCESS_DOMAIN_BYTES
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import Metadata, parse_metadata, read_metadata
-from npu_assets.qnn.readback import Binaries, chip_faults, option_faults, vtcm_faults
+from npu_assets.qnn.readback import Binaries, find_chip_faults, find_option_faults, find_vtcm_faults
 
 LEVEL = "structure"
 _RESIDENT = ("bytes", "spill_fill_bytes", "ddr_tensor_bytes")
@@ -44,7 +44,7 @@ def binary_checks(bundle: Path, manifest: Manifest, binaries: Binaries) -> Itera
     ]
     yield judged("binaries", LEVEL, faults, f"All were compiled by QAIRT {manifest.qairt_build}.")
 
-    faults = chip_faults(binaries, manifest.chip)
+    faults = find_chip_faults(binaries, manifest.chip)
     if faults or all(binary.soc_model for binary in binaries.values()):
         yield judged("chip", LEVEL, faults, f"All were compiled for {manifest.chip.name}.")
     else:
@@ -53,7 +53,7 @@ def binary_checks(bundle: Path, manifest: Manifest, binaries: Binaries) -> Itera
     asked = [key for key in ("vtcm_mb", "optimization_level") if manifest.settings.get(key)]
     if asked:
         success = " and ".join(f"{key} {manifest.settings[key]}" for key in asked)
-        faults = option_faults(binaries, manifest.settings)
+        faults = find_option_faults(binaries, manifest.settings)
         yield judged("compile_options", LEVEL, faults, f"Every graph has {success}.")
 
 
@@ -104,7 +104,7 @@ def memory_check(
     total = cache_bytes + sum(part[key] for part in parts for key in _RESIDENT)
     io_bytes = sum(part["io_bytes"] for part in parts)
     needs = f"Weights, cache and working buffers take {total / 1e6:.0f} MB"
-    faults = vtcm_faults(binaries, manifest.chip)
+    faults = find_vtcm_faults(binaries, manifest.chip)
     if budget_mb and total > budget_mb * 1e6:
         faults.append(f"{needs}, over validation.max_memory_mb ({budget_mb}).")
     limit = f" of {budget_mb}" if budget_mb else "; validation.max_memory_mb sets no limit"
@@ -135,7 +135,7 @@ def _load_fault(path: Path, has_context: bool) -> str | None:
     return None
 
 
-def wrapper_faults(path: Path, binaries: Binaries) -> Iterator[str]:
+def find_wrapper_faults(path: Path, binaries: Binaries) -> Iterator[str]:
     """Say what is wrong with an ONNX model, or with how its EPContext nodes name their graphs."""
     try:
         model = onnx.load(path, load_external_data=False)

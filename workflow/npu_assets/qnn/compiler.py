@@ -9,10 +9,10 @@ from pathlib import Path
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import KEEP_FREED, isolated
 from npu_assets.config.chips import Chip
-from npu_assets.fetch.environments import ahead
+from npu_assets.fetch.environments import prefer_packages_of
 from npu_assets.qnn.compiler_process import run_compiler
+from npu_assets.qnn.ddr_traffic import Traffic, read_traffic
 from npu_assets.qnn.provider import PROVIDER
-from npu_assets.qnn.traffic import Traffic, read_traffic
 
 # The compiler copies uninitialised heap bytes into its output. These make glibc clear every
 # allocation; its per-thread cache would hand memory back uncleared.
@@ -63,7 +63,7 @@ def compile_graphs(
         whole = not provider_model
         job = partial(run_compiler, models, names, chip.name, options, folder, whole, traffic)
         activity = f"Compiling {output.name} for {chip.name}"
-        env = CLEAN_HEAP | _ONE_HEAP | ahead(environment)
+        env = CLEAN_HEAP | _ONE_HEAP | prefer_packages_of(environment)
         with tempfile.TemporaryFile(dir=folder) as log:
             try:
                 isolated(job, activity, env=env, log=log)

@@ -97,7 +97,7 @@ class Metadata(_Record):
         )
 
 
-def sdk_version(build_id: str) -> str | None:
+def extract_sdk_version(build_id: str) -> str | None:
     """Return the release in a build id, such as "2.45.0" in "v2.45.0.260326154327"."""
     found = re.match(r"v?(\d+\.\d+\.\d+)", build_id)
     return found[1] if found else None

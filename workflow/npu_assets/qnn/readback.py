@@ -6,7 +6,7 @@ from typing import Any
 
 from npu_assets.bundle.manifest import Target
 from npu_assets.config.chips import OLDEST_SHARING_HEXAGON, all_chips
-from npu_assets.qnn.metadata import Metadata, sdk_version
+from npu_assets.qnn.metadata import Metadata, extract_sdk_version
 
 Binaries = Mapping[str, Metadata]
 
@@ -17,10 +17,10 @@ def runtime_needs(build_id: str) -> dict[str, str]:
     A binary loads on no QAIRT older than its compiler. The wheels are those that checked it.
     """
     wheels = {name: version(name) for name in ("onnxruntime", "onnxruntime-qnn")}
-    return ({"qairt": sdk} if (sdk := sdk_version(build_id)) else {}) | wheels
+    return ({"qairt": sdk} if (sdk := extract_sdk_version(build_id)) else {}) | wheels
 
 
-def chip_faults(binaries: Binaries, target: Target) -> list[str]:
+def find_chip_faults(binaries: Binaries, target: Target) -> list[str]:
     """Name each binary that is for another chip, or shares weights on a chip that cannot."""
     numbers = {target.soc_model}.union(
         *(c.soc_models for c in all_chips() if c.name == target.name)
@@ -39,7 +39,7 @@ def chip_faults(binaries: Binaries, target: Target) -> list[str]:
     return faults
 
 
-def vtcm_faults(binaries: Binaries, target: Target) -> list[str]:
+def find_vtcm_faults(binaries: Binaries, target: Target) -> list[str]:
     """Name each binary that declares more VTCM than the chip has, which the chip would refuse.
 
     Older manifests lack the figure for some chips, so the chip table fills in for them.
@@ -57,7 +57,7 @@ def vtcm_faults(binaries: Binaries, target: Target) -> list[str]:
     return faults
 
 
-def option_faults(binaries: Binaries, settings: Mapping[str, Any]) -> list[str]:
+def find_option_faults(binaries: Binaries, settings: Mapping[str, Any]) -> list[str]:
     """Name each compile option that a graph lacks. The compiler drops them in silence."""
     return [
         f"{name} has {option} {getattr(graph, option)}, not {settings[option]}."

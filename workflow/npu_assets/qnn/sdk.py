@@ -23,7 +23,7 @@ _OR_BUILT_IN = "or remove qnn_sdk_root to use the built-in reader."
 _JUNK = ("startOpIndex", "endOpIndex")  # uninitialised in some SDKs, so no two runs would agree
 
 
-def _whole(sdk: Path, names: list[str]) -> list[Path]:
+def _require_files(sdk: Path, names: list[str]) -> list[Path]:
     if missing := [name for name in names if not (sdk / name).is_file()]:
         raise BuildError(
             f"qnn_sdk_root is {sdk}, which has no {missing[0]}. Name the folder of one whole"
@@ -36,7 +36,7 @@ def find_utility(sdk: Path) -> Path:
     """Return the path of the SDK's qnn-context-binary-utility for this host."""
     found = sorted(sdk.glob(f"bin/{platform.machine()}-*/{UTILITY}"))
     hosts = [path.parent.name for path in found if re.search("linux|ubuntu", path.parent.name)]
-    return _whole(sdk, [f"bin/{hosts[0] if hosts else HOST}/{UTILITY}"])[0]
+    return _require_files(sdk, [f"bin/{hosts[0] if hosts else HOST}/{UTILITY}"])[0]
 
 
 def library(sdk: Path, name: str) -> Path:
@@ -49,17 +49,19 @@ def compiler_files(sdk: Path, route: str) -> list[Path]:
     programs = (*_CONVERTERS[route], "qnn-context-binary-generator")
     libraries = (BACKEND, EXTENSIONS, *([DLC_LOADER] if route == "dlc" else []))
     names = [*(f"bin/{HOST}/{n}" for n in programs), *(f"lib/{HOST}/{n}" for n in libraries)]
-    return _whole(sdk, names)
+    return _require_files(sdk, names)
 
 
 def android_files(sdk: Path, hexagon: int) -> list[Path]:
     """Return qnn-net-run, and the libraries that it needs on an Android device with this NPU."""
     libraries = (BACKEND, "libQnnSystem.so", f"libQnnHtpV{hexagon}Stub.so")
     names = ["bin/aarch64-android/qnn-net-run", *(f"lib/aarch64-android/{n}" for n in libraries)]
-    return _whole(sdk, [*names, f"lib/hexagon-v{hexagon}/unsigned/libQnnHtpV{hexagon}Skel.so"])
+    return _require_files(
+        sdk, [*names, f"lib/hexagon-v{hexagon}/unsigned/libQnnHtpV{hexagon}Skel.so"]
+    )
 
 
-def release_of(sdk: Path) -> str | None:
+def read_sdk_version(sdk: Path) -> str | None:
     """Return the version in the SDK's sdk.yaml, if it gives one."""
     described = (sdk / "sdk.yaml").read_text("utf-8") if (sdk / "sdk.yaml").is_file() else ""
     found = re.search(r"^version:\W*([\d.]+)", described, re.MULTILINE)

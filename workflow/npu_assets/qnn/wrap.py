@@ -42,7 +42,7 @@ def add_context_node(
     builder.graph.node.append(node)
 
 
-def encoding_of(builder: Builder, tensor: Tensor) -> tuple[str, str]:
+def add_encoding(builder: Builder, tensor: Tensor) -> tuple[str, str]:
     """Add a quantised tensor's scale and zero point as constants, and return their names."""
     assert tensor.scale is not None
     return (
@@ -73,7 +73,7 @@ def plain_wrapper(graph: Graph, binary: str | bytes, build_id: str, quantized_io
         else:
             real = builder.input(f"{tensor.name}_dq", "float32", tensor.shape)
             stored = builder.declare(tensor.name, tensor.dtype, tensor.shape)
-            builder.op("QuantizeLinear", real, *encoding_of(builder, tensor), out=stored)
+            builder.op("QuantizeLinear", real, *add_encoding(builder, tensor), out=stored)
     add_context_node(builder, graph, binary, build_id)
     for tensor in graph.outputs:
         if quantized_io or not _has_float_form(tensor):
@@ -81,7 +81,7 @@ def plain_wrapper(graph: Graph, binary: str | bytes, build_id: str, quantized_io
         else:
             stored = builder.declare(tensor.name, tensor.dtype, tensor.shape)
             real = builder.output(f"{tensor.name}_dq", "float32", tensor.shape)
-            builder.op("DequantizeLinear", stored, *encoding_of(builder, tensor), out=real)
+            builder.op("DequantizeLinear", stored, *add_encoding(builder, tensor), out=real)
     return builder
 
 

@@ -196,7 +196,7 @@ def _cell(build: Build, key: str, form: str) -> str:
     return "-" if value is None else form.format(value)
 
 
-def table(builds: Sequence[Build]) -> Iterator[list[str]]:
+def make_table_rows(builds: Sequence[Build]) -> Iterator[list[str]]:
     """Yield a row for each figure that any build has, and one for speed in any case."""
     for title, (key, form) in _ROWS.items():
         cells = [_cell(build, key, form) for build in builds]
@@ -204,7 +204,9 @@ def table(builds: Sequence[Build]) -> Iterator[list[str]]:
             yield [title, *cells]
 
 
-def differing(builds: Sequence[Build]) -> list[tuple[dict[str, Any], list[tuple[str, str, bool]]]]:
+def find_differing_answers(
+    builds: Sequence[Build],
+) -> list[tuple[dict[str, Any], list[tuple[str, str, bool]]]]:
     """Return each task that the builds answer differently, with each build's answer.
 
     Tasks that some got right and others wrong come first.
@@ -250,13 +252,13 @@ def write_comparison(builds: Sequence[Build], output: Path) -> None:
         _plot(builds, "task_score", "Task score against size. Higher is better.", "{:.0%}"),
         _plot(builds, "sqnr_db", "Signal to noise against size. Higher is better.", "{:.0f} dB"),
     )
-    content = {"rows": list(table(builds)), "plots": [plot for plot in plots if plot]}
+    content = {"rows": list(make_table_rows(builds)), "plots": [plot for plot in plots if plot]}
     template = Path(__file__).with_name("comparison.html.j2")
     write_html(
         output,
         template,
         builds=builds,
-        differing=differing(builds),
+        differing=find_differing_answers(builds),
         caveats=list_caveats(builds),
         **content,
     )

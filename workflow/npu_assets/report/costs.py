@@ -78,7 +78,7 @@ class Cost(NamedTuple):
 
 
 @cache
-def _slowness() -> float:
+def _measure_slowness() -> float:
     """Measure how many times slower this host is than the one that the rates were fitted on."""
 
     def seconds() -> float:
@@ -109,13 +109,13 @@ def _cpu_seconds(plan: Plan, entry: LocalEntry, largest_part: float) -> float:
     return 40 + quantising + compiling + twin + checks.emulator * emulated
 
 
-def local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
+def estimate_local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
     """Estimate the cost of quantising, compiling and validating a model on `cores` cores."""
     shape, checks = plan.shape, entry.validation
     most = max(stop - start for start, stop in group_layers(shape.decoder, entry.layers_per_part))
     part = max(most * shape.decoder.layer_weights, shape.head_weights)
     busy = 1 + 0.7 * (min(cores, _MOST_USEFUL_CORES) - 1)
-    seconds = _cpu_seconds(plan, entry, part) * _slowness() / busy
+    seconds = _cpu_seconds(plan, entry, part) * _measure_slowness() / busy
     compiling = 7e8 + 6 * part * len(plan.contexts) ** 0.6
     checking = 1e9 + 4 * plan.weight_bytes * checks.twin
     if checks.emulator and checks.depth == "full":  # both at once, with every weight twice
@@ -130,7 +130,7 @@ def local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
     return Cost(seconds, max(compiling, checking), disk)
 
 
-def hub_build(plan: Plan, entry: HubExportEntry | HubPrebuiltEntry) -> Cost:
+def estimate_hub_build(plan: Plan, entry: HubExportEntry | HubPrebuiltEntry) -> Cost:
     """Estimate the cost of a build whose binaries come from AI Hub.
 
     An export's figures are Qualcomm's own. Published binaries are only unpacked and checked.
@@ -141,4 +141,4 @@ def hub_build(plan: Plan, entry: HubExportEntry | HubPrebuiltEntry) -> Cost:
         memory = known.memory_gb * 1e9 if known and known.memory_gb else 6 * floats
         disk += (known.cache_gb + known.scratch_gb) * 1e9 if known else 4 * floats
         return Cost(_EXPORT_SECONDS, memory, disk)
-    return Cost((30 + plan.bundle_bytes / 5e7) * _slowness(), 1e9, disk)
+    return Cost((30 + plan.bundle_bytes / 5e7) * _measure_slowness(), 1e9, disk)

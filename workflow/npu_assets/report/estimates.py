@@ -16,7 +16,7 @@ from npu_assets.graphs.split import check_binary_count, plan_parts
 from npu_assets.models.architecture import Decoder, read_decoder
 from npu_assets.report import costs
 from npu_assets.report.shape import Shape
-from npu_assets.report.speed import estimated_speed
+from npu_assets.report.speed import estimate_speed
 
 _PUBLISHED_WINDOW, _PUBLISHED_CONTEXT = 128, 4096
 
@@ -83,10 +83,10 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
         check_binary_count(decoder, groups, len(contexts), shared=entry.shares_weights(chip))
         shape = Shape.of(decoder, vars(entry) | {"block_scales": entry.has_block_scales(chip)})
         plan = costs.Plan(shape, contexts, window, entry.shares_weights(chip))
-        build = costs.local_build(plan, entry, cores)
+        build = costs.estimate_local_build(plan, entry, cores)
     else:
         plan = costs.Plan(Shape.of(decoder, vars(entry)), contexts, window, shared=True)
-        build = costs.hub_build(plan, entry)
+        build = costs.estimate_hub_build(plan, entry)
     return Estimate(
         name=variant.name,
         bundle_mb=round(plan.bundle_bytes / 1e6, 1),
@@ -95,7 +95,7 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
         build_minutes=round(build.seconds / 60, 1),
         host_memory_mb=round(build.memory_bytes / 1e6),
         disk_mb=round(build.disk_bytes / 1e6),
-        speed=estimated_speed(plan.shape, chip.name, contexts),
+        speed=estimate_speed(plan.shape, chip.name, contexts),
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from npu_assets.bundle.headline import board_figures, metrics_of, right_of
+from npu_assets.bundle.headline import board_figures, format_task_score, metrics_of
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check
 
@@ -92,7 +92,10 @@ def headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
             place = chart.title.removeprefix("Speed ")
             yield number(best["tokens_per_s"]), f"tokens/s {place}, {best['label']}"
     if tasks := metrics_of(checks, "twin", "tasks"):
-        yield right_of(tasks, "quantized"), f"tasks right; {right_of(tasks, 'float')} in float"
+        yield (
+            format_task_score(tasks, "quantized"),
+            f"tasks right; {format_task_score(tasks, 'float')} in float",
+        )
     yield size(sum(record.bytes for record in manifest.files.values())), "bundle size"
     if total := metrics_of(checks, "structure", "memory").get("total_bytes"):
         yield size(total), "memory needed, estimated"

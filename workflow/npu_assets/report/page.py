@@ -126,10 +126,10 @@ def _pipeline(bundle: Path, manifest: Manifest) -> list[dict[str, Any]]:
     return columns
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         elif isinstance(value, list):
             yield f"{prefix}{key}", ", ".join(map(str, value))
         elif value is not None:
@@ -144,7 +144,7 @@ def _provenance(manifest: Manifest) -> dict[str, list[tuple[str, str]]]:
         "Built with": {"QAIRT": manifest.qairt_build, **manifest.tools},
         "Needs at least": manifest.runtime,
     }
-    return {title: list(_flat(values)) for title, values in sections.items()}
+    return {title: list(_flatten(values)) for title, values in sections.items()}
 
 
 def _write(output: Path, name: str, report: Report, **content: Any) -> None:

@@ -25,7 +25,7 @@ def _times(fit: Mapping[str, Any], terms: Sequence[float]) -> list[float]:
     return [time * ratio for ratio in (1, *fit["ratios"])]
 
 
-def estimated_speed(shape: Shape, chip: str, contexts: Iterable[int]) -> list[dict[str, Any]]:
+def estimate_speed(shape: Shape, chip: str, contexts: Iterable[int]) -> list[dict[str, Any]]:
     """Estimate the speed at each context. A chip, size or context with no figures gets no row."""
     fit = files.read_json(FITS)["chips"].get(chip)
     billions = (shape.layer_weights + shape.head_weights) / 1e9
@@ -57,5 +57,5 @@ def write_speed(*, checkpoint: Path, bundle: Path, output: Path) -> None:
     except (BuildError, KeyError):
         rows = []
     else:
-        rows = estimated_speed(shape, manifest.chip.name, manifest.model["contexts"])
+        rows = estimate_speed(shape, manifest.chip.name, manifest.model["contexts"])
     files.write_json(output, {"speed": rows})

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from npu_assets.bundle.headline import right_of, task_checks
+from npu_assets.bundle.headline import format_task_score, task_checks
 from npu_assets.bundle.results import Check
 
 _LEAST_GOOD_PERCENT = 80
@@ -35,11 +35,11 @@ def find_poor_score(checks: Sequence[Check]) -> PoorScore | None:
         return None
     worst = min(poor, key=lambda check: check.metrics["quantized"])
     tasks, device = worst.metrics, worst.name.rpartition("/")[0]
-    summary = f"{right_of(tasks, 'quantized')} right ({tasks['quantized']:.0%})"
+    summary = f"{format_task_score(tasks, 'quantized')} right ({tasks['quantized']:.0%})"
     if device:
         summary += f" on {device}"
     if "float" in tasks:
-        summary += f"; the float model gets {right_of(tasks, 'float')}"
+        summary += f"; the float model gets {format_task_score(tasks, 'float')}"
     wrong = [row for row in tasks["cases"] if not row["quantized_right"]]
     wrong.sort(key=lambda row: not row.get("float_right"))
     return PoorScore(device or "quantised twin", summary, wrong)

@@ -16,7 +16,7 @@ from npu_assets.llm.decoder_network import read_network
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
-from npu_assets.qnn.readback import chip_faults, runtime_needs
+from npu_assets.qnn.readback import find_chip_faults, runtime_needs
 from npu_assets.runtimes.card import write_card
 from npu_assets.runtimes.genai.genai_config import CONFIG
 from npu_assets.runtimes.genie.genie_config import OBSTACLE
@@ -57,7 +57,7 @@ def assemble(
     described = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
     if not genie:  # only Genie has a use for the other contexts
         described = {n: described[n] for n in sorted({stage.binary for stage in network.stages})}
-    if faults := chip_faults(described, target):
+    if faults := find_chip_faults(described, target):
         raise BuildError(f"{faults[0]} Correct `chip`, or get binaries for that chip.")
     output.mkdir()
     for binary in map(Path, described):

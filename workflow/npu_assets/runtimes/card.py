@@ -8,7 +8,7 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.card import declared_licence, render
+from npu_assets.bundle.card import read_licence, render
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.config.chips import Chip
 from npu_assets.config.runtime import Runtime
@@ -53,7 +53,7 @@ def write_card(folder: Path, manifest: Manifest, chip: Chip, checkpoint: Path) -
         manifest,
         runtimes=sorted(manifest.runtimes, key=lambda name: (name == "genie") != is_phone),
         may_run_windows=(chip.os or "Windows").startswith("Windows"),
-        licence=declared_licence(checkpoint),
+        licence=read_licence(checkpoint),
         chats=bool(text_settings.get("chat_template")),
         form=normalization.get("form"),
         markers=markers and ascii(f"({markers})").replace("`", "\\x60"),

@@ -7,7 +7,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.llm.arrange import arrange
-from npu_assets.llm.fit import find_link_faults
+from npu_assets.llm.consistency import find_link_faults
 from npu_assets.qnn.binary_checks import LEVEL, binary_checks, memory_check, read_back
 from npu_assets.runtimes.genai.cache import cache_bytes
 from npu_assets.runtimes.table import RUNTIMES

@@ -19,7 +19,7 @@ _STRESS_REPEAT_TOKENS = 96
 Runs = list[list[int]]
 
 
-def _windows(tokenizer: Tokenizer, text: str, length: int, count: int) -> Runs:
+def _cut_windows(tokenizer: Tokenizer, text: str, length: int, count: int) -> Runs:
     """Return up to `count` runs of `length` tokens, spread over the whole text."""
     span = length * _CHARACTERS_A_TOKEN
     if len(text) >= count * span:
@@ -30,7 +30,7 @@ def _windows(tokenizer: Tokenizer, text: str, length: int, count: int) -> Runs:
     return [tokens[start : start + length] for start in range(0, len(tokens), step)][:count]
 
 
-def _packed(tokenizer: Tokenizer, examples: list[Example], length: int, count: int) -> Runs:
+def _pack_examples(tokenizer: Tokenizer, examples: list[Example], length: int, count: int) -> Runs:
     """Return such runs of examples from all over the file, end to end. Each gives only a few."""
     tokens: list[int] = []
     for number in sorted(range(len(examples)), key=lambda number: number * _GOLDEN_RATIO % 1):
@@ -75,9 +75,9 @@ def write_tokens(
     if is_jsonl(text):
         examples = read_examples(text)
         encoder.require_tools_rendered(examples)
-        windows = _packed(encoder, examples, *room)
+        windows = _pack_examples(encoder, examples, *room)
     else:
-        windows = _windows(encoder, files.read_text(text, MAX_TEXT_BYTES), *room)
+        windows = _cut_windows(encoder, files.read_text(text, MAX_TEXT_BYTES), *room)
     if (found := sum(map(len, windows))) < _FEWEST_TOKENS:
         raise BuildError(
             f"The calibration text {text} has only {found} tokens. Give at least {_FEWEST_TOKENS},"

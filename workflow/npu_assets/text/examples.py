@@ -15,7 +15,7 @@ MAX_TEXT_BYTES = 64 << 20
 _FORMS = 'Give {"messages": [{"role": …, "content": …}, …]} or {"text": …}.'
 
 
-class Said(BaseModel):
+class ChatMessage(BaseModel):
     """This is one message of a chat in a .jsonl file. Keys such as `tool_calls` are kept."""
 
     model_config = ConfigDict(extra="allow")
@@ -41,7 +41,7 @@ class Said(BaseModel):
 
 
 class _Line(BaseModel):
-    messages: list[Said] | None = Field(default=None, min_length=1)
+    messages: list[ChatMessage] | None = Field(default=None, min_length=1)
     tools: list[dict[str, Any]] | None = None
     documents: Any = None
     text: str | None = None
@@ -84,7 +84,7 @@ def is_jsonl(path: Path) -> bool:
     return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
 
 
-def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Yield each line's place, as `file:line`, and its parsed value."""
     for number, line in enumerate(files.read_text(path, MAX_TEXT_BYTES).split("\n"), 1):
         if line.strip():
@@ -104,7 +104,7 @@ def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"{path}:{number}", value
 
 
-def first_fault(error: ValidationError) -> str:
+def describe_first_error(error: ValidationError) -> str:
     """Word the first of pydantic's errors, with the key that it concerns."""
     fault = error.errors()[0]
     cause = fault["msg"].removeprefix("Value error, ")
@@ -114,11 +114,11 @@ def first_fault(error: ValidationError) -> str:
 def read_examples(path: Path) -> list[Example]:
     """Read every chat and text of a .jsonl file, and refuse a line that is neither."""
     found = []
-    for place, value in json_lines(path):
+    for place, value in read_json_lines(path):
         try:
             line = _Line.model_validate(value)
         except ValidationError as error:
-            raise BuildError(f"{place}: {first_fault(error)}. {_FORMS}") from error
+            raise BuildError(f"{place}: {describe_first_error(error)}. {_FORMS}") from error
         if line.messages:
             messages = [message.model_dump() for message in line.messages]
             said = Conversation(place, messages, line.tools, ask=False, documents=line.documents)

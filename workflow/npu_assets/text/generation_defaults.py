@@ -12,7 +12,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.config.runtime import Sampling
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.text.chat_template import Conversation, render
-from npu_assets.text.examples import first_fault
+from npu_assets.text.examples import describe_first_error
 
 GENERATION_CONFIG = "generation_config.json"
 DEFAULT_TOP_K = 50
@@ -107,7 +107,7 @@ def read_sampling(checkpoint: Path) -> Sampling:
         return Sampling.model_validate(chosen)
     except ValidationError as error:
         raise BuildError(
-            f"The checkpoint's {name} has {first_fault(error)}. Correct it."
+            f"The checkpoint's {name} has {describe_first_error(error)}. Correct it."
         ) from error
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from npu_assets.base.errors import BuildError
-from npu_assets.text.examples import Said, first_fault, json_lines
+from npu_assets.text.examples import ChatMessage, describe_first_error, read_json_lines
 
 MOST_TASKS = 5000
 _FORMS = (
@@ -17,7 +17,7 @@ _FORMS = (
 Words = Annotated[str, Field(pattern=r"\S", coerce_numbers_to_str=True)]
 
 
-def _chosen(choices: list[Any], answer: Any) -> Any:
+def _resolve_answer(choices: list[Any], answer: Any) -> Any:
     """A whole number counts the choices from 0, unless it is one of them."""
     are_texts = all(isinstance(choice, str) for choice in choices)
     if type(answer) is not int or (not are_texts and answer in choices):
@@ -37,7 +37,7 @@ class Task(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     prompt: Words | None = None
-    messages: list[Said] | None = Field(default=None, min_length=1)
+    messages: list[ChatMessage] | None = Field(default=None, min_length=1)
     tools: list[dict[str, Any]] | None = None
     documents: Any = None
     contains: Words | None = None
@@ -53,7 +53,7 @@ class Task(BaseModel):
             raise ValueError("it is no object, {…}")
         given = {key: value for key, value in line.items() if value is not None and key != "answer"}
         if isinstance(given.get("choices"), list):
-            given["answer"] = _chosen(given["choices"], line.get("answer"))
+            given["answer"] = _resolve_answer(given["choices"], line.get("answer"))
         return given
 
     @model_validator(mode="after")
@@ -71,18 +71,18 @@ class Task(BaseModel):
     @property
     def chat(self) -> list[dict[str, Any]]:
         """The question as a list of messages, also where it was given as a prompt."""
-        said = self.messages or [Said(role="user", content=self.prompt)]
+        said = self.messages or [ChatMessage(role="user", content=self.prompt)]
         return [message.model_dump() for message in said]
 
 
 def read_tasks(path: Path) -> dict[str, Task]:
     """Read a file's tasks, by their places as `file:line`."""
     tasks = {}
-    for place, value in json_lines(path):
+    for place, value in read_json_lines(path):
         try:
             tasks[place] = Task.model_validate(value)
         except ValidationError as error:
-            cause, line = first_fault(error), place.rpartition(":")[2]
+            cause, line = describe_first_error(error), place.rpartition(":")[2]
             raise BuildError(f"{place}: line {line} is no task: {cause}. {_FORMS}") from error
         if len(tasks) > MOST_TASKS:
             raise BuildError(f"{path} has more than {MOST_TASKS} tasks. Keep a sample of them.")

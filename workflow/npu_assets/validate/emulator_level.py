@@ -8,9 +8,9 @@ from npu_assets.base import progress
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.results import Check, not_run, write_checks
 from npu_assets.config.validation import Answer, Evidence
+from npu_assets.devices.check_scripts import run_on_emulator
 from npu_assets.devices.job import LLM_SCRIPTS
-from npu_assets.devices.running import run_here
-from npu_assets.fetch.environments import ahead
+from npu_assets.fetch.environments import prefer_packages_of
 from npu_assets.qnn.emulator import one_cpu
 
 LEVEL = "emulator"
@@ -22,7 +22,7 @@ _NAMES = {"genai": LEVEL, "genie": "genie_agreement"}
 _ONLY_A_DEVICE = "Only a device can confirm the result."
 
 
-def estimated_seconds(manifest: Manifest, answers: list[Answer]) -> float:
+def estimate_seconds(manifest: Manifest, answers: list[Answer]) -> float:
     """Estimate how long the emulator takes over the recorded prompt and the `answers`."""
     passes = 3 + sum(
         answer.max_tokens
@@ -37,19 +37,19 @@ def estimated_seconds(manifest: Manifest, answers: list[Answer]) -> float:
     return float(passes * size / _BYTES_A_SECOND)
 
 
-def _obstacle(manifest: Manifest, has_twin: bool, answers: list[Answer]) -> str | None:
+def _find_obstacle(manifest: Manifest, has_twin: bool, answers: list[Answer]) -> str | None:
     if platform.machine() != "x86_64":
         return "The emulator needs an x86-64 host."
     if has_twin:
         return None
     if manifest.model.get("weight_sharing"):
         return "The binaries share weights, which the emulator cannot load."
-    if (seconds := estimated_seconds(manifest, answers)) > MAX_SECONDS:
+    if (seconds := estimate_seconds(manifest, answers)) > MAX_SECONDS:
         return f"Emulating a model of this size would take about {seconds / 60:.0f} minutes."
     return None
 
 
-def _as_loaded(checks: list[Check], runtime: str) -> list[Check]:
+def _excuse_load_failure(checks: list[Check], runtime: str) -> list[Check]:
     """Another compiler's binaries may be sound, though this emulator cannot load them."""
     if any(check.name != "run" for check in checks):
         return checks
@@ -77,15 +77,17 @@ def check(
     if runtime not in read_manifest(bundle).runtimes:
         write_checks(output, [])
         return
-    if reason := _obstacle(read_manifest(bundle), expected is not None, answers):
+    if reason := _find_obstacle(read_manifest(bundle), expected is not None, answers):
         write_checks(output, [not_run(_NAMES[runtime], LEVEL, f"{reason} {_ONLY_A_DEVICE}")])
         return
-    progress.send(doing="emulating", left=estimated_seconds(read_manifest(bundle), answers))
+    progress.send(doing="emulating", left=estimate_seconds(read_manifest(bundle), answers))
     settings = {"max_kl": max_kl, "answers": [a.model_dump() for a in answers], "sample": False}
     evidence: Evidence = "emulated" if shipped else "emulated-recompile"
-    script, env = scripts[0].with_name(LLM_SCRIPTS[runtime]), ahead(environment)
+    script, env = scripts[0].with_name(LLM_SCRIPTS[runtime]), prefer_packages_of(environment)
     with one_cpu():
-        checks = run_here(script, bundle, expected, settings, output.parent, evidence, env=env)
+        checks = run_on_emulator(
+            script, bundle, expected, settings, output.parent, evidence, env=env
+        )
     for found in checks:
         if found.evidence:
             on = " on the emulator of their own release" if environment else ""
@@ -93,7 +95,7 @@ def check(
                 "The shipped binaries" if shipped else "An unshared compile of the same graphs"
             )
             found.detail = f"{subject} ran{on}. {found.detail}"
-    checks = checks if expected else _as_loaded(checks, runtime)
+    checks = checks if expected else _excuse_load_failure(checks, runtime)
     for found in checks:
         if found.name == "run" and runtime != "genai":
             found.name = f"{runtime}_run"

@@ -21,7 +21,7 @@ from npu_assets.base.isolation import isolated
 from npu_assets.base.progress import say, track
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.config.chips import Chip
-from npu_assets.fetch.environments import ahead
+from npu_assets.fetch.environments import prefer_packages_of
 from npu_assets.graphs.compile import PROVIDER_OPTIONS
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.reference import float_trace
@@ -43,7 +43,7 @@ _SAMPLE_PROMPT = "What is the capital of France, and which river runs through it
 _FIRST_LAYERS = 2
 
 
-def _on_cpu() -> Any:
+def _make_cpu_options() -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
@@ -51,19 +51,19 @@ def _on_cpu() -> Any:
     return options
 
 
-def _on_emulator(chip: Chip) -> Any:
+def _make_emulator_options(chip: Chip) -> Any:
     entries = {"session.disable_cpu_ep_fallback": "1"}
     return session_options(compile_options(chip) | PROVIDER_OPTIONS, entries)
 
 
-def _encoded(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
+def _quantize(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
     if tensor.scale is not None:
         stored = np.rint(values / tensor.scale) + tensor.zero_point
         values = np.clip(stored, 0, np.iinfo(tensor.dtype).max)
     return values.astype(tensor.dtype).reshape(tensor.shape)
 
 
-def _cache(past: Tensor, filled: NDArray[Any] | None) -> NDArray[Any]:
+def _make_kv_cache(past: Tensor, filled: NDArray[Any] | None) -> NDArray[Any]:
     """Unused slots hold an extreme byte, which only a sound mask hides."""
     slots = np.full(past.shape, 255, past.dtype)
     if filled is not None:
@@ -71,7 +71,7 @@ def _cache(past: Tensor, filled: NDArray[Any] | None) -> NDArray[Any]:
     return slots
 
 
-def _count(graphs: Path) -> int:
+def _count_parts(graphs: Path) -> int:
     return len(list(graphs.glob("*.onnx"))) // len(PHASES)
 
 
@@ -80,7 +80,7 @@ class Part:
 
     def __init__(self, graphs: Path, checkpoint: Path, number: int) -> None:
         self._decoder = read_decoder(checkpoint)
-        self._paths = [graphs / Place(phase, number, _count(graphs)).file for phase in PHASES]
+        self._paths = [graphs / Place(phase, number, _count_parts(graphs)).file for phase in PHASES]
         models = (onnx.load(path, load_external_data=False) for path in self._paths)
         graphs_read = (describe(model.graph).graphs[0] for model in models)
         self._stages = [Stage(name=graph.name, binary="", graph=graph) for graph in graphs_read]
@@ -100,20 +100,20 @@ class Part:
         cos, sin = rope.tables(context)
         return (cos if port.role == "rope_cos" else sin)[start : start + count]
 
-    def run(self, given: NDArray[Any], options: Callable[[], Any] = _on_cpu) -> Floats:
+    def run(self, given: NDArray[Any], options: Callable[[], Any] = _make_cpu_options) -> Floats:
         """Run a window of rows on the prompt graph and one more on the token graph; return all."""
         rows, stored = [], dict[str, NDArray[Any]]()
         for path, stage, start in zip(self._paths, self._stages, (0, self.window), strict=True):
             count, feed = stage.inputs[0].shape[1], {}
             for state in stage.states:
                 earlier = stored.get(state.write.name) if state.write else None
-                feed[state.read.name] = _cache(state.read, earlier)
+                feed[state.read.name] = _make_kv_cache(state.read, earlier)
             for port in stage.inputs:
                 if port.is_positional:
                     real = self._positional(port, start, count, self.context)
-                    feed[port.name] = _encoded(real, port)
+                    feed[port.name] = _quantize(real, port)
                 elif not port.state:
-                    feed[port.name] = _encoded(given[start : start + count], port)
+                    feed[port.name] = _quantize(given[start : start + count], port)
             session = onnxruntime.InferenceSession(path, options(), enable_fallback=False)
             names = [port.name for port in stage.outputs]
             stored = dict(zip(names, session.run(names, feed), strict=True))
@@ -124,7 +124,7 @@ class Part:
         return np.concatenate(rows)
 
 
-def _ratios(wanted: Floats, got: Floats) -> dict[Phase, float]:
+def _measure_sqnr(wanted: Floats, got: Floats) -> dict[Phase, float]:
     """Return the SQNR in dB of the prompt graph's rows, and of the token graph's."""
     errors = (relative_error(wanted[rows], got[rows]) for rows in (slice(-1), slice(-1, None)))
     decibels = (round(-10 * math.log10(max(error, 1e-12)), 2) for error in errors)
@@ -145,11 +145,11 @@ def _judge(name: str, level: str, ratios: dict[str, float], least: float, agains
     return judged(name, level, faults, success, metrics=metrics)
 
 
-def _against_float(
+def _measure_against_float(
     graphs: Path, checkpoint: Path, tokens: Sequence[int], context_length: int
 ) -> Iterator[tuple[str, float]]:
     """Layers are judged by what they add to the hidden state, which would else drown them."""
-    count = _count(graphs)
+    count = _count_parts(graphs)
     trace = float_trace(checkpoint, tokens, context_length)
     given: NDArray[Any] = np.array(tokens)
     for number in track(range(1, count + 1), "Checking each part"):
@@ -157,25 +157,25 @@ def _against_float(
         *_, wanted = (next(trace) for _ in range(part.layers or 1))
         wanted = wanted if number == count else rotate(wanted)
         base = given if part.layers else 0
-        for phase, ratio in _ratios(wanted - base, part.run(given) - base).items():
+        for phase, ratio in _measure_sqnr(wanted - base, part.run(given) - base).items():
             yield str(Place(phase, number, count)), ratio
         given = wanted
 
 
-def agreement(
+def check_against_float(
     graphs: Path, checkpoint: Path, tokens: Sequence[int], context_length: int, min_sqnr_db: float
 ) -> Check:
     """Check each part's SQNR against the float model.
 
     `tokens` fill a prompt window, with one more for the token graphs.
     """
-    ratios = dict(_against_float(graphs, checkpoint, tokens, context_length))
+    ratios = dict(_measure_against_float(graphs, checkpoint, tokens, context_length))
     return _judge("parts", "twin", ratios, min_sqnr_db, "the float model")
 
 
 def _emulate(graphs: Path, checkpoint: Path, chip: Chip, given: Floats) -> Floats:
     say("  emulating the first layers")
-    return Part(graphs, checkpoint, _FIRST_LAYERS).run(given, partial(_on_emulator, chip))
+    return Part(graphs, checkpoint, _FIRST_LAYERS).run(given, partial(_make_emulator_options, chip))
 
 
 def emulate_sample(
@@ -202,14 +202,14 @@ def emulate_sample(
     try:
         emulate = partial(_emulate, graphs, checkpoint, chip, given)
         with one_cpu():
-            got = isolated(emulate, "The emulator", env=ahead(environment))
+            got = isolated(emulate, "The emulator", env=prefer_packages_of(environment))
     except BuildError as error:
         check = judged("first_layers", level, [str(error)], "")
     else:
-        found = _ratios(wanted - given, got - given)
+        found = _measure_sqnr(wanted - given, got - given)
         ratios = {f"{kind} graph {_FIRST_LAYERS}": ratio for kind, ratio in found.items()}
         check = _judge("first_layers", level, ratios, min_sqnr_db, "the twin")
-        own, twins = (min(_ratios(end - start, x - given).values()) for x in (got, wanted))
+        own, twins = (min(_measure_sqnr(end - start, x - given).values()) for x in (got, wanted))
         check.metrics |= {"float_sqnr_db": own, "twin_float_sqnr_db": twins}
         check.detail += f" Against float it is {own:.1f} dB, where the twin's is {twins:.1f}."
     reason = "validation.depth is brief, so the emulator ran only the first part with layers."

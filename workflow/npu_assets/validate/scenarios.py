@@ -27,7 +27,7 @@ class Scenario:
         return range(length - 1, length - 1 + SCORED)
 
 
-def scenarios(window: int, capacity: int) -> list[Scenario]:
+def list_scenarios(window: int, capacity: int) -> list[Scenario]:
     """Return the scenarios that fit the context. The last fills it, after a late window."""
     lengths = sorted({1, 2, window - 1, window, window + 1, 2 * window + 1})
     found = [
@@ -55,7 +55,7 @@ def play(model: Model, scenario: Scenario, tokens: Sequence[int]) -> tuple[Logit
     return np.stack(rows), session
 
 
-def overflow_faults(session: Session, token: int) -> list[str]:
+def find_overflow_faults(session: Session, token: int) -> list[str]:
     """Say what is wrong, unless a session with a full context clearly refuses one more token."""
     try:
         session.append([token])

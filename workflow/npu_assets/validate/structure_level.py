@@ -6,7 +6,7 @@ from pathlib import Path
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.structure import litert_checks, onnx_checks
 from npu_assets.bundle.archive import opened
-from npu_assets.bundle.manifest import Manifest, file_faults, read_manifest
+from npu_assets.bundle.manifest import Manifest, find_file_faults, read_manifest
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.runtimes.structure import llm_checks
 
@@ -24,7 +24,7 @@ def structure_checks(
     manifest = read_manifest(bundle)
     if manifest.kind not in _BY_KIND:
         raise BuildError(f"{bundle} is of the unknown kind '{manifest.kind}'. Upgrade npu-assets.")
-    faults = file_faults(bundle, manifest)
+    faults = find_file_faults(bundle, manifest)
     checks = [judged("files", "structure", faults, f"{len(manifest.files)} hashes match.")]
     if faults:
         return [*checks, not_run("contents", "structure", "The files are not the manifest's.")]

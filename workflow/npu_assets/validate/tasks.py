@@ -27,7 +27,7 @@ _BATCH_TOKENS = 2048  # each keeps its cache, or a row of logits, while its batc
 _CHARACTERS_A_TOKEN = 16
 
 
-def _posed(tokenizer: GenaiTokenizer, place: str, task: Task, context: int | None) -> Case:
+def _tokenize_task(tokenizer: GenaiTokenizer, place: str, task: Task, context: int | None) -> Case:
     asked = Example(place, Conversation(place, task.chat, task.tools, documents=task.documents))
     text = tokenizer.text_of(asked, enable_thinking=False)
     opening = [] if tokenizer.original else tokenizer.opening
@@ -58,7 +58,7 @@ def _posed(tokenizer: GenaiTokenizer, place: str, task: Task, context: int | Non
 def pose(*, tasks: Path, tokenizer: Path, context_length: int | None, output: Path) -> None:
     """Tokenise the user's tasks, and refuse any that does not fit in the context."""
     encoder = GenaiTokenizer(tokenizer)
-    cases = [_posed(encoder, *task, context_length) for task in read_tasks(tasks).items()]
+    cases = [_tokenize_task(encoder, *task, context_length) for task in read_tasks(tasks).items()]
     files.write_json(output, {"format_version": 1, "cases": cases})
 
 
@@ -112,7 +112,7 @@ def answer_in_float(
     files.write_json(output, document)
 
 
-def _rows(model: Model, prompt: Sequence[int], more: Sequence[int]) -> Logits:
+def _force_continuation(model: Model, prompt: Sequence[int], more: Sequence[int]) -> Logits:
     session = model.start()
     session.append(prompt)
     rows = [session.logits()]
@@ -128,7 +128,7 @@ def check(*, tasks: Path, twin: Path, max_task_drop: float | None, output: Path)
     cases, answers = files.read_json(tasks)["cases"], []
     for case in track(cases, "Answering with the twin"):
         if "choices" in case:
-            answers.append(scoring.likeliest(case, partial(_rows, model)))
+            answers.append(scoring.likeliest(case, partial(_force_continuation, model)))
         else:
             (session := model.start()).append(case["tokens"])
             answers.append(tokenizer.decode(list(session.generate(case["max_tokens"]))))

@@ -12,7 +12,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.config.validation import Answer
-from npu_assets.llm.divergence import kl_divergence, surprise
+from npu_assets.llm.divergence import kl_divergence, negative_log_likelihood
 from npu_assets.models.reference import float_logits, generate_greedily
 from npu_assets.runtimes.genai.generation import Logits, Model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
@@ -20,7 +20,13 @@ from npu_assets.text.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.validate import parts
 from npu_assets.validate.clipping import check_clipping, measure_clipping
-from npu_assets.validate.scenarios import SECOND_TURN, Scenario, overflow_faults, play, scenarios
+from npu_assets.validate.scenarios import (
+    SECOND_TURN,
+    Scenario,
+    find_overflow_faults,
+    list_scenarios,
+    play,
+)
 from npu_assets.validate.text_kinds import check_text_kinds, encode_text_kinds
 
 LEVEL = "twin"
@@ -57,7 +63,7 @@ def _digest_text(text: Path) -> str:
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
-def _windows(pieces: list[Tokens], opening: Tokens, size: int) -> list[Tokens]:
+def _cut_windows(pieces: list[Tokens], opening: Tokens, size: int) -> list[Tokens]:
     """Each piece starts a window of its own, and every window starts with `opening`."""
     found, step, positions = list[Tokens](), size - len(opening), _MAX_POSITIONS
     for piece in pieces:
@@ -67,7 +73,7 @@ def _windows(pieces: list[Tokens], opening: Tokens, size: int) -> list[Tokens]:
     return found
 
 
-def _held_out(scored: list[Tokens], calibration: Path, *, chats: bool) -> Check:
+def _check_held_out(scored: list[Tokens], calibration: Path, *, chats: bool) -> Check:
     """Chats share their system prompt, so one counts as seen only if its end is."""
 
     def runs(sequence: Tokens) -> set[tuple[int, ...]]:
@@ -81,7 +87,7 @@ def _held_out(scored: list[Tokens], calibration: Path, *, chats: bool) -> Check:
     return judged("held_out_text", LEVEL, [fault] if is_seen else [], success)
 
 
-def _quality(
+def _check_quality(
     model: Model, texts: list[Tokens], floats: Sequence[Logits], max_kl: float, text_sha256: str
 ) -> Check:
     kl, same, own, ideal = [], [], [], []
@@ -89,8 +95,8 @@ def _quality(
         got = model.start().score(tokens)
         kl.append(kl_divergence(wanted, got))
         same.append(got.argmax(axis=1) == wanted.argmax(axis=1))
-        own.append(surprise(got[:-1], tokens[1:]))
-        ideal.append(surprise(wanted[:-1], tokens[1:]))
+        own.append(negative_log_likelihood(got[:-1], tokens[1:]))
+        ideal.append(negative_log_likelihood(wanted[:-1], tokens[1:]))
     metrics: dict[str, Any] = {
         "text_sha256": text_sha256,
         "positions": sum(map(len, texts)),
@@ -109,7 +115,7 @@ def _quality(
     return judged("quality", LEVEL, faults, found, metrics=metrics, evidence="twin")
 
 
-def _generation(
+def _check_generation(
     model: Model, cases: list[Scenario], tokens: Tokens, floats: dict[int, Logits], max_kl: float
 ) -> Iterator[Check]:
     kl = {}
@@ -122,12 +128,12 @@ def _generation(
     yield judged("generation", LEVEL, faults, success, metrics={"kl": kl, "max_kl": max_kl})
     if cases[-1].rows.stop == model.capacity:
         success = f"The context holds {model.capacity} tokens, and GenAI refuses more."
-        yield judged("context_limit", LEVEL, overflow_faults(session, tokens[0]), success)
+        yield judged("context_limit", LEVEL, find_overflow_faults(session, tokens[0]), success)
     else:
         yield not_run("context_limit", LEVEL, "No scenario that ran fills the context.")
 
 
-def _answers(
+def _check_answers(
     model: Model, tokenizer: GenaiTokenizer, checkpoint: Path, asked: list[Answer]
 ) -> Check:
     """Record replies beside the float model's; the configured ones must hold their text."""
@@ -174,10 +180,10 @@ def check(
     """Write the twin level's checks. `brief` plays one scenario and asks only `answers`."""
     model, tokenizer = Model(twin), GenaiTokenizer(twin)
     pieces, context, opening = evaluation_pieces(tokenizer, text), model.capacity, tokenizer.opening
-    texts = _windows(pieces, opening, min(_TEXT_WINDOW, context - 1))
+    texts = _cut_windows(pieces, opening, min(_TEXT_WINDOW, context - 1))
     kinds = encode_text_kinds(tokenizer, context - 1)
     tokens = [token for piece in pieces for token in piece if token not in model.eos]
-    cases = scenarios(model.window, model.capacity)
+    cases = list_scenarios(model.window, model.capacity)
     if brief:
         cases = [case for case in cases if case.name == SECOND_TURN] or cases[:1]
     if not cases:
@@ -201,14 +207,14 @@ def check(
     sequences = {"the evaluation text": texts} | {name: [run] for name, run in kinds.items()}
     clipping = measure_clipping(quantized, sequences, context, threads)
     checks = [
-        _held_out(pieces if is_jsonl(text) else texts, calibration, chats=is_jsonl(text)),
-        _quality(model, texts, floats[: len(texts)], max_kl, _digest_text(text)),
+        _check_held_out(pieces if is_jsonl(text) else texts, calibration, chats=is_jsonl(text)),
+        _check_quality(model, texts, floats[: len(texts)], max_kl, _digest_text(text)),
         check_text_kinds(model, kinds, kind_floats, clipping, max_text_kind_kl),
         check_clipping(clipping, max_overshoot),
-        *_generation(model, cases, conversation, by_row, max_generation_kl),
+        *_check_generation(model, cases, conversation, by_row, max_generation_kl),
     ]
     if answers or not brief:
-        checks.append(_answers(model, tokenizer, checkpoint, answers))
+        checks.append(_check_answers(model, tokenizer, checkpoint, answers))
     if brief:
         skipped = "the other scenarios" + ("" if answers else " and the sample reply")
         checks.append(
@@ -216,5 +222,5 @@ def check(
         )
     window = np.resize(opening + tokens, model.window + 1).tolist()
     del model, floats, kind_floats
-    checks.append(parts.agreement(graphs, checkpoint, window, context, min_part_sqnr_db))
+    checks.append(parts.check_against_float(graphs, checkpoint, window, context, min_part_sqnr_db))
     write_checks(output, checks)

@@ -21,7 +21,7 @@ from npu_assets.boards.interface import Array
 from npu_assets.boards.onnx import graphs, model_file
 from npu_assets.boards.samples import Sample
 from npu_assets.config.chips import Chip
-from npu_assets.fetch.environments import ahead
+from npu_assets.fetch.environments import prefer_packages_of
 from npu_assets.qnn.compiler import compile_options
 from npu_assets.qnn.provider import PROVIDER, session_options
 
@@ -62,7 +62,7 @@ class Emulator(NamedTuple):
         copy.CopyFrom(model)
         model_file.save_model(copy, path := self.folder.absolute() / "trial.onnx", apart=True)
         job = partial(_run, path, self.chip, samples)
-        return isolated(job, "The emulator", env=ahead(self.environment))
+        return isolated(job, "The emulator", env=prefer_packages_of(self.environment))
 
     def by_operator(self, model: onnx.ModelProto, sample: Sample) -> dict[str, float]:
         """How near each operator comes to what the CPU makes of the emulator's own inputs to it."""

@@ -17,12 +17,12 @@ from npu_assets.base.onnx_graph import CONTRIB
 from npu_assets.graphs.qdq import InitializerStore
 from npu_assets.qnn.ports import Port, slot_axis
 
-_MOVES = ("Reshape", "Transpose", "Slice", "Concat")
-_PLACES = np.array([1 << 12, 1 << 6, 1], np.int32)
+_DATA_MOVEMENT_OPS = ("Reshape", "Transpose", "Slice", "Concat")
+_DIGIT_WEIGHTS = np.array([1 << 12, 1 << 6, 1], np.int32)
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 256, 16
 
 
-def _values(tensor: TensorProto, folder: Path) -> NDArray[Any]:
+def _read_tensor(tensor: TensorProto, folder: Path) -> NDArray[Any]:
     """ONNX's own reader refuses files that have a second name, and is slow at 4 bits."""
     if place := {entry.key: entry.value for entry in tensor.external_data}:
         where = folder / place["location"], np.uint8, int(place["length"])
@@ -57,7 +57,7 @@ class _Rewriter:
         return self._store.add(f"{values.dtype}{values.shape}{values.tobytes().hex()}", values)
 
     def _read(self, name: str) -> NDArray[Any]:
-        return _values(self._constants[name], self._folder)
+        return _read_tensor(self._constants[name], self._folder)
 
     def _trim(self) -> None:
         """Cut the cache, and the masks' columns for it, after the last slot that any row sees."""
@@ -104,15 +104,21 @@ class _Rewriter:
         """
         op, (name, scale) = self._op, weights.input[:2]
         if (source := x.input[0]) not in self._digits:
-            shifted = op("Div", op("Cast", source, to=TensorProto.INT32), _PLACES[:, None, None])
+            shifted = op(
+                "Div", op("Cast", source, to=TensorProto.INT32), _DIGIT_WEIGHTS[:, None, None]
+            )
             low = op("Cast", shifted, to=TensorProto.UINT8)
-            self._digits[source] = op("BitwiseAnd", low, np.uint8(_PLACES[1] - 1))
+            self._digits[source] = op("BitwiseAnd", low, np.uint8(_DIGIT_WEIGHTS[1] - 1))
         step, zero = (self._read(number) for number in x.input[1:])
         sums = self._read(name).sum(axis=0, dtype=np.int64) * self._read(scale) * step
-        bias = (sums * -float(zero) / _PLACES.sum()).astype(np.float32)
+        bias = (sums * -float(zero) / _DIGIT_WEIGHTS.sum()).astype(np.float32)
         given = name, x.input[1], scale, "", "", self._store.add(f"{name}_{step}_{zero}", bias)
         each = op("MatMulIntegerToFloat", self._digits[source], *given, domain=CONTRIB)
-        whole = op("MatMul", _PLACES.astype(np.float32), op("Reshape", each, [len(_PLACES), -1]))
+        whole = op(
+            "MatMul",
+            _DIGIT_WEIGHTS.astype(np.float32),
+            op("Reshape", each, [len(_DIGIT_WEIGHTS), -1]),
+        )
         op("Reshape", whole, [1, -1, len(bias)], out=out)
 
     def _rewrite(self, node: onnx.NodeProto) -> bool:
@@ -125,7 +131,11 @@ class _Rewriter:
             else:
                 self._eight_bits(makers[0], makers[1], node.output[0])
             return True
-        if node.op_type == "QuantizeLinear" and (move := makers[0]) and move.op_type in _MOVES:
+        if (
+            node.op_type == "QuantizeLinear"
+            and (move := makers[0])
+            and move.op_type in _DATA_MOVEMENT_OPS
+        ):
             sources = [self._makers.get(name) for name in move.input]
             if all(made.input[1:] == node.input[1:] for made in sources if made):
                 pairs = zip(sources, move.input, strict=True)
@@ -159,7 +169,7 @@ class _Rewriter:
         return helper.make_graph(nodes, self._graph.name, *sides, constants)
 
 
-def for_cpu(
+def rewrite_for_cpu(
     graph: onnx.GraphProto, inputs: Sequence[Port], folder: Path, store: InitializerStore
 ) -> onnx.GraphProto:
     """Rewrite `graph`, which is used up. `folder` has its weights, and `store` gets them anew."""

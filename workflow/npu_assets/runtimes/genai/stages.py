@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from npu_assets.base.onnx_graph import Builder, Shape, element_type
+from npu_assets.llm.consistency import get_real_range
 from npu_assets.llm.decoder_network import DecoderNetwork, read_network
-from npu_assets.llm.fit import get_real_range
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.ports import Port
-from npu_assets.qnn.wrap import encoding_of
+from npu_assets.qnn.wrap import add_encoding
 from npu_assets.runtimes.genai import cache
 
 GENAI_TOKENS, GENAI_LOGITS = "token_ids", "logits_dequantized"
@@ -126,7 +126,7 @@ def quantizer(network: DecoderNetwork) -> Builder:
         shape = _shape_for_any_window(port)
         real = builder.input(_name_real(port), "float32", shape)
         stored = builder.output(port.name, port.dtype, shape)
-        builder.op("QuantizeLinear", real, *encoding_of(builder, port), out=stored)
+        builder.op("QuantizeLinear", real, *add_encoding(builder, port), out=stored)
     return builder
 
 
@@ -140,7 +140,7 @@ def dequantizer(network: DecoderNetwork) -> Builder:
     logits = builder.input(port.name, port.dtype, _shape_for_any_window(port))
     last = builder.op("Gather", logits, builder.input(LAST_ROW, "int64", (1,)), axis=1)
     result = builder.output(GENAI_LOGITS, "float32", (1, 1, network.vocab_size))
-    builder.op("DequantizeLinear", last, *encoding_of(builder, port), out=result)
+    builder.op("DequantizeLinear", last, *add_encoding(builder, port), out=result)
     encoding = np.array([port.scale, port.zero_point], np.float32)
     builder.op("Identity", encoding, out=builder.output(LOGITS_ENCODING, "float32", (2,)))
     return builder

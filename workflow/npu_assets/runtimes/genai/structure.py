@@ -13,7 +13,7 @@ from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.binary_checks import (
     LEVEL,
-    wrapper_faults,
+    find_wrapper_faults,
 )
 from npu_assets.qnn.readback import Binaries
 from npu_assets.runtimes.genai.genai_config import CONFIG
@@ -31,7 +31,7 @@ def _pipeline_faults(
         name = stage["filename"]
         if Path(name).name != name or not (bundle / name).is_file():
             yield f"{CONFIG} refers to '{name}', which is not the bare name of a file here."
-        elif faults := list(wrapper_faults(bundle / name, binaries)):
+        elif faults := list(find_wrapper_faults(bundle / name, binaries)):
             yield from faults
         elif stage.get("run_on_prompt", True) or stage.get("run_on_token_gen", True):
             graph = onnx.load(bundle / name).graph

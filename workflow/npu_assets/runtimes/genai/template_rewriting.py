@@ -44,7 +44,7 @@ def _operand_length(tokens: list[Token], at: int, step: int, within: str = ".|+-
     return abs(at - first)
 
 
-def _text(tokens: list[Token]) -> str:
+def _join_tokens(tokens: list[Token]) -> str:
     text, before = "", "("
     for _, word in tokens:
         is_call = word in ("(", "[") and before not in _KEYWORDS and re.search(r"[\w)\]]$", before)
@@ -53,19 +53,19 @@ def _text(tokens: list[Token]) -> str:
     return text
 
 
-def _replacements_spelled_out(tokens: list[Token]) -> list[Token]:
+def _rewrite_replace_calls(tokens: list[Token]) -> list[Token]:
     """GenAI's strings have no `replace`. Splitting and joining does the same."""
     for at in range(len(tokens)):
         match [text if kind == "operator" else (kind, text) for kind, text in tokens[at : at + 7]]:
             case [".", ("name", "replace"), "(", ("string", old), ",", (_, new), ")"] if old[2:]:
                 first = at - _operand_length(tokens, at - 1, -1, ".")
-                joined = f"({_text(tokens[first:at])}.split({old}) | join({new}))"
+                joined = f"({_join_tokens(tokens[first:at])}.split({old}) | join({new}))"
                 rest = tokens[at + 7 :]
-                return _replacements_spelled_out([*tokens[:first], ("done", joined), *rest])
+                return _rewrite_replace_calls([*tokens[:first], ("done", joined), *rest])
     return tokens
 
 
-def _searches_spelled_out(tokens: list[Token]) -> list[Token]:
+def _rewrite_in_tests(tokens: list[Token]) -> list[Token]:
     """In GenAI, `a in b` is false for any string b."""
     loop = tokens.index(("name", "in")) if tokens[:1] == [("name", "for")] else -1
     for at in reversed(
@@ -76,7 +76,10 @@ def _searches_spelled_out(tokens: list[Token]) -> list[Token]:
         negated = tokens[at - 1] == ("name", "not")
         first = at - negated - _operand_length(tokens, at - negated - 1, -1)
         end = at + 1 + _operand_length(tokens, at + 1, 1)
-        sought, among = _text(tokens[first : at - negated]), _text(tokens[at + 1 : end])
+        sought, among = (
+            _join_tokens(tokens[first : at - negated]),
+            _join_tokens(tokens[at + 1 : end]),
+        )
         if sought and among:
             within = f"(({sought}) == '' or (({among}).split({sought}) | length) > 1)"
             either = f"({within} if ({among}) is string else (({sought}) in ({among})))"
@@ -123,14 +126,14 @@ def _with_macro_calls(tokens: list[Token]) -> list[Token]:
     return tokens
 
 
-def _requoted(literal: str) -> str:
+def _requote(literal: str) -> str:
     """GenAI knows few escapes: it reads \\u00e9 as u00e9."""
     [constant] = ENVIRONMENT.parse(f"{{{{ {literal} }}}}").find_all(nodes.Const)
     return quote(constant.value)
 
 
 def _mend_tag(tokens: list[Token]) -> list[Token]:
-    return _searches_spelled_out(_replacements_spelled_out(_with_macro_calls(tokens)))
+    return _rewrite_in_tests(_rewrite_replace_calls(_with_macro_calls(tokens)))
 
 
 def _pieces(template: str, mend: Callable[[list[Token]], list[Token]]) -> Iterator[str]:
@@ -140,11 +143,11 @@ def _pieces(template: str, mend: Callable[[list[Token]], list[Token]]) -> Iterat
         if kind == "data" and text:
             yield f"{{{{- {quote(text)} -}}}}"
         elif kind in ("block_end", "variable_end"):
-            tag = _text(mend(inside))
+            tag = _join_tokens(mend(inside))
             yield f"{{%- {tag} -%}}" if kind == "block_end" else f"{{{{- {tag} -}}}}"
             inside = []
         elif kind == "string":
-            inside.append((kind, _requoted(text)))
+            inside.append((kind, _requote(text)))
         elif kind in ("name", "integer", "float", "operator"):
             inside.append((kind, text))
 
@@ -155,7 +158,7 @@ def needs_prelude(template: str, tokens: Mapping[str, str]) -> bool:
     return bool(write_prelude(body, tokens))
 
 
-def rewritten(template: str, tokens: Mapping[str, str]) -> str:
+def rewrite_template(template: str, tokens: Mapping[str, str]) -> str:
     """Rewrite a template for GenAI. `tokens` are the special tokens that it gets by name."""
     body = "\n".join(_pieces(without_generation_tags(template), _mend_tag))
     prelude = _pieces(write_prelude(body, tokens), list)

@@ -44,7 +44,9 @@ class Difference(NamedTuple):
     example: str
 
 
-def _parting(ours: Sequence[object], theirs: Sequence[object], shown: int) -> tuple[str, str]:
+def _show_divergence(
+    ours: Sequence[object], theirs: Sequence[object], shown: int
+) -> tuple[str, str]:
     """Show both sequences from just before their first difference."""
     pairs = zip(ours, theirs, strict=False)
     at = max(0, sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) - shown // 4)
@@ -61,7 +63,7 @@ def template_differences(tokenizer: GenaiTokenizer, template: str) -> dict[str, 
             continue
         try:
             got = tokenizer.apply(undated(template), said)
-            example = "GenAI gives {}, and Jinja {}.".format(*_parting(got, wanted, _SHOWN))
+            example = "GenAI gives {}, and Jinja {}.".format(*_show_divergence(got, wanted, _SHOWN))
         except BuildError as error:
             got, example = None, str(error)
         difference = Difference(said.title, said.title in basic, f"With {said.title}: {example}")
@@ -69,14 +71,16 @@ def template_differences(tokenizer: GenaiTokenizer, template: str) -> dict[str, 
     return found
 
 
-def _compared(
+def _compare_ids(
     tokenizer: GenaiTokenizer, texts: Iterable[str], basic: bool
 ) -> list[Difference | None]:
     found: list[Difference | None] = []
     for text in texts:
         got = tokenizer.encode_in_genai(text)
         wanted = tokenizer.encode(text)
-        ids = "GenAI gives the ids {}, and tokenizer.json {}.".format(*_parting(got, wanted, 8))
+        ids = "GenAI gives the ids {}, and tokenizer.json {}.".format(
+            *_show_divergence(got, wanted, 8)
+        )
         found.append(None if got == wanted else Difference(text, basic, f"For {text!a:.90}: {ids}"))
     return found
 
@@ -85,7 +89,7 @@ def prompt_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
     """Compare the ids of everyday chats, whose markers can change how nearby text is split."""
     tokens = special_tokens(tokenizer.settings)
     texts = (render(tokenizer.original, said, tokens) for said in basic_conversations())
-    return _compared(tokenizer, filter(None, texts), basic=False)
+    return _compare_ids(tokenizer, filter(None, texts), basic=False)
 
 
 def _id_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
@@ -93,11 +97,13 @@ def _id_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
     half = _MOST_ADDED_TOKENS // 2
     marked = (f"{t}\nHi {t} there{t}you" for t in dict.fromkeys(added[:half] + added[-half:]))
     prompts = prompt_differences(tokenizer)
-    plain = _compared(tokenizer, _PLAIN, basic=not prompts or any(prompts))
-    return [*prompts, *plain, *_compared(tokenizer, (*_VARIED, *marked), basic=False)]
+    plain = _compare_ids(tokenizer, _PLAIN, basic=not prompts or any(prompts))
+    return [*prompts, *plain, *_compare_ids(tokenizer, (*_VARIED, *marked), basic=False)]
 
 
-def _judged(name: str, cases: list[Difference | None], success: str, strict: bool) -> Check:
+def _judge_differences(
+    name: str, cases: list[Difference | None], success: str, strict: bool
+) -> Check:
     """Only what every application would meet stops a build. The rest is a warning."""
     found = sorted(filter(None, cases), key=lambda difference: not difference.is_basic)
     metrics = {"cases": len(cases), "differences": [difference.example for difference in found]}
@@ -115,11 +121,11 @@ def fidelity_checks(tokenizer: GenaiTokenizer, *, strict: bool) -> Iterator[Chec
         success = (
             "GenAI renders {} conversations exactly as Jinja renders the checkpoint's template."
         )
-        yield _judged("template_rendering", list(rendered.values()), success, strict)
+        yield _judge_differences("template_rendering", list(rendered.values()), success, strict)
     elif tokenizer.template:
         yield not_run("template_rendering", _LEVEL, "Jinja renders none of the conversations.")
     try:
         success = "GenAI gives the ids of the checkpoint's own tokenizer for {} varied texts."
-        yield _judged("token_ids", _id_differences(tokenizer), success, strict)
+        yield _judge_differences("token_ids", _id_differences(tokenizer), success, strict)
     except BuildError as error:
         yield not_run("token_ids", _LEVEL, str(error))

@@ -6,7 +6,11 @@ from pathlib import Path
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.runtimes.genai.genai_config import CONFIG, name_token_ids
-from npu_assets.runtimes.genai.template_rewriting import needs_prelude, plain_template, rewritten
+from npu_assets.runtimes.genai.template_rewriting import (
+    needs_prelude,
+    plain_template,
+    rewrite_template,
+)
 from npu_assets.runtimes.genai.text_fidelity import prompt_differences, template_differences
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.chat_template import conversations, render
@@ -31,7 +35,7 @@ def _choose_template(tokenizer: GenaiTokenizer) -> str:
     is_lacking = needs_prelude(original, tokens)
     if not (is_lacking or differing(original)):
         return original
-    other = rewritten(original, tokens)
+    other = rewrite_template(original, tokens)
     if [render(other, said, tokens) for said in each] != wanted:
         return original
     left = differing(other)

@@ -11,11 +11,11 @@ from npu_assets.base import files
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.config.runtime import Runtime
 from npu_assets.graphs.qdq import InitializerStore
-from npu_assets.llm.fit import arrange_and_check
+from npu_assets.llm.consistency import arrange_and_check
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
 from npu_assets.runtimes.genai.cache import with_cache
-from npu_assets.runtimes.genai.cpu_graph import for_cpu
+from npu_assets.runtimes.genai.cpu_graph import rewrite_for_cpu
 from npu_assets.runtimes.genai.genai_config import CONFIG, genai_config, set_sampling
 from npu_assets.runtimes.genai.stages import save_stages
 from npu_assets.text import token_ids
@@ -76,7 +76,7 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
         with (output / f"weights_{number}_of_{len(network.token)}.data").open("wb") as file:
             store = InitializerStore(file)
             for stage in pair:
-                graph = for_cpu(models[stage.binary], stage.inputs, graphs, store)
+                graph = rewrite_for_cpu(models[stage.binary], stage.inputs, graphs, store)
                 with_cache(network, stage, partial(_inline, graph=graph)).save(
                     output / stage.binary
                 )

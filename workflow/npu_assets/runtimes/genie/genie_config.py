@@ -13,7 +13,7 @@ from npu_assets.llm.decoder_network import DecoderNetwork, read_network
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
-from npu_assets.runtimes.genie.graphs import graph_faults
+from npu_assets.runtimes.genie.graphs import find_graph_faults
 from npu_assets.runtimes.genie.rope import to_genie
 from npu_assets.text.generation_defaults import DEFAULT_TOP_K, choose_sampling
 from npu_assets.text.token_ids import TokenIds, read_default_sampling, read_token_ids
@@ -121,7 +121,7 @@ def write_config(
         stated = read_ropes(config, network.head_size).values()
         taken = (rope for rope in stated if network.find_port("rope_cos", rope.prefix))
         ropes = [to_genie(rope, network.context) for rope in taken]
-        if fault := next(graph_faults(binaries), None):
+        if fault := next(find_graph_faults(binaries), None):
             raise BuildError(fault)
     except BuildError as error:
         if required:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from npu_assets.base.errors import BuildError
 from npu_assets.llm.arrange import arrange, list_contexts
+from npu_assets.llm.consistency import find_link_faults
 from npu_assets.llm.decoder_network import DecoderNetwork
-from npu_assets.llm.fit import find_link_faults
 from npu_assets.qnn.graph_names import GraphName
 from npu_assets.qnn.ports import name_port
 from npu_assets.qnn.readback import Binaries
@@ -38,7 +38,7 @@ def _context_faults(network: DecoderNetwork, longest: DecoderNetwork) -> Iterato
         yield f"The contexts {network.context} and {longest.context} encode the cache differently."
 
 
-def graph_faults(binaries: Binaries) -> Iterator[str]:
+def find_graph_faults(binaries: Binaries) -> Iterator[str]:
     """Say why Genie cannot run these graphs. It would crash at some of the faults."""
     for name, binary in binaries.items():
         for graph in binary.graphs:

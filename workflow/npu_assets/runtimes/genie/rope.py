@@ -33,11 +33,15 @@ def _yarn(rope: Mapping[str, Any], gain: float, size: int) -> dict[str, Any]:
     if factor <= 1 or not rope.get("truncate", True):
         raise BuildError("Genie's YaRN needs a factor over 1, and truncates its ramp.")
     ramp = {"beta_fast": rope.get("beta_fast") or 32, "beta_slow": rope.get("beta_slow") or 1}
-    own = {"dim": size, "extrapolation_factor": 1.0, "attn_factor": round(gain / _gain(factor), 6)}
+    own = {
+        "dim": size,
+        "extrapolation_factor": 1.0,
+        "attn_factor": round(gain / _yarn_attention_factor(factor), 6),
+    }
     return {"factor": factor, _ORIGINAL: original, **ramp, **own}
 
 
-def _gain(factor: float) -> float:
+def _yarn_attention_factor(factor: float) -> float:
     return 1 + 0.1 * math.log(factor)
 
 
@@ -68,7 +72,7 @@ def from_genie(encoding: Mapping[str, Any]) -> Rope:
     """Return the RoPE settings that one of Genie's `positional-encoding` blocks stands for."""
     given = {"rope-theta": encoding["rope-theta"], **encoding.get("rope-scaling", {})}
     if given.get("rope-type") == "yarnrope":
-        gain = given["attn-factor"] * _gain(given["factor"])
+        gain = given["attn-factor"] * _yarn_attention_factor(given["factor"])
         given |= {"rope-type": "yarn", "attention-factor": gain}
     worded = {key.replace("-", "_"): value for key, value in given.items()}
     settings = rope_settings({"rope_parameters": worded})

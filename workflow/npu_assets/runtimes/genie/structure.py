@@ -20,7 +20,7 @@ from npu_assets.models.rope import Rope
 from npu_assets.qnn.binary_checks import LEVEL
 from npu_assets.qnn.readback import Binaries
 from npu_assets.runtimes.genie.genie_config import BACKEND, CONFIG
-from npu_assets.runtimes.genie.graphs import graph_faults
+from npu_assets.runtimes.genie.graphs import find_graph_faults
 from npu_assets.runtimes.genie.rope import from_genie
 
 _TABLE_TOLERANCE = 1e-4
@@ -99,6 +99,6 @@ def genie_checks(
         raise BuildError(f"{CONFIG} or {BACKEND} is damaged ({error!r}).") from error
     contexts = ", ".join(map(str, list_contexts(binaries)))
     success = f"Names, sizes and contexts ({contexts}) agree with the binaries."
-    yield judged("genie_graphs", LEVEL, [*faults, *graph_faults(binaries)], success)
+    yield judged("genie_graphs", LEVEL, [*faults, *find_graph_faults(binaries)], success)
     success = f"Its settings give the checkpoint's tables at all {network.context} positions."
     yield judged("genie_rope", LEVEL, rope, success)

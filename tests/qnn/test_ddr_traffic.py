@@ -6,8 +6,8 @@ from npu_assets.base.errors import BuildError
 from npu_assets.bundle.results import read_checks
 from npu_assets.config.chips import find_chip
 from npu_assets.qnn.compiler import compile_graphs
-from npu_assets.qnn.traffic import read_traffic
-from npu_assets.validate import traffic
+from npu_assets.qnn.ddr_traffic import read_traffic
+from npu_assets.validate import ddr_traffic
 
 
 def test_figures_are_kept_and_only_warnings_shown():
@@ -43,7 +43,7 @@ def test_a_graph_that_spills_is_a_warning(tmp_path):
     files.write_json(tmp_path / "layers.json", {"layers": [{"bits_per_weight": 4.4}]})
     for read, status in ((115e6, "passed"), (160e6, "warning")):
         files.write_json(tmp_path / "traffic.json", {"graphs": [graph | {"read": read}]})
-        traffic.check(parts=[tmp_path], quantized=tmp_path, bits=4.5, output=tmp_path / "out")
+        ddr_traffic.check(parts=[tmp_path], quantized=tmp_path, bits=4.5, output=tmp_path / "out")
         [check] = read_checks(tmp_path / "out")
         assert check.status == status
     assert "token_2_of_3 reads 160 MB at context 64, for 100 MB" in check.detail

@@ -45,7 +45,7 @@ def _run_on_cpu(model: Path | bytes, feed: Tensors, folder: Path) -> dict[str, N
     return dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def _positions(
+def _run_cpu_stages(
     bundle: Path, network: DecoderNetwork, *appends: Sequence[int]
 ) -> dict[str, NDArray[Any]]:
     """Return what the CPU stages hand to the graphs for the last of `appends`."""
@@ -58,7 +58,7 @@ def _positions(
     return values | _run_on_cpu(bundle / stages.QUANTIZER_FILE, values, bundle)
 
 
-def _past(state: State, earlier: Tensors) -> NDArray[Any]:
+def _make_past_cache(state: State, earlier: Tensors) -> NDArray[Any]:
     """Return a KV cache input with all but the last token of the prompt graph's, if it ran."""
     past = np.full(state.read.shape, state.read.zero_point, state.read.dtype)
     if state.write and state.write.name in earlier:
@@ -68,7 +68,7 @@ def _past(state: State, earlier: Tensors) -> NDArray[Any]:
     return past
 
 
-def walk(
+def run_graph_chain(
     bundle: Path, run: Callable[[Stage, Tensors], Tensors], cpu_stages: Path | None = None
 ) -> Iterator[Case]:
     """Take a prompt through each graph with `run`, and yield its inputs and outputs.
@@ -83,9 +83,11 @@ def walk(
     prompt = (Tokenizer(cpu_stages).ask(PROMPT) * network.window)[-network.window :]
     earlier: Tensors = {}
     for chain, appends in ((network.prompt, [prompt]), (network.token, [prompt[:-1], prompt[-1:]])):
-        values = _positions(cpu_stages, network, *appends)
+        values = _run_cpu_stages(cpu_stages, network, *appends)
         for stage in chain:
-            available = values | {state.read.name: _past(state, earlier) for state in stage.states}
+            available = values | {
+                state.read.name: _make_past_cache(state, earlier) for state in stage.states
+            }
             inputs = {port.name: available[port.name] for port in stage.inputs}
             outputs = run(stage, inputs)
             values |= outputs
@@ -93,7 +95,7 @@ def walk(
         earlier = values
 
 
-def _bare_graph(path: Path, stage: Stage) -> bytes:
+def _extract_npu_graph(path: Path, stage: Stage) -> bytes:
     """Return a twin's stage without the nodes that keep the KV cache, as it was compiled."""
     model = onnx.load(path, load_external_data=False)
     graph, given = model.graph, {tensor.name for tensor in stage.graph.inputs}
@@ -122,7 +124,7 @@ def record(*, bundle: Path, twin: Path, min_sqnr_db: float, output: Path) -> Non
 
     def run(stage: Stage, inputs: Tensors) -> Tensors:
         return _run_on_cpu(
-            _bare_graph(twin / pipeline[stage.name]["filename"], stage), inputs, twin
+            _extract_npu_graph(twin / pipeline[stage.name]["filename"], stage), inputs, twin
         )
 
-    write_recording(output, walk(bundle, run, twin), min_sqnr_db, by_row=True)
+    write_recording(output, run_graph_chain(bundle, run, twin), min_sqnr_db, by_row=True)

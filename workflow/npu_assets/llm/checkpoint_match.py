@@ -15,17 +15,17 @@ from npu_assets.hub.delivery import GENIE_CONFIG, opened
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import rope_settings
 
-_STATING = ("config.json", GENIE_CONFIG, "tokenizer.json")
-_SHAPING = ("rope_theta", "rope_type", "factor", "low_freq_factor", "high_freq_factor")
-_LONG = ("short_factor", "long_factor", "original_max_position_embeddings")
+_COMPARED_FILES = ("config.json", GENIE_CONFIG, "tokenizer.json")
+_ROPE_KEYS = ("rope_theta", "rope_type", "factor", "low_freq_factor", "high_freq_factor")
+_LONGROPE_KEYS = ("short_factor", "long_factor", "original_max_position_embeddings")
 _TOLERANCE = 1e-3  # Genie's files round
 
 
-def _of_config(config: Mapping[str, Any]) -> dict[str, Any]:
+def _extract_from_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"rope_theta": 10000, **rope_settings(config), "vocab_size": config.get("vocab_size")}
 
 
-def _of_genie(genie: Mapping[str, Any]) -> dict[str, Any]:
+def _extract_from_genie(genie: Mapping[str, Any]) -> dict[str, Any]:
     """RoPE is under the model, or in older files under the backend."""
     engine = genie["dialog"]["engine"]
     encoding = engine.get("model", {}).get("positional-encoding", {})
@@ -46,18 +46,20 @@ def _is_same(ours: Any, theirs: Any) -> bool:
 
 def _setting_faults(own: Path, checkpoint: Path) -> Iterator[str]:
     """Where there is a config.json it alone counts: Genie's has been known to be wrong."""
-    name = next((name for name in _STATING[:2] if (own / name).exists()), None)
+    name = next((name for name in _COMPARED_FILES[:2] if (own / name).exists()), None)
     if not name:
         return
-    stated = (_of_genie if name == GENIE_CONFIG else _of_config)(files.read_json(own / name))
-    given = _of_config(read_config(checkpoint))
-    for key in ("vocab_size", *_SHAPING, *_LONG):
+    stated = (_extract_from_genie if name == GENIE_CONFIG else _extract_from_config)(
+        files.read_json(own / name)
+    )
+    given = _extract_from_config(read_config(checkpoint))
+    for key in ("vocab_size", *_ROPE_KEYS, *_LONGROPE_KEYS):
         ours, theirs = given.get(key), stated.get(key)
         if ours is not None and theirs is not None and not _is_same(ours, theirs):
             yield f"{key} is {ours!s:.60}, but the {name} with the binaries says {theirs!s:.60}"
 
 
-def _ids(folder: Path) -> dict[str, int]:
+def _read_vocabulary(folder: Path) -> dict[str, int]:
     tokenizer = files.read_json(folder / "tokenizer.json")
     pieces = tokenizer["model"]["vocab"]
     return pieces if isinstance(pieces, dict) else {p: n for n, (p, _) in enumerate(pieces)}
@@ -66,7 +68,7 @@ def _ids(folder: Path) -> dict[str, int]:
 def _token_faults(own: Path, checkpoint: Path) -> Iterator[str]:
     """Added tokens may differ: users give spare ids a meaning."""
     if all((folder / "tokenizer.json").exists() for folder in (own, checkpoint)):
-        ours, theirs = _ids(checkpoint), _ids(own)
+        ours, theirs = _read_vocabulary(checkpoint), _read_vocabulary(own)
         if moved := [token for token in theirs if ours.get(token, theirs[token]) != theirs[token]]:
             ids = f"{ours[moved[0]]}, but {theirs[moved[0]]} in the binaries' tokenizer.json"
             yield f"the id of the token {moved[0]!r} is {ids}"
@@ -77,7 +79,7 @@ def match_checkpoint(*, source: Path, member: str, checkpoint: Path, output: Pat
     (own := output.with_name("own")).mkdir()
     with opened(source / member) as delivery:
         for name, item in delivery.model_files().items():
-            if name in _STATING and item.size <= files.MAX_JSON_BYTES:
+            if name in _COMPARED_FILES and item.size <= files.MAX_JSON_BYTES:
                 delivery.extract(item, own / name)
     faults: list[str] = []
     for find in (_setting_faults, _token_faults):

@@ -44,7 +44,7 @@ def last_words(log: str) -> str:
     return f" Its last output: {said}" if said else ""
 
 
-def _unfinished(run: Run) -> str | None:
+def _explain_unfinished(run: Run) -> str | None:
     if run.finished:
         return None if run.checks else "The check script reported nothing."
     if run.status is None:
@@ -55,7 +55,7 @@ def _unfinished(run: Run) -> str | None:
     return f"The check {describe_exit(run.status)} before it finished.{last_words(run.log)}"
 
 
-def checks_of(run: Run, level: str, evidence: Evidence) -> list[Check]:
+def convert_findings(run: Run, level: str, evidence: Evidence) -> list[Check]:
     """Turn a script's findings into checks of `level`, with a failed one if it did not finish.
 
     Unless `evidence` is "device", timings are dropped: an emulator's are no device's.
@@ -71,7 +71,7 @@ def checks_of(run: Run, level: str, evidence: Evidence) -> list[Check]:
         )
         for found in run.checks
     ]
-    if fault := _unfinished(run):
+    if fault := _explain_unfinished(run):
         checks.append(judged("run", level, [fault], ""))
     for check in checks:
         if evidence != "device":
@@ -81,18 +81,18 @@ def checks_of(run: Run, level: str, evidence: Evidence) -> list[Check]:
     return checks
 
 
-def command(script: str, bundle: str, recorded: Path | str | None) -> list[str]:
+def make_script_command(script: str, bundle: str, recorded: Path | str | None) -> list[str]:
     """Return a check script's command line for a bundle, and its recording if there is one."""
     return [script, bundle, *(["--recorded", str(recorded)] if recorded else [])]
 
 
-def flags(emulator: bool, performance_modes: Iterable[str]) -> list[str]:
+def make_script_flags(emulator: bool, performance_modes: Iterable[str]) -> list[str]:
     """Return the check scripts' flags for the modes to time, and for an emulator."""
     modes = [f"--performance-mode={mode}" for mode in performance_modes]
     return [*modes, "--emulator"] if emulator else modes
 
 
-def run_here(
+def run_on_emulator(
     script: Path,
     bundle: Path,
     recorded: Path | None,
@@ -103,8 +103,8 @@ def run_here(
     env: Mapping[str, str] | None = None,
 ) -> list[Check]:
     """Run a device's check script on this host's emulator, with the files where they are."""
-    words = command(str(script), str(bundle.resolve()), recorded and recorded.resolve())
+    words = make_script_command(str(script), str(bundle.resolve()), recorded and recorded.resolve())
     words.append("--emulator")
     run = load_script(AGENT.stem).run_script(scratch, words, settings, timeout, dict(env or {}))
-    checks = checks_of(Run.model_validate(run), "emulator", evidence)
+    checks = convert_findings(Run.model_validate(run), "emulator", evidence)
     return [check for check in checks if check.name != "speed"]

@@ -4,7 +4,7 @@ import pytest
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json, write_json
-from npu_assets.llm.statement import match_checkpoint
+from npu_assets.llm.checkpoint_match import match_checkpoint
 from support.toys import write_toy
 
 SCALING = {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
