@@ -72,7 +72,8 @@ def isolated(
 def forked(call: Callable[[], T], activity: str, log: IO[bytes]) -> T:
     """Work like `isolated`, but fork. That is quicker, and safe only before any thread starts."""
     with tempfile.TemporaryFile() as exchange:
-        if not (child := os.fork()):
+        child = os.fork()
+        if child == 0:
             try:
                 for stream in (sys.stdout, sys.stderr):
                     os.dup2(log.fileno(), stream.fileno())

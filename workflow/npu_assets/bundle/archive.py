@@ -45,7 +45,8 @@ def read_archive(path: Path, folder: Path) -> None:
     """Unpack a release archive's files into `folder`, without the level that names the bundle."""
     try:
         with tarfile.open(path, "r:") as archive:
-            if len(tops := {Path(m.name).parts[0] for m in archive if Path(m.name).parts}) > 1:
+            tops = {Path(m.name).parts[0] for m in archive if Path(m.name).parts}
+            if len(tops) > 1:
                 raise tarfile.TarError(f"it has several top folders: {', '.join(sorted(tops)[:3])}")
             for member in (member for member in archive if not member.isdir()):
                 top, *below = Path(member.name).parts
@@ -79,6 +80,7 @@ def write_checksums(*, archives: list[Path], names: list[str], output: Path) -> 
     """Write the archives' hashes in the format that `sha256sum --check` reads."""
     lines = []
     for name, path in sorted(zip(names, archives, strict=True)):
-        require_sealed(path, hashes := hashes_of(path))
+        hashes = hashes_of(path)
+        require_sealed(path, hashes)
         lines.append(f"{hashes['.']}  {name}.tar\n")
     output.write_text("".join(lines))

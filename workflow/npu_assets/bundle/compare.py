@@ -102,8 +102,9 @@ def list_differences(a: Path, b: Path) -> list[str]:
 
     The causes come first, from the manifests, which twins lack. Each differing file follows.
     """
-    for folder in (folder for folder in (a, b) if not is_twin(folder)):
-        read_manifest(folder)
+    for folder in (a, b):
+        if not is_twin(folder):
+            read_manifest(folder)  # it refuses a folder that is no bundle
     if is_twin(a) != is_twin(b):
         twin, bundle = (a, b) if is_twin(a) else (b, a)
         raise BuildError(f"{twin} is a twin, and {bundle} a bundle. Name two of a kind.")

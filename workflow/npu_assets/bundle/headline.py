@@ -72,7 +72,8 @@ def _board_findings(checks: Sequence[Check], emulated: Mapping[str, Any]) -> Ite
 
 
 def _findings(checks: Sequence[Check]) -> Iterator[str]:
-    if (quality := metrics_of(checks, "twin", "quality")).get("kl") is not None:
+    quality = metrics_of(checks, "twin", "quality")
+    if quality.get("kl") is not None:
         yield f"Against float: KL {quality['kl']:.4f}, top-1 agreement {quality['top1']:.1%}."
     for check in task_checks(checks):
         tasks, device = check.metrics, check.name.rpartition("/")[0]
@@ -80,12 +81,14 @@ def _findings(checks: Sequence[Check]) -> Iterator[str]:
         where = f" on {device}" if device else ""
         yield f"Tasks{where}: {format_task_score(tasks, 'quantized')} right{ideal}."
     whole = metrics_of(checks, "emulator", "agreement")
-    if (whole := whole or metrics_of(checks, "emulator", "genie_agreement")).get("float_kl"):
+    whole = whole or metrics_of(checks, "emulator", "genie_agreement")
+    if whole.get("float_kl"):
         yield (
             f"On one prompt the emulator is KL {whole['float_kl']:.4f} from float, and the twin"
             f" {whole['twin_float_kl']:.4f}."
         )
-    if (first := metrics_of(checks, "emulator", "first_layers")).get("float_sqnr_db"):
+    first = metrics_of(checks, "emulator", "first_layers")
+    if first.get("float_sqnr_db"):
         yield (
             f"In the first layers the emulator is {first['float_sqnr_db']:.1f} dB from float, and"
             f" the twin {first['twin_float_sqnr_db']:.1f} dB."

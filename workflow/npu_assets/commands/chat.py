@@ -60,7 +60,8 @@ def _talk(args: argparse.Namespace) -> None:
     present = (
         name for name, runtime in RUNTIMES.items() if (args.folder / runtime.config).exists()
     )
-    runtime = RUNTIMES[name := args.runtime or next(present, "genai")]
+    name = args.runtime or next(present, "genai")
+    runtime = RUNTIMES[name]
     if not (args.folder / runtime.config).is_file():
         raise BuildError(
             f"{args.folder} has no {runtime.config}. Name a language model's bundle that is for"
@@ -68,13 +69,9 @@ def _talk(args: argparse.Namespace) -> None:
         )
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # Qualcomm's libraries print their own messages there
-    chat, prompts, max_tokens = (
-        runtime.start_chat(args.folder, args.system),
-        args.prompt,
-        args.max_tokens,
-    )
-    for prompt in prompts or _typed(0):
-        for piece in chat.reply(prompt, max_tokens):
+    chat = runtime.start_chat(args.folder, args.system)
+    for prompt in args.prompt or _typed(0):
+        for piece in chat.reply(prompt, args.max_tokens):
             print(piece, end="", flush=True)
         print()
         if chat.is_full:

@@ -55,12 +55,13 @@ def run(args: argparse.Namespace) -> int:
     print(format_table([["", *names], *make_table_rows(builds)]))
     for caveat in list_caveats(builds):
         print(f"\n{caveat}")
-    for row, answers in (tasks := find_differing_answers(builds))[:_MOST_SHOWN]:
+    tasks = find_differing_answers(builds)
+    for row, answers in tasks[:_MOST_SHOWN]:
         print(f"\nLine {row['line']}: {row['prompt'][:200]!r} expects {row['expected']!r}")
         marked = (
             [f"  {n}", "right" if ok else "wrong", repr(text[:100])] for n, text, ok in answers
         )
         print(format_table(list(marked), left=3))
-    more = f"{len(tasks)} answers differ. " if tasks[_MOST_SHOWN:] else ""
+    more = f"{len(tasks)} answers differ. " if len(tasks) > _MOST_SHOWN else ""
     print(f"\n{more}See {args.page}.")
     return 0

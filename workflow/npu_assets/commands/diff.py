@@ -22,4 +22,4 @@ def run(args: argparse.Namespace) -> int:
     for folder, given in ((a, args.a), (b, args.b)):
         text = text.replace(str(folder), str(given))
     print(text or f"The {kind} are identical.")
-    return int(bool(text))
+    return 1 if text else 0

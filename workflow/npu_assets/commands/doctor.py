@@ -69,4 +69,4 @@ def run(args: argparse.Namespace) -> int:
     findings += _entries(args.names, args.configfile)
     for finding in findings:
         print(f"{finding.status:9}{finding.topic}: {finding.detail}")
-    return int(any(finding.status == "problem" for finding in findings))
+    return 1 if any(finding.status == "problem" for finding in findings) else 0

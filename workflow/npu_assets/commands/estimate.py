@@ -27,15 +27,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_configfile_option(parser)
 
 
+def _format_with_range(row: dict[str, Any], key: str, digits: int) -> str:
+    low, high = row[f"{key}_range"]
+    return f"{row[key]:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
 def _speed_rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
     for each in found:
         for row in each["speed"]:
-            rate, first = (
-                "{:.{digits}f} ({:.{digits}f} to {:.{digits}f})".format(
-                    row[key], *row[f"{key}_range"], digits=digits
-                )
-                for key, digits in (("tokens_per_s", 1), ("first_window_ms", 0))
-            )
+            rate = _format_with_range(row, "tokens_per_s", digits=1)
+            first = _format_with_range(row, "first_window_ms", digits=0)
             yield [each["name"], str(row["context"]), rate, first]
 
 

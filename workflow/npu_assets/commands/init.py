@@ -22,7 +22,8 @@ def run(args: argparse.Namespace) -> int:
     for source, target in (("schema.json", "schema.json"), ("starter.yaml", PROJECT_CONFIG.name)):
         with files.staged(PROJECT_CONFIG.with_name(target)) as draft:
             files.copy(ROOT / "config" / source, draft)
-    if not (ignored := Path(".gitignore")).exists():
+    ignored = Path(".gitignore")
+    if not ignored.exists():
         ignored.write_text("".join(f"/{name}/\n" for name in _MADE))
     print(f"Wrote {PROJECT_CONFIG}. Next: npu-assets build my_model")
     return 0

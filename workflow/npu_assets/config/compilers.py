@@ -14,7 +14,8 @@ WITHOUT_BLOCK_SCALES = ("2.47",)
 
 
 def _check_release(text: str) -> str:
-    if (release := ".".join(text.lower().removeprefix("v").split(".")[:2])) in (*OLDER, INSTALLED):
+    release = ".".join(text.lower().removeprefix("v").split(".")[:2])
+    if release in (*OLDER, INSTALLED):
         return release
     raise ValueError(f"No wheel holds QAIRT '{text}'. Use one of {', '.join(OLDER)}, {INSTALLED}.")
 

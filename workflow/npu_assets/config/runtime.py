@@ -138,9 +138,9 @@ class Runtime(Settings):
             "rpc_control_latency": self.rpc_control_latency,
             "device_id": self.device_id,
             "htp_reused_io_limit_mb": self.htp_reused_io_limit_mb,
-            "enable_htp_shared_memory_allocator": int(self.enable_htp_shared_memory_allocator)
-            or None,
         }
+        if self.enable_htp_shared_memory_allocator:
+            options["enable_htp_shared_memory_allocator"] = 1
         return {key: str(value) for key, value in options.items() if value is not None}
 
     @property

@@ -42,7 +42,8 @@ class AdbTransport(Transport):
         if sdk is None:
             raise BuildError("An adb device needs the QAIRT SDK's qnn-net-run. Set `qnn_sdk_root`.")
         self._runtime = {path.name: path for path in android_files(sdk, chip.hexagon)}
-        self._versions = {"qairt": release} if (release := read_sdk_version(sdk)) else {}
+        release = read_sdk_version(sdk)
+        self._versions = {"qairt": release} if release else {}
         self.address = "adb"  # a device with no serial may be any other, so all take turns
 
     def _adb(self, activity: str, *words: str | Path, timeout: float | None = None) -> str:

@@ -53,8 +53,14 @@ def write_recording(
         np.savez_compressed(folder / f"{case.name}.npz", **arrays)
         wrapper = plain_wrapper(case.graph, case.binary, UNKNOWN_BUILD, quantized_io=True)
         wrapper.save(folder / f"{case.name}.onnx")
-        index.append({"name": case.name, "binary": case.binary, "graph": case.graph.model_dump()})
-        index[-1] |= {"ignored": list(case.ignored)} if case.ignored else {}
+        entry: dict[str, Any] = {
+            "name": case.name,
+            "binary": case.binary,
+            "graph": case.graph.model_dump(),
+        }
+        if case.ignored:
+            entry["ignored"] = list(case.ignored)
+        index.append(entry)
     described = {"format_version": 1, "min_sqnr_db": min_sqnr_db, "by_row": by_row, "cases": index}
     files.write_json(folder / "replay.json", described)
 

@@ -91,9 +91,8 @@ def _checks(transport: Transport, job: Job, result: DeviceResult) -> Iterator[Ch
             return
         found = []
         for run in transport.run(job):
-            found += (
-                new := convert_findings(run, LEVEL, "emulated" if result.emulator else "device")
-            )
+            new = convert_findings(run, LEVEL, "emulated" if result.emulator else "device")
+            found += new
             yield from new
     if not _failed(found) and not any(c.evidence and c.status == "passed" for c in found):
         raise BuildError("No check showed that the NPU gave right results.")

@@ -118,7 +118,8 @@ class HubTransport(Transport):
                     f"The AI Hub job {sent.name} did not finish within {self._device.timeout:g} s."
                     f" Run again to go on waiting for it. See {sent.url}"
                 )
-            time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_SECONDS))
+            pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+            time.sleep(pause)
         return self._hub.wait([sent], self._jobs)[0]
 
     def _run_graph(self, job: Job, name: str, binary: str, graph: Graph, given: Tensors) -> Tensors:

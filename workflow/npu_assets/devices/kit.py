@@ -82,7 +82,8 @@ def download_wheels(*, lock: Path, platform: str, python: str, output: Path) -> 
         *(f"--platform={tag}" for tag in _TAGS[platform]),
         *(f"--requirement={lock}", f"--dest={output}"),
     ]
-    if (done := run_tool(words, "Install npu-assets again.")).status:
+    done = run_tool(words, "Install npu-assets again.")
+    if done.status:
         raise BuildError(
             f"pip could not download the wheels of {lock.name} for Python {python}. Check the"
             f" network, and that this environment has pip.{done.last_words}"
@@ -119,7 +120,8 @@ def write_kit(
     packed = {name: path for found in by_python.values() for name, path in found.items()}
     for name, path in {**job.files, **packed, runner.name: runner}.items():
         (output / name).parent.mkdir(parents=True, exist_ok=True)
-        (files.link if "/" in name else files.copy)(path, output / name)
+        transfer = files.link if "/" in name else files.copy
+        transfer(path, output / name)
     described = {
         "format_version": 1,
         "platform": platform,

@@ -173,10 +173,16 @@ def fetch(
                 )
             )
 
-    patterns = LICENCES if file else (*DESCRIPTIVE, *(WEIGHTS if weights else ()))
-    patterns, first = (
-        ((*SETTINGS, *ADAPTER), ADAPTER_CONFIG) if adapter else (patterns, "config.json")
-    )
+    patterns: tuple[str, ...]
+    if adapter:
+        patterns = (*SETTINGS, *ADAPTER)
+    elif file:
+        patterns = LICENCES
+    elif weights:
+        patterns = (*DESCRIPTIVE, *WEIGHTS)
+    else:
+        patterns = DESCRIPTIVE
+    first = ADAPTER_CONFIG if adapter else "config.json"
     if weights and not (file or adapter):
         _refuse_leftover_adapter(repository, snapshot("config.json", ADAPTER_CONFIG))
     nested = [pattern for pattern in patterns if "/" in pattern]
@@ -184,7 +190,8 @@ def fetch(
     if nested:  # apart, or the other patterns would match in every folder
         snapshot(first, *nested)  # the client warns if nothing matches
     wanted = {path.relative_to(cached).as_posix(): path for path in matching(cached, patterns)}
-    if not (model := cached / (file or first)).is_file():
+    model = cached / (file or first)
+    if not model.is_file():
         raise BuildError(
             f"{repository} has no file {file or model.name}. Correct `checkpoint` or `path`; the"
             f" files are listed at https://huggingface.co/{repository}/tree/{commit}."

@@ -145,7 +145,8 @@ class Hub:
                 if sent := [summary for summary in self.recent_jobs() if summary.name == unique]:
                     return self.client.get_job(sent[-1].job_id)
             else:
-                journal.intend(label, unique := f"{name} {secrets.token_hex(4)}")
+                unique = f"{name} {secrets.token_hex(4)}"
+                journal.intend(label, unique)
             return send(unique)
 
         with temporary_files_in(journal.path.parent):

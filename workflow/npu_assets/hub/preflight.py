@@ -180,7 +180,8 @@ def problems(
             f"Only AI Hub can say which release `{qairt}` is, and `waive` forbids asking. Give"
             " qairt_version as a number."
         )
-    if entry.export_command and not shutil.which(program := entry.export_command[0]):
+    if entry.export_command and not shutil.which(entry.export_command[0]):
+        program = entry.export_command[0]
         found.append(f"There is no program {program}. Correct or remove export_command.")
     return found
 

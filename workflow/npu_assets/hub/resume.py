@@ -117,5 +117,6 @@ class SubmittedExport:
             for part in range(1, parts + 1)
         ]
         for part, job in enumerate(self._hub.wait(links, self._journal), 1):
-            if not (target := folder / f"part{part}_of_{parts}.bin").exists():
+            target = folder / f"part{part}_of_{parts}.bin"
+            if not target.exists():
                 self._hub.download(job, target)

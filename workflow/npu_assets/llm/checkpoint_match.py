@@ -49,9 +49,8 @@ def _setting_faults(own: Path, checkpoint: Path) -> Iterator[str]:
     name = next((name for name in _COMPARED_FILES[:2] if (own / name).exists()), None)
     if not name:
         return
-    stated = (_extract_from_genie if name == GENIE_CONFIG else _extract_from_config)(
-        files.read_json(own / name)
-    )
+    extract = _extract_from_genie if name == GENIE_CONFIG else _extract_from_config
+    stated = extract(files.read_json(own / name))
     given = _extract_from_config(read_config(checkpoint))
     for key in ("vocab_size", *_ROPE_KEYS, *_LONGROPE_KEYS):
         ours, theirs = given.get(key), stated.get(key)
@@ -76,7 +75,8 @@ def _token_faults(own: Path, checkpoint: Path) -> Iterator[str]:
 
 def match_checkpoint(*, source: Path, member: str, checkpoint: Path, output: Path) -> None:
     """Refuse a checkpoint whose RoPE settings or vocabulary contradict the delivery's files."""
-    (own := output.with_name("own")).mkdir()
+    own = output.with_name("own")
+    own.mkdir()
     with opened(source / member) as delivery:
         for name, item in delivery.model_files().items():
             if name in _COMPARED_FILES and item.size <= files.MAX_JSON_BYTES:

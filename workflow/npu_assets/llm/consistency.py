@@ -64,9 +64,8 @@ def _find_port_faults(network: DecoderNetwork, stage: Stage, window: int) -> Ite
         for port in ports:
             if port.role == "hidden":
                 continue
-            if fault := _find_port_fault(
-                network, port, _expect_shape(network, port, window, slots)
-            ):
+            shape = _expect_shape(network, port, window, slots)
+            if fault := _find_port_fault(network, port, shape):
                 yield f"{_locate(port, stage)} {fault}"
 
 

@@ -148,7 +148,8 @@ def find_wrapper_faults(path: Path, binaries: Binaries) -> Iterator[str]:
         yield fault
     for node in nodes:
         attributes = {attribute.name: attribute for attribute in node.attribute}
-        if attributes["embed_mode"].i if "embed_mode" in attributes else True:
+        is_embedded = "embed_mode" not in attributes or attributes["embed_mode"].i
+        if is_embedded:
             continue
         name = attributes["ep_cache_context"].s.decode(errors="replace")
         if name not in binaries:

@@ -36,7 +36,7 @@ class GraphName(NamedTuple):
     @property
     def place(self) -> Place:
         """The graph's place in the pipeline. A window of one token is the token phase."""
-        return Place(PHASES[self.window == 1], self.part, self.parts)
+        return Place("token" if self.window == 1 else "prompt", self.part, self.parts)
 
     def __str__(self) -> str:
         sizes = f"ar{self.window}_cl{self.context}"

@@ -17,7 +17,8 @@ def runtime_needs(build_id: str) -> dict[str, str]:
     A binary loads on no QAIRT older than its compiler. The wheels are those that checked it.
     """
     wheels = {name: version(name) for name in ("onnxruntime", "onnxruntime-qnn")}
-    return ({"qairt": sdk} if (sdk := extract_sdk_version(build_id)) else {}) | wheels
+    sdk = extract_sdk_version(build_id)
+    return {"qairt": sdk, **wheels} if sdk else wheels
 
 
 def find_chip_faults(binaries: Binaries, target: Target) -> list[str]:

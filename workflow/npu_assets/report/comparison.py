@@ -235,8 +235,10 @@ def _plot(builds: Sequence[Build], key: str, title: str, form: str) -> dict[str,
     ]
     if not points:
         return None
-    wide, high = (max(max(axis), 1e-9) * (1 + _MARGIN) for axis in [*zip(*points, strict=True)][1:])
-    high = 1 if key == "task_score" else high
+    wide = max(1e-9, *(x for _, x, _ in points)) * (1 + _MARGIN)
+    high = max(1e-9, *(y for _, _, y in points)) * (1 + _MARGIN)
+    if key == "task_score":
+        high = 1
     return {
         "title": title,
         "points": [(n, round(100 * x / wide, 1), round(100 * y / high, 1)) for n, x, y in points],

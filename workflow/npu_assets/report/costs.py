@@ -102,11 +102,16 @@ def _cpu_seconds(plan: Plan, entry: LocalEntry, largest_part: float) -> float:
     tokens = entry.calibration_tokens + _STRESS_TOKENS
     quantising = millions * tokens / 4096 * (0.75 if entry.precision == "w4a16" else 0.25)
     compiling = 2 * len(plan.contexts) * (0.3 * layers + 0.09 * millions)
-    twin = checks.twin * millions * (0.5 if is_full else 0.29)
-    passes = _emulated_contexts(plan, entry)
-    emulated = millions * passes * 0.35 if is_full else largest_part / 1e6 * 0.5
-    emulated += compiling * (is_full and plan.shared)
-    return 40 + quantising + compiling + twin + checks.emulator * emulated
+    seconds = 40 + quantising + compiling
+    if checks.twin:
+        seconds += millions * (0.5 if is_full else 0.29)
+    if checks.emulator:
+        passes = _emulated_contexts(plan, entry)
+        emulating = millions * passes * 0.35 if is_full else largest_part / 1e6 * 0.5
+        if is_full and plan.shared:  # the emulator needs a second compile, without weight sharing
+            emulating += compiling
+        seconds += emulating
+    return seconds
 
 
 def estimate_local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
@@ -117,15 +122,19 @@ def estimate_local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
     busy = 1 + 0.7 * (min(cores, _MOST_USEFUL_CORES) - 1)
     seconds = _cpu_seconds(plan, entry, part) * _measure_slowness() / busy
     compiling = 7e8 + 6 * part * len(plan.contexts) ** 0.6
-    checking = 1e9 + 4 * plan.weight_bytes * checks.twin
+    checking = 1e9
+    if checks.twin:
+        checking += 4 * plan.weight_bytes
     if checks.emulator and checks.depth == "full":  # both at once, with every weight twice
         checking = max(checking, 6e8 + 2.2 * plan.weight_bytes * _emulated_contexts(plan, entry))
-    checkpoint = 2 * (
-        shape.layer_weights + shape.head_weights * (2 - shape.decoder.tied_embeddings)
-    )
+    tables = 1 if shape.decoder.tied_embeddings else 2
+    checkpoint = 2 * (shape.layer_weights + tables * shape.head_weights)
     codes = shape.layer_weights + 2 * shape.head_weights
-    copies = len(plan.contexts) + checks.twin
-    copies += 2 * len(plan.contexts) * (checks.emulator and checks.depth == "full" and plan.shared)
+    copies = len(plan.contexts)
+    if checks.twin:
+        copies += 1
+    if checks.emulator and checks.depth == "full" and plan.shared:
+        copies += 2 * len(plan.contexts)
     disk = checkpoint + codes + 1.1 * copies * plan.weight_bytes + 2 * plan.bundle_bytes
     return Cost(seconds, max(compiling, checking), disk)
 

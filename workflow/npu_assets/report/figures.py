@@ -51,8 +51,11 @@ class Chart:
 
 def size(count: float) -> str:
     """Word a number of bytes in kB, MB or GB."""
-    unit, name = next(((u, n) for u, n in ((1e9, "GB"), (1e6, "MB")) if count >= u), (1e3, "kB"))
-    return f"{number(count / unit)} {name}"
+    if count >= 1e9:
+        return f"{number(count / 1e9)} GB"
+    if count >= 1e6:
+        return f"{number(count / 1e6)} MB"
+    return f"{number(count / 1e3)} kB"
 
 
 def number(value: float | None) -> str:
@@ -201,7 +204,8 @@ def operator_error(checks: Sequence[Check]) -> Iterator[Chart]:
         ratios, culprit = check.metrics["operator_sqnr_db"], check.metrics.get("at_fault", {})
         names = list(ratios)
         name = culprit["name"] if culprit.get("name") in ratios else min(names, key=ratios.get)
-        near = names[max((at := names.index(name)) - _NEIGHBOURS, 0) : at + _NEIGHBOURS + 1]
+        at = names.index(name)
+        near = names[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS + 1]
         note = "The quantised model against float, on one sample."
         if check.metrics["lost_by"] != "quantising":
             note = "The emulator against the CPU, each operator on the same inputs."

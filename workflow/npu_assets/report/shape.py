@@ -25,9 +25,9 @@ class Shape:
         `settings` are as in a manifest. AI Hub's have no `block_scales`: all is 4 bits a row.
         """
         blocks = settings.get("block_scales", False)
-        is_wide = settings["precision"] == "w8a16"
-        widths = [dict.fromkeys(PROJECTIONS, Width(8 if is_wide else 4, False))] * decoder.layers
-        if "block_scales" in settings and not is_wide:
+        is_8_bit = settings["precision"] == "w8a16"
+        widths = [dict.fromkeys(PROJECTIONS, Width(8 if is_8_bit else 4, False))] * decoder.layers
+        if "block_scales" in settings and not is_8_bit:
             even = [dict.fromkeys(PROJECTIONS, 1.0)] * decoder.layers
             widths = allocate_bits(even, decoder, blocks, settings.get("bits"))
         layers = sum(stored_bits(decoder.shapes[n], *w) for each in widths for n, w in each.items())

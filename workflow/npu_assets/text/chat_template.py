@@ -195,8 +195,7 @@ def conversations(template: str) -> Iterator[Conversation]:
     calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", **call}]}
     answer = {"role": "tool", "name": "tide", "tool_call_id": "call00001", "content": "4.2"}
     yield Conversation("a tool's call and result", [*asked, calling, answer], [_TOOL])
-    for word in list(dict.fromkeys(m[2] for m in _SEARCHED_FOR.finditer(template)))[
-        :_MOST_SEARCHED
-    ]:
+    searched_for = dict.fromkeys(match[2] for match in _SEARCHED_FOR.finditer(template))
+    for word in list(searched_for)[:_MOST_SEARCHED]:
         text = f"Before {word} after."
         yield Conversation(f"messages that hold {word}", _turns(text, text, text, system=text))

@@ -89,7 +89,8 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(files.read_text(path, MAX_TEXT_BYTES).split("\n"), 1):
         if line.strip():
             try:
-                json.dumps(value := json.loads(line), ensure_ascii=False).encode()
+                value = json.loads(line)
+                json.dumps(value, ensure_ascii=False).encode()  # it fails on a lone surrogate
             except UnicodeEncodeError as error:
                 raise BuildError(
                     f"{path}:{number}: line {number} has half of a character,"

@@ -196,7 +196,8 @@ def emulate_sample(
     embedding = Part(graphs, checkpoint, 1)
     tokens = np.resize(Tokenizer(tokenizer).ask(_SAMPLE_PROMPT), embedding.window + 1)
     given = embedding.run(tokens)
-    wanted = (first := Part(graphs, checkpoint, _FIRST_LAYERS)).run(given)
+    first = Part(graphs, checkpoint, _FIRST_LAYERS)
+    wanted = first.run(given)
     trace = float_trace(checkpoint, tokens.tolist(), first.context)
     start, *_, end = (rotate(next(trace)) for _ in range(first.layers + 1))
     try:

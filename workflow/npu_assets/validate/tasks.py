@@ -72,7 +72,8 @@ def _batches(cases: Sequence[Case]) -> Iterator[list[Case]]:
             batch, size = [], 0
         batch.append(case)
         size += own
-    yield from [batch] if batch else []
+    if batch:
+        yield batch
 
 
 def _choose_in_float(checkpoint: Path, cases: list[Case], context: int) -> None:
@@ -130,7 +131,8 @@ def check(*, tasks: Path, twin: Path, max_task_drop: float | None, output: Path)
         if "choices" in case:
             answers.append(scoring.likeliest(case, partial(_force_continuation, model)))
         else:
-            (session := model.start()).append(case["tokens"])
+            session = model.start()
+            session.append(case["tokens"])
             answers.append(tokenizer.decode(list(session.generate(case["max_tokens"]))))
     found = scoring.scored(cases, answers, max_task_drop)
     write_checks(output, [Check(**found | {"level": "twin", "evidence": None})])

@@ -41,7 +41,8 @@ class Chat:
         self._session.append(tokens[len(self._session.tokens) :])
         stream, text = self._tokenizer.stream(), ""
         for token in self._session.generate(max_tokens):
-            yield (piece := stream.decode(token))
+            piece = stream.decode(token)
+            yield piece
             text += piece
         self._messages = [*messages, {"role": "assistant", "content": text}]
 

@@ -103,7 +103,8 @@ class _Rewriter:
         A 16-bit input goes in as three digits, too small to saturate any CPU's sums.
         """
         op, (name, scale) = self._op, weights.input[:2]
-        if (source := x.input[0]) not in self._digits:
+        source = x.input[0]
+        if source not in self._digits:
             shifted = op(
                 "Div", op("Cast", source, to=TensorProto.INT32), _DIGIT_WEIGHTS[:, None, None]
             )

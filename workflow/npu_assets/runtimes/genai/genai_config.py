@@ -48,7 +48,8 @@ def _pipeline(network: DecoderNetwork, cpu_stages: Path) -> dict[str, Any]:
             "run_on_prompt": stage in network.prompt,
             "run_on_token_gen": stage in network.token,
         }
-    if not (head := network.prompt[-1]).layers:
+    head = network.prompt[-1]
+    if not head.layers:
         pipeline[head.name] |= _LAST_WINDOW_ONLY
     pipeline["dequantizer"] = _cpu_stage(cpu_stages / stages.DEQUANTIZER_FILE) | _LAST_WINDOW_ONLY
     # The provider pools the graphs that no session claims, and then cannot load their binary again.

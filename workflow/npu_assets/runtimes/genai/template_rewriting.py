@@ -23,7 +23,10 @@ def _group_end(tokens: list[Token], at: int, step: int) -> int:
     depth = 0
     while True:
         if tokens[at][0] == "operator":
-            depth += (tokens[at][1] in _OPENING) - (tokens[at][1] in _CLOSING)
+            if tokens[at][1] in _OPENING:
+                depth += 1
+            elif tokens[at][1] in _CLOSING:
+                depth -= 1
         if not depth:
             return at
         at += step
@@ -65,7 +68,7 @@ def _rewrite_replace_calls(tokens: list[Token]) -> list[Token]:
     return tokens
 
 
-def _rewrite_in_tests(tokens: list[Token]) -> list[Token]:
+def _rewrite_in_operators(tokens: list[Token]) -> list[Token]:
     """In GenAI, `a in b` is false for any string b."""
     loop = tokens.index(("name", "in")) if tokens[:1] == [("name", "for")] else -1
     for at in reversed(
@@ -74,12 +77,10 @@ def _rewrite_in_tests(tokens: list[Token]) -> list[Token]:
         if tokens[at : at + 1] != [("name", "in")] or tokens[at + 1][1] in _OPENING[1:]:
             continue
         negated = tokens[at - 1] == ("name", "not")
-        first = at - negated - _operand_length(tokens, at - negated - 1, -1)
+        operator = at - 1 if negated else at
+        first = operator - _operand_length(tokens, operator - 1, -1)
         end = at + 1 + _operand_length(tokens, at + 1, 1)
-        sought, among = (
-            _join_tokens(tokens[first : at - negated]),
-            _join_tokens(tokens[at + 1 : end]),
-        )
+        sought, among = _join_tokens(tokens[first:operator]), _join_tokens(tokens[at + 1 : end])
         if sought and among:
             within = f"(({sought}) == '' or (({among}).split({sought}) | length) > 1)"
             either = f"({within} if ({among}) is string else (({sought}) in ({among})))"
@@ -133,7 +134,7 @@ def _requote(literal: str) -> str:
 
 
 def _mend_tag(tokens: list[Token]) -> list[Token]:
-    return _rewrite_in_tests(_rewrite_replace_calls(_with_macro_calls(tokens)))
+    return _rewrite_in_operators(_rewrite_replace_calls(_with_macro_calls(tokens)))
 
 
 def _pieces(template: str, mend: Callable[[list[Token]], list[Token]]) -> Iterator[str]:

@@ -52,7 +52,8 @@ class Chat:
         """Yield the reply to `prompt` piece by piece."""
         messages = [*self._messages, {"role": "user", "content": prompt}]
         whole = self._prompts.whole(messages)
-        if not (count := len(self._prompts.tokenizer.encode(whole, add_special_tokens=False))):
+        count = len(self._prompts.tokenizer.encode(whole, add_special_tokens=False))
+        if not count:
             raise BuildError("The prompt is empty. Write something.")
         if count > self._longest_prompt:
             raise BuildError(

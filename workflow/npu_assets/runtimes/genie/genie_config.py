@@ -92,7 +92,8 @@ def _write_tokenizer(source: Path, folder: Path) -> str:
     """Genie decodes a token at a time, so a step that strips a leading space would strip all."""
     content = files.read_json(source / _TOKENIZER)
     steps = (content.get("decoder") or {}).get("decoders", [])
-    if (kept := [step for step in steps if step.get("type") != "Strip"]) == steps:
+    kept = [step for step in steps if step.get("type") != "Strip"]
+    if kept == steps:
         return _TOKENIZER
     content["decoder"]["decoders"] = kept
     files.write_json(folder / _OWN_TOKENIZER, content)

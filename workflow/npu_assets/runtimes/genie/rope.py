@@ -52,7 +52,8 @@ def to_genie(rope: Rope, context: int) -> dict[str, Any]:
 
 
 def _encoding(rope: Mapping[str, Any], cos: Floats, context: int) -> dict[str, Any]:
-    if (kind := rope["rope_type"]) == "longrope":
+    kind = rope["rope_type"]
+    if kind == "longrope":
         scaling = _longrope(rope, float(cos[0, 0]), context)
     elif kind == "yarn":
         scaling = _yarn(rope, float(cos[0, 0]), 2 * cos.shape[1])
