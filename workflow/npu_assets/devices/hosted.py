@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
+from npu_assets.base.versions import parse_release
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import HubDevice
 from npu_assets.devices.cases import Tensors, read_recording
 from npu_assets.devices.check_scripts import Run
 from npu_assets.devices.job import Job
-from npu_assets.devices.readiness import HOSTED, Facts, release_of
+from npu_assets.devices.readiness import HOSTED, Facts
 from npu_assets.devices.replay import replay_graphs
 from npu_assets.devices.transport import Transport
 from npu_assets.hub.client import Hub, temporary_files_in
@@ -71,7 +72,7 @@ class HubTransport(Transport):
         chips = [a.removeprefix("chipset:") for a in listed.attributes if a.startswith("chipset:")]
         frameworks = hub.call("list its runtimes", hub.client.get_frameworks)
         versions = (found.api_version for found in frameworks if found.name == "QAIRT")
-        self._offered = sorted(versions, key=release_of)
+        self._offered = sorted(versions, key=parse_release)
         newest = {"qairt": self._offered[-1]} if self._offered else {}
         return Facts(platform=HOSTED, chip=[*chips, self._name], versions=newest)
 
@@ -99,8 +100,8 @@ class HubTransport(Transport):
                     " Give the model an int32 input, or list another kind of device."
                 )
         options = f"--qnn_options context_enable_graphs={graph.name}"
-        needed = release_of(job.manifest.runtime.get("qairt", "0"))[:2]
-        if fit := [version for version in self._offered if release_of(version)[:2] >= needed]:
+        needed = parse_release(job.manifest.runtime.get("qairt", "0"))[:2]
+        if fit := [version for version in self._offered if parse_release(version)[:2] >= needed]:
             options += f" --qairt_version {fit[0]}"
         data = {tensor.name: [inputs[tensor.name]] for tensor in graph.inputs}
         content = [hashlib.sha256(values[0].tobytes()).hexdigest() for values in data.values()]

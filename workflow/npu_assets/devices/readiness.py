@@ -7,6 +7,7 @@ from contextlib import suppress
 from pydantic import BaseModel, Field
 
 from npu_assets.base.errors import BuildError
+from npu_assets.base.versions import parse_release
 from npu_assets.bundle.manifest import Target
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.config.chips import Chip, find_chip
@@ -48,17 +49,10 @@ def find_named_chips(names: Sequence[str]) -> list[Chip]:
     return found
 
 
-def release_of(version: str) -> list[int]:
-    """Return the first three numbers of a version."""
-    release = re.match(r"v?([\d.]*)", version)
-    assert release
-    return [*map(int, re.findall(r"\d+", release[1]))][:3]
-
-
 def _is_older(version: str, needed: str) -> bool:
     """AI Hub's "2.51" stands for every 2.51.x, so only the numbers that it gives count."""
-    numbers = release_of(version)
-    return numbers < release_of(needed)[: len(numbers) or None]
+    numbers = parse_release(version)
+    return numbers < parse_release(needed)[: len(numbers) or None]
 
 
 def _chip_check(facts: Facts, target: Target) -> Check:

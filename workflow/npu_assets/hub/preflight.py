@@ -10,6 +10,7 @@ from pathlib import Path
 
 from npu_assets.base import host
 from npu_assets.base.errors import BuildError, explain
+from npu_assets.base.versions import parse_release
 from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry
 from npu_assets.config.hub_models import EXPORTER_QAIRT, HubModel
@@ -57,22 +58,18 @@ def _run(probes: Sequence[Probe]) -> list[str]:
 
 def too_new(release: str, sdk: Path | None) -> str | None:
     """Say why binaries from the QAIRT `release` could not be read here, if it is a number."""
-    if not (wanted := _numbers(release)):
+    if not (wanted := parse_release(release)[:2]):
         return None
     from onnxruntime_qnn.build_and_package_info import qnn_version
 
-    newest = max(qnn_version, (sdk and read_sdk_version(sdk)) or "", key=_numbers)
-    if wanted <= _numbers(newest):
+    newest = max(qnn_version, (sdk and read_sdk_version(sdk)) or "", key=parse_release)
+    if wanted <= parse_release(newest)[:2]:
         return None
-    readable = ".".join(map(str, _numbers(newest)))
+    readable = ".".join(map(str, parse_release(newest)[:2]))
     return (
         f"QAIRT {release} is newer than the runtime here, {readable}, which could not load the"
         f' export. Set qairt_version to "{readable}" or an earlier release.'
     )
-
-
-def _numbers(release: str) -> list[int]:
-    return [int(number) for number in release.split(".")[:2] if number.isdigit()]
 
 
 def _account_probe(device: str | None, qairt: str | None, sdk: Path | None = None) -> Probe:

@@ -1,7 +1,6 @@
 """What a context binary says about itself, read from any of the JSON layouts in use."""
 
 import math
-import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -18,6 +17,7 @@ from pydantic import (
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.base.versions import parse_release
 from npu_assets.qnn.datatypes import DTYPE_OF_NAME, NAME_OF_CODE
 
 CONVERTER_GRAPH = "QnnContext"
@@ -99,8 +99,8 @@ class Metadata(_Record):
 
 def extract_sdk_version(build_id: str) -> str | None:
     """Return the release in a build id, such as "2.45.0" in "v2.45.0.260326154327"."""
-    found = re.match(r"v?(\d+\.\d+\.\d+)", build_id)
-    return found[1] if found else None
+    release = parse_release(build_id)
+    return ".".join(map(str, release)) if len(release) == 3 else None
 
 
 def _body(versioned: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from npu_assets.base import host
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
 from npu_assets.base.resources import ROOT
+from npu_assets.base.versions import parse_release
 
 _OLDEST_GLIBC = (2, 35)  # the onnxruntime-qnn wheel's
 _GB = 2**30
@@ -84,7 +85,7 @@ def observe(folder: Path) -> Host:
     library, release = platform.libc_ver()
     return Host(
         machine=platform.machine(),
-        glibc=tuple(map(int, release.split(".")[:2])) if library == "glibc" else None,
+        glibc=parse_release(release)[:2] if library == "glibc" else None,
         python=tuple(sys.version_info[:2]),
         wsl=host.under_wsl(),
         memory=host.memory_bytes(),
