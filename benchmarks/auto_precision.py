@@ -14,7 +14,7 @@ from main_build import configure
 from measure import REPOSITORY, measure, print_table, snakemake
 from npu_assets.base import files
 from npu_assets.boards.interface import read_prepared
-from npu_assets.bundle.headline import board_figures
+from npu_assets.bundle.headline import choose_board_metrics
 from npu_assets.bundle.results import read_report
 
 Entry = dict[str, Any]
@@ -54,7 +54,7 @@ def _rows(name: str, entry: Entry, folder: Path) -> Iterator[list[str]]:
         configure(own, {"net": entry | {"precision": precision}})
         report = own / "reports/net/validation.json"
         seconds[precision] = measure(snakemake("assets/net", cores=2), own, enough=report).seconds
-        found = board_figures(read_report(report).checks)
+        found = choose_board_metrics(read_report(report).checks)
         accuracy = f"{min(found['sqnr_db'].values()):.1f} dB, "
         accuracy += (
             f"top-1 {found['top1']:.0%}" if found["min_top1"] else f"cosine {found['cosine']:.4f}"

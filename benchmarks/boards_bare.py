@@ -69,7 +69,7 @@ def build_litert(path: str, feeds: list[Feed], emulated: int) -> None:
 
     from npu_assets.boards.litert.tflite import read_tflite
     from npu_assets.qnn.metadata import Graph
-    from npu_assets.qnn.wrap import plain_wrapper
+    from npu_assets.qnn.wrap import make_plain_wrapper
 
     litert = Path(ai_edge_litert.__file__).parent
     flags = [f"--model={path}", "--o=npu.tflite", f"--libs={litert}/vendors/qualcomm/compiler"]
@@ -81,7 +81,7 @@ def build_litert(path: str, feeds: list[Feed], emulated: int) -> None:
     if emulated:
         (piece,) = read_tflite(Path("npu.tflite")).dispatches
         graph = Graph(name=piece.graph, inputs=piece.inputs, outputs=piece.outputs)
-        plain_wrapper(graph, piece.binary, "", quantized_io=True).save(Path("ctx.onnx"))
+        make_plain_wrapper(graph, piece.binary, "", quantized_io=True).save(Path("ctx.onnx"))
         session, reference = on_npu("ctx.onnx"), Interpreter(path)
         reference.allocate_tensors()
         for feed in feeds[:emulated]:

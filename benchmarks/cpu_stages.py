@@ -31,8 +31,8 @@ from npu_assets.qnn.network import Stage
 from npu_assets.qnn.ports import assign_role
 from npu_assets.qnn.tensor_names import COS, LOGITS, MASK, SIN, TOKEN_IDS
 from npu_assets.runtimes.genai import stages
-from npu_assets.runtimes.genai.cache import with_cache
-from npu_assets.runtimes.genai.genai_config import CONFIG, genai_config
+from npu_assets.runtimes.genai.cache import wrap_with_cache
+from npu_assets.runtimes.genai.genai_config import CONFIG, make_genai_config
 from npu_assets.text.token_ids import TokenIds
 
 _LAYERS, _HEADS, _SIZE, _VOCABULARY, _WINDOW = 28, 8, 128, 128256, 128
@@ -79,14 +79,14 @@ def _write_pipeline(folder: Path, context: int) -> None:
         phases={"prompt": (prompt,), "token": (token,)},
     )
     folder.mkdir(exist_ok=True)
-    stages.position_processor(network, LLAMA_3B).save(folder / stages.POSITIONS_FILE)
-    stages.quantizer(network).save(folder / stages.QUANTIZER_FILE)
-    stages.dequantizer(network).save(folder / stages.DEQUANTIZER_FILE)
+    stages.make_position_processor(network, LLAMA_3B).save(folder / stages.POSITIONS_FILE)
+    stages.make_quantizer(network).save(folder / stages.QUANTIZER_FILE)
+    stages.make_dequantizer(network).save(folder / stages.DEQUANTIZER_FILE)
     for stage in network.stages:
         idle = partial(_idle_graph, graph=stage.graph)
-        with_cache(network, stage, idle).save(folder / stage.wrapper)
+        wrap_with_cache(network, stage, idle).save(folder / stage.wrapper)
     session = {"intra_op_num_threads": 1}
-    files.write_json(folder / CONFIG, genai_config(network, _IDS, folder, session))
+    files.write_json(folder / CONFIG, make_genai_config(network, _IDS, folder, session))
 
 
 def _milliseconds(action: Callable[[], object]) -> float:

@@ -15,7 +15,7 @@ from npu_assets.config.chips import find_chip
 from npu_assets.llm.consistency import arrange_and_check, get_real_range
 from npu_assets.qnn.readback import find_chip_faults
 from npu_assets.runtimes.genai import stages
-from npu_assets.runtimes.genai.genai_config import genai_config
+from npu_assets.runtimes.genai.genai_config import make_genai_config
 from npu_assets.runtimes.genai.wrappers import write_wrappers
 from npu_assets.text.token_ids import TokenIds
 from support.hub_exports import Export, parsed, tensors_of
@@ -142,7 +142,7 @@ def test_long_rope_must_fit_the_encoding_and_reaches_the_bundle():
     with pytest.raises(BuildError, match=r"position_ids_cos reach 1.190, not at most 1.000"):
         arrange_and_check(parsed(Export().documents()), config)
     layout = arrange_and_check(parsed(Export(rope_peak=1.2).documents()), config)
-    constants = stages.position_processor(layout, config).graph.initializer
+    constants = stages.make_position_processor(layout, config).graph.initializer
     cos, sin = (onnx.numpy_helper.to_array(c) for c in constants if c.dims == [64, 8])
     assert (cos[6, 0], sin[6, 0]) == pytest.approx(1.19024 * np.array([np.cos(3), np.sin(3)]), 1e-4)
 
@@ -163,10 +163,12 @@ def test_a_real_export_gives_twelve_wrappers_and_a_whole_pipeline(real, tmp_path
     write_json(tmp_path / "layout.json", layout.model_dump())
     write_wrappers(layout=tmp_path / "layout.json", output=(folder := tmp_path / "bundle"))
     assert len(list(folder.iterdir())) == 12
-    stages.position_processor(layout, QWEN).save(folder / stages.POSITIONS_FILE)
-    stages.quantizer(layout).save(folder / stages.QUANTIZER_FILE)
-    stages.dequantizer(layout).save(folder / stages.DEQUANTIZER_FILE)
-    pipeline = genai_config(layout, IDS, folder, {})["model"]["decoder"]["pipeline"][0].values()
+    stages.make_position_processor(layout, QWEN).save(folder / stages.POSITIONS_FILE)
+    stages.make_quantizer(layout).save(folder / stages.QUANTIZER_FILE)
+    stages.make_dequantizer(layout).save(folder / stages.DEQUANTIZER_FILE)
+    pipeline = make_genai_config(layout, IDS, folder, {})["model"]["decoder"]["pipeline"][
+        0
+    ].values()
     for stage in pipeline:
         onnx.checker.check_model(folder / stage["filename"], full_check=True)
     for phase in ("run_on_prompt", "run_on_token_gen"):

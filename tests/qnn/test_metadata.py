@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from npu_assets.base.errors import BuildError
 from npu_assets.qnn.metadata import parse_metadata, read_metadata
-from npu_assets.qnn.wrap import plain_wrapper
+from npu_assets.qnn.wrap import make_plain_wrapper
 from support.hub_exports import Export, document, flattened, graph, tensor, tensors_of
 
 
@@ -93,7 +93,9 @@ def test_any_change_gives_a_message_or_a_valid_wrapper(make, data):
         del container[key]
     try:
         metadata = parse_metadata(described, "x.json")
-        wrappers = [plain_wrapper(g, "x.bin", metadata.build_id, False) for g in metadata.graphs]
+        wrappers = [
+            make_plain_wrapper(g, "x.bin", metadata.build_id, False) for g in metadata.graphs
+        ]
     except BuildError as error:
         assert str(error).encode(errors="backslashreplace")
         return

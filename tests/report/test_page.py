@@ -173,5 +173,5 @@ def test_bars_stay_inside_their_chart(values, limit):
 
 def test_numbers_read_well():
     values = (0, 0.00812, 31.894, 14485.9, None)
-    assert list(map(figures.number, values)) == ["0", "0.0081", "31.9", "14,486", "n/a"]
-    assert list(map(figures.size, (692_032, 3.21e9))) == ["692 kB", "3.21 GB"]
+    assert list(map(figures.format_number, values)) == ["0", "0.0081", "31.9", "14,486", "n/a"]
+    assert list(map(figures.format_size, (692_032, 3.21e9))) == ["692 kB", "3.21 GB"]

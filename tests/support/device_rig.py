@@ -181,10 +181,10 @@ def emulate(binary, graph, inputs):
     import onnxruntime
 
     from npu_assets.qnn.provider import session_options
-    from npu_assets.qnn.wrap import plain_wrapper
+    from npu_assets.qnn.wrap import make_plain_wrapper
 
     wrapper = binary.with_name("emulated.onnx")
-    plain_wrapper(graph, binary.name, "unknown", quantized_io=True).save(wrapper)
+    make_plain_wrapper(graph, binary.name, "unknown", quantized_io=True).save(wrapper)
     session = onnxruntime.InferenceSession(wrapper, session_options({}, {}))
     wrapper.unlink()
     names = [tensor.name for tensor in graph.outputs]

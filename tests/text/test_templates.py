@@ -12,7 +12,7 @@ from npu_assets.base.resources import PACKAGE
 from npu_assets.models.adapted import adapt
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.calibration_tokens import write_tokens
-from npu_assets.text.chat_template import WHITE_SPACE, Conversation, undated
+from npu_assets.text.chat_template import WHITE_SPACE, Conversation, freeze_date
 from npu_assets.validate.tasks import pose
 from support.adapters import write_adapter
 from support.tokenizers import write_bundle_tokenizer
@@ -52,7 +52,7 @@ def test_a_template_gets_the_variables_of_transformers(tmp_path):
 def test_checks_get_the_fixed_day_whatever_the_format_is_made_of(tmp_path):
     template = "{% set form = '%-d ' ~ '%B %Y' %}{{ strftime_now(form) }}"
     tokenizer = ship(tmp_path, CHAT_TEMPLATE)
-    assert tokenizer.apply(undated(template), Conversation("", QUESTION)) == "1 January 2025"
+    assert tokenizer.apply(freeze_date(template), Conversation("", QUESTION)) == "1 January 2025"
 
 
 def test_a_templates_own_refusal_reaches_the_user(tmp_path):

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from npu_assets.validate.host_readiness import Host, assess, crlf_files
+from npu_assets.validate.host_readiness import Host, assess, find_crlf_files
 
 GOOD = Host("x86_64", (2, 39), (3, 12), False, 16 * 10**9, 10**11, "ext4", True, ())
 
@@ -34,7 +34,7 @@ def test_crlf_is_found(tmp_path):
     (tmp_path / "scripts").mkdir()
     (tmp_path / "scripts/run").write_bytes(b"#!/bin/sh\r\n")
     (tmp_path / "Snakefile").write_bytes(b"include: 'x'\n")
-    assert crlf_files(tmp_path) == ("scripts/run",)
+    assert find_crlf_files(tmp_path) == ("scripts/run",)
 
 
 def test_doctor_tries_the_compiler_and_the_named_entries(project):

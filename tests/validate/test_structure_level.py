@@ -105,7 +105,7 @@ def test_a_manifest_without_vtcm_is_held_to_the_chip_table(bundle, read_back):
 
 def test_io_buffers_are_reported_apart_from_ram(bundle, read_back):
     def memory(binaries):
-        return binary_checks.memory_check(bundle, read_manifest(bundle), binaries, 0, 100)
+        return binary_checks.check_memory(bundle, read_manifest(bundle), binaries, 0, 100)
 
     before, binary = memory(read_back), read_back["part2_of_3.bin"]
     declared = [graph.io_tensor_bytes for each in read_back.values() for graph in each.graphs]

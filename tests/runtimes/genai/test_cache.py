@@ -71,7 +71,7 @@ def test_every_graph_sees_all_that_came_before(
         start, first = slots.constant([length]), slots.constant([copied])
         cache.add_slots(slots, network, start, (first, start))
         new = {tensor.name: draw(tensor.shape) for tensor in stage.graph.outputs}
-        wrapper = cache.with_cache(network, stage, partial(echo, stage=stage, new=new))
+        wrapper = cache.wrap_with_cache(network, stage, partial(echo, stage=stage, new=new))
         got = run(wrapper, buffers | run(slots, {}, folder), folder)
         buffers |= {name.replace("updated", "cache"): values for name, values in got.items()}
         for name, values in new.items():

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from npu_assets.base.files import read_json, write_json
 from npu_assets.base.resources import PACKAGE
 from npu_assets.runtimes.genai.template_rewriting import rewrite_template
-from npu_assets.runtimes.genai.text_fidelity import fidelity_checks
+from npu_assets.runtimes.genai.text_fidelity import check_fidelity
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.runtimes.genie.prompts import Prompts
 from npu_assets.text.calibration_tokens import write_tokens
@@ -65,7 +65,7 @@ def shipped(folder, template=CHAT_TEMPLATE, **tokenizer):
 
 
 def checks(tokenizer, strict=True):
-    return {check.name: check for check in fidelity_checks(tokenizer, strict=strict)}
+    return {check.name: check for check in check_fidelity(tokenizer, strict=strict)}
 
 
 def test_a_template_that_genai_reads_rightly_is_shipped_as_it_is(tmp_path):

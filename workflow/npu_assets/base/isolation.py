@@ -66,7 +66,7 @@ def isolated(
             ).returncode
         except subprocess.TimeoutExpired:
             raise CrashError(f"{activity} did not finish within {timeout:.0f} s.") from None
-        return cast(T, _outcome(status, exchange, activity))
+        return cast(T, _read_outcome(status, exchange, activity))
 
 
 def forked(call: Callable[[], T], activity: str, log: IO[bytes]) -> T:
@@ -85,10 +85,10 @@ def forked(call: Callable[[], T], activity: str, log: IO[bytes]) -> T:
         except KeyboardInterrupt:
             os.waitpid(child, 0)  # it has had the same signal, and is clearing up
             raise
-        return cast(T, _outcome(status, exchange, activity))
+        return cast(T, _read_outcome(status, exchange, activity))
 
 
-def _outcome(status: int, exchange: IO[bytes], activity: str) -> object:
+def _read_outcome(status: int, exchange: IO[bytes], activity: str) -> object:
     if status != 0:
         raise CrashError(f"{activity} {describe_exit(status)}.")
     exchange.seek(0)

@@ -10,7 +10,7 @@ Hashes = dict[str, str]
 Hasher = Callable[[Path], str]
 
 
-def _place(result: Path) -> Path:
+def _locate_seal(result: Path) -> Path:
     return result.with_name(f".{result.name}.seal")
 
 
@@ -22,13 +22,13 @@ def hashes_of(path: Path, sha256: Hasher = files.sha256) -> Hashes:
 
 def write_seal(result: Path, hashes: Hashes) -> None:
     """Record a finished result's hashes in a hidden file beside it."""
-    files.write_json(_place(result), {"format_version": 1, "files": hashes})
+    files.write_json(_locate_seal(result), {"format_version": 1, "files": hashes})
 
 
 def read_seal(result: Path) -> Hashes | None:
     """Return the hashes that were recorded for a result, or `None` if none can be read."""
     try:
-        return dict(files.read_json(_place(result))["files"])
+        return dict(files.read_json(_locate_seal(result))["files"])
     except (BuildError, KeyError, TypeError, ValueError):
         return None
 

@@ -16,9 +16,9 @@ from npu_assets.bundle.manifest import MANIFEST, Manifest
 from npu_assets.bundle.results import Check, judged
 from npu_assets.qnn.binary_checks import (
     LEVEL,
-    binary_checks,
+    check_binaries,
+    check_memory,
     find_wrapper_faults,
-    memory_check,
     read_back,
 )
 from npu_assets.qnn.readback import Binaries
@@ -93,7 +93,7 @@ def onnx_checks(
     bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
 ) -> Iterator[Check]:
     contents, binaries = _read(bundle, manifest, sdk)
-    yield from binary_checks(bundle, manifest, binaries)
+    yield from check_binaries(bundle, manifest, binaries)
     faults = [
         fault
         for listed in (contents.portable, contents.compiled)
@@ -106,14 +106,14 @@ def onnx_checks(
         glue = () if contents.offload.cpu_operators else ("QuantizeLinear", "DequantizeLinear")
         on_cpu = bool(set(kinds) - {"EPContext", *glue})
         yield _offload_check(manifest, contents, kinds.count("EPContext"), on_cpu)
-    yield memory_check(bundle, manifest, binaries, 0, max_memory_mb)
+    yield check_memory(bundle, manifest, binaries, 0, max_memory_mb)
 
 
 def litert_checks(
     bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
 ) -> Iterator[Check]:
     contents, binaries = _read(bundle, manifest, sdk)
-    yield from binary_checks(bundle, manifest, binaries)
+    yield from check_binaries(bundle, manifest, binaries)
     plain = tflite.read_tflite(bundle / contents.portable.file)
     compiled = tflite.read_tflite(bundle / contents.compiled.file)
     faults = [
@@ -131,4 +131,4 @@ def litert_checks(
     yield judged("models", LEVEL, faults, success)
     partitions = len(compiled.dispatches)
     yield _offload_check(manifest, contents, partitions, len(compiled.operators) > partitions)
-    yield memory_check(bundle, manifest, binaries, 0, max_memory_mb)
+    yield check_memory(bundle, manifest, binaries, 0, max_memory_mb)

@@ -19,7 +19,7 @@ _CHUNK_BYTES = 16 << 20
 _ABSENT = object()
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     text = "(absent)" if value is _ABSENT else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _MAX_VALUE_CHARACTERS else f"{text[:_MAX_VALUE_CHARACTERS]}..."
 
@@ -33,10 +33,10 @@ def diff_values(a: Any, b: Any, place: str = "") -> Iterator[str]:
             inner = f"{place}.{key}" if place else str(key)
             yield from diff_values(a.get(key, _ABSENT), b.get(key, _ABSENT), inner)
     elif a != b:
-        yield f"{place}: {_shown(a)} -> {_shown(b)}"
+        yield f"{place}: {_format_value(a)} -> {_format_value(b)}"
 
 
-def _outline(path: Path) -> dict[str, Any]:
+def _outline_model(path: Path) -> dict[str, Any]:
     """Return an ONNX model as JSON, with digests in the place of bulk."""
     graph = onnx.load(path, load_external_data=False).graph
 
@@ -52,7 +52,7 @@ def _outline(path: Path) -> dict[str, Any]:
     }
 
 
-def _byte_changes(a: Path, b: Path) -> str:
+def _describe_byte_changes(a: Path, b: Path) -> str:
     sizes = a.stat().st_size, b.stat().st_size
     if sizes[0] != sizes[1]:
         return f"{sizes[0]:,} -> {sizes[1]:,} bytes"
@@ -64,12 +64,12 @@ def _byte_changes(a: Path, b: Path) -> str:
     return f"{count:,} of {sizes[0]:,} bytes differ"
 
 
-def _details(a: Path, b: Path) -> list[str]:
+def _list_details(a: Path, b: Path) -> list[str]:
     try:
         if a.suffix == ".json":
             return list(diff_values(files.read_json(a), files.read_json(b)))
         if a.suffix == ".onnx":
-            return list(diff_values(_outline(a), _outline(b)))
+            return list(diff_values(_outline_model(a), _outline_model(b)))
     except (BuildError, DecodeError, TypeError):
         return ["one of the two cannot be read"]
     return []
@@ -79,7 +79,7 @@ def _hashes(folder: Path) -> dict[str, str]:
     return {str(path.relative_to(folder)): files.sha256(path) for path in files.members(folder)}
 
 
-def _causes(folders: tuple[Path, Path], hashes: tuple[dict[str, str], ...]) -> list[str]:
+def _list_causes(folders: tuple[Path, Path], hashes: tuple[dict[str, str], ...]) -> list[str]:
     manifests = [read_manifest(folder) for folder in folders]
     first, second = (manifest.model_dump(exclude={"files"}) for manifest in manifests)
     causes = list(diff_values(first, second))
@@ -111,13 +111,13 @@ def list_differences(a: Path, b: Path) -> list[str]:
     hashes = _hashes(a), _hashes(b)
     if hashes[0] == hashes[1]:
         return []
-    lines = [*([] if is_twin(a) else _causes((a, b), hashes)), "Files"]
+    lines = [*([] if is_twin(a) else _list_causes((a, b), hashes)), "Files"]
     for name in sorted(hashes[0] | hashes[1]):
         if name not in hashes[0] or name not in hashes[1]:
             lines.append(f"  {name}: only in {a if name in hashes[0] else b}")
         elif hashes[0][name] != hashes[1][name]:
-            lines.append(f"  {name}: {_byte_changes(a / name, b / name)}")
-            details = _details(a / name, b / name) if name != MANIFEST else []
+            lines.append(f"  {name}: {_describe_byte_changes(a / name, b / name)}")
+            details = _list_details(a / name, b / name) if name != MANIFEST else []
             lines += [f"    {detail}" for detail in details[:_MAX_DETAILS]]
             if len(details) > _MAX_DETAILS:
                 lines.append(f"    and {len(details) - _MAX_DETAILS} more")

@@ -32,7 +32,7 @@ def meaning(report: Report) -> str:
     return str((MEANING | (_AFTER_FIRST_LAYERS if has_begun else {}))[report.verdict])
 
 
-def task_checks(checks: Sequence[Check]) -> list[Check]:
+def find_task_checks(checks: Sequence[Check]) -> list[Check]:
     """Return the checks that scored the user's tasks: the twin's, then each device's."""
     return [c for c in checks if c.name.rpartition("/")[2] == "tasks" and c.metrics]
 
@@ -42,21 +42,21 @@ def format_task_score(tasks: Mapping[str, Any], side: str) -> str:
     return f"{round(tasks[side] * tasks['count'])} of {tasks['count']}"
 
 
-def board_figures(checks: Sequence[Check]) -> Mapping[str, Any]:
+def choose_board_metrics(checks: Sequence[Check]) -> Mapping[str, Any]:
     """Return the metrics of the emulator, or of the CPU where it ran more fresh samples."""
     emulated = metrics_of(checks, "emulator", "agreement")
     on_cpu = metrics_of(checks, "emulator", "all_samples")
     return on_cpu if on_cpu.get("sample_count", 0) > emulated.get("sample_count", 0) else emulated
 
 
-def least_sqnr(metrics: Mapping[str, Any]) -> float | None:
+def find_worst_sqnr(metrics: Mapping[str, Any]) -> float | None:
     """Return the SQNR of a check's worst output, in dB."""
     return min((db for db in metrics.get("sqnr_db", {}).values() if db is not None), default=None)
 
 
 def _board_findings(checks: Sequence[Check], emulated: Mapping[str, Any]) -> Iterator[str]:
-    figures = board_figures(checks) or emulated
-    if (ratio := least_sqnr(figures)) is not None:
+    figures = choose_board_metrics(checks) or emulated
+    if (ratio := find_worst_sqnr(figures)) is not None:
         same = f", top-1 agreement {figures['top1']:.1%}" if figures.get("min_top1") else ""
         yield f"The worst output's signal-to-noise ratio is {ratio:.1f} dB{same}."
     if equal := figures.get("equal"):
@@ -67,7 +67,7 @@ def _board_findings(checks: Sequence[Check], emulated: Mapping[str, Any]) -> Ite
     elif "origin" in figures:
         where = "" if figures is emulated else " the quantised model on the CPU,"
         yield f"That is{where} on {figures['sample_count']} {figures['origin']}."
-        if where and (ratio := least_sqnr(emulated)) is not None:
+        if where and (ratio := find_worst_sqnr(emulated)) is not None:
             yield f"The emulator has {ratio:.1f} dB on {emulated['sample_count']} of them."
 
 
@@ -75,7 +75,7 @@ def _findings(checks: Sequence[Check]) -> Iterator[str]:
     quality = metrics_of(checks, "twin", "quality")
     if quality.get("kl") is not None:
         yield f"Against float: KL {quality['kl']:.4f}, top-1 agreement {quality['top1']:.1%}."
-    for check in task_checks(checks):
+    for check in find_task_checks(checks):
         tasks, device = check.metrics, check.name.rpartition("/")[0]
         ideal = f", and {format_task_score(tasks, 'float')} in float" if "float" in tasks else ""
         where = f" on {device}" if device else ""

@@ -16,13 +16,13 @@ from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AdbDevice
 from npu_assets.devices.advice import with_advice
 from npu_assets.devices.cases import Tensors
-from npu_assets.devices.check_scripts import Run, last_words
+from npu_assets.devices.check_scripts import Run, quote_last_output
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import Facts, require_space
 from npu_assets.devices.replay import replay_graphs
 from npu_assets.devices.transport import Transport
 from npu_assets.qnn.metadata import Graph, read_metadata
-from npu_assets.qnn.sdk import android_files, read_sdk_version
+from npu_assets.qnn.sdk import find_android_files, read_sdk_version
 
 _SKIP_GRAPH = "__"
 _TIMED_OUT = 124
@@ -41,7 +41,7 @@ class AdbTransport(Transport):
         self._device, self._scratch, self._root = device, scratch, ""
         if sdk is None:
             raise BuildError("An adb device needs the QAIRT SDK's qnn-net-run. Set `qnn_sdk_root`.")
-        self._runtime = {path.name: path for path in android_files(sdk, chip.hexagon)}
+        self._runtime = {path.name: path for path in find_android_files(sdk, chip.hexagon)}
         release = read_sdk_version(sdk)
         self._versions = {"qairt": release} if release else {}
         self.address = "adb"  # a device with no serial may be any other, so all take turns
@@ -57,7 +57,7 @@ class AdbTransport(Transport):
                 f"{activity} did not finish in time. Check the device, or its timeouts."
             )
         if done.status:
-            raise BuildError(with_advice(f"{activity} failed.{last_words(said)}", said))
+            raise BuildError(with_advice(f"{activity} failed.{quote_last_output(said)}", said))
         return said
 
     def _shell(self, activity: str, script: str, timeout: float | None = None) -> str:

@@ -18,7 +18,7 @@ from npu_assets.base import progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.host import under_wsl
 from npu_assets.config.devices import LocalDevice, SshDevice
-from npu_assets.devices.check_scripts import AGENT, Run, last_words, make_script_flags
+from npu_assets.devices.check_scripts import AGENT, Run, make_script_flags, quote_last_output
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import Facts, require_space
 from npu_assets.devices.transport import Transport
@@ -92,7 +92,7 @@ class AgentTransport(Transport):
 
     def _lost(self, how: str, activity: str) -> BuildError:
         self._errors.seek(0)
-        said = last_words(self._errors.read().decode(errors="replace"))
+        said = quote_last_output(self._errors.read().decode(errors="replace"))
         if self._answered:
             return BuildError(
                 f"The connection was lost while {activity}: the device {how}. Run again; files"

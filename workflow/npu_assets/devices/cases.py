@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from npu_assets.base import files
 from npu_assets.qnn.metadata import UNKNOWN_BUILD, Graph
-from npu_assets.qnn.wrap import plain_wrapper
+from npu_assets.qnn.wrap import make_plain_wrapper
 
 Tensors = Mapping[str, NDArray[Any]]
 RunGraph = Callable[[str, str, Graph, Tensors], Tensors]
@@ -51,7 +51,7 @@ def write_recording(
             for number, tensor in enumerate(tensors)
         }
         np.savez_compressed(folder / f"{case.name}.npz", **arrays)
-        wrapper = plain_wrapper(case.graph, case.binary, UNKNOWN_BUILD, quantized_io=True)
+        wrapper = make_plain_wrapper(case.graph, case.binary, UNKNOWN_BUILD, quantized_io=True)
         wrapper.save(folder / f"{case.name}.onnx")
         entry: dict[str, Any] = {
             "name": case.name,

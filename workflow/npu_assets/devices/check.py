@@ -15,7 +15,7 @@ from npu_assets.config.devices import AdbDevice, AnyDevice, HubDevice, KitDevice
 from npu_assets.devices.advice import with_advice
 from npu_assets.devices.agent import AgentTransport
 from npu_assets.devices.check_scripts import convert_findings
-from npu_assets.devices.job import Job, with_tasks
+from npu_assets.devices.job import Job, add_tasks
 from npu_assets.devices.kit import KitTransport
 from npu_assets.devices.outcome import DeviceResult
 from npu_assets.devices.readiness import LEVEL, check_readiness
@@ -120,7 +120,7 @@ def check(
     `brought_back` is a kit's result, and is there to put its content in the step's key.
     """
     job = Job(
-        bundle, recorded, replay, scripts, with_tasks(settings, tasks), packages, performance_modes
+        bundle, recorded, replay, scripts, add_tasks(settings, tasks), packages, performance_modes
     )
     result = DeviceResult(
         device=name,

@@ -37,7 +37,7 @@ class Run(BaseModel):
     log: str = ""
 
 
-def last_words(log: str) -> str:
+def quote_last_output(log: str) -> str:
     """Return the end of a program's output, to follow a sentence about its failure."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     said = " | ".join(lines[-_LAST_LINES:])[-_LONGEST_QUOTE:]
@@ -52,7 +52,7 @@ def _explain_unfinished(run: Run) -> str | None:
             f"The check did not finish within {run.timeout:g} s and was stopped. Restart the"
             " device if it hangs, or raise its `timeout` if it is only slow."
         )
-    return f"The check {describe_exit(run.status)} before it finished.{last_words(run.log)}"
+    return f"The check {describe_exit(run.status)} before it finished.{quote_last_output(run.log)}"
 
 
 def convert_findings(run: Run, level: str, evidence: Evidence) -> list[Check]:

@@ -15,7 +15,7 @@ REPLAY_SCRIPT = "check_replay.py"
 LLM_SCRIPTS = {"genai": "check_llm.py", "genie": "check_genie.py"}
 
 
-def with_tasks(settings: dict[str, Any], tasks: Path | None) -> dict[str, Any]:
+def add_tasks(settings: dict[str, Any], tasks: Path | None) -> dict[str, Any]:
     """Return the check scripts' settings with the tokenised tasks added, if there are any."""
     return settings | {"tasks": files.read_json(tasks)["cases"]} if tasks else settings
 

@@ -13,7 +13,7 @@ from npu_assets.base.formats import read_versioned
 from npu_assets.base.tools import run_tool
 from npu_assets.config.devices import KitDevice
 from npu_assets.devices.check_scripts import Run
-from npu_assets.devices.job import Job, with_tasks
+from npu_assets.devices.job import Job, add_tasks
 from npu_assets.devices.readiness import Facts
 from npu_assets.devices.transport import Transport
 
@@ -111,7 +111,7 @@ def write_kit(
     `wheels` has a folder for each of `pythons`.
     """
     job = Job(
-        bundle, recorded, replay, scripts, with_tasks(settings, tasks), packages, performance_modes
+        bundle, recorded, replay, scripts, add_tasks(settings, tasks), packages, performance_modes
     )
     by_python = {
         python: {f"wheels/{path.name}": path for path in files.members(folder)}

@@ -31,7 +31,7 @@ def _essentials(binary: Metadata) -> object:
     return binary.build_id, [(graph.name, graph.inputs, graph.outputs) for graph in binary.graphs]
 
 
-def binary_checks(bundle: Path, manifest: Manifest, binaries: Binaries) -> Iterator[Check]:
+def check_binaries(bundle: Path, manifest: Manifest, binaries: Binaries) -> Iterator[Check]:
     """Check that the binaries match their JSON, and the manifest's SDK, chip and options."""
     faults = [
         f"{name} is not the binary that its JSON describes."
@@ -84,7 +84,7 @@ def _placement_risks(parts: Sequence[Mapping[str, Any]], io_limit: float) -> Ite
             return
 
 
-def memory_check(
+def check_memory(
     bundle: Path, manifest: Manifest, binaries: Binaries, cache_bytes: int, budget_mb: int | None
 ) -> Check:
     """Hold the binaries to the chip's VTCM, and the RAM that they take to `budget_mb`.

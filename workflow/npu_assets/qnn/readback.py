@@ -11,7 +11,7 @@ from npu_assets.qnn.metadata import Metadata, extract_sdk_version
 Binaries = Mapping[str, Metadata]
 
 
-def runtime_needs(build_id: str) -> dict[str, str]:
+def list_runtime_needs(build_id: str) -> dict[str, str]:
     """Return the oldest QAIRT and wheels that a bundle of this SDK build may run with.
 
     A binary loads on no QAIRT older than its compiler. The wheels are those that checked it.

@@ -52,7 +52,7 @@ def compiler_files(sdk: Path, route: str) -> list[Path]:
     return _require_files(sdk, names)
 
 
-def android_files(sdk: Path, hexagon: int) -> list[Path]:
+def find_android_files(sdk: Path, hexagon: int) -> list[Path]:
     """Return qnn-net-run, and the libraries that it needs on an Android device with this NPU."""
     libraries = (BACKEND, "libQnnSystem.so", f"libQnnHtpV{hexagon}Stub.so")
     names = ["bin/aarch64-android/qnn-net-run", *(f"lib/aarch64-android/{n}" for n in libraries)]

@@ -56,7 +56,9 @@ def _has_float_form(tensor: Tensor) -> bool:
     return tensor.scale is not None and not tensor.dtype.endswith("32")
 
 
-def plain_wrapper(graph: Graph, binary: str | bytes, build_id: str, quantized_io: bool) -> Builder:
+def make_plain_wrapper(
+    graph: Graph, binary: str | bytes, build_id: str, quantized_io: bool
+) -> Builder:
     """Return a model that runs one graph of a context binary, and nothing else.
 
     Unless `quantized_io`, each quantised tensor `x` is exposed as the float `x_dq`.
@@ -109,7 +111,7 @@ def write_plain_wrappers(
     context = binary.read_bytes() if embed else _reference(binary, folder)
     for graph, name in zip(metadata.graphs, names, strict=True):
         with files.staged(folder / name) as draft:
-            plain_wrapper(graph, context, metadata.build_id, quantized_io).save(draft)
+            make_plain_wrapper(graph, context, metadata.build_id, quantized_io).save(draft)
     if isinstance(context, str) and not (folder / context).exists():
         progress.say(f"note: the wrappers look for {folder / context}. Put the binary there.")
     return [folder / name for name in names]

@@ -9,7 +9,12 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.headline import board_figures, least_sqnr, metrics_of, task_checks
+from npu_assets.bundle.headline import (
+    choose_board_metrics,
+    find_task_checks,
+    find_worst_sqnr,
+    metrics_of,
+)
 from npu_assets.bundle.manifest import MANIFEST, read_manifest
 from npu_assets.bundle.results import read_report
 from npu_assets.report import figures
@@ -82,17 +87,17 @@ def read_build(name: str) -> Build:
     build.positions = quality.get("positions")
     build.float_perplexity = quality.get("float_perplexity")
     build.text_sha256 = quality.get("text_sha256")
-    agreement = board_figures(checks)
+    agreement = choose_board_metrics(checks)
     build.samples_sha256 = agreement.get("samples_sha256")
-    build.sqnr_db = least_sqnr(agreement)
+    build.sqnr_db = find_worst_sqnr(agreement)
     emulated = metrics_of(checks, "emulator", "agreement")
-    build.emulator_sqnr_db = least_sqnr(emulated)
+    build.emulator_sqnr_db = find_worst_sqnr(emulated)
     build.emulator_samples_sha256 = emulated.get("samples_sha256")
-    tasks = next((check.metrics for check in task_checks(checks)), {})
+    tasks = next((check.metrics for check in find_task_checks(checks)), {})
     build.task_score, build.float_task_score = tasks.get("quantized"), tasks.get("float")
     build.task_interval, build.task_count = tasks.get("quantized_interval"), tasks.get("count")
     build.tasks, build.tasks_sha256 = tasks.get("cases", []), tasks.get("tasks_sha256")
-    rates = (row.get("tokens_per_s") for *_, rows in figures.speeds(checks) for row in rows)
+    rates = (row.get("tokens_per_s") for *_, rows in figures.chart_speeds(checks) for row in rows)
     build.tokens_per_s = max(filter(None, rates), default=None)
     estimated = {row["context"]: row["tokens_per_s"] for row in report.estimated_speed}
     build.estimated_tokens_per_s = estimated.get(build.context)
@@ -242,7 +247,9 @@ def _plot(builds: Sequence[Build], key: str, title: str, form: str) -> dict[str,
     return {
         "title": title,
         "points": [(n, round(100 * x / wide, 1), round(100 * y / high, 1)) for n, x, y in points],
-        "across": [figures.size(wide * 1e6 * share) if share else "0" for share in (0, 0.5, 1)],
+        "across": [
+            figures.format_size(wide * 1e6 * share) if share else "0" for share in (0, 0.5, 1)
+        ],
         "up": [form.format(high * share) for share in (1, 0.5, 0)],
     }
 

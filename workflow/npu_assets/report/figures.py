@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from npu_assets.bundle.headline import board_figures, format_task_score, metrics_of
+from npu_assets.bundle.headline import choose_board_metrics, format_task_score, metrics_of
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check
 
@@ -49,16 +49,16 @@ class Chart:
         return round(100 * max(value, 0) / longest, 2) if longest > 0 else 0
 
 
-def size(count: float) -> str:
+def format_size(count: float) -> str:
     """Word a number of bytes in kB, MB or GB."""
     if count >= 1e9:
-        return f"{number(count / 1e9)} GB"
+        return f"{format_number(count / 1e9)} GB"
     if count >= 1e6:
-        return f"{number(count / 1e6)} MB"
-    return f"{number(count / 1e3)} kB"
+        return f"{format_number(count / 1e6)} MB"
+    return f"{format_number(count / 1e3)} kB"
 
 
-def number(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     """Word a number with three significant digits, and never an exponent."""
     if value is None or not math.isfinite(value):
         return "n/a"
@@ -75,39 +75,44 @@ def _place(check: Check) -> str:
     return f"device {where(check)}" if check.level == "device" else check.level
 
 
-def speeds(checks: Sequence[Check]) -> Iterator[tuple[Chart, list[str], list[dict[str, Any]]]]:
+def chart_speeds(
+    checks: Sequence[Check],
+) -> Iterator[tuple[Chart, list[str], list[dict[str, Any]]]]:
     """Yield, for each timed device, a chart of its main figure, its columns and its rows."""
     for check in checks:
         rows = check.metrics.get("speed") if check.level == "device" else None
         columns = [key for key in SPEED_COLUMNS if any(r.get(key) is not None for r in rows or ())]
         if rows and columns:
             main = columns[0]
-            bars = [Bar(row["label"], [row.get(main) or 0], number(row.get(main))) for row in rows]
+            bars = [
+                Bar(row["label"], [row.get(main) or 0], format_number(row.get(main)))
+                for row in rows
+            ]
             note = f"{SPEED_COLUMNS[main]}. {'More' if 'per_s' in main else 'Less'} is faster."
             yield Chart(f"Speed on {where(check)}", note, bars), columns, rows
 
 
-def headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str, str]]:
+def list_headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str, str]]:
     """Yield the figures at the top of the report, each with its caption."""
-    for chart, columns, rows in speeds(checks):
+    for chart, columns, rows in chart_speeds(checks):
         if columns[0] == "tokens_per_s":
             best = max(rows, key=lambda row: row["tokens_per_s"])
             place = chart.title.removeprefix("Speed ")
-            yield number(best["tokens_per_s"]), f"tokens/s {place}, {best['label']}"
+            yield format_number(best["tokens_per_s"]), f"tokens/s {place}, {best['label']}"
     if tasks := metrics_of(checks, "twin", "tasks"):
         yield (
             format_task_score(tasks, "quantized"),
             f"tasks right; {format_task_score(tasks, 'float')} in float",
         )
-    yield size(sum(record.bytes for record in manifest.files.values())), "bundle size"
+    yield format_size(sum(record.bytes for record in manifest.files.values())), "bundle size"
     if total := metrics_of(checks, "structure", "memory").get("total_bytes"):
-        yield size(total), "memory needed, estimated"
+        yield format_size(total), "memory needed, estimated"
     traffic = metrics_of(checks, "structure", "traffic")
     if bits := traffic.get("bits_per_weight"):
         yield f"{bits:.2f}", "bits a weight in the layers"
     if read := traffic.get("token_read_bytes"):
-        yield size(read), "read for each token"
-    measured = board_figures(checks) if manifest.kind != "llm" else {}
+        yield format_size(read), "read for each token"
+    measured = choose_board_metrics(checks) if manifest.kind != "llm" else {}
     if ratios := measured.get("sqnr_db"):
         yield f"{min(db or 0 for db in ratios.values()):.1f} dB", "signal to noise, worst output"
     if measured.get("top1") is not None:
@@ -123,33 +128,35 @@ def headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
             yield f"{least:.1f} dB", f"on the emulator, for {emulated['sample_count']} of them"
     quality = metrics_of(checks, "twin", "quality")
     if {"kl", "top1", "perplexity", "float_perplexity"} <= quality.keys():
-        yield number(quality["kl"]), "mean KL from the float model"
+        yield format_number(quality["kl"]), "mean KL from the float model"
         yield f"{quality['top1']:.1%}", "same best token as in float"
         yield (
-            number(quality["perplexity"]),
-            f"perplexity; {number(quality['float_perplexity'])} in float",
+            format_number(quality["perplexity"]),
+            f"perplexity; {format_number(quality['float_perplexity'])} in float",
         )
 
 
-def footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
+def chart_footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
     """Yield the charts of disk space, device memory, I/O buffers and DDR traffic."""
     ranked = sorted(manifest.files.items(), key=lambda item: -item[1].bytes)
     shown = max(_LARGEST_FILES, sum(name.endswith(".bin") for name in manifest.files) + 1)
     sizes = {name: record.bytes for name, record in sorted(ranked[:shown], key=itemgetter(0))}
     if rest := ranked[shown:]:
         sizes[f"{len(rest)} more"] = sum(record.bytes for _, record in rest)
-    yield Chart("Size by file", "On disk.", [Bar(k, [v], size(v)) for k, v in sizes.items()])
+    yield Chart("Size by file", "On disk.", [Bar(k, [v], format_size(v)) for k, v in sizes.items()])
     memory = metrics_of(checks, "structure", "memory")
     if parts := memory.get("parts"):
         keys = ("bytes", "spill_fill_bytes", "ddr_tensor_bytes")
         amounts = {part["binary"]: [part.get(key) or 0 for key in keys] for part in parts}
         if cache := memory.get("cache_bytes"):
             amounts["key-value cache"] = [0, 0, cache]
-        bars = [Bar(name, values, size(sum(values))) for name, values in amounts.items()]
+        bars = [Bar(name, values, format_size(sum(values))) for name, values in amounts.items()]
         series = ("weights and code", "spill-fill", "tensors")
         yield Chart("Memory by part", "As the binaries declare it.", bars, series)
     if memory.get("io_bytes"):
-        bars = [Bar(p["binary"], [p["io_bytes"]], size(p["io_bytes"])) for p in memory["parts"]]
+        bars = [
+            Bar(p["binary"], [p["io_bytes"]], format_size(p["io_bytes"])) for p in memory["parts"]
+        ]
         note = "Not RAM in use: QNN places a binary as if all its graphs' buffers were live."
         yield Chart("I/O buffers by part", note, bars)
     if graphs := metrics_of(checks, "structure", "traffic").get("graphs"):
@@ -158,7 +165,7 @@ def footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
             Bar(
                 g["graph"],
                 [g["read"] - g["fill"], g["fill"], g["write"]],
-                size(g["read"] + g["write"]),
+                format_size(g["read"] + g["write"]),
             )
             for g in sorted(graphs, key=itemgetter("window"))
             if g["context"] == longest
@@ -167,7 +174,7 @@ def footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Chart]:
         yield Chart("Main-memory traffic by graph", note, bars, ("read", "read back", "written"))
 
 
-def layer_error(layers: Sequence[Mapping[str, Any]]) -> Chart | None:
+def chart_layer_sqnr(layers: Sequence[Mapping[str, Any]]) -> Chart | None:
     """Return the chart of each layer's SQNR against the float model, if it was measured."""
     measured = [layer for layer in layers if layer.get("sqnr_db") is not None]
     if not measured:
@@ -181,12 +188,12 @@ def layer_error(layers: Sequence[Mapping[str, Any]]) -> Chart | None:
     return Chart("Error by layer, as signal to noise", note, bars)
 
 
-def agreement(checks: Sequence[Check]) -> Iterator[Chart]:
+def chart_agreement(checks: Sequence[Check]) -> Iterator[Chart]:
     """Yield a chart for each check that has KL by scenario, or SQNR by output."""
     for check in checks:
         ratios, kl = check.metrics.get("sqnr_db"), check.metrics.get("kl")
         if isinstance(kl, dict) and kl:
-            bars = [Bar(name, [value or 0], number(value)) for name, value in kl.items()]
+            bars = [Bar(name, [value or 0], format_number(value)) for name, value in kl.items()]
             note = "Mean KL from the float model. Shorter is better."
             yield Chart("Generation by scenario", note, bars, limit=check.metrics.get("max_kl"))
         if isinstance(ratios, dict) and ratios:
@@ -198,7 +205,7 @@ def agreement(checks: Sequence[Check]) -> Iterator[Chart]:
             yield Chart(title, note, bars, limit=check.metrics.get("min_sqnr_db"))
 
 
-def operator_error(checks: Sequence[Check]) -> Iterator[Chart]:
+def chart_operator_sqnr(checks: Sequence[Check]) -> Iterator[Chart]:
     """Yield charts of SQNR around the first operator at fault, or else around the worst."""
     for check in (check for check in checks if check.metrics.get("operator_sqnr_db")):
         ratios, culprit = check.metrics["operator_sqnr_db"], check.metrics.get("at_fault", {})
@@ -215,7 +222,7 @@ def operator_error(checks: Sequence[Check]) -> Iterator[Chart]:
         )
 
 
-def answers(checks: Sequence[Check]) -> dict[str, list[tuple[str, str]]]:
+def collect_answers(checks: Sequence[Check]) -> dict[str, list[tuple[str, str]]]:
     """Return who replied to each prompt, and with what. The float model comes first."""
     replies: dict[str, list[tuple[str, str]]] = {}
     for check in checks:

@@ -17,6 +17,6 @@ def write_html(output: Path, template: Path, **content: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": figures.size, "number": figures.number}
+    environment.filters |= {"size": figures.format_size, "number": figures.format_number}
     page = environment.get_template(template.name).render(**content)
     output.write_text(page, encoding="utf-8", errors="replace")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_assets.base import files
-from npu_assets.bundle.headline import MEANING, findings, meaning, metrics_of, task_checks
+from npu_assets.bundle.headline import MEANING, find_task_checks, findings, meaning, metrics_of
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.ownership import replacing
 from npu_assets.bundle.results import Check, Report, read_report, verdict_of
@@ -182,16 +182,16 @@ def write_page(
         groups=_groups(checks, devices),
         ladder=list(_ladder(checks, emulators, manifest.kind)),
         runtimes=list(_runtimes(manifest, checks)),
-        headlines=list(figures.headlines(manifest, checks)),
+        headlines=list(figures.list_headlines(manifest, checks)),
         pipeline=_pipeline(bundle, manifest),
-        speeds=list(figures.speeds(checks)),
+        speeds=list(figures.chart_speeds(checks)),
         speed_columns=figures.SPEED_COLUMNS,
-        tasks=task_checks(checks),
+        tasks=find_task_checks(checks),
         text_kinds=metrics_of(checks, "twin", "text_kinds").get("kinds", {}),
-        footprint=list(figures.footprint(manifest, checks)),
-        layer_error=figures.layer_error(measured),
-        agreement=[*figures.operator_error(checks), *figures.agreement(checks)],
-        answers=figures.answers(checks),
+        footprint=list(figures.chart_footprint(manifest, checks)),
+        layer_error=figures.chart_layer_sqnr(measured),
+        agreement=[*figures.chart_operator_sqnr(checks), *figures.chart_agreement(checks)],
+        answers=figures.collect_answers(checks),
         provenance=_provenance(manifest),
     )
 

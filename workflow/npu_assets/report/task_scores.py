@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from npu_assets.bundle.headline import format_task_score, task_checks
+from npu_assets.bundle.headline import find_task_checks, format_task_score
 from npu_assets.bundle.results import Check
 
 _LEAST_GOOD_PERCENT = 80
@@ -30,7 +30,7 @@ def _is_poor(check: Check) -> bool:
 
 def find_poor_score(checks: Sequence[Check]) -> PoorScore | None:
     """Return the worst poor score, of the twin's and the devices', if there is one."""
-    poor = [check for check in task_checks(checks) if _is_poor(check)]
+    poor = [check for check in find_task_checks(checks) if _is_poor(check)]
     if not poor:
         return None
     worst = min(poor, key=lambda check: check.metrics["quantized"])

@@ -16,7 +16,7 @@ from npu_assets.llm.decoder_network import read_network
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
-from npu_assets.qnn.readback import find_chip_faults, runtime_needs
+from npu_assets.qnn.readback import find_chip_faults, list_runtime_needs
 from npu_assets.runtimes.card import write_card
 from npu_assets.runtimes.genai.genai_config import CONFIG
 from npu_assets.runtimes.genie.genie_config import OBSTACLE
@@ -26,7 +26,7 @@ from npu_assets.text.generation_defaults import choose_sampling
 
 def _needs(build_id: str, runtimes: Sequence[str], tools: Mapping[str, str]) -> dict[str, str]:
     """Genie needs only a QAIRT as new as the compiler. The wrappers need the checked provider."""
-    needs = {**runtime_needs(build_id), "onnxruntime-genai": tools["onnxruntime-genai"]}
+    needs = {**list_runtime_needs(build_id), "onnxruntime-genai": tools["onnxruntime-genai"]}
     return {name: v for name, v in needs.items() if name == "qairt" or "genai" in runtimes}
 
 

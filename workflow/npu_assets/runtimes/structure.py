@@ -8,17 +8,17 @@ from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.llm.arrange import arrange
 from npu_assets.llm.consistency import find_link_faults
-from npu_assets.qnn.binary_checks import LEVEL, binary_checks, memory_check, read_back
+from npu_assets.qnn.binary_checks import LEVEL, check_binaries, check_memory, read_back
 from npu_assets.runtimes.genai.cache import cache_bytes
 from npu_assets.runtimes.table import RUNTIMES
 
 
-def llm_checks(
+def check_llm_structure(
     bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
 ) -> Iterator[Check]:
     """Check a language model's binaries, their links, each runtime's files, and its memory."""
     binaries = read_back(bundle, (name for name in manifest.files if name.endswith(".bin")), sdk)
-    yield from binary_checks(bundle, manifest, binaries)
+    yield from check_binaries(bundle, manifest, binaries)
     network = arrange(binaries, manifest.model.get("context_length"))
     success = "Type, shape, scale and offset agree across every link and cache pair."
     yield judged("links", LEVEL, find_link_faults(network), success)
@@ -28,4 +28,4 @@ def llm_checks(
         yield from RUNTIMES[name].check_structure(bundle, manifest, network, binaries)
     for name, reason in manifest.model.get("without", {}).items():
         yield not_run(f"{name}_config", LEVEL, f"The bundle goes without. {reason}")
-    yield memory_check(bundle, manifest, binaries, cache_bytes(network), max_memory_mb)
+    yield check_memory(bundle, manifest, binaries, cache_bytes(network), max_memory_mb)

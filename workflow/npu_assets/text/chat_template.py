@@ -58,7 +58,7 @@ class Conversation(NamedTuple):
     documents: Sequence[Any] | None = None
 
 
-def undated(template: str) -> str:
+def freeze_date(template: str) -> str:
     """Put a fixed day in the place of today, for an engine that cannot be told the date."""
     template = _TODAY.sub(lambda call: json.dumps(FIXED_DAY.strftime(call[2])), template)
     if not re.search(r"strftime_now\s*\(", template):
@@ -167,7 +167,7 @@ def _turns(*texts: str, system: str | None = None) -> list[Message]:
     return [*([{"role": "system", "content": system}] if system else []), *turns]
 
 
-def basic_conversations() -> Iterator[Conversation]:
+def list_basic_conversations() -> Iterator[Conversation]:
     """Yield the kinds of conversation that every chat application sends."""
     yield Conversation("one question", _turns("Which way is north?"))
     yield Conversation("a system prompt", _turns("Which way is north?", system="Be brief."))
@@ -176,9 +176,9 @@ def basic_conversations() -> Iterator[Conversation]:
     )
 
 
-def conversations(template: str) -> Iterator[Conversation]:
+def list_conversations(template: str) -> Iterator[Conversation]:
     """Yield varied test conversations, and one for each word that the template searches for."""
-    yield from basic_conversations()
+    yield from list_basic_conversations()
     yield Conversation(
         "a finished chat", _turns("Hello.", "Good day.", system="Be brief."), ask=False
     )

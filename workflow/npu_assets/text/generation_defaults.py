@@ -40,7 +40,7 @@ def read_generation_config(checkpoint: Path) -> dict[str, Any]:
     return files.read_json(path) if path.is_file() else {}
 
 
-def listed_ids(value: object) -> list[int]:
+def parse_id_list(value: object) -> list[int]:
     """Read a setting such as eos_token_id, which holds an id, a list of them or null."""
     if value is None:
         return []
@@ -63,9 +63,9 @@ def choose_eos(
     Those of generation_config.json count, as in `transformers`. Only if none of them ends a turn is
     one added that does, from the tokenizer or config.json. Without any, those two count.
     """
-    own = listed_ids(tokenizer.token_to_id(tokens.get("eos_token", "")))
-    configured = listed_ids(read_config(checkpoint).get("eos_token_id"))
-    eos = listed_ids(read_generation_config(checkpoint).get("eos_token_id"))
+    own = parse_id_list(tokenizer.token_to_id(tokens.get("eos_token", "")))
+    configured = parse_id_list(read_config(checkpoint).get("eos_token_id"))
+    eos = parse_id_list(read_generation_config(checkpoint).get("eos_token_id"))
     after_reply = _ids_after_reply(tokenizer, template, tokens)
     if not eos:
         # Beside a real EOS, an id of ordinary text is a config class's default that was left in.

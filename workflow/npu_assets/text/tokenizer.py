@@ -15,8 +15,8 @@ from npu_assets.text.chat_template import (
 )
 from npu_assets.text.examples import Example
 from npu_assets.text.vocabulary import (
-    opening_ids,
-    own_tokenizer,
+    load_tokenizer,
+    read_opening_ids,
     special_tokens,
 )
 
@@ -38,7 +38,7 @@ class Tokenizer:
     @cached_property
     def own(self) -> tokenizers.Tokenizer:
         """The same files as `transformers` reads them."""
-        tokenizer = own_tokenizer(self.folder)
+        tokenizer = load_tokenizer(self.folder)
         # A bundle of an earlier release can have tokens that only tokenizer_config.json lists.
         listed = self.settings.get("added_tokens_decoder") or {}
         contents = (listed[number]["content"] for number in sorted(listed, key=int))
@@ -50,7 +50,7 @@ class Tokenizer:
     @cached_property
     def opening(self) -> list[int]:
         """What plain text starts with, such as BOS. GenAI adds nothing; a template has its own."""
-        return opening_ids(self.folder)
+        return read_opening_ids(self.folder)
 
     def encode(self, text: str) -> list[int]:
         """Return the ids that `transformers` gives the text, with no BOS added."""

@@ -10,12 +10,12 @@ from typing import Any
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.models.checkpoint_config import read_config
-from npu_assets.text.chat_template import Conversation, conversations, render
+from npu_assets.text.chat_template import Conversation, list_conversations, render
 from npu_assets.text.checkpoint_template import read_template
 from npu_assets.text.checkpoint_tokenizer import CheckpointTokenizer, read_tokenizer
 from npu_assets.text.generation_defaults import (
     choose_eos,
-    listed_ids,
+    parse_id_list,
     read_generation_config,
     read_sampling,
 )
@@ -26,8 +26,8 @@ from npu_assets.text.vocabulary import (
     ROLES,
     content_of,
     find_unicode_form,
+    find_wrapping_ids,
     special_tokens,
-    wrapping_ids,
 )
 
 _TAG_WORDS = re.compile("tool|call|function|think|thought|reason", re.IGNORECASE)
@@ -44,9 +44,9 @@ def _choose_token_ids(checkpoint: Path, source: CheckpointTokenizer, template: s
         )
 
     def first_id(role: str) -> int:
-        found = listed_ids(source.tokenizer.token_to_id(tokens.get(role, "")))
+        found = parse_id_list(source.tokenizer.token_to_id(tokens.get(role, "")))
         for settings in (read_generation_config(checkpoint), config):
-            found += listed_ids(settings.get(f"{role}_id"))
+            found += parse_id_list(settings.get(f"{role}_id"))
         return next((token for token in found if 0 <= token < size), eos[0])
 
     return TokenIds(bos=first_id("bos_token"), eos=eos, pad=first_id("pad_token"))
@@ -55,7 +55,7 @@ def _choose_token_ids(checkpoint: Path, source: CheckpointTokenizer, template: s
 def _require_embeddings(source: CheckpointTokenizer, template: str) -> None:
     """A marker that the model has no row for would be spelled out, with no error."""
     tokens = special_tokens(source.settings)
-    texts = [render(template, said, tokens) or "" for said in conversations("")]
+    texts = [render(template, said, tokens) or "" for said in list_conversations("")]
     for token in source.beyond_embedding:
         if any(token in text for text in texts):
             raise BuildError(
@@ -103,7 +103,7 @@ def _write_tokenizer(
     special = {token["content"] for token in content["added_tokens"] if token["special"]}
     listed = map(content_of, source.settings["additional_special_tokens"])
     extra_names = source.settings["extra_special_tokens"]
-    before, after = wrapping_ids(source.tokenizer)
+    before, after = find_wrapping_ids(source.tokenizer)
     settings = source.settings | tokens
     settings |= {
         "tokenizer_class": source.class_name,

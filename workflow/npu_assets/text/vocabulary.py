@@ -33,7 +33,7 @@ def load_saved_tokenizer(folder: Path) -> tokenizers.Tokenizer:
         ) from error
 
 
-def own_tokenizer(folder: Path) -> tokenizers.Tokenizer:
+def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
     """Load a bundle's tokenizer.json, to encode whole texts with."""
     tokenizer = load_saved_tokenizer(folder)
     tokenizer.no_padding()
@@ -83,7 +83,7 @@ def normalize(text: str, normalization: Mapping[str, Any] | None) -> str:
     return "".join(p if p in verbatim else unicodedata.normalize(form, p) for p in parts)
 
 
-def wrapping_ids(tokenizer: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+def find_wrapping_ids(tokenizer: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     """Return the ids that the tokenizer's post-processor puts before plain text, and after it."""
     marked = tokenizer.encode("a")
     own = [at for at, is_added in enumerate(marked.special_tokens_mask) if not is_added]
@@ -92,13 +92,13 @@ def wrapping_ids(tokenizer: tokenizers.Tokenizer) -> tuple[list[int], list[int]]
     return marked.ids[: own[0]], marked.ids[own[-1] + 1 :]
 
 
-def opening_ids(folder: Path) -> list[int]:
+def read_opening_ids(folder: Path) -> list[int]:
     """Return the ids that the tokenizer puts before plain text."""
     try:
-        tokenizer = own_tokenizer(folder)
+        tokenizer = load_tokenizer(folder)
     except BuildError:  # GenAI may still read it, and the structure level says so
         return []
-    if opening := wrapping_ids(tokenizer)[0]:
+    if opening := find_wrapping_ids(tokenizer)[0]:
         return opening
     settings = files.read_json(folder / "tokenizer_config.json")
     bos = tokenizer.token_to_id(special_tokens(settings).get("bos_token", ""))

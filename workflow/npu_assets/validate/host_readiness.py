@@ -72,7 +72,7 @@ def _has_hard_links(folder: Path) -> bool | None:
     return True
 
 
-def crlf_files(root: Path) -> tuple[str, ...]:
+def find_crlf_files(root: Path) -> tuple[str, ...]:
     """Name the workflow's rules and scripts that have Windows line endings."""
     paths = [root / "Snakefile", *root.glob("rules/*.smk"), *root.glob("scripts/*")]
     return tuple(
@@ -92,7 +92,7 @@ def observe(folder: Path) -> Host:
         free_disk=shutil.disk_usage(folder).free,
         file_system=host.file_system(folder),
         hard_links=_has_hard_links(folder),
-        crlf_files=crlf_files(ROOT),
+        crlf_files=find_crlf_files(ROOT),
         has_libatomic=_can_load("libatomic.so.1"),
     )
 

@@ -8,10 +8,10 @@ from npu_assets.boards.structure import litert_checks, onnx_checks
 from npu_assets.bundle.archive import opened
 from npu_assets.bundle.manifest import Manifest, find_file_faults, read_manifest
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
-from npu_assets.runtimes.structure import llm_checks
+from npu_assets.runtimes.structure import check_llm_structure
 
 _BY_KIND: dict[str, Callable[[Path, Manifest, int | None, Path | None], Iterable[Check]]] = {
-    "llm": llm_checks,
+    "llm": check_llm_structure,
     "onnx": onnx_checks,
     "litert": litert_checks,
 }

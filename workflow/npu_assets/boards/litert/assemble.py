@@ -9,7 +9,7 @@ from npu_assets.boards.interface import Contents, Offload, read_prepared
 from npu_assets.boards.litert import packages, tflite
 from npu_assets.boards.litert.compile import COMPILED, OFFLOAD
 from npu_assets.bundle.manifest import tool_versions
-from npu_assets.qnn.readback import runtime_needs
+from npu_assets.qnn.readback import list_runtime_needs
 
 
 def assemble(
@@ -37,7 +37,7 @@ def assemble(
         settings={"precision": about.precision},
         build_id=build_id,
         tools=tool_versions(["onnxruntime-qnn"]) | packages.versions(environment),
-        runtime=runtime_needs(build_id),
+        runtime=list_runtime_needs(build_id),
         templates=[
             Path(__file__).with_suffix(f".{name}.j2") for name in ("example.py", "gstreamer.sh")
         ],

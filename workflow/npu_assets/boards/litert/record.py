@@ -20,7 +20,7 @@ from npu_assets.boards.litert.rewrite import rewrite
 from npu_assets.boards.litert.whole_numbers import find_whole_outputs
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.qnn.metadata import Tensor, read_metadata
-from npu_assets.qnn.wrap import plain_wrapper
+from npu_assets.qnn.wrap import make_plain_wrapper
 
 
 def _in_binary(tensors: Sequence[Tensor], compiled: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -44,7 +44,9 @@ def _partition(
         inputs=_in_binary(sides.inputs, graph.inputs),
         outputs=_in_binary(sides.outputs, graph.outputs),
     )
-    plain_wrapper(graph, binary, metadata.build_id, quantized_io=True).save(folder / wrapper.file)
+    make_plain_wrapper(graph, binary, metadata.build_id, quantized_io=True).save(
+        folder / wrapper.file
+    )
     return recording.Partition(binary=binary, graph=name, wrapper=wrapper, data=data)
 
 

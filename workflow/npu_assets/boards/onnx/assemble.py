@@ -28,8 +28,8 @@ from npu_assets.boards.onnx.whole_outputs import snap_to_whole
 from npu_assets.bundle.manifest import tool_versions
 from npu_assets.fetch.environments import versions_in
 from npu_assets.qnn.metadata import Metadata, Tensor
-from npu_assets.qnn.readback import runtime_needs
-from npu_assets.qnn.wrap import plain_wrapper
+from npu_assets.qnn.readback import list_runtime_needs
+from npu_assets.qnn.wrap import make_plain_wrapper
 
 CONTEXT_MODEL = "model_ctx.onnx"
 _TOOLS = ("onnx", "onnxruntime", "onnxruntime-qnn")
@@ -44,7 +44,7 @@ def _wrap_whole(
     metadata: Metadata, context: str | bytes, model: Interface, float_io: bool, path: Path
 ) -> Interface:
     graph = metadata.graphs[0]
-    wrapper = plain_wrapper(graph, context, metadata.build_id, quantized_io=not float_io)
+    wrapper = make_plain_wrapper(graph, context, metadata.build_id, quantized_io=not float_io)
 
     def exposed(tensor: Tensor, side: Sequence[Tensor]) -> Tensor:
         if (found := counterpart(tensor, side)) is None:
@@ -164,7 +164,7 @@ def assemble(
         settings={"precision": about.precision},
         build_id=metadata.build_id,
         tools=tool_versions(_TOOLS),
-        runtime=runtime_needs(metadata.build_id) | wheels,
+        runtime=list_runtime_needs(metadata.build_id) | wheels,
         templates=[Path(__file__).with_suffix(f".{name}.j2") for name in examples],
         values={"provider_options": provider_options},
     )

@@ -74,7 +74,7 @@ def locate_buffer(network: DecoderNetwork, kind: StateKind, layer: int, *, promp
     return Buffer(group * _pairs_of_a_kind(network) + layer // 2, layer % 2, rows, slots * width)
 
 
-def own_pair(network: DecoderNetwork, length: int) -> tuple[Buffer, Buffer]:
+def locate_position_buffers(network: DecoderNetwork, length: int) -> tuple[Buffer, Buffer]:
     """Return two more buffers of `length` bytes, for the position processor's state."""
     pair = 4 * _pairs_of_a_kind(network)
     return Buffer(pair, 0, 1, length), Buffer(pair, 1, 1, length)
@@ -111,7 +111,7 @@ def _read_cache(builder: Builder, network: DecoderNetwork, state: StateId, *, pr
     return own.update(builder, unseen, first)
 
 
-def with_cache(network: DecoderNetwork, stage: Stage, add_graph: AddGraph) -> Builder:
+def wrap_with_cache(network: DecoderNetwork, stage: Stage, add_graph: AddGraph) -> Builder:
     """Return a model that hands the cache to the nodes of `add_graph`, and stores what they add."""
     builder, fed = Builder(stage.name), {}
     for name in _slots_taken(network, stage):
@@ -141,6 +141,6 @@ def with_cache(network: DecoderNetwork, stage: Stage, add_graph: AddGraph) -> Bu
 
 
 def stage_interface(network: DecoderNetwork, stage: Stage) -> tuple[list[str], list[str]]:
-    """Return the inputs and outputs of the model that `with_cache` makes for `stage`."""
-    graph = with_cache(network, stage, lambda builder, fed: None).graph
+    """Return the inputs and outputs of the model that `wrap_with_cache` makes for `stage`."""
+    graph = wrap_with_cache(network, stage, lambda builder, fed: None).graph
     return [value.name for value in graph.input], [value.name for value in graph.output]

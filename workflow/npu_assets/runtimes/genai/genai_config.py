@@ -57,7 +57,7 @@ def _pipeline(network: DecoderNetwork, cpu_stages: Path) -> dict[str, Any]:
     return pipeline | {stage.name: {"filename": stage.wrapper, **never} for stage in network.unused}
 
 
-def genai_config(
+def make_genai_config(
     network: DecoderNetwork, ids: TokenIds, cpu_stages: Path, session: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the content of genai_config.json, with greedy decoding.
@@ -132,7 +132,7 @@ def write_config(
 ) -> None:
     """Write a bundle's genai_config.json, with the entry's provider options and sampling."""
     network = read_network(layout)
-    config = genai_config(network, read_token_ids(tokenizer), stages, _session(runtime))
+    config = make_genai_config(network, read_token_ids(tokenizer), stages, _session(runtime))
     set_sampling(config, choose_sampling(runtime.sampling, read_default_sampling(tokenizer)))
     if runtime.low_memory:
         _release_prompt_graphs(network, config["model"]["decoder"]["pipeline"][0])

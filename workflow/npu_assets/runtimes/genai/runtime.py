@@ -2,7 +2,7 @@
 
 from npu_assets.runtimes.genai import chat
 from npu_assets.runtimes.genai.genai_config import CONFIG
-from npu_assets.runtimes.genai.structure import genai_checks
+from npu_assets.runtimes.genai.structure import check_genai_structure
 from npu_assets.runtimes.interface import LlmRuntime
 
-RUNTIME = LlmRuntime(config=CONFIG, check_structure=genai_checks, start_chat=chat.start)
+RUNTIME = LlmRuntime(config=CONFIG, check_structure=check_genai_structure, start_chat=chat.start)

@@ -74,12 +74,12 @@ def _add_masks(
         op("Where", visible, np.float32(0), floor, out=_name_real(mask))
 
 
-def position_processor(network: DecoderNetwork, config: Mapping[str, Any]) -> Builder:
+def make_position_processor(network: DecoderNetwork, config: Mapping[str, Any]) -> Builder:
     """Return the stage that picks the next window, and makes its masks and RoPE rows."""
     builder = Builder("position-processor")
     op, zero = builder.op, builder.constant([0])
     given = op("Reshape", builder.input(GENAI_TOKENS, "int32", (1, "tokens")), [-1])
-    counters, history = cache.own_pair(network, len(_DIGITS) * network.context)
+    counters, history = cache.locate_position_buffers(network, len(_DIGITS) * network.context)
     stored = _read(builder, counters, zero, builder.constant([3]))
     before, taken, copied = (op("Gather", stored, [at]) for at in range(3))
 
@@ -119,7 +119,7 @@ def position_processor(network: DecoderNetwork, config: Mapping[str, Any]) -> Bu
     return builder
 
 
-def quantizer(network: DecoderNetwork) -> Builder:
+def make_quantizer(network: DecoderNetwork) -> Builder:
     """Return the stage that brings the masks and RoPE rows into the graphs' encodings."""
     builder = Builder("quantizer")
     for port in network.positional:
@@ -130,7 +130,7 @@ def quantizer(network: DecoderNetwork) -> Builder:
     return builder
 
 
-def dequantizer(network: DecoderNetwork) -> Builder:
+def make_dequantizer(network: DecoderNetwork) -> Builder:
     """Return the stage that gives the last token's real logits.
 
     GenAI takes one row to mean that it need not look for the last.
@@ -149,9 +149,9 @@ def dequantizer(network: DecoderNetwork) -> Builder:
 def save_stages(network: DecoderNetwork, checkpoint: Path, folder: Path) -> None:
     """Write the three stages into `folder`."""
     config = read_config(checkpoint)
-    position_processor(network, config).save(folder / POSITIONS_FILE)
-    quantizer(network).save(folder / QUANTIZER_FILE)
-    dequantizer(network).save(folder / DEQUANTIZER_FILE)
+    make_position_processor(network, config).save(folder / POSITIONS_FILE)
+    make_quantizer(network).save(folder / QUANTIZER_FILE)
+    make_dequantizer(network).save(folder / DEQUANTIZER_FILE)
 
 
 def write_stages(*, layout: Path, checkpoint: Path, output: Path) -> None:

@@ -17,7 +17,7 @@ from npu_assets.qnn.binary_checks import (
 )
 from npu_assets.qnn.readback import Binaries
 from npu_assets.runtimes.genai.genai_config import CONFIG
-from npu_assets.runtimes.genai.text_fidelity import fidelity_checks
+from npu_assets.runtimes.genai.text_fidelity import check_fidelity
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.chat_template import Conversation
 
@@ -77,7 +77,7 @@ def _chat_check(tokenizer: GenaiTokenizer, eos: list[int]) -> Check:
     return judged("chat_template", LEVEL, faults, "GenAI renders it, and a turn ends in an EOS.")
 
 
-def genai_checks(
+def check_genai_structure(
     bundle: Path, manifest: Manifest, network: DecoderNetwork, binaries: Binaries
 ) -> Iterator[Check]:
     """Check GenAI's pipeline and wrappers, and its reading of the template and tokenizer."""
@@ -92,4 +92,4 @@ def genai_checks(
     yield judged("wrappers", LEVEL, faults, success, metrics={"pipeline": list(pipeline)})
     tokenizer = GenaiTokenizer(bundle, dated=True)
     yield _chat_check(tokenizer, eos)
-    yield from fidelity_checks(tokenizer, strict=not is_first_format)  # those passed without them
+    yield from check_fidelity(tokenizer, strict=not is_first_format)  # those passed without them

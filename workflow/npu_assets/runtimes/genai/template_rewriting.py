@@ -166,6 +166,6 @@ def rewrite_template(template: str, tokens: Mapping[str, str]) -> str:
     return "\n".join([_KEEP_TOOLS, *prelude, body])
 
 
-def plain_template(opening: str) -> str:
+def make_plain_template(opening: str) -> str:
     """Return a template for a model with none: the messages' text, after any BOS."""
     return f"{{{{ {quote(opening)} }}}}{{{{ messages | map(attribute='content') | join('\\n') }}}}"

@@ -7,7 +7,12 @@ from typing import NamedTuple
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
-from npu_assets.text.chat_template import basic_conversations, conversations, render, undated
+from npu_assets.text.chat_template import (
+    freeze_date,
+    list_basic_conversations,
+    list_conversations,
+    render,
+)
 from npu_assets.text.vocabulary import special_tokens
 
 _LEVEL = "structure"
@@ -53,16 +58,18 @@ def _show_divergence(
     return repr(ours[at : at + shown]), repr(theirs[at : at + shown])
 
 
-def template_differences(tokenizer: GenaiTokenizer, template: str) -> dict[str, Difference | None]:
+def find_template_differences(
+    tokenizer: GenaiTokenizer, template: str
+) -> dict[str, Difference | None]:
     """Compare GenAI's rendering of `template` with Jinja's of the original, chat by chat."""
     tokens, original = special_tokens(tokenizer.settings), tokenizer.original
-    basic = {said.title for said in basic_conversations()}
+    basic = {said.title for said in list_basic_conversations()}
     found: dict[str, Difference | None] = {}
-    for said in conversations(original):
+    for said in list_conversations(original):
         if (wanted := render(original, said, tokens)) is None:
             continue
         try:
-            got = tokenizer.apply(undated(template), said)
+            got = tokenizer.apply(freeze_date(template), said)
             example = "GenAI gives {}, and Jinja {}.".format(*_show_divergence(got, wanted, _SHOWN))
         except BuildError as error:
             got, example = None, str(error)
@@ -85,10 +92,10 @@ def _compare_ids(
     return found
 
 
-def prompt_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
+def find_prompt_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
     """Compare the ids of everyday chats, whose markers can change how nearby text is split."""
     tokens = special_tokens(tokenizer.settings)
-    texts = (render(tokenizer.original, said, tokens) for said in basic_conversations())
+    texts = (render(tokenizer.original, said, tokens) for said in list_basic_conversations())
     return _compare_ids(tokenizer, filter(None, texts), basic=False)
 
 
@@ -96,7 +103,7 @@ def _id_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
     added = [token.content for token in tokenizer.own.get_added_tokens_decoder().values()]
     half = _MOST_ADDED_TOKENS // 2
     marked = (f"{t}\nHi {t} there{t}you" for t in dict.fromkeys(added[:half] + added[-half:]))
-    prompts = prompt_differences(tokenizer)
+    prompts = find_prompt_differences(tokenizer)
     plain = _compare_ids(tokenizer, _PLAIN, basic=not prompts or any(prompts))
     return [*prompts, *plain, *_compare_ids(tokenizer, (*_VARIED, *marked), basic=False)]
 
@@ -115,9 +122,9 @@ def _judge_differences(
     return Check(name=name, level=_LEVEL, status="warning", detail=detail, metrics=metrics)
 
 
-def fidelity_checks(tokenizer: GenaiTokenizer, *, strict: bool) -> Iterator[Check]:
+def check_fidelity(tokenizer: GenaiTokenizer, *, strict: bool) -> Iterator[Check]:
     """Check GenAI's rendered chats and token ids. Unless `strict`, a difference only warns."""
-    if rendered := tokenizer.template and template_differences(tokenizer, tokenizer.template):
+    if rendered := tokenizer.template and find_template_differences(tokenizer, tokenizer.template):
         success = (
             "GenAI renders {} conversations exactly as Jinja renders the checkpoint's template."
         )

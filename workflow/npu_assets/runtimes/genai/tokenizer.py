@@ -7,7 +7,7 @@ from pathlib import Path
 import onnxruntime_genai as og
 
 from npu_assets.base.errors import BuildError
-from npu_assets.text.chat_template import Conversation, basic_conversations, undated
+from npu_assets.text.chat_template import Conversation, freeze_date, list_basic_conversations
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.text.vocabulary import NORMALIZATION, normalize
 
@@ -18,7 +18,7 @@ class GenaiTokenizer(Tokenizer):
     def __init__(self, folder: Path, *, dated: bool = False) -> None:
         super().__init__(folder, dated=dated)
         shipped = self.settings.get("chat_template") or ""
-        self.template: str = self.original and (shipped if dated else undated(shipped))
+        self.template: str = self.original and (shipped if dated else freeze_date(shipped))
         try:
             self._tokenizer = og.Tokenizer(str(folder))
         except RuntimeError as error:
@@ -60,4 +60,4 @@ class GenaiTokenizer(Tokenizer):
     def require_genai_rendering(self) -> None:
         """Refuse a template with which GenAI cannot render so much as one question."""
         if self.template:
-            self.apply(self.template, next(basic_conversations()))
+            self.apply(self.template, next(list_basic_conversations()))

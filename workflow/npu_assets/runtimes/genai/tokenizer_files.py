@@ -7,13 +7,16 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.runtimes.genai.genai_config import CONFIG, name_token_ids
 from npu_assets.runtimes.genai.template_rewriting import (
+    make_plain_template,
     needs_prelude,
-    plain_template,
     rewrite_template,
 )
-from npu_assets.runtimes.genai.text_fidelity import prompt_differences, template_differences
+from npu_assets.runtimes.genai.text_fidelity import (
+    find_prompt_differences,
+    find_template_differences,
+)
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
-from npu_assets.text.chat_template import conversations, render
+from npu_assets.text.chat_template import list_conversations, render
 from npu_assets.text.token_ids import read_token_ids
 from npu_assets.text.tokenizer import ORIGINAL
 from npu_assets.text.vocabulary import special_tokens
@@ -22,14 +25,16 @@ from npu_assets.text.vocabulary import special_tokens
 def _choose_template(tokenizer: GenaiTokenizer) -> str:
     """Return the checkpoint's template; or other words for it, if they mend something in GenAI."""
     if not (original := tokenizer.original):
-        return plain_template("".join(str(tokenizer.own.id_to_token(n)) for n in tokenizer.opening))
-    tokens, each = special_tokens(tokenizer.settings), list(conversations(original))
+        return make_plain_template(
+            "".join(str(tokenizer.own.id_to_token(n)) for n in tokenizer.opening)
+        )
+    tokens, each = special_tokens(tokenizer.settings), list(list_conversations(original))
     wanted = [render(original, said, tokens) for said in each]
     if all(text is None for text in wanted):  # it may not even be Jinja
         return original
 
     def differing(template: str) -> set[str]:
-        return {d.case for d in template_differences(tokenizer, template).values() if d}
+        return {d.case for d in find_template_differences(tokenizer, template).values() if d}
 
     # No set of conversations meets all that a prelude mends, such as every argument of `trim`.
     is_lacking = needs_prelude(original, tokens)
@@ -50,10 +55,10 @@ def _drop_space_after_markers(folder: Path) -> None:
     steps = (content.get("decoder") or {}).get("decoders", [])
     kept = [step for step in steps if step.get("type") != "Strip"]
     with suppress(BuildError):  # the structure level words what cannot be read
-        if kept != steps and any(prompt_differences(GenaiTokenizer(folder))):
+        if kept != steps and any(find_prompt_differences(GenaiTokenizer(folder))):
             content["decoder"]["decoders"] = kept
             files.write_json(path, content)
-            if any(prompt_differences(GenaiTokenizer(folder))):
+            if any(find_prompt_differences(GenaiTokenizer(folder))):
                 path.write_bytes(saved)
 
 

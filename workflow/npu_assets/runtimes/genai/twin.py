@@ -14,9 +14,9 @@ from npu_assets.graphs.qdq import InitializerStore
 from npu_assets.llm.consistency import arrange_and_check
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
-from npu_assets.runtimes.genai.cache import with_cache
+from npu_assets.runtimes.genai.cache import wrap_with_cache
 from npu_assets.runtimes.genai.cpu_graph import rewrite_for_cpu
-from npu_assets.runtimes.genai.genai_config import CONFIG, genai_config, set_sampling
+from npu_assets.runtimes.genai.genai_config import CONFIG, make_genai_config, set_sampling
 from npu_assets.runtimes.genai.stages import save_stages
 from npu_assets.text import token_ids
 from npu_assets.text.generation_defaults import choose_sampling
@@ -70,14 +70,14 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
     described = {name: describe(graph) for name, graph in models.items()}
     network = arrange_and_check(described, read_config(checkpoint))
     save_stages(network, checkpoint, output)
-    config = genai_config(network, token_ids.read_token_ids(tokenizer), output, _SESSION)
+    config = make_genai_config(network, token_ids.read_token_ids(tokenizer), output, _SESSION)
     set_sampling(config, token_ids.read_default_sampling(tokenizer))
     for number, pair in enumerate(zip(network.prompt, network.token, strict=True), 1):
         with (output / f"weights_{number}_of_{len(network.token)}.data").open("wb") as file:
             store = InitializerStore(file)
             for stage in pair:
                 graph = rewrite_for_cpu(models[stage.binary], stage.inputs, graphs, store)
-                with_cache(network, stage, partial(_inline, graph=graph)).save(
+                wrap_with_cache(network, stage, partial(_inline, graph=graph)).save(
                     output / stage.binary
                 )
                 config["model"]["decoder"]["pipeline"][0][stage.name]["filename"] = stage.binary

@@ -7,8 +7,8 @@ from pathlib import Path
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.llm.decoder_network import DecoderNetwork, read_network
 from npu_assets.qnn.network import Stage
-from npu_assets.qnn.wrap import add_context_node, plain_wrapper
-from npu_assets.runtimes.genai.cache import with_cache
+from npu_assets.qnn.wrap import add_context_node, make_plain_wrapper
+from npu_assets.runtimes.genai.cache import wrap_with_cache
 
 
 def _add_node(
@@ -22,7 +22,9 @@ def write_wrappers(*, layout: Path, output: Path) -> None:
     network = read_network(layout)
     output.mkdir()
     for stage in network.stages:
-        with_cache(network, stage, partial(_add_node, network, stage)).save(output / stage.wrapper)
+        wrap_with_cache(network, stage, partial(_add_node, network, stage)).save(
+            output / stage.wrapper
+        )
     for stage in network.unused:
-        wrapper = plain_wrapper(stage.graph, stage.binary, network.build_id, quantized_io=True)
+        wrapper = make_plain_wrapper(stage.graph, stage.binary, network.build_id, quantized_io=True)
         wrapper.save(output / stage.wrapper)

@@ -19,7 +19,7 @@ from npu_assets.text.chat_template import (
     render_or_raise,
 )
 from npu_assets.text.tokenizer import ORIGINAL
-from npu_assets.text.vocabulary import opening_ids, own_tokenizer, special_tokens
+from npu_assets.text.vocabulary import load_tokenizer, read_opening_ids, special_tokens
 
 _FIRST, _REPLY, _NEXT = "FIRSTMESSAGE", "MODELREPLY", "NEXTMESSAGE"
 _PERCENT = "\ue000"
@@ -52,11 +52,13 @@ class Prompts:
     def __init__(self, folder: Path, eos: Sequence[int], *, dated: bool = False) -> None:
         """The chat template gets a fixed day unless `dated`."""
         self._dated = dated
-        self.tokenizer = own_tokenizer(folder)
+        self.tokenizer = load_tokenizer(folder)
         settings = files.read_json(folder / "tokenizer_config.json")
         self._template = settings.get(ORIGINAL, settings.get("chat_template"))
         self._tokens = special_tokens(settings)
-        self._opening = "".join(str(self.tokenizer.id_to_token(n)) for n in opening_ids(folder))
+        self._opening = "".join(
+            str(self.tokenizer.id_to_token(n)) for n in read_opening_ids(folder)
+        )
         self._ends = [end for end in map(self.tokenizer.id_to_token, eos) if end]
 
     def _with_opening(self, text: str) -> str:

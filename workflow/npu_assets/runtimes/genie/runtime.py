@@ -2,7 +2,7 @@
 
 from npu_assets.runtimes.genie import chat
 from npu_assets.runtimes.genie.genie_config import CONFIG
-from npu_assets.runtimes.genie.structure import genie_checks
+from npu_assets.runtimes.genie.structure import check_genie_structure
 from npu_assets.runtimes.interface import LlmRuntime
 
-RUNTIME = LlmRuntime(config=CONFIG, check_structure=genie_checks, start_chat=chat.Chat)
+RUNTIME = LlmRuntime(config=CONFIG, check_structure=check_genie_structure, start_chat=chat.Chat)

@@ -85,7 +85,7 @@ def _rope_faults(encodings: Any, manifest: Manifest, network: DecoderNetwork) ->
                 yield f"Genie's RoPE settings give tables up to {apart:.3g} from the checkpoint's."
 
 
-def genie_checks(
+def check_genie_structure(
     bundle: Path, manifest: Manifest, network: DecoderNetwork, binaries: Binaries
 ) -> Iterator[Check]:
     """Check that Genie accepts its config, and that it fits the graphs and the model's RoPE."""
