@@ -48,7 +48,10 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _swap_in(source: Path, target: Path) -> None:
-    """The copy itself is hashed, so what is swapped in is what was made and checked."""
+    """Replace `target` with a copy of `source`.
+
+    The copy itself is hashed, so what is swapped in is what was made and checked.
+    """
     hashes: Hashes = {}
     with replacing(target, hashes) as draft:
         _copy(source, draft)

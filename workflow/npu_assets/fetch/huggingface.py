@@ -129,7 +129,10 @@ def require_weights(repository: str, commit: str) -> None:
 
 
 def _is_damaged(cached: Path) -> bool:
-    """The cache names a file by its SHA-256, or by git's hash of it."""
+    """Tell whether a cached file's content differs from the hash that names it.
+
+    The cache names a file by its SHA-256, or by git's hash of it.
+    """
     name = cached.readlink().name if cached.is_symlink() else ""
     if re.fullmatch("[0-9a-f]{40}", name):
         data = cached.read_bytes()

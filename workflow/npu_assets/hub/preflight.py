@@ -121,7 +121,10 @@ def memory_gb() -> float:
 
 
 def _disk_problems(model: HubModel) -> Iterator[str]:
-    """The exporter keeps the weights and its ONNX model under the home folder."""
+    """Name each disk that has too little room for the export.
+
+    The exporter keeps the weights and its ONNX model under the home folder.
+    """
     needs: dict[int, tuple[Path, int]] = {}
     store = Path(os.environ.get("QAIHM_STORE_ROOT") or Path.home())
     for folder, size in ((Path.cwd(), model.scratch_gb), (store, model.cache_gb)):

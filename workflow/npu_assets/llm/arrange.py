@@ -27,7 +27,7 @@ def _get_window(stage: Stage) -> int:
 
 
 def _find_context(stage: Stage) -> int | None:
-    """The embedding and the head have none, and fit any context."""
+    """Return a graph's context length. The embedding and the head have none, and fit any."""
     return next((mask.shape[-1] for mask in stage.find_inputs("mask") if mask.shape), None)
 
 

@@ -29,7 +29,7 @@ def _locate(port: Port, stage: Stage) -> str:
 
 
 def _expect_shape(network: DecoderNetwork, port: Port, window: int, slots: int) -> tuple[int, ...]:
-    """`slots` is the length that the port has if it carries the KV cache."""
+    """Return the shape that a port should have. `slots` is its length if it is a KV cache."""
     if port.state:
         shape = [network.kv_heads, 1, network.head_size, network.head_size]
         shape[slot_axis(port.state.kind)] = slots

@@ -13,7 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 
 
 def _claim(claim: socket.socket, allowed: set[int]) -> int:
-    """An abstract socket's name is a claim that every folder sees and that the kernel frees.
+    """Claim one of the least used of the `allowed` CPUs, and return its number.
+
+    An abstract socket's name is a claim that every folder sees and that the kernel frees.
 
     Other containers do not see it, so the order is random, or they would all take the first CPU.
     """

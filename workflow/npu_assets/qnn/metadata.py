@@ -104,7 +104,7 @@ def extract_sdk_version(build_id: str) -> str | None:
 
 
 def _body(versioned: Any) -> dict[str, Any]:
-    """The flat layout leaves out the `info` level of the default one."""
+    """Return a versioned record's fields. The flat layout has no `info` level around them."""
     return dict(versioned.get("info", versioned))
 
 

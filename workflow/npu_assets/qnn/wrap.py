@@ -88,7 +88,10 @@ def make_plain_wrapper(
 
 
 def _reference(binary: Path, folder: Path) -> str:
-    """The provider looks from the wrapper's folder, and refuses absolute paths and `..`."""
+    """Return the path by which a wrapper in `folder` refers to the binary.
+
+    The provider looks from the wrapper's folder, and refuses absolute paths and `..`.
+    """
     usable = not binary.is_absolute() and ".." not in binary.parts
     return str(binary) if usable and folder.resolve() == Path.cwd() else binary.name
 

@@ -58,7 +58,7 @@ def _groups(checks: Sequence[Check], devices: Mapping[str, str]) -> list[Group]:
 
 
 def _ladder(checks: Sequence[Check], emulators: Sequence[str], kind: str) -> Iterator[Group]:
-    """A device that is an emulator counts on the emulator's rung."""
+    """Group the checks by level. A device that is an emulator counts as the emulator level."""
 
     def rung(check: Check) -> str:
         emulated = check.level == "device" and figures.where(check) in emulators

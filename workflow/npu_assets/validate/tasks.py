@@ -34,7 +34,7 @@ def _tokenize_task(tokenizer: GenaiTokenizer, place: str, task: Task, context: i
     tokens = tokenizer.encode(text[: context and context * _CHARACTERS_A_TOKEN])
 
     def continued(choice: str) -> list[int]:
-        """As it is split after the prompt. With no template, a space comes between them."""
+        """Tokenise a choice as it follows the prompt. With no template, a space comes first."""
         spaced = choice if tokenizer.original or text[-1:].isspace() else f" {choice.lstrip()}"
         whole = tokenizer.encode(text + spaced)
         is_apart = whole[: len(tokens)] == tokens and whole[len(tokens) :]

@@ -57,7 +57,10 @@ class Buffer(NamedTuple):
 
 
 def _slot_bytes(network: DecoderNetwork, kind: StateKind) -> int:
-    """A graph takes keys as [heads, 1, head size, slots], and values as [heads, 1, slots, size]."""
+    """Return the bytes that one slot takes in each row of a buffer.
+
+    A graph takes keys as [heads, 1, head size, slots], and values as [heads, 1, slots, size].
+    """
     return 1 if kind == "key" else network.head_size
 
 

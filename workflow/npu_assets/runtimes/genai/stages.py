@@ -57,7 +57,9 @@ def _write(builder: Builder, buffer: cache.Buffer, start: str, numbers: str) -> 
 def _add_masks(
     builder: Builder, network: DecoderNetwork, start: str, window: str, steps: str, reach: int
 ) -> None:
-    """A token sees the slots below the window's start, and the window up to itself.
+    """Add the causal mask, and the sliding-window mask if the graphs take one.
+
+    A token sees the slots below the window's start, and the window up to itself.
 
     In a sliding layer it sees only the last `reach` of those.
     """

@@ -69,7 +69,7 @@ def _rewrite_replace_calls(tokens: list[Token]) -> list[Token]:
 
 
 def _rewrite_in_operators(tokens: list[Token]) -> list[Token]:
-    """In GenAI, `a in b` is false for any string b."""
+    """Rewrite each `a in b`, which in GenAI is false for any string b."""
     loop = tokens.index(("name", "in")) if tokens[:1] == [("name", "for")] else -1
     for at in reversed(
         [i for i, token in enumerate(tokens) if token == ("name", "in") and i > loop]

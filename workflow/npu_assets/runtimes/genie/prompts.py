@@ -50,7 +50,7 @@ class Prompts:
     """This renders conversations as the text that Genie is sent."""
 
     def __init__(self, folder: Path, eos: Sequence[int], *, dated: bool = False) -> None:
-        """The chat template gets a fixed day unless `dated`."""
+        """Read the folder's tokenizer and chat template, which gets a fixed day unless `dated`."""
         self._dated = dated
         self.tokenizer = load_tokenizer(folder)
         settings = files.read_json(folder / "tokenizer_config.json")

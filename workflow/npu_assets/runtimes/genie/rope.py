@@ -17,7 +17,10 @@ _KEYS = {
 
 
 def _longrope(rope: Mapping[str, Any], gain: float, context: int) -> dict[str, Any]:
-    """One list of factors serves every context. Genie works the gain out from `factor`."""
+    """Return LongRoPE's settings in Genie's form.
+
+    One list of factors serves every context. Genie works the gain out from `factor`.
+    """
     original = rope.get(_ORIGINAL) or rope["max_position_embeddings"]
     if gain < 1:
         raise BuildError("Genie cannot scale long RoPE by an attention_factor under 1.")
