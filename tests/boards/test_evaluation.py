@@ -48,6 +48,14 @@ def test_no_sample_that_is_called_fresh_has_steered(tmp_path_factory, calibratio
     assert steering
     assert judged
     assert set(steering).isdisjoint(judged) != ("too few" in origin)
+    assert ("too few" in origin) == (len({*calibration, *(data or ())}) == 1)
+    assert len(set(judged)) == len(judged)
+
+
+def test_copies_do_not_change_which_samples_are_held_out(tmp_path):
+    division = divide_samples(save(tmp_path / "x.npz", np.repeat(range(8), 4)), None, [X], None)
+    assert numbers_of(division.evaluation.pick(division.fresh)) == [2, 6]
+    assert numbers_of(division.calibration.pick(division.steering)) == [0, 1, 3, 4, 5, 7]
 
 
 def test_the_emulators_few_come_from_all_over_the_data(tmp_path):

@@ -4,7 +4,7 @@ import hashlib
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -274,13 +274,17 @@ class Division(NamedTuple):
         return self.fresh or self.steering
 
 
-def _digests(samples: Samples) -> list[bytes]:
-    return [hashlib.sha256(b"".join(a.tobytes() for a in sample)).digest() for sample in samples]
+def _number_distinct(samples: Samples) -> dict[bytes, int]:
+    """Map the digest of each distinct sample to the number of its first copy."""
+    numbers: dict[bytes, int] = {}
+    for number, sample in enumerate(samples):
+        content = b"".join(array.tobytes() for array in sample)
+        numbers.setdefault(hashlib.sha256(content).digest(), number)
+    return numbers
 
 
-def _outside(digests: Sequence[bytes], others: Iterable[bytes]) -> list[int]:
-    excluded = set(others)
-    return [number for number, digest in enumerate(digests) if digest not in excluded]
+def _outside(numbers: Mapping[bytes, int], others: Mapping[bytes, int]) -> list[int]:
+    return [number for digest, number in numbers.items() if digest not in others]
 
 
 def divide_samples(
@@ -289,21 +293,22 @@ def divide_samples(
     inputs: Sequence[Tensor],
     preprocessing: Preprocessing | None,
 ) -> Division:
-    """Divide the samples by their content, so that no copy of one is on both sides."""
+    """Divide the samples by their content, so that each counts once, and on one side."""
     samples = Samples(calibration, inputs, preprocessing)
-    own = _digests(samples)
+    own = _number_distinct(samples)
+    distinct = list(own.values())
     if data:
         evaluation, origin = Samples(data, inputs, preprocessing), "samples of validation.data"
-        given = _digests(evaluation)
+        given = _number_distinct(evaluation)
         if steering := _outside(own, given):
-            return Division(samples, steering, evaluation, range(len(given)), origin)
+            return Division(samples, steering, evaluation, list(given.values()), origin)
         if fresh := _outside(given, own):
-            return Division(samples, range(len(own)), evaluation, fresh, origin)
-    fresh = held_out(len(own))
-    if fresh and (steering := _outside(own, (own[number] for number in fresh))):
+            return Division(samples, distinct, evaluation, fresh, origin)
+    if fresh := [distinct[place] for place in held_out(len(distinct))]:
+        steering = sorted(set(distinct).difference(fresh))
         return Division(samples, steering, samples, fresh, "samples held out from calibration")
     origin = "calibration samples (too few to hold any out)"
-    return Division(samples, range(len(own)), samples, [], origin)
+    return Division(samples, distinct, samples, [], origin)
 
 
 class Calibrating(NamedTuple):
