@@ -129,15 +129,26 @@ def test_a_link_that_leads_nowhere_is_refused(linked, target):
         count_arrays(linked, "x")
 
 
-@pytest.mark.parametrize("name", ["IMG_1.HEIC", "more.npz", "photo.jpg"])
+@pytest.mark.parametrize("name", ["IMG_1.HEIC", "more.npz"])
 def test_samples_that_would_be_skipped_are_refused(linked, name):
     (linked / "own" / name).touch()
     with pytest.raises(BuildError, match=name):
         count_arrays(linked, "x")
 
 
-def test_other_files_are_named_to_the_user(linked, capsys):
-    (linked / "labels.txt").touch()
+@pytest.mark.parametrize("name", ["labels.txt", "preview.jpg", "1.raw"])
+def test_other_files_are_named_to_the_user(linked, capsys, name):
+    (linked / name).touch()
     samples = Samples(linked, [Tensor(name="x", dtype="float64", shape=(1,))], None)
     samples.say_what_is_left_out()
-    assert f"1, such as {linked}/labels.txt" in capsys.readouterr().err
+    assert f"1, such as {linked}/{name}" in capsys.readouterr().err
+
+
+def test_other_forms_of_a_picture_are_left_out_and_other_arrays_are_refused(tmp_path):
+    Image.fromarray(BYTES).save(tmp_path / "a.png")
+    for name in ("a.npy", "a.CR2", "a.txt", "a.json", "labels.cache", "Thumbs.db"):
+        (tmp_path / name).touch()
+    assert np.array_equal(read(tmp_path, dtype="uint8"), [BYTES])
+    (tmp_path / "b.npy").touch()
+    with pytest.raises(BuildError, match=r"both arrays \(b\.npy\)"):
+        read(tmp_path)

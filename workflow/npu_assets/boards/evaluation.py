@@ -94,7 +94,7 @@ class Evaluating(NamedTuple):
         """Return the samples for the emulator and for devices, and what to call them."""
         if not (division := self.divide(reference.inputs, precision)):
             return self._random(reference, precision, skipped), RANDOM
-        if self.data:
+        if self.data or not division.steering:  # or else calibration has said it
             division.evaluation.say_what_is_left_out()
         # Where nothing was quantised, no run on the CPU can add to the emulator's few decisions.
         needs_more = not is_quantized_here(precision) and _gives_one_vector(reference.model)

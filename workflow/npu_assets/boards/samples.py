@@ -172,19 +172,35 @@ def _arrays_by_input(path: Path, found: list[Path], inputs: Sequence[Tensor]) ->
     return columns
 
 
-def _sort_out(path: Path, found: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """Return the arrays and the pictures. Whatever else looks like a sample is refused."""
-    arrays = [file for file in found if file.suffix.lower() == ".npy"]
-    pictures = [file for file in found if file.suffix.lower() in images.SUFFIXES]
-    if unread := [file for file in found if file.suffix.lower() in _UNREADABLE_SAMPLES]:
+def _with_suffix(found: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
+    return [file for file in found if file.suffix.lower() in suffixes]
+
+
+def _unmatched(others: Sequence[Path], samples: Sequence[Path]) -> list[Path]:
+    """A file with a sample's name is that sample in another form, such as a trainer's cache."""
+    names = {file.stem for file in samples}
+    return [file for file in others if file.stem not in names]
+
+
+def _sort_out(
+    path: Path, found: Sequence[Path], *, expects_pictures: bool
+) -> tuple[list[Path], list[Path]]:
+    """Return the arrays or else the pictures. Whatever may be a further sample is refused."""
+    arrays, pictures = _with_suffix(found, [".npy"]), _with_suffix(found, images.SUFFIXES)
+    if arrays and pictures:
+        if not expects_pictures:
+            pictures = []
+        elif further := _unmatched(arrays, pictures):
+            raise BuildError(
+                f"{path} holds both arrays ({further[0].name}) and images ({pictures[0].name})."
+                " Move the arrays out, or remove `preprocessing` if they are the samples."
+            )
+        else:
+            arrays = []
+    if unread := _unmatched(_with_suffix(found, _UNREADABLE_SAMPLES), arrays or pictures):
         raise BuildError(
             f"{unread[0]} looks like a sample, but only .npy files and common images are read from"
             " a folder. Convert such files or move them out; name a .npz file by itself."
-        )
-    if arrays and pictures:
-        raise BuildError(
-            f"{path} holds both arrays ({arrays[0].name}) and images ({pictures[0].name}). Keep"
-            " the samples in a folder of their own, in one form."
         )
     if not (arrays or pictures):
         raise BuildError(f"{path} holds no .npy files and no images. Name a folder that does.")
@@ -216,7 +232,7 @@ class Samples:
         self, path: Path, inputs: Sequence[Tensor], preprocessing: Preprocessing | None
     ) -> None:
         found = sample_files(path)
-        arrays, pictures = _sort_out(path, found)
+        arrays, pictures = _sort_out(path, found, expects_pictures=preprocessing is not None)
         if pictures:
             prepared = images.Images(path, _distinct(pictures), inputs, preprocessing)
             columns, self._columns = [prepared.paths_in_use], [[prepared]]
