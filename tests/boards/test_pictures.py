@@ -71,6 +71,13 @@ def test_a_picture_gives_the_same_input_at_either_depth(tmp_path, shape):
         read(tmp_path, shape, divide_by=65535)
 
 
+@pytest.mark.parametrize(("given", "meant"), [(255, 65535), (127.5, 32767.5)])
+def test_a_divisor_for_bytes_is_refused_on_16_bit_pictures(tmp_path, given, meant):
+    write_png(tmp_path / "16.png", DEEP[..., :3])
+    with pytest.raises(BuildError, match=f"Set it to {meant} "):
+        read(tmp_path, divide_by=given)
+
+
 def test_float_pixels_need_a_divisor_and_planes_of_16_bits_are_refused(tmp_path):
     Image.fromarray(heat := DEEP[..., 0] / np.float32(7)).save(tmp_path / "a.tif")
     assert np.array_equal(read(tmp_path, (4, 6, 1), divide_by=1)[0, ..., 0], heat)

@@ -18,6 +18,7 @@ SUFFIXES = (
     *(".ppm", ".tga", ".tif", ".tiff", ".webp"),
 )
 _WHITE = {"uint8": 255, "uint16": 65535}
+_BYTE_DIVISORS = (127.5, 255)
 _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R BT.601, as Pillow and OpenCV make grey
 
 
@@ -109,6 +110,12 @@ class Images:
             raise BuildError(
                 f"{path} has {pixels.dtype.name} pixels, for which no value means white. Set"
                 " preprocessing.divide_by; 1 leaves them as they are."
+            )
+        if pixels.dtype == np.uint16 and divisor in _BYTE_DIVISORS and pixels.max() > 255:
+            raise BuildError(
+                f"{path} has 16-bit pixels, and `divide_by: {divisor:g}` is for 8-bit ones. Set it"
+                f" to {divisor * 257:g} for the same range. If the model does take values this"
+                f" large, set it to 1, and multiply `mean` and `std` by {divisor:g}."
             )
         return np.asarray((self._fit(pixels).astype(np.float64) / divisor - how.mean) / how.std)
 
