@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from npu_assets.base.errors import BuildError
 from npu_assets.base.scripts import load_script
 from npu_assets.boards.gates import Gates
+from npu_assets.boards.whole_numbers import Whole
 from npu_assets.qnn.metadata import Tensor
 from support.board_rig import normal
 
@@ -158,3 +159,14 @@ def test_each_output_may_have_limits_of_its_own_or_none(tmp_path):
         Gates(by_name={"depth": {"min_equal": 1}}).check_names(outputs)
     with pytest.raises(BuildError, match="nothing to check"):
         Gates(by_name={name: {} for name in kinds}).check_names(outputs)
+
+
+@pytest.mark.parametrize(("k", "passes"), [(4, True), (10, False)])
+def test_the_best_few_may_come_in_any_order_and_a_full_sort_may_not(tmp_path, k, passes):
+    order = np.argsort(normal(8, 10))[:, :k]
+    np.savez(tmp_path / "model_0.npz", out_0=order)
+    outputs = [Tensor(name="y", dtype="int64", shape=order.shape)]
+    gates = Gates().completed("w8a8", outputs, tmp_path, traced=[Whole(True, 10, k)])
+    score = load_script("board_scores").Score(["y"], gates.model_dump())
+    score.add([order], [order[:, ::-1]])
+    assert (not score.judge()[0]) == passes

@@ -45,6 +45,12 @@ def _best_axis(is_whole: Array, is_used: Array) -> int:
     return max(range(is_whole.ndim), key=held)
 
 
+def _is_full_sort(folder: Path, key: str, axis: int) -> bool:
+    """Whether every index is always there, so that a check in any order could never fail."""
+    rows = (np.sort(np.moveaxis(values, axis, -1)) for values in _recorded(folder, key))
+    return all((each == np.arange(each.shape[-1])).all() for each in rows)
+
+
 def find_layout(folder: Path, key: str, whole: Whole) -> Layout | None:
     """Find the slices of a recorded output that are whole in every sample, if any are."""
     first = next(_recorded(folder, key))
@@ -66,10 +72,11 @@ def find_layout(folder: Path, key: str, whole: Whole) -> Layout | None:
     are_labels = are_whole & (whole.are_labels | (spans <= LABEL_SPAN))
     candidates = range(first.ndim) if are_whole.all() else others
     ranked = [other for other in candidates if first.shape[other] == whole.ranking_length]
+    is_ranked = ranked and whole.ranking_length != 1 and not _is_full_sort(folder, key, ranked[-1])
     return Layout(
         axis=axis,
         whole=np.flatnonzero(are_whole).tolist(),
         labels=np.flatnonzero(are_labels).tolist(),
         is_all_labels=bool(are_labels.all()),
-        ranking_axis=ranked[-1] if ranked and whole.ranking_length != 1 else None,
+        ranking_axis=ranked[-1] if is_ranked else None,
     )
