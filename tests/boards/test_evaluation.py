@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npu_assets.base.errors import BuildError
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.all_samples import check_all_samples
 from npu_assets.boards.evaluation import Evaluating, Reference
@@ -15,6 +16,7 @@ from npu_assets.boards.onnx.prepare import prepare
 from npu_assets.boards.onnx.record import record
 from npu_assets.boards.onnx.search import search
 from npu_assets.boards.onnx.source import Source
+from npu_assets.boards.ranges import RANGES, Calibration, widened, write_ranges
 from npu_assets.boards.recording import Recording
 from npu_assets.boards.samples import Calibrating, divide_samples
 from npu_assets.bundle.headline import findings
@@ -111,6 +113,23 @@ def test_each_of_several_inputs_is_tried_in_each_usual_range():
     assert [tuple(min(peak, 100) for peak in pair) for pair in peaks] == [
         *((0, 0), (1, 1), (100, 100), (100, 0), (0, 100))
     ]
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
+@pytest.mark.parametrize(("peak", "tried"), [(1, 1), (100, 1), (150, 150), (255, 255)])
+def test_random_inputs_stay_within_stored_ranges(tmp_path, precision, peak, tried):
+    ranges = {"x": widened(-peak, peak, precision)}
+    write_ranges(tmp_path, Calibration(precision=precision, ranges=ranges))
+    chosen, _ = Evaluating(100, ranges=tmp_path / RANGES).choose_few(COPYING, precision, ())
+    assert max(sample[0].max() for _, sample in chosen) == pytest.approx(tried, rel=0.15)
+
+
+def test_stored_ranges_may_be_damaged_and_may_have_seen_any_calibration_sample(tmp_path):
+    (ranges := tmp_path / RANGES).write_text("{}")
+    with pytest.raises(BuildError, match="remove `ranges`"):
+        list(Evaluating(1, ranges=ranges).choose_few(COPYING, "w8a8", ())[0])
+    both = Evaluating(1, calibration=save(tmp_path / "x.npz", range(8)), ranges=ranges)
+    assert "held out" not in both.choose_few(COPYING, "w8a8", ())[1]
 
 
 def test_a_range_in_which_the_source_is_undefined_is_left_out():

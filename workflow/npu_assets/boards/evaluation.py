@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.boards import random_inputs
 from npu_assets.boards.gates import RANDOM
 from npu_assets.boards.interface import Array, Interface, is_quantized_here
-from npu_assets.boards.ranges import Calibration
+from npu_assets.boards.ranges import Range, read_peaks
 from npu_assets.boards.samples import Division, Sample, Samples, divide_samples, spread_evenly
 from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor
@@ -44,6 +43,13 @@ def _is_defined(reference: Reference, sample: Sample, skipped: Collection[str]) 
     return all(tensor.name in skipped or np.isfinite(values).all() for tensor, values in pairs)
 
 
+def _span_within(peak: float) -> Range:
+    """Pixels, as far as calibration saw them: with their mean taken off, they end near 150."""
+    if peak <= _PIXEL_PEAK:
+        return random_inputs.UNIT
+    return 0.0, min(peak, random_inputs.PIXELS[1])
+
+
 def _gives_one_vector(model: Interface) -> bool:
     return all(math.prod(tensor.shape[:-1]) == 1 for tensor in model.outputs)
 
@@ -61,7 +67,10 @@ class Evaluating(NamedTuple):
     def divide(self, inputs: Sequence[Tensor], precision: str) -> Division | None:
         """Return which samples steered the build and which are fresh, or None if there are none."""
         if self.calibration and is_quantized_here(precision):
-            return divide_samples(self.calibration, self.data, inputs, self.preprocessing)
+            division = divide_samples(self.calibration, self.data, inputs, self.preprocessing)
+            if self.ranges and not self.data:  # which samples an earlier build saw is not known
+                return division._replace(origin="calibration samples, which may have set `ranges`")
+            return division
         if not (path := self.data or self.calibration):
             return None
         samples = Samples(path, inputs, self.preprocessing)
@@ -73,9 +82,8 @@ class Evaluating(NamedTuple):
     ) -> Iterator[GroupedSample]:
         count = self.limit or EMULATED_SAMPLES
         if self.ranges and is_quantized_here(precision):  # they show what the inputs are like
-            ranges = Calibration.model_validate(files.read_json(self.ranges)).ranges
-            peaks = (ranges.get(tensor.name, (0, 0))[1] for tensor in reference.model.inputs)
-            spans = [random_inputs.PIXELS if p > _PIXEL_PEAK else random_inputs.UNIT for p in peaks]
+            peaks = read_peaks(self.ranges)
+            spans = [_span_within(peaks.get(tensor.name, 0)) for tensor in reference.model.inputs]
             yield from (
                 ("", s) for s in random_inputs.random_samples(reference.inputs, count, spans)
             )

@@ -25,6 +25,7 @@ _WIDENING = {"w8a8": (1.0, 6), "auto": (1.0, 6), "w8a16": (1.5, 3)}
 _SLACK = 0.9993
 _TAIL_SIGMAS = 4.5  # far out, since a few dozen peaks often understate the spread
 _FEWEST_PEAKS, _MOST_HEADROOM = 4, 8.0
+_REMEDY = "Take it from a bundle of this model and precision, or remove `ranges`."
 
 
 class Calibration(BaseModel):
@@ -86,12 +87,18 @@ def write_ranges(folder: Path, calibration: Calibration) -> None:
     files.write_json(folder / RANGES, calibration.model_dump())
 
 
+def read_peaks(path: Path) -> dict[str, float]:
+    """Return about the greatest value of each tensor that calibration saw."""
+    stored = read_versioned(path, Calibration, _REMEDY)
+    stretch, _ = _WIDENING.get(stored.precision, (1.0, 0))
+    return {name: high / stretch for name, (_, high) in stored.ranges.items()}
+
+
 def read_ranges(path: Path, names: Collection[str], precision: str) -> Calibration:
-    remedy = "Take it from a bundle of this model and precision, or remove `ranges`."
-    stored = read_versioned(path, Calibration, remedy)
+    stored = read_versioned(path, Calibration, _REMEDY)
     if stored.precision != precision:
-        raise BuildError(f"{path} is for {stored.precision}, not {precision}. {remedy}")
+        raise BuildError(f"{path} is for {stored.precision}, not {precision}. {_REMEDY}")
     for name in names:
         if name not in stored.ranges or stored.ranges[name][0] > stored.ranges[name][1]:
-            raise BuildError(f"{path} has no range for the tensor '{name}'. {remedy}")
+            raise BuildError(f"{path} has no range for the tensor '{name}'. {_REMEDY}")
     return stored.model_copy(update={"ranges": {n: stored.ranges[n] for n in sorted(names)}})
