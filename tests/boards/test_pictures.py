@@ -136,14 +136,14 @@ def test_a_link_that_leads_nowhere_is_refused(linked, target):
         count_arrays(linked, "x")
 
 
-@pytest.mark.parametrize("name", ["IMG_1.HEIC", "more.npz"])
+@pytest.mark.parametrize("name", ["IMG_1.HEIC", "more.npz", "1.raw"])
 def test_samples_that_would_be_skipped_are_refused(linked, name):
     (linked / "own" / name).touch()
     with pytest.raises(BuildError, match=name):
         count_arrays(linked, "x")
 
 
-@pytest.mark.parametrize("name", ["labels.txt", "preview.jpg", "1.raw"])
+@pytest.mark.parametrize("name", ["labels.txt", "preview.jpg", "own/0.raw"])
 def test_other_files_are_named_to_the_user(linked, capsys, name):
     (linked / name).touch()
     samples = Samples(linked, [Tensor(name="x", dtype="float64", shape=(1,))], None)

@@ -177,9 +177,9 @@ def _with_suffix(found: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
 
 
 def _unmatched(others: Sequence[Path], samples: Sequence[Path]) -> list[Path]:
-    """A file with a sample's name is that sample in another form, such as a trainer's cache."""
-    names = {file.stem for file in samples}
-    return [file for file in others if file.stem not in names]
+    """Drop each file that lies beside a sample of its name, as a trainer's cache does."""
+    names = {file.with_suffix("") for file in samples}
+    return [file for file in others if file.with_suffix("") not in names]
 
 
 def _sort_out(
