@@ -24,7 +24,7 @@ SHAPE = (1, 12, 16)
 
 
 def write_heads(path):
-    """Each output has two columns of boxes, then one of whole numbers that came another way."""
+    """Outputs with two columns of boxes and one of whole numbers of some origin, and a count."""
     net = Builder("net")
     x = net.input("x", "float32", SHAPE)
     scores = net.op("MatMul", x, normal(16, 80))
@@ -49,8 +49,10 @@ def write_heads(path):
     for name, column in columns.items():
         rows = net.op("Transpose", net.op("Concat", boxes, column, axis=2), perm=[0, 2, 1])
         net.op("Reshape", rows, [3, 12], out=net.output(name, "float32", None))
+    flags = net.op("Reshape", to_float(net.op("Greater", scores, np.float32(4))), [3, 16, 20])
+    net.op("ReduceSum", flags, [2], keepdims=0, out=net.output("count", "float32", None))
     net.save(path)
-    return list(columns)
+    return [*columns, "count"]
 
 
 @pytest.mark.parametrize("precision", ["w8a8", "w8a16"])

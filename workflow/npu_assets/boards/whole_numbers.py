@@ -14,7 +14,7 @@ import numpy as np
 from npu_assets.boards.interface import Array
 from npu_assets.boards.ranges import Range
 
-Role = Literal["choose", "round", "move", "look_up", "add", "multiply", "divide", "modulo"]
+Role = Literal["choose", "round", "move", "look_up", "sum", "add", "multiply", "divide", "modulo"]
 
 
 class Operator(NamedTuple):
@@ -42,6 +42,8 @@ class Whole:
     """The greatest value that they can take on any input, or 0 if that is not known."""
     ranking_length: int | None = None
     """The k of the TopK that put them in order, if one did."""
+    is_count: bool = False
+    """Whether it is a sum of flags, as of the detections above a threshold, or those flags."""
 
 
 ConstantLookup = Callable[[str], Array | None]
@@ -113,6 +115,9 @@ def _result(
         return None
     if operator.role == "move":
         return _join(parts)
+    if operator.role == "sum":
+        is_of_flags = parts[0].are_labels and parts[0].largest == 1
+        return Whole(are_labels=False, is_count=True) if is_of_flags else None
     return _after_arithmetic(operator.role, parts, constant(others[0]) if others else None)
 
 
@@ -134,9 +139,12 @@ def trace_whole_numbers(
     for operator in reversed(operators):
         if operator.role == "choose" or carriers.keys().isdisjoint(operator.outputs):
             continue
+        is_counted = any(carriers[name].is_count for name in operator.outputs if name in carriers)
         for name in operator.inputs:
-            if name in known:
-                carriers[name] = known[name]
+            if name in known and is_counted:
+                carriers[name] = replace(known[name], is_count=True)
+            elif name in known:
+                carriers.setdefault(name, known[name])
             elif (values := constant(name)) is not None and _has_whole(values):
                 carriers[name] = Whole(are_labels=False)
     return carriers
@@ -155,5 +163,7 @@ def exact_range(measured: Range, whole: Whole, steps: int, *, symmetric: bool = 
     scale = 2.0 ** math.ceil(math.log2((high - low) / (steps - spare)))
     if scale > 1:
         return measured
+    if whole.is_count:  # the NPU's sum is a step too high where its two scales differ
+        scale = 1.0
     low = -scale * steps / 2 if symmetric else scale * math.floor(low / scale)
     return low, low + scale * steps

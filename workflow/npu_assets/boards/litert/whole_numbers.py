@@ -89,6 +89,8 @@ class _Graph:
             yield Operator("move", inputs[1:], outputs)
         elif kind in _MOVING_ONE:
             yield Operator("move", inputs[:1], outputs)
+        elif kind in ("CUMSUM", "SUM"):
+            yield Operator("sum", inputs[:1], outputs)
         elif kind in _ROLES:
             yield Operator(_ROLES[kind], inputs, outputs)
 

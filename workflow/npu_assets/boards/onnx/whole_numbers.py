@@ -64,6 +64,8 @@ def _operators(node: onnx.NodeProto, shapes: Shapes, integers: set[str]) -> Iter
         yield Operator("move", [inputs[0], inputs[2]], outputs)
     elif kind in _MOVING_ONE or (kind == "Resize" and attributes.get("mode") in (None, b"nearest")):
         yield Operator("move", inputs[:1], outputs)
+    elif kind in ("CumSum", "ReduceSum"):
+        yield Operator("sum", inputs[:1], outputs)
     elif kind in _ROLES:
         yield Operator(_ROLES[kind], inputs, outputs)
 
