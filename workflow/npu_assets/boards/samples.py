@@ -4,7 +4,7 @@ import hashlib
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -172,19 +172,35 @@ def _arrays_by_input(path: Path, found: list[Path], inputs: Sequence[Tensor]) ->
     return columns
 
 
-def _sort_out(path: Path, found: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """Return the arrays and the pictures. Whatever else looks like a sample is refused."""
-    arrays = [file for file in found if file.suffix.lower() == ".npy"]
-    pictures = [file for file in found if file.suffix.lower() in images.SUFFIXES]
-    if unread := [file for file in found if file.suffix.lower() in _UNREADABLE_SAMPLES]:
+def _with_suffix(found: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
+    return [file for file in found if file.suffix.lower() in suffixes]
+
+
+def _unmatched(others: Sequence[Path], samples: Sequence[Path]) -> list[Path]:
+    """Drop each file that lies beside a sample of its name, as a trainer's cache does."""
+    names = {file.with_suffix("") for file in samples}
+    return [file for file in others if file.with_suffix("") not in names]
+
+
+def _sort_out(
+    path: Path, found: Sequence[Path], *, expects_pictures: bool
+) -> tuple[list[Path], list[Path]]:
+    """Return the arrays or else the pictures. Whatever may be a further sample is refused."""
+    arrays, pictures = _with_suffix(found, [".npy"]), _with_suffix(found, images.SUFFIXES)
+    if arrays and pictures:
+        if not expects_pictures:
+            pictures = []
+        elif further := _unmatched(arrays, pictures):
+            raise BuildError(
+                f"{path} holds both arrays ({further[0].name}) and images ({pictures[0].name})."
+                " Move the arrays out, or remove `preprocessing` if they are the samples."
+            )
+        else:
+            arrays = []
+    if unread := _unmatched(_with_suffix(found, _UNREADABLE_SAMPLES), arrays or pictures):
         raise BuildError(
             f"{unread[0]} looks like a sample, but only .npy files and common images are read from"
             " a folder. Convert such files or move them out; name a .npz file by itself."
-        )
-    if arrays and pictures:
-        raise BuildError(
-            f"{path} holds both arrays ({arrays[0].name}) and images ({pictures[0].name}). Keep"
-            " the samples in a folder of their own, in one form."
         )
     if not (arrays or pictures):
         raise BuildError(f"{path} holds no .npy files and no images. Name a folder that does.")
@@ -216,7 +232,7 @@ class Samples:
         self, path: Path, inputs: Sequence[Tensor], preprocessing: Preprocessing | None
     ) -> None:
         found = sample_files(path)
-        arrays, pictures = _sort_out(path, found)
+        arrays, pictures = _sort_out(path, found, expects_pictures=preprocessing is not None)
         if pictures:
             prepared = images.Images(path, _distinct(pictures), inputs, preprocessing)
             columns, self._columns = [prepared.paths_in_use], [[prepared]]
@@ -274,13 +290,17 @@ class Division(NamedTuple):
         return self.fresh or self.steering
 
 
-def _digests(samples: Samples) -> list[bytes]:
-    return [hashlib.sha256(b"".join(a.tobytes() for a in sample)).digest() for sample in samples]
+def _number_distinct(samples: Samples) -> dict[bytes, int]:
+    """Map the digest of each distinct sample to the number of its first copy."""
+    numbers: dict[bytes, int] = {}
+    for number, sample in enumerate(samples):
+        content = b"".join(array.tobytes() for array in sample)
+        numbers.setdefault(hashlib.sha256(content).digest(), number)
+    return numbers
 
 
-def _outside(digests: Sequence[bytes], others: Iterable[bytes]) -> list[int]:
-    excluded = set(others)
-    return [number for number, digest in enumerate(digests) if digest not in excluded]
+def _outside(numbers: Mapping[bytes, int], others: Mapping[bytes, int]) -> list[int]:
+    return [number for digest, number in numbers.items() if digest not in others]
 
 
 def divide_samples(
@@ -289,21 +309,22 @@ def divide_samples(
     inputs: Sequence[Tensor],
     preprocessing: Preprocessing | None,
 ) -> Division:
-    """Divide the samples by their content, so that no copy of one is on both sides."""
+    """Divide the samples by their content, so that each counts once, and on one side."""
     samples = Samples(calibration, inputs, preprocessing)
-    own = _digests(samples)
+    own = _number_distinct(samples)
+    distinct = list(own.values())
     if data:
         evaluation, origin = Samples(data, inputs, preprocessing), "samples of validation.data"
-        given = _digests(evaluation)
+        given = _number_distinct(evaluation)
         if steering := _outside(own, given):
-            return Division(samples, steering, evaluation, range(len(given)), origin)
+            return Division(samples, steering, evaluation, list(given.values()), origin)
         if fresh := _outside(given, own):
-            return Division(samples, range(len(own)), evaluation, fresh, origin)
-    fresh = held_out(len(own))
-    if fresh and (steering := _outside(own, (own[number] for number in fresh))):
+            return Division(samples, distinct, evaluation, fresh, origin)
+    if fresh := [distinct[place] for place in held_out(len(distinct))]:
+        steering = sorted(set(distinct).difference(fresh))
         return Division(samples, steering, samples, fresh, "samples held out from calibration")
     origin = "calibration samples (too few to hold any out)"
-    return Division(samples, range(len(own)), samples, [], origin)
+    return Division(samples, distinct, samples, [], origin)
 
 
 class Calibrating(NamedTuple):
