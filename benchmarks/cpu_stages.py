@@ -1,15 +1,11 @@
-"""What the CPU does at Llama 3.2 3B's shape and context 4096, now and at the first release.
+"""What the CPU does at Llama 3.2 3B's shape and context 4096.
 
-GenAI runs each release's real pipeline, with graphs that compute nothing in the place of the
-binaries. The first release is taken from this repository's history.
+GenAI runs the real pipeline, with graphs that compute nothing in the place of the binaries.
 """
 
 import math
 import multiprocessing
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +18,7 @@ import numpy as np
 import psutil
 
 from local_large import LLAMA_3B
-from measure import REPOSITORY, print_table
+from measure import print_table
 from npu_assets.base import files
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.llm.decoder_network import DecoderNetwork
@@ -36,7 +32,7 @@ from npu_assets.runtimes.genai.genai_config import CONFIG, make_genai_config
 from npu_assets.text.token_ids import TokenIds
 
 _LAYERS, _HEADS, _SIZE, _VOCABULARY, _WINDOW = 28, 8, 128, 128256, 128
-_FIRST_RELEASE, _CONTEXT, _ROUNDS = "59deb3b", 4096, 5
+_CONTEXT, _ROUNDS = 4096, 5
 _IDS = TokenIds(bos=1, eos=[2], pad=3)
 
 
@@ -95,15 +91,6 @@ def _milliseconds(action: Callable[[], object]) -> float:
     return 1000 * (time.process_time() - start)
 
 
-def _write_first_release(scratch: Path) -> Path:
-    archive = subprocess.check_output(["git", "-C", REPOSITORY, "archive", _FIRST_RELEASE])
-    subprocess.run(["tar", "x", "-C", scratch], input=archive, check=True)
-    code = f"import pathlib, local_cache as c; c._write_pipeline(pathlib.Path('first'), {_CONTEXT})"
-    paths = {"PYTHONPATH": f"{scratch / 'workflow'}:{scratch / 'benchmarks'}"}
-    subprocess.run([sys.executable, "-c", code], cwd=scratch, env=os.environ | paths, check=True)
-    return scratch / "first"
-
-
 def _costs(folder: Path) -> dict[str, float]:
     """Medians, in a process of its own. Each conversation has a long prompt and a second turn."""
     import onnxruntime_genai as og
@@ -129,16 +116,12 @@ def _costs(folder: Path) -> dict[str, float]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        folders = _write_first_release(Path(name)), Path(name, "now")
-        _write_pipeline(folders[1], _CONTEXT)
+        _write_pipeline(Path(name), _CONTEXT)
         spawning = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool:
-            rounds = list(pool.map(_costs, folders * _ROUNDS))
-    rows = []
-    for cost in rounds[0]:
-        first, now = (statistics.median(r[cost] for r in rounds[side::2]) for side in (0, 1))
-        rows.append((cost, f"{first:.4g}", f"{now:.4g}", f"{now / first:.2f}"))
-    print_table(("CPU work", f"Commit {_FIRST_RELEASE}", "Now", "Ratio"), rows)
+            rounds = list(pool.map(_costs, [Path(name)] * _ROUNDS))
+    medians = {cost: statistics.median(each[cost] for each in rounds) for cost in rounds[0]}
+    print_table(("CPU work", "Median"), [(cost, f"{value:.4g}") for cost, value in medians.items()])
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def _tokens_a_second(twin: Path) -> float:
 
 
 def _plain_twin(folder: Path, checkpoint: Path, twin: Path) -> Path:
-    """A twin of the NPU's graphs as they stand, as release 59deb3b made it."""
+    """A twin of the NPU's graphs as they stand, which dequantise each weight for each token."""
     [graphs], output = folder.glob("build/write_graphs/[!.]*"), folder / "plain"
     files.remove(output)
     with patch.object(twin_step, "rewrite_for_cpu", lambda graph, *_: graph):

@@ -12,18 +12,12 @@ import npu_assets  # noqa: F401 (turns telemetry off before ONNX Runtime loads)
 import local_large
 import local_sizes
 import local_spill
-import release
 from local_small import Comparison
 from measure import print_table
 
 _SMALL = ("cost", "w8a16", "w4a16")
 _SIZES = ("135M", "360M", "1.7B")
-_ALONE = {
-    "first": release.first_build,
-    "release": release.largest_build,
-    "spill": local_spill.rows,
-    "large": local_large.rows,
-}
+_ALONE = {"spill": local_spill.rows, "large": local_large.rows}
 
 
 def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[local_large.Row]:

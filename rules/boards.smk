@@ -93,7 +93,10 @@ rule compile_on_hub:
     localrule: True
     params:
         settings(
-            "chip options=entry.hub_options", unkeyed="name earlier=earlier_compiles", code=False
+            "chip options=entry.hub_options",
+            unkeyed="name earlier=earlier_compiles",
+            code=False,
+            earlier=locate_earlier_compiles,
         ),
     shell:
         step("boards.onnx.hub_compile:compile_model")

@@ -33,6 +33,7 @@ rule export:
             unkeyed="waived=entry.waive",
             code=False,
             precondition=require_ai_hub,
+            earlier=locate_earlier_export,
             check_inputs=True,
         ),
     shell:
@@ -47,7 +48,13 @@ rule adopt:
         f"logs/adopt/{MODEL}.log",
     localrule: True
     params:
-        settings("job_ids", code=False, precondition=require_ai_hub, check_inputs=True),
+        settings(
+            "job_ids",
+            code=False,
+            precondition=require_ai_hub,
+            earlier=locate_earlier_export,
+            check_inputs=True,
+        ),
     shell:
         step("hub.export:adopt")
 

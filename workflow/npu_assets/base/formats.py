@@ -1,7 +1,8 @@
-"""The version field that every stored file of ours carries."""
+"""Every file that npu-assets stores carries a version field."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -11,8 +12,17 @@ from npu_assets.base.errors import BuildError
 T = TypeVar("T", bound=BaseModel)
 
 
-def read_versioned(path: Path, model: type[T], remedy: str) -> T:
-    """Read `path` as `model`, whose `format_version` defaults to the newest that it knows."""
+def read_versioned(
+    path: Path,
+    model: type[T],
+    remedy: str,
+    migrate: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+) -> T:
+    """Read `path` as `model`, whose `format_version` defaults to the newest that it knows.
+
+    `migrate`, from `migrations`, brings what an earlier release wrote up to date. `remedy` ends
+    the message about a damaged file.
+    """
     document = files.read_json(path)
     version = document.get("format_version")
     if type(version) is not int or version < 1:
@@ -20,7 +30,7 @@ def read_versioned(path: Path, model: type[T], remedy: str) -> T:
     if version > model.model_fields["format_version"].default:
         raise BuildError(f"{path} has format version {version}. Upgrade npu-assets to read it.")
     try:
-        return model.model_validate(document)
+        return model.model_validate(migrate(document) if migrate else document)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))

@@ -11,6 +11,7 @@ from npu_assets import __version__
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
+from npu_assets.base.migrations import migrate_manifest
 from npu_assets.config.chips import Chip
 
 MANIFEST = "manifest.json"
@@ -82,8 +83,8 @@ class Manifest(BaseModel):
 
     @property
     def runtimes(self) -> list[str]:
-        """The runtimes of a language model. A manifest that lists none is for GenAI alone."""
-        return list(self.model.get("runtimes", ["genai"])) if self.kind == "llm" else []
+        """The runtimes that run the bundle, if it is a language model's."""
+        return list(self.model.get("runtimes", ()))
 
 
 def tool_versions(packages: Iterable[str]) -> dict[str, str]:
@@ -112,7 +113,9 @@ def read_manifest(folder: Path) -> Manifest:
         raise BuildError(f"There is no {folder}. Build it, or name a bundle such as assets/<name>.")
     if not (folder / MANIFEST).is_file():
         raise BuildError(f"{folder} has no {MANIFEST}. Name a bundle, such as assets/<name>.")
-    return read_versioned(folder / MANIFEST, Manifest, "Build or copy the bundle again.")
+    return read_versioned(
+        folder / MANIFEST, Manifest, "Build or copy the bundle again.", migrate_manifest
+    )
 
 
 def find_file_faults(folder: Path, manifest: Manifest) -> list[str]:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
+from npu_assets.base.migrations import read_first_receipts
 from npu_assets.base.seal import Hashes, hashes_of
 from npu_assets.bundle.manifest import read_manifest
 
 _LEDGERS = Path("build/.published")
-_FIRST_RECEIPTS = "[0-9a-f]" * 16 + ".json"
 
 
 def _ledger_of(target: Path) -> Path:
@@ -35,13 +35,7 @@ class Ownership:
 
     @cached_property
     def _first_receipts(self) -> list[dict[str, list[int]]]:
-        """The first layout kept no hashes, but the signatures of what it published."""
-        found = []
-        for rule in ("gate", "publish"):
-            for path in Path("build", rule).glob(_FIRST_RECEIPTS):
-                with suppress(BuildError, KeyError):
-                    found.append(files.read_json(path)["files"])
-        return found
+        return list(read_first_receipts())
 
     def wrote(self, path: Path) -> bool:
         """Tell whether `path` still holds bytes that the workflow put there."""

@@ -1,4 +1,4 @@
-"""Check results, and the verdict that they add up to."""
+"""The results of a bundle's checks add up to one verdict."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
+from npu_assets.base.migrations import migrate_report
 from npu_assets.bundle.manifest import MANIFEST
 from npu_assets.bundle.ownership import replacing
 from npu_assets.config.validation import Evidence
@@ -16,9 +17,12 @@ from npu_assets.config.validation import Evidence
 _STRENGTH: tuple[Evidence, ...] = get_args(Evidence)
 _LEVELS = ("structure", "twin", "emulator", "device")
 _MAX_FAULTS_SHOWN = 5
+_REMEDY = "Delete it, and run the build again."
 
 
 class Check(BaseModel):
+    """The outcome of one check."""
+
     name: str
     level: str
     """"build", "structure", "twin", "emulator", "device" or "policy"."""
@@ -38,7 +42,7 @@ class Results(BaseModel):
 
 
 class Report(BaseModel):
-    """validation.json. Version 2 adds warnings, and a report without any is written as 1."""
+    """The content of validation.json."""
 
     format_version: int = 2
     verdict: Evidence | Literal["failed"]
@@ -50,7 +54,7 @@ class Report(BaseModel):
 
 
 def judged(name: str, level: str, faults: Sequence[str], success: str, **fields: Any) -> Check:
-    """A check that fails with `faults`, or passes with the words `success`."""
+    """Return a check that fails with `faults`, or else passes with the words `success`."""
     if not faults:
         return Check(name=name, level=level, status="passed", detail=success, **fields)
     more = len(faults) - _MAX_FAULTS_SHOWN
@@ -59,23 +63,27 @@ def judged(name: str, level: str, faults: Sequence[str], success: str, **fields:
 
 
 def not_run(name: str, level: str, reason: str) -> Check:
+    """Return a check that was left out for `reason`."""
     return Check(name=name, level=level, status="not_run", detail=reason)
 
 
 def write_checks(path: Path, checks: Iterable[Check]) -> None:
+    """Write the result of a check step."""
     files.write_json(path, Results(checks=list(checks)).model_dump(mode="json"))
 
 
 def read_checks(path: Path) -> list[Check]:
-    """The checks in any file that lists some, a report included."""
-    return read_versioned(path, Results, "Delete it, and run the build again.").checks
+    """Read the checks of any file that lists some, a report included."""
+    return read_versioned(path, Results, _REMEDY, migrate_report).checks
 
 
 def read_report(path: Path) -> Report:
-    return read_versioned(path, Report, "Delete it, and run the build again.")
+    """Read a validation.json of any release."""
+    return read_versioned(path, Report, _REMEDY, migrate_report)
 
 
 def has_failure(path: Path) -> bool:
+    """Tell whether a file of checks holds a failed one, or cannot be read."""
     try:
         return any(check.status == "failed" for check in read_checks(path))
     except BuildError:
@@ -83,6 +91,7 @@ def has_failure(path: Path) -> bool:
 
 
 def verdict_of(checks: Sequence[Check]) -> Evidence | Literal["failed"]:
+    """Return the strongest evidence that the checks earn, or `failed` if any of them failed."""
     if any(check.status == "failed" for check in checks):
         return "failed"
     earned = [check.evidence for check in checks if check.status == "passed" and check.evidence]
@@ -91,7 +100,6 @@ def verdict_of(checks: Sequence[Check]) -> Evidence | Literal["failed"]:
 
 def _write_report(path: Path, checks: list[Check], **fields: Any) -> None:
     report = Report(verdict=verdict_of(checks), checks=checks, **fields)
-    report.format_version = 2 if any(check.status == "warning" for check in checks) else 1
     unknown = None if report.estimated_speed else {"estimated_speed"}
     files.write_json(path, report.model_dump(mode="json", exclude=unknown))
 
@@ -105,7 +113,7 @@ def summarize(
     speed: Path | None = None,
     output: Path,
 ) -> None:
-    """`skipped` says why each level that has no result was left out."""
+    """Write validation.json. `skipped` says why each level with no result was left out."""
     checks = [check for path in results for check in read_checks(path)]
     checks += (not_run(level, level, reason) for level, reason in skipped.items())
     checks.sort(key=lambda check: _LEVELS.index(check.level))

@@ -30,7 +30,6 @@ from npu_assets.flow.plans import make_plan
 from npu_assets.flow.run import Run
 from npu_assets.flow.runner import RECEIPT, locate_result
 from npu_assets.flow.settings import AnyPlan, Settings
-from npu_assets.flow.upgrade import earlier_places, take_up
 
 OVERDUE, NEWER = f"{BUILD}/.overdue", str(ROOT)  # a file would go by its checksum
 
@@ -102,7 +101,6 @@ class Flow:
 
     def _prepare(self, result: Result) -> None:
         self._run.terminal.results[result.key] = result
-        take_up(result)
         if result.settings.kind == "check" and has_failure(Path(result.path)):
             Path(result.path).unlink(missing_ok=True)  # the host may have been at fault
         if result.settings.precondition:
@@ -332,11 +330,13 @@ class Flow:
     def print_inventory(self, rules: Iterable[Any]) -> None:
         """Print the key of every result that the config leads to, for `npu-assets prune`."""
         keys, faults = self._inventory
-        places = (path for result in keys.results.values() for path in earlier_places(result))
-        earlier = [path.name.rpartition("-")[2] for path in places]
+        live = list(keys.results)
+        for result in keys.results.values():
+            if result.settings.earlier:
+                live += (path.name.rpartition("-")[2] for path in result.settings.earlier(result))
         outputs = {rule.name: "".join(rule.output[0]) if rule.output else "" for rule in rules}
         inventory = {
-            "live": [*keys.results, *earlier],
+            "live": live,
             "faults": faults,
             "rules": list(outputs),
             "costly": [name for name, output in outputs.items() if output.endswith(RECEIPT)],

@@ -4,10 +4,13 @@ from pathlib import Path
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.base.migrations import locate_first_result
+from npu_assets.base.seal import hashes_of, write_seal
 from npu_assets.bundle.ownership import replacing
 from npu_assets.flow.keys import Result
+from npu_assets.flow.plans.boards import OnnxPlan
 from npu_assets.flow.plans.delivered import ExportPlan, PrebuiltPlan
-from npu_assets.flow.runner import locate_result
+from npu_assets.flow.runner import locate_result, locate_work
 from npu_assets.flow.settings import AnyPlan
 from npu_assets.hub import preflight
 from npu_assets.hub.checksums import hold, read_checksums
@@ -15,10 +18,38 @@ from npu_assets.hub.journal import Journal
 from npu_assets.hub.request import Asset
 
 
+def locate_earlier_export(export: Result) -> list[Path]:
+    """Return where the first release would have kept an export, or the results of adopted jobs."""
+    return [locate_first_result(export.step, export.settings.identify(export.plan))]
+
+
+def locate_earlier_compiles(compiled: Result) -> list[Path]:
+    """Return the earlier models and binaries that may spare a compile that is yet to be made."""
+    if Path(compiled.path).exists():
+        return []
+    plan: OnnxPlan = compiled.plan
+    return [path for each in plan.earlier_compiles for path in (each.prepared, each.result)]
+
+
+def _migrate_export(export: Result) -> None:
+    """Move the first release's result, or its work towards one, to where the rule has it now."""
+    [old], new = locate_earlier_export(export), locate_result(Path(export.path))
+    if new.exists():
+        return
+    if old.exists():
+        new.parent.mkdir(parents=True, exist_ok=True)
+        write_seal(new, hashes_of(old))
+        old.rename(new)
+    elif locate_work(old).exists() and not locate_work(new).exists():
+        new.parent.mkdir(parents=True, exist_ok=True)
+        locate_work(old).rename(locate_work(new))
+
+
 def require_ai_hub(export: Result) -> None:
     """Refuse an unfinished export if the host, the account or the service is not ready for it."""
     plan: ExportPlan = export.plan
     receipt = Path(export.path)
+    _migrate_export(export)
     if locate_result(receipt).exists():
         return
     receipt.unlink(missing_ok=True)

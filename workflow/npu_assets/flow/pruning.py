@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TypedDict
 
 from npu_assets.base.errors import BuildError
+from npu_assets.base.migrations import FIRST_LAYOUT, FORMER_RULES
 from npu_assets.base.tools import run_tool
 from npu_assets.config.settings import Config
 from npu_assets.flow import history
 from npu_assets.flow.keys import KEYED
 from npu_assets.flow.launch import snakemake_command
 from npu_assets.flow.pins import BUILD, LOGS
-from npu_assets.flow.upgrade import FIRST_LAYOUT, FORMER_RULES
 
 _PUBLISHED = ("assets", "dist", "kits", "reports", "twins")
 

@@ -1,9 +1,10 @@
 """A rule declares which of a plan's settings its step takes, and how its result is treated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
@@ -63,6 +64,8 @@ class Settings:
     check_inputs: bool | Callable[[Any], object] = False
     """Whether the entry's inputs are checked first if the result is missing. A function decides
     that from the plan."""
+    earlier: Callable[[Any], Iterable[Path]] | None = None
+    """Given the `Result`, this names earlier releases' work that it needs, for `prune` to keep."""
 
     def resolve_arguments(self, plan: AnyPlan) -> tuple[dict[str, Any], list[Pinned]]:
         """Return the step's arguments as JSON data, and the user's files that they name."""

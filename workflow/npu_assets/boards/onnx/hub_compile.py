@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from npu_assets.base import files
+from npu_assets.base.migrations import EarlierCompile
 from npu_assets.base.seal import hashes_of, read_seal
 from npu_assets.boards.interface import BINARY, Prepared, check_fp16, read_prepared
 from npu_assets.config.chips import Chip
@@ -45,7 +46,7 @@ def compile_model(
     chip: Chip,
     options: str,
     name: str,
-    earlier: Sequence[tuple[Path, Path | None, Path]] = (),
+    earlier: Sequence[EarlierCompile] = (),
     output: Path,
 ) -> None:
     """The journal goes by the model's bytes, so equal bytes are never submitted twice.

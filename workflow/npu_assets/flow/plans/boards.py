@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from npu_assets.base.migrations import EarlierCompile, find_earlier_compiles
 from npu_assets.config.boards import BoardEntry, LitertEntry, OnnxEntry
 from npu_assets.config.compilers import environment_for
 from npu_assets.config.model_files import external_names, sample_files
@@ -16,7 +17,7 @@ from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans.common import OPTIMIZATION_LEVEL, Plan
 from npu_assets.flow.plans.origin import Origin, Remote, blame_entry
 from npu_assets.flow.plans.tools import Tools
-from npu_assets.flow.upgrade import earlier_compiles
+from npu_assets.hub.journal import JOURNALS
 from npu_assets.qnn.sdk import compiler_files
 
 E = TypeVar("E", bound=BoardEntry, covariant=True)
@@ -136,7 +137,7 @@ class OnnxPlan(BoardPlan[OnnxEntry]):
 
     toolchain: Pinned | None
     """The SDK's files that `compiler: qairt` runs."""
-    earlier_compiles: Sequence[tuple[Path, Path | None, Path]]
+    earlier_compiles: Sequence[EarlierCompile]
     masks_like: "OnnxPlan | None" = None
     """Set on the `static` plan: the quantised plan whose attention masks it follows."""
 
@@ -292,7 +293,8 @@ def plan_onnx(variant: Variant[OnnxEntry], pins: Pinboard) -> OnnxPlan:
                 " `npu-assets chips`, or remove `compiler`.",
             )
         asked["hub_options"] = entry.hub_options
-        earlier = earlier_compiles(chip.name, entry.hub_options)
+        record = chip.model_dump(mode="json")
+        earlier = list(find_earlier_compiles(record, entry.hub_options, JOURNALS))
     else:
         asked |= _describe_compiling(variant)
     environment = environment_for(entry.qairt_version)
