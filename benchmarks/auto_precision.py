@@ -65,6 +65,7 @@ def _rows(name: str, entry: Entry, folder: Path) -> Iterator[list[str]]:
 
 
 def main() -> None:
+    """Run the benchmark."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the export and the builds")
     with tempfile.TemporaryDirectory() as scratch:

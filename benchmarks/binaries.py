@@ -31,6 +31,7 @@ _TOY = {
 
 
 def configure(folder: Path, entry: dict[str, Any]) -> None:
+    """Write a config whose only entry is called `model`."""
     (folder / "config").mkdir(parents=True)
     (folder / "config/config.yaml").write_text(yaml.safe_dump({"models": {"model": entry}}))
 
@@ -57,6 +58,7 @@ def write_export(export: Path, scratch: Path, chip: str) -> None:
 
 
 def compare(export: Path, scratch: Path, chip: str) -> bool:
+    """Measure the workflow on one export, and tell whether it kept to its limits."""
     binaries = sorted(export.rglob("*.bin"))
     configure(scratch, {"source": "binaries", "path": str(export), "chip": chip})
     (scratch / "copies").mkdir()
@@ -91,6 +93,7 @@ def compare(export: Path, scratch: Path, chip: str) -> bool:
 
 
 def main() -> None:
+    """Run the benchmark."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--export", type=Path, help="a folder of binaries; made first if absent")
     parser.add_argument("--chip", default="x-elite")

@@ -26,6 +26,7 @@ COMMON = {"chip": "iq-9075", "validation": {"samples": EMULATED}}
 
 
 def write_cnn(path: Path) -> None:
+    """Write a small seeded CNN for 224 by 224 pictures."""
     net, random = Builder("cnn"), np.random.default_rng(0)
     x = net.input("input", "float32", [1, 3, 224, 224])
     for before, after in ((3, 16), (16, 32), (32, 64)):
@@ -43,6 +44,7 @@ def write_samples(path: Path, count: int, shape: tuple[int, ...]) -> None:
 
 
 def entries(folder: Path) -> dict[str, Entry]:
+    """Write or download the models and their samples, and return an entry for each."""
     write_cnn(folder / "cnn.onnx")
     where = ["--platform=manylinux_2_28_x86_64", "--python-version=3.11", "--only-binary=:all:"]
     pip = [sys.executable, "-m", "pip", "download", "--no-deps", *where]
@@ -86,12 +88,14 @@ class Bench:
         return self._folder
 
     def workflow(self, entry: Entry) -> Cost:
+        """Measure a first build of the entry."""
         config = self._emptied() / "net.json"
         config.write_text(json.dumps({"models": {"net": COMMON | entry}}))
         command = snakemake("assets/net", "--configfile", config, cores=2)
         return measure(command, self._folder)
 
     def bare(self, entry: Entry, emulated: int) -> Cost:
+        """Measure the same work done by the bare tools."""
         sizes = [f"{axis}={size}" for axis, size in entry.get("shapes", {}).items()]
         script = Path(__file__).resolve().with_name("boards_bare.py")
         command: list[str | Path] = [
@@ -107,6 +111,7 @@ class Bench:
 
 
 def times(bench: Bench, models: dict[str, Entry]) -> Iterator[list[str]]:
+    """Yield a row for each model, with the workflow's time beside the bare tools'."""
     for name, entry in models.items():
         bare, ours = bench.bare(entry, EMULATED), bench.workflow(entry)
         pairs = [(bare.seconds, ours.seconds), (bare.cpu_seconds, ours.cpu_seconds)]
@@ -117,6 +122,7 @@ def times(bench: Bench, models: dict[str, Entry]) -> Iterator[list[str]]:
 
 
 def memory(bench: Bench, models: dict[str, Entry]) -> Iterator[list[str]]:
+    """Yield the rows that show how peak memory grows with the number of samples."""
     cnn, _, face = models.values()
     for name, entry, is_bare in (
         ("Small CNN, the workflow", cnn, False),
@@ -132,6 +138,7 @@ def memory(bench: Bench, models: dict[str, Entry]) -> Iterator[list[str]]:
 
 
 def main() -> None:
+    """Run the benchmark."""
     with tempfile.TemporaryDirectory() as name:
         models = entries(folder := Path(name))
         bench = Bench(folder, models["Face detector, LiteRT"])

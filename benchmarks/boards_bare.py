@@ -19,6 +19,7 @@ Feed = dict[str, Any]
 
 
 def on_npu(model: str, **entries: str) -> Any:
+    """Open an ONNX Runtime session on the QNN provider."""
     options = ort.SessionOptions()
     for key, value in entries.items():
         options.add_session_config_entry(f"ep.{key}", value)
@@ -35,6 +36,7 @@ def on_npu(model: str, **entries: str) -> Any:
 
 
 def build_onnx(path: str, feeds: list[Feed], emulated: int, sizes: list[str]) -> None:
+    """Quantise, compile and run an ONNX model with ONNX Runtime's own tools."""
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize
     from onnxruntime.quantization.execution_providers import qnn as tools
     from onnxruntime.tools.onnx_model_utils import fix_output_shapes, make_dim_param_fixed
@@ -64,6 +66,7 @@ def build_onnx(path: str, feeds: list[Feed], emulated: int, sizes: list[str]) ->
 
 
 def build_litert(path: str, feeds: list[Feed], emulated: int) -> None:
+    """Quantise, compile and run a LiteRT model with LiteRT's own tools."""
     import ai_edge_litert
     from ai_edge_litert.interpreter import Interpreter
 
@@ -91,6 +94,7 @@ def build_litert(path: str, feeds: list[Feed], emulated: int) -> None:
 
 
 def main(path: str, samples: str, emulated: str, *sizes: str) -> None:
+    """Run the benchmark."""
     ort.register_execution_provider_library(PROVIDER, qnn.get_library_path())
     arrays = dict(np.load(samples))
     rows = zip(*arrays.values(), strict=True)

@@ -30,6 +30,7 @@ def _build(folder: Path, contexts: list[int]) -> list[float]:
 
 
 def main() -> None:
+    """Run the benchmark."""
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         one, three = (_build(Path(scratch), contexts) for contexts in CONTEXTS)

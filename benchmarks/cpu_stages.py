@@ -115,6 +115,7 @@ def _costs(folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
+    """Run the benchmark."""
     with tempfile.TemporaryDirectory() as name:
         _write_pipeline(Path(name), _CONTEXT)
         spawning = multiprocessing.get_context("spawn")

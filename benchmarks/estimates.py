@@ -40,6 +40,7 @@ def _row(name: str, folder: Path) -> Iterator[str]:
 
 
 def main() -> None:
+    """Run the benchmark."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--entries", nargs="+", choices=_ENTRIES, default=_ENTRIES)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the builds and their costs")

@@ -47,6 +47,7 @@ _ENTRY = {
 
 
 def rows(folder: Path) -> Iterator[Row]:
+    """Build random weights of Llama 3.2 3B's shape, and yield what that cost."""
     if not (folder / "checkpoint").exists():
         with files.staged(folder / "checkpoint") as draft:
             draft.mkdir()

@@ -107,6 +107,7 @@ def _passes(precision: str) -> dict[str, dict[str, Any]]:
 
 
 def build(programs: Path, checkpoint: Path, text: Path, precision: str, folder: Path) -> Cost:
+    """Build context binaries with Olive, and return what that cost."""
     source = {"data_name": "text", "data_files": str(text), "split": "train"}
     cut = {"strategy": "join", "add_special_tokens": False, "max_seq_len": 256, "max_samples": 16}
     model = {"model_path": str(checkpoint), "load_kwargs": {"torch_dtype": "float32"}}

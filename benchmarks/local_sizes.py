@@ -27,22 +27,27 @@ _TIMED_SECONDS = 10
 
 
 def windows_of(twin: Path, wikitext: Path) -> list[list[int]]:
+    """Return the token sequences of WikiText-2 that are scored."""
     text = (wikitext / "test.txt").read_text(encoding="utf-8")[:_CHARACTERS]
     tokens = Tokenizer(twin).encode(text)
     return [tokens[start : start + _LENGTH] for start in _STARTS]
 
 
 def float_scores(checkpoint: Path, windows: list[list[int]]) -> Floats:
+    """Return the float model's logits at every position."""
     rows = [range(_LENGTH)] * len(windows)
     return np.concatenate(float_logits(checkpoint, windows, rows, _LENGTH))
 
 
 def twin_scores(twin: Path, windows: list[list[int]]) -> Floats:
+    """Return the twin's logits at every position."""
     model = Model(twin)
     return np.concatenate([model.start().score(window) for window in windows])
 
 
 def compared(wanted: Floats, got: Floats, windows: list[list[int]]) -> str:
+    """Describe the KL divergence, top-1 agreement and perplexity of `got` against `wanted`."""
+
     def loss(logits: Floats) -> float:
         pairs = zip(np.split(logits, len(windows)), windows, strict=True)
         return fmean(
@@ -54,6 +59,7 @@ def compared(wanted: Floats, got: Floats, windows: list[list[int]]) -> str:
 
 
 def bits_reached(folder: Path) -> float:
+    """Return the mean bits a weight of the decoder layers that were quantised in `folder`."""
     [summary] = folder.glob("build/quantize/*/layers.json")
     return fmean(layer["bits_per_weight"] for layer in files.read_json(summary)["layers"])
 

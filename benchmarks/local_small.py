@@ -55,6 +55,7 @@ class Comparison:
         return folder, local_olive.build(programs, self._checkpoint, self._valid, precision, folder)
 
     def cost(self) -> Iterator[Row]:
+        """Yield the rows on build time and memory."""
         runs = [
             (self._build("w8a16", False)[1], self._build_in_olive("w8a16")[1])
             for _ in range(_RUNS - 1)
@@ -73,6 +74,8 @@ class Comparison:
             yield f"SmolLM2 w8a16 build: {name}", found, f"Olive: {b:.0f} {unit}"
 
     def quality(self, precision: str) -> Iterator[Row]:
+        """Yield the rows on one precision's distance from the float model."""
+
         def twin(own_text: bool) -> Path:
             folder = self._ours(precision, own_text)[0]
             measure(snakemake("twins/m", cores=2), folder)

@@ -31,6 +31,7 @@ def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[local_larg
 
 
 def main() -> None:
+    """Run the benchmark."""
     names = [*_SMALL, *_SIZES, *_ALONE]
     samples = Path(os.environ.get("NPU_ASSETS_SAMPLES", "."))
     parser = argparse.ArgumentParser(description=__doc__)

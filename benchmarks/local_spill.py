@@ -96,6 +96,7 @@ def _figures(folder: Path, config: dict[str, Any], layers: int, chip: str) -> st
 
 
 def rows(folder: Path) -> Iterator[Row]:
+    """Compile parts of large models' shapes, and yield their spill-fill sizes."""
     for name, config, layers, chip, peer in _CASES:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             found = _figures(Path(scratch), config, layers, chip)

@@ -22,6 +22,7 @@ _REPEATS = 5
 
 
 def configure(folder: Path, models: dict[str, Any]) -> None:
+    """Write the folder's config."""
     (folder / "config").mkdir(exist_ok=True)
     (folder / "config/config.yaml").write_text(yaml.safe_dump({"models": models}))
 
@@ -62,6 +63,7 @@ def _rows(folder: Path, bare: Path) -> Iterator[tuple[str, ...]]:
 
 
 def main() -> None:
+    """Run the benchmark."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--twice", action="store_true", help="build again elsewhere, on one core")
     twice = parser.parse_args().twice

@@ -20,6 +20,8 @@ _SAMPLE_SECONDS = 0.2
 
 @dataclass
 class Cost:
+    """The time and memory that a command took."""
+
     seconds: float = 0
     cpu_seconds: float = 0
     largest_mb: float = 0

@@ -58,6 +58,8 @@ def _fit(terms: Values, times: Values, shapes: Values) -> dict[str, Any]:
 
 
 def fit_chip(rows: list[dict[str, str]]) -> dict[str, Any]:
+    """Fit the speed model to one chip's published figures."""
+
     def column(name: str) -> Values:
         return np.array([float(row[name]) for row in rows])
 
@@ -78,6 +80,7 @@ def fit_chip(rows: list[dict[str, str]]) -> dict[str, Any]:
 
 
 def main() -> None:
+    """Run the benchmark."""
     points = Path(os.environ.get("NPU_ASSETS_SAMPLES", "."), "speed-points.csv")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=Path, default=points, help="the CSV file")

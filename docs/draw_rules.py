@@ -40,6 +40,7 @@ def _direct(edges: set[tuple[str, str]]) -> set[tuple[str, str]]:
 
 
 def redrawn() -> str:
+    """Return the page with a diagram of today's rules."""
     with tempfile.TemporaryDirectory() as folder:
         edges = set().union(*(_direct(_edges(folder, target)) for target in _TARGETS))
     lines = [

@@ -8,14 +8,17 @@ def binaries(plan):
 
 
 def for_genai(plan):
+    """List the rules that write GenAI's files, if the bundle is for it."""
     return [rules.wrap, rules.cpu_stages, rules.genai_config] if "genai" in plan.runtimes else None
 
 
 def for_genie(plan):
+    """Choose the rule that writes Genie's files, if the bundle is for it."""
     return rules.genie_config if "genie" in plan.runtimes else None
 
 
 def matched(plan):
+    """Choose the rule that compares delivered binaries with a checkpoint from elsewhere."""
     is_from_elsewhere = plan.source != "local" and (plan.remote or plan.checkpoint)
     return rules.match_checkpoint if is_from_elsewhere else None
 

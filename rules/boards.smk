@@ -6,10 +6,12 @@ BOARD = "{model}-{precision}-{chip}-{key}"
 
 
 def prepared_onnx(plan):
+    """Choose the rule that gives the model to compile."""
     return rules.search_precision if plan.is_searched else rules.prepare_onnx
 
 
 def compiled_onnx(plan):
+    """Choose the rule of the entry's compiler."""
     by_compiler = {"hub": rules.compile_on_hub, "qairt": rules.qairt_context}
     return by_compiler.get(plan.entry.compiler, rules.compile_onnx)
 

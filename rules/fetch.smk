@@ -5,10 +5,12 @@ ENVIRONMENT = "{environment}-{key}"
 
 
 def environment(plan):
+    """Choose the rule that installs the plan's tools, if it has any of its own."""
     return rules.environment if plan.environment else None
 
 
 def fetched(plan):
+    """Choose the rule that downloads the model, if that is on Hugging Face."""
     return rules.fetch if plan.remote else None
 
 

@@ -24,6 +24,7 @@ def prerequisites(plan):
 
 
 def reported(plan):
+    """List the rules whose results are published as `plan.reports`, in that order."""
     whole = [rules.summarize, rules.page, (rules.check_device, plan.for_each_device)]
     return rules.check_device if plan.device else whole
 

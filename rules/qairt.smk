@@ -3,6 +3,7 @@
 
 
 def qairt_model(plan):
+    """Choose the rule that gives the DLC file or the model library."""
     return rules.qairt_quantize if plan.entry.qairt_route == "dlc" else rules.qairt_model_library
 
 

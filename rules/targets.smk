@@ -7,24 +7,29 @@
 
 
 def published(plan):
+    """List what assets/<name> needs."""
     return [delivery(plan), rules.gate, (rules.publish, plan.for_target(f"assets/{plan.name}"))]
 
 
 def archived(plan):
+    """List what dist/<name>.tar needs."""
     return ([published, (rules.publish, plan.for_target(f"dist/{plan.name}.tar"))], plan)
 
 
 def twin_of(plan):
+    """Name what twins/<name> needs."""
     if plan.source != "local":
         raise blame_entry(plan.variant, "it has no twin; only `source: local` makes one.")
     return (rules.publish, plan.for_target(f"twins/{plan.name}"))
 
 
 def report_of(plan, report):
+    """List what one file under reports/<name>/ needs."""
     return [delivery(plan), (rules.gate, plan.for_report(report))]
 
 
 def kit_of(plan, platform):
+    """List what kits/<name>-<platform> needs."""
     kit = plan.for_kit(platform).for_target(f"kits/{plan.name}-{platform}")
     return [delivery(plan), (rules.publish, kit)]
 

@@ -19,6 +19,7 @@ def recorded(plan):
 
 
 def emulator_checks(plan):
+    """Choose the rules of the emulator level."""
     if plan.source in ("onnx", "litert"):
         return rules.check_board
     if plan.source == "local" and plan.brief:
@@ -40,6 +41,7 @@ def checks(plan):
 
 
 def speed_estimate(plan):
+    """Choose the rule that estimates a language model's speed."""
     return None if plan.source in ("onnx", "litert") else rules.estimate_speed
 
 
