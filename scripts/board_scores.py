@@ -30,6 +30,7 @@ _LABEL_LIMITS = {"min_equal", "min_whole"}
 
 
 def stored(values: Array, tensor: Json) -> Array:
+    """Convert real values to the tensor's type and shape, quantising them if it has a scale."""
     if tensor["scale"]:
         limits = np.iinfo(tensor["dtype"])
         steps = np.rint(values.astype(np.float64) / tensor["scale"]) + tensor["zero_point"]
@@ -38,6 +39,7 @@ def stored(values: Array, tensor: Json) -> Array:
 
 
 def real(values: Array, tensor: Json) -> Array:
+    """Dequantise values with the tensor's scale and zero point."""
     steps = values.astype(np.float64) - int(tensor["zero_point"])
     return steps * float(tensor["scale"] or 1)
 
@@ -51,6 +53,8 @@ def decibels(signal: float, noise: float) -> float:
 
 
 class Finding(NamedTuple):
+    """A finding compares one measured figure with its limit."""
+
     key: str
     value: float
     limit: float
@@ -374,6 +378,7 @@ class Score:
             ]
 
     def strains(self) -> list[float]:
+        """Return each finding's error as a share of what its limit allows."""
         return [found.strain for *_, found in self._findings()]
 
     def is_any_group_right(self) -> bool:
@@ -417,6 +422,7 @@ class Recorded:
         self.folder, self.about = folder, json.loads((folder / "recording.json").read_bytes())
 
     def sample(self, model: Json, data: str, number: int) -> tuple[list[Array], list[Array]]:
+        """Return a recorded sample's inputs in the model's types, and its expected outputs."""
         with np.load(self.folder / f"{data}_{number}.npz") as arrays:
             inputs = [stored(arrays[f"in_{n}"], t) for n, t in enumerate(model["inputs"])]
             return inputs, [arrays[f"out_{n}"] for n in range(len(model["outputs"]))]

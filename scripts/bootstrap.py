@@ -24,10 +24,12 @@ def wanted_stamp() -> list[str]:
 
 
 def found_stamp() -> list[str]:
+    """Return the stamp of the installed environment, or nothing if there is none."""
     return STAMP.read_text().split() if PYTHON.exists() and STAMP.exists() else []
 
 
 def is_current() -> bool:
+    """Return whether the installed environment has the wanted stamp."""
     return found_stamp() == wanted_stamp()
 
 
@@ -50,6 +52,7 @@ def create() -> None:
 
 
 def install() -> None:
+    """Install the locked packages, creating the environment first if necessary."""
     print(f"Installing the locked packages into {VENV}", file=sys.stderr)
     if found_stamp()[:1] != wanted_stamp()[:1]:
         create()
@@ -64,11 +67,13 @@ def install() -> None:
 
 
 def is_our_workflow(command: list[str]) -> bool:
+    """Return whether the command runs Snakemake on this project's own Snakefile."""
     another = any(re.match("-s|--snakefile", word) for word in command)
     return command[0] == "snakemake" and Path.cwd() == ROOT and not another
 
 
 def main(command: list[str]) -> None:
+    """Bring the environment up to date, and run the command in it."""
     if not command:
         sys.exit("usage: scripts/run COMMAND [ARGUMENT ...]")
     if not is_current():

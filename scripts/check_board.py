@@ -71,6 +71,8 @@ def operators_on_cpu(operators: Sequence[Json], outputs: Sequence[int]) -> tuple
 
 
 class Board:
+    """This class runs an ONNX or LiteRT bundle on its recorded samples."""
+
     def __init__(self, job: Job, scratch: Path) -> None:
         if not job.recorded:
             raise ValueError("Name the folder of recorded results with --recorded.")
@@ -85,10 +87,12 @@ class Board:
         """Where the operators of the model that was opened last run."""
 
     def model(self, route: str) -> Json:
+        """Return the manifest's description of the model file that a route runs."""
         found: Json = self.manifest["model"]["compiled" if route == "compiled" else "portable"]
         return found
 
     def session(self, route: str, model: Json, mode: str, *, profile: bool = False) -> Any:
+        """Open an ONNX Runtime session for a route, in a performance mode."""
         import onnxruntime
 
         options, source = onnxruntime.SessionOptions(), self.job.bundle / model["file"]
@@ -129,6 +133,7 @@ class Board:
         return settings["qnn_delegate"], {**settings["qnn_options"], **options}
 
     def interpreter(self, route: str, mode: str) -> Run:
+        """Load the LiteRT model for a route, and return a function that runs it."""
         try:
             from ai_edge_litert import interpreter as litert
         except ImportError:
@@ -166,11 +171,13 @@ class Board:
         return run
 
     def open(self, route: str, mode: str) -> Run:
+        """Return a function that runs one sample by this route, in the bundle's runtime."""
         if not self.is_onnx:
             return self.interpreter(route, mode)
         return _runner(self.session(route, self.model(route), mode), self.model(route))
 
     def verdict(self, name: str, route: str, score: Score, data: str = WHOLE) -> Check:
+        """Turn a route's score into a check, with its metrics."""
         reference = self.recording["reference"] if data == WHOLE else "the plain model"
         low, findings, metrics = score.judge()
         count, origin = self.recording["samples"], self.recording["origin"]
@@ -214,6 +221,7 @@ class Board:
             return list(runpy.run_path(sys.argv[0], run_name="__main__")["outputs"])
 
     def example(self, route: str, wanted: Sequence[Array], mode: str) -> Check:
+        """Check that the bundle's example.py gives the wanted outputs."""
         if wanted is self.example_outputs:
             return judged("example", [], "example.py ran the first of those samples.")
         if self.is_onnx and self.job.emulator and _SHARED in self.manifest["settings"]["runtime"]:
@@ -238,6 +246,7 @@ class Board:
         return self.recorded.score(run, model)
 
     def time(self, route: str, mode: str) -> dict[str, Any]:
+        """Measure how long a route takes to load and to run, in a performance mode."""
         inputs, started = self.recorded.sample(self.model(route), WHOLE, 0)[0], time.perf_counter()
         run = self.open(route, mode)
         marks = [time.perf_counter()]
@@ -283,6 +292,7 @@ def _on_provider(board: Board, route: str, mode: str) -> tuple[list[Check], Sequ
 
 
 def checks(job: Job) -> Iterator[Check]:
+    """Yield the checks of an ONNX or LiteRT bundle on this machine."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if folder := job.settings.get("litert_folder"):
             sys.path.append(folder)

@@ -103,6 +103,7 @@ def _speed(job: Job, config: dict[str, Any]) -> Check:
 
 
 def checks(job: Job) -> Iterator[Check]:
+    """Yield the checks of a bundle that runs through Genie."""
     if not genie.is_installed():
         yield not_run("genie_agreement", "This platform's onnxruntime-qnn holds no Genie.")
         return

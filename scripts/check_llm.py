@@ -105,10 +105,12 @@ class Pipeline:
         self._generator = og.Generator(self._model, og.GeneratorParams(self._model))
 
     def close(self) -> None:
+        """Free the model, which makes its stages write their profiles."""
         self._generator = self._model = self.tokenizer = None
         gc.collect()  # a stage writes its profile when it is freed
 
     def ask(self, prompt: str) -> list[int]:
+        """Tokenise a prompt, as a user's message if there is a chat template."""
         described = json.loads((self.folder / "tokenizer_config.json").read_bytes())
         if template := described.get("chat_template"):
             messages = json.dumps([{"role": "user", "content": prompt}], ensure_ascii=False)
@@ -119,9 +121,11 @@ class Pipeline:
         return [int(token) for token in self.tokenizer.encode(prompt)]
 
     def append(self, tokens: Sequence[int]) -> None:
+        """Feed tokens to the generator."""
         self._generator.append_tokens(np.array(tokens, np.int32))
 
     def logits(self) -> Logits:
+        """Return the generator's current logits as a flat array."""
         return np.array(self._generator.get_logits(), np.float32).reshape(-1)
 
     def score(self, tokens: Sequence[int]) -> list[Logits]:
@@ -182,11 +186,13 @@ class Pipeline:
 
 
 def log_softmax(logits: Logits) -> NDArray[np.float64]:
+    """Convert logits to log-probabilities along the last axis, in float64."""
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
 def logit_faults(rows: Logits) -> list[str]:
+    """Describe what makes these logits unusable, such as NaN or constant values."""
     if not np.isfinite(rows).all():
         return ["The logits are not all finite."]
     if not np.ptp(rows, axis=1).all():
@@ -347,6 +353,7 @@ def _speed(job: Job, scratch: Path) -> Check:
 
 
 def checks(job: Job) -> Iterator[Check]:
+    """Yield the checks of a bundle that runs through ONNX Runtime GenAI."""
     import onnxruntime_genai as og
     import onnxruntime_qnn
 

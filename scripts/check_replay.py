@@ -70,6 +70,7 @@ def replay(recorded: Path, run: Callable[[Case, Tensors], Tensors]) -> Check:
 
 
 def checks(job: Job) -> Iterator[Check]:
+    """Replay the recorded inputs, and yield checks on the outputs."""
     import onnxruntime
 
     if not (recorded := job.recorded):

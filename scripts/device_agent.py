@@ -75,6 +75,7 @@ def probe(packages: list[str]) -> dict[str, Any]:
 
 
 def sha256(path: Path) -> str | None:
+    """Return a file's SHA-256, or None if it cannot be read."""
     digest = hashlib.sha256()
     with suppress(OSError), path.open("rb") as file:
         while chunk := file.read(_CHUNK):
@@ -182,6 +183,7 @@ class Agent:
         return {"missing": missing, "free_bytes": shutil.disk_usage(self._root).free}
 
     def put(self, name: str, size: int, digest: str) -> dict[str, Any]:
+        """Receive a file of `size` bytes from standard input, and check its digest."""
         path, received = self._root / name, hashlib.sha256()
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
@@ -195,10 +197,12 @@ class Agent:
         return {}
 
     def run(self, **request: Any) -> dict[str, Any]:
+        """Run a script in the agent's folder, and return the result."""
         return run_script(self._root, **request)
 
 
 def serve() -> None:
+    """Answer the host's requests over standard input and output."""
     speaking = threading.Lock()
 
     def say(message: dict[str, Any]) -> None:

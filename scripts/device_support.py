@@ -25,6 +25,8 @@ Check = dict[str, Any]
 
 @dataclass(frozen=True)
 class Job:
+    """A job tells a check script which bundle to run, and with what settings."""
+
     bundle: Path
     recorded: Path | None
     settings: dict[str, Any]
@@ -53,6 +55,7 @@ def judged(
 
 
 def not_run(name: str, reason: str) -> Check:
+    """Return a check that was not run, with the reason."""
     return {"name": name, "status": "not_run", "detail": reason, "metrics": {}, "evidence": False}
 
 

@@ -41,6 +41,7 @@ def _file(name: str) -> Path:
 
 
 def is_installed() -> bool:
+    """Return whether this platform's packages include the Genie library."""
     try:
         return _file("Genie").is_file()
     except ImportError:
@@ -110,9 +111,11 @@ class Dialog:
             os.chdir(here)
 
     def close(self) -> None:
+        """Free the dialog."""
         _call("GenieDialog_free", self._handle)
 
     def reset(self) -> None:
+        """Clear the dialog's history."""
         _call("GenieDialog_reset", self._handle)
 
     def say(

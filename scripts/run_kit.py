@@ -33,6 +33,7 @@ def _unpack_wheels(kit: dict[str, Any]) -> dict[str, str]:
 
 
 def main() -> int:
+    """Run the kit's checks, write their results, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=KIT / "result.json")
     parser.add_argument("--performance-mode", action="append", help="time this mode; repeatable")

@@ -44,6 +44,7 @@ def _plain(text: str) -> str:
 
 
 def is_right(case: Case, answer: str) -> bool:
+    """Return whether an answer is the case's choice, or equals or contains its text."""
     if "choices" in case:
         return bool(answer == case["answer"])
     if "equals" in case:

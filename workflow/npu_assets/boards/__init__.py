@@ -1,1 +1,1 @@
-"""ONNX and LiteRT models: everything but language models."""
+"""This package builds bundles from ONNX and LiteRT models, as opposed to language models."""

@@ -1,4 +1,4 @@
-"""The `all_samples` check: the quantised model on the CPU, which is cheap, on every sample."""
+"""The `all_samples` check runs the quantised model on every sample, on the CPU."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The emulator level for ONNX and LiteRT bundles: the device's script, run on this host."""
+"""The emulator level runs the device's check script on an ONNX or LiteRT bundle, on this host."""
 
 import platform
 from collections.abc import Callable
@@ -33,6 +33,7 @@ def _release(version: str) -> list[int]:
 
 
 def obstacle(manifest: Manifest) -> str | None:
+    """Return why this host cannot emulate the bundle, or None if it can."""
     if platform.machine() != "x86_64":
         return "The emulator needs an x86-64 host."
     if _release(needed := manifest.runtime.get("qairt", qnn_version)) > _release(qnn_version):
@@ -82,6 +83,7 @@ def check(
     explaining: Explaining | None = None,
     output: Path,
 ) -> None:
+    """Check the bundle on the CPU and the emulator, diagnose any failure, and write the results."""
     manifest, source = read_manifest(bundle), explaining.source if explaining else None
     on_cpu = _check_on_the_cpu(
         bundle, recorded, evaluating, folder / file, source, environment, output.parent

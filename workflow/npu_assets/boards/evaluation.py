@@ -1,4 +1,4 @@
-"""Choosing the samples that a board model is judged on."""
+"""This module chooses the samples that an ONNX or LiteRT model is evaluated on."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ GroupedSample = tuple[str, Sample]
 
 
 class Reference(NamedTuple):
-    """The user's own model on the CPU."""
+    """A reference runs the user's own model on the CPU, to give the expected outputs."""
 
     model: Interface
     inputs: Sequence[Tensor]
@@ -44,7 +44,7 @@ def _is_defined(reference: Reference, sample: Sample, skipped: Collection[str]) 
 
 
 def _span_within(peak: float) -> Range:
-    """Pixels, as far as calibration saw them: with their mean taken off, they end near 150."""
+    """Return the input range that a calibrated peak suggests. Centred pixels end near 150."""
     if peak <= _PIXEL_PEAK:
         return random_inputs.UNIT
     return 0.0, min(peak, random_inputs.PIXELS[1])
@@ -55,7 +55,7 @@ def _gives_one_vector(model: Interface) -> bool:
 
 
 class Evaluating(NamedTuple):
-    """What an entry says of its evaluation samples."""
+    """These settings say where an entry's evaluation samples come from."""
 
     limit: int | None
     """The most to run on the emulator and on devices."""

@@ -1,4 +1,4 @@
-"""The limits that each output of a board model is held to."""
+"""Gates are the accuracy limits, such as a minimum SQNR, that each output must meet."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -21,7 +21,10 @@ RANDOM = "random samples"
 
 
 def _is_classifier(outputs: Sequence[Tensor], folder: Path) -> bool:
-    """An embedding has the same shape, so a name, ImageNet's size or a sum of one must tell."""
+    """Return whether the model's only output looks like class scores.
+
+    An embedding has the same shape, so a name, ImageNet's size or a sum of one must tell.
+    """
     first = outputs[0]
     if len(outputs) > 1 or len(first.shape) != 2 or first.shape[1] < 2 or is_whole(first):
         return False
@@ -32,13 +35,17 @@ def _is_classifier(outputs: Sequence[Tensor], folder: Path) -> bool:
 
 
 def is_whole(tensor: Tensor) -> bool:
+    """Return whether a tensor holds plain integers or booleans, and not quantised values."""
     return tensor.scale is None and np.dtype(tensor.dtype).kind in "iub"
 
 
 def _layouts(
     outputs: Sequence[Tensor], traced: Sequence[Whole | None], folder: Path
 ) -> list[Layout | None]:
-    """`traced` is what the graph says of each output. An integer one is whole in any case."""
+    """Locate the whole numbers in each output.
+
+    `traced` is what the graph says of each output. An integer one is whole in any case.
+    """
     tied, layouts = tied_outputs(folder), []
     for number, (tensor, whole) in enumerate(zip_longest(outputs, traced)):
         key = f"out_{number}"
@@ -49,7 +56,7 @@ def _layouts(
 
 
 def tied_outputs(folder: Path) -> set[str]:
-    """The keys of the recorded outputs that a choice makes."""
+    """Return the keys of the recorded outputs that a near tie could change."""
     keys = set()
     for path in folder.glob("ties_*.npz"):
         with np.load(path) as arrays:
@@ -58,6 +65,8 @@ def tied_outputs(folder: Path) -> set[str]:
 
 
 class Gates(BaseModel):
+    """Gates hold an entry's accuracy limits and, once completed, those of each output."""
+
     min_sqnr_db: float | None = None
     min_slice_sqnr_db: float | None = None
     min_cosine: float | None = None
@@ -80,9 +89,11 @@ class Gates(BaseModel):
 
     @property
     def skipped(self) -> list[str]:
+        """These are the names of the outputs that the entry leaves out of validation."""
         return [name for name, limits in self.by_name.items() if not limits]
 
     def mask_index(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int | None:
+        """Return the index of the input that `padding_mask` names, or None if it is not set."""
         if self.padding_mask is None:
             return None
         for number, mask in enumerate(inputs):
@@ -96,6 +107,7 @@ class Gates(BaseModel):
         )
 
     def check_names(self, outputs: Sequence[Tensor], with_whole: Collection[str] = ()) -> None:
+        """Refuse per-output limits that name no output, do not suit it, or check nothing."""
         names = [tensor.name for tensor in outputs]
         for name in (name for name in self.by_name if name not in names):
             raise BuildError(
@@ -116,6 +128,7 @@ class Gates(BaseModel):
             )
 
     def least_db(self, precision: str) -> float:
+        """Return the minimum SQNR in dB: the entry's own, or the default for the precision."""
         return self.min_sqnr_db or _MIN_SQNR_DB[precision]
 
     def completed(
@@ -126,7 +139,10 @@ class Gates(BaseModel):
         origin: str = "",
         traced: Sequence[Whole | None] = (),
     ) -> "Gates":
-        """With defaults for what the entry leaves open. `folder` holds the recorded samples."""
+        """Return a copy with defaults for what the entry leaves open.
+
+        `folder` holds the recorded samples.
+        """
         layouts = _layouts(outputs, traced, folder)
         self.check_names(outputs, [t.name for t, own in zip(outputs, layouts, strict=True) if own])
         defaults = {

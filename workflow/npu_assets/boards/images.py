@@ -1,4 +1,4 @@
-"""Turning a folder of images into samples."""
+"""This module preprocesses a folder of images into input tensors."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -23,13 +23,15 @@ _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R BT.601, as Pillow and OpenCV ma
 
 
 def layouts_of(shape: Sequence[int]) -> list[str]:
-    """The image layouts that a tensor of this shape could have."""
+    """Return the image layouts that a tensor of this shape could have."""
     if len(shape) != 4:
         return []
     return [name for name, axis in (("nchw", 1), ("nhwc", 3)) if shape[axis] in (1, 3)]
 
 
 class Images:
+    """This iterable yields batches of images, resized and normalised for the model's input."""
+
     def __init__(
         self,
         folder: Path,
@@ -69,7 +71,7 @@ class Images:
 
     @property
     def paths_in_use(self) -> list[Path]:
-        """The files that are read. The last ones may be too few to fill a batch."""
+        """These are the files that are read. The last ones may be too few to fill a batch."""
         return [path for path, _ in self._pages[: len(self) * self._batch]]
 
     def _resize(self, image: Image.Image) -> Array:

@@ -1,4 +1,4 @@
-"""What a model takes and gives, and the names of a bundle's files."""
+"""These types describe a model's inputs and outputs, and the files of its bundle."""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ BINARY = "model.bin"
 
 
 class Interface(BaseModel):
-    """One model file. All forms of a model list their tensors in the order of its source."""
+    """An interface lists a model file's inputs and outputs, in the order of the source model."""
 
     file: str
     inputs: tuple[Tensor, ...]
@@ -33,7 +33,7 @@ class Interface(BaseModel):
 
 
 class Offload(BaseModel):
-    """Where the operators run."""
+    """An offload says how a model's operators are divided between the NPU and the CPU."""
 
     partitions: int = 1
     npu_operators: int | None = None
@@ -41,6 +41,7 @@ class Offload(BaseModel):
     """How many there are of each type."""
 
     def left_on_cpu(self) -> str:
+        """Describe the operators that fall back to the CPU, for a message."""
         count = sum(self.cpu_operators.values())
         total = "" if self.npu_operators is None else f" of {count + self.npu_operators}"
         kinds = ", ".join(f"{n} {kind}" for kind, n in sorted(self.cpu_operators.items()))
@@ -52,7 +53,7 @@ def _absent_if_empty() -> Any:
 
 
 class Contents(BaseModel):
-    """The `model` block of the manifest of an ONNX or LiteRT bundle."""
+    """This is the `model` block of the manifest of an ONNX or LiteRT bundle."""
 
     portable: Interface
     """The model that any runtime can load."""
@@ -67,7 +68,7 @@ class Contents(BaseModel):
 
 
 class Prepared(BaseModel):
-    """What a prepare step says of the model that it leaves for the compiler."""
+    """This record describes the model that a prepare step leaves for the compiler."""
 
     precision: str
     model: Interface
@@ -79,10 +80,12 @@ class Prepared(BaseModel):
 
 
 def read_prepared(folder: Path) -> Prepared:
+    """Read prepared.json from the output folder of a prepare step."""
     return Prepared.model_validate(files.read_json(folder / PREPARED))
 
 
 def contents_of(manifest: Manifest) -> Contents:
+    """Parse the `model` block of a manifest, and refuse one that is damaged."""
     try:
         return Contents.model_validate(manifest.model)
     except ValidationError as error:
@@ -90,11 +93,12 @@ def contents_of(manifest: Manifest) -> Contents:
 
 
 def is_quantized_here(precision: str) -> bool:
-    """Whether the build itself quantises the model, so that samples steer it."""
+    """Return whether the build itself quantises the model, so that samples steer it."""
     return precision not in ("fp16", AS_IS)
 
 
 def check_fp16(precision: str, chip: Chip) -> None:
+    """Refuse fp16 for a chip whose NPU does not support it."""
     if precision == "fp16" and not chip.fp16:
         raise BuildError(
             f"A float model runs as fp16, which the NPU of {chip.name} does not have. Set"
@@ -103,12 +107,14 @@ def check_fp16(precision: str, chip: Chip) -> None:
 
 
 def to_real(values: Array, tensor: Tensor) -> Array:
+    """Dequantise values with the tensor's scale and zero point, if it has them."""
     if tensor.scale is None:
         return values
     return ((values.astype(np.float64) - tensor.zero_point) * tensor.scale).astype(np.float32)
 
 
 def to_stored(values: Array, tensor: Tensor) -> Array:
+    """Convert real values to the tensor's type, quantising them if it has a scale."""
     if tensor.scale is None:
         return values.astype(tensor.dtype, copy=False)
     limits = np.iinfo(tensor.dtype)
@@ -118,6 +124,7 @@ def to_stored(values: Array, tensor: Tensor) -> Array:
 
 
 def described(tensors: Sequence[Tensor]) -> str:
+    """List the names, types and shapes of tensors, for a message."""
     return ", ".join(f"'{t.name}' ({t.dtype} {list(t.shape)})" for t in tensors)
 
 
@@ -126,7 +133,10 @@ def _letters(name: str) -> str:
 
 
 def counterpart(tensor: Tensor, compiled: Sequence[Tensor]) -> Tensor | None:
-    """The binary's tensor for one of the model's. Qualcomm's converters make C names of them."""
+    """Find the binary's tensor for one of the model's.
+
+    Qualcomm's converters make C names of them.
+    """
     alike = [other for other in compiled if _letters(other.name) == _letters(tensor.name)]
     found = next((other for other in alike if other.name == tensor.name), next(iter(alike), None))
     if found and tensor.shape and found.shape != tensor.shape:

@@ -1,4 +1,4 @@
-"""Where in an output its whole numbers and labels lie, as the recorded samples show it."""
+"""This module locates an output's whole numbers and labels, from the recorded samples."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,7 @@ LABEL_SPAN = 16
 
 
 class Layout(BaseModel):
-    """The slices of an output that are whole numbers, such as a detector's column of class ids."""
+    """A layout lists an output's slices of whole numbers, such as a column of class ids."""
 
     axis: int
     whole: list[int]
@@ -46,7 +46,7 @@ def _best_axis(is_whole: Array, is_used: Array) -> int:
 
 
 def _is_full_sort(folder: Path, key: str, axis: int) -> bool:
-    """Whether every index is always there, so that a check in any order could never fail."""
+    """Return whether every index is always there, so that a check in any order could never fail."""
     rows = (np.sort(np.moveaxis(values, axis, -1)) for values in _recorded(folder, key))
     return all((each == np.arange(each.shape[-1])).all() for each in rows)
 

@@ -1,4 +1,4 @@
-"""What ONNX and LiteRT bundles share: metadata, examples, the model card and the manifest."""
+"""ONNX and LiteRT bundles share these steps, which write the binary, card and manifest."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ from npu_assets.qnn.readback import find_chip_faults
 
 
 class Label(BaseModel):
-    """What the entry says of a bundle."""
+    """A label holds what the entry contributes to a bundle's manifest."""
 
     name: str
     chip: Chip
@@ -28,7 +28,10 @@ class Label(BaseModel):
 
 
 def start(folder: Path, prepared: Path, checkpoint: Path | None) -> None:
-    """Copies, not links: ONNX refuses external data that has a second name."""
+    """Create the bundle's folder with the prepared model and its licences.
+
+    They are copied, since ONNX refuses external data that has a second hard link.
+    """
     folder.mkdir()
     for path in (*files.members(prepared), *(matching(checkpoint, LICENCES) if checkpoint else ())):
         if path.name not in (PREPARED, METADATA):

@@ -1,4 +1,4 @@
-"""Decoding image files upright and at their own bit depth."""
+"""This module decodes image files upright and at their own bit depth."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Inputs for a model that comes with no samples."""
+"""This module makes random inputs for a model that comes with no samples."""
 
 import math
 from collections.abc import Iterator, Sequence

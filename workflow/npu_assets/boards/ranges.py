@@ -1,4 +1,4 @@
-"""The range of each activation: measured on samples, or read from an earlier bundle."""
+"""Activation ranges are measured on samples, or read from an earlier bundle."""
 
 import math
 import statistics
@@ -29,7 +29,7 @@ _REMEDY = "Take it from a bundle of this model and precision, or remove `ranges`
 
 
 class Calibration(BaseModel):
-    """ranges.json."""
+    """A calibration holds the activation ranges and raised operators of ranges.json."""
 
     format_version: int = 1
     precision: str
@@ -54,7 +54,10 @@ def tail_headroom(peaks: Sequence[float]) -> float:
 
 
 def widened(low: float, high: float, precision: str, headroom: float = 1.0) -> Range:
-    """Round outwards, so that the last bits, which differ between CPUs, seldom matter."""
+    """Add headroom to a range and round it outwards.
+
+    The last bits, which differ between CPUs, then seldom matter.
+    """
     stretch, bits = _WIDENING[precision]
     stretch *= headroom
     low, high = (value * stretch * _SLACK for value in (min(low, 0.0), max(high, 0.0)))
@@ -64,7 +67,10 @@ def widened(low: float, high: float, precision: str, headroom: float = 1.0) -> R
 
 
 def measure(runs: Iterable[Iterable[tuple[str, Array]]], precision: str) -> dict[str, Range]:
-    """`runs` gives, for each sample, the float tensors in the order of their computation."""
+    """Return each activation's min-max range over all samples, with headroom.
+
+    `runs` gives, for each sample, the float tensors in the order of their computation.
+    """
     found: dict[str, Range] = {}
     peaks: defaultdict[str, list[float]] = defaultdict(list)
     for tensors in runs:
@@ -84,6 +90,7 @@ def measure(runs: Iterable[Iterable[tuple[str, Array]]], precision: str) -> dict
 
 
 def write_ranges(folder: Path, calibration: Calibration) -> None:
+    """Write the calibration to ranges.json in the folder."""
     files.write_json(folder / RANGES, calibration.model_dump())
 
 
@@ -95,6 +102,7 @@ def read_peaks(path: Path) -> dict[str, float]:
 
 
 def read_ranges(path: Path, names: Collection[str], precision: str) -> Calibration:
+    """Read the named tensors' ranges, and refuse a file for another model or precision."""
     stored = read_versioned(path, Calibration, _REMEDY)
     if stored.precision != precision:
         raise BuildError(f"{path} is for {stored.precision}, not {precision}. {_REMEDY}")

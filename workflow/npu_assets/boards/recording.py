@@ -1,4 +1,4 @@
-"""A folder of samples with the reference's results, which scripts/check_board.py reads."""
+"""A recording holds samples with the reference's outputs, for scripts/check_board.py."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ _MASK_GAP = 16
 
 
 class Partition(BaseModel):
-    """One of a LiteRT model's context binaries, to be run through ONNX Runtime."""
+    """A partition is one graph of a LiteRT model's binaries, run through ONNX Runtime."""
 
     binary: str
     graph: str
@@ -35,7 +35,9 @@ class Partition(BaseModel):
 
 
 class Recording(BaseModel):
-    """`<data>_<sample>.npz` holds real values as in_0, in_1, ..., out_0, ...
+    """A recording describes a folder of samples and the limits that they must meet.
+
+    `<data>_<sample>.npz` holds real values as in_0, in_1, ..., out_0, ...
 
     `ties_<sample>.npz` has a stack of other values for each output that a choice makes.
     """
@@ -52,10 +54,12 @@ class Recording(BaseModel):
 
 
 def read_recording(folder: Path) -> Recording:
+    """Read recording.json from a folder of recorded samples."""
     return read_versioned(folder / RECORDING, Recording, "Run the build again.")
 
 
 def write_recording(folder: Path, recording: Recording) -> None:
+    """Write recording.json beside the samples that it describes."""
     files.write_json(folder / RECORDING, recording.model_dump(mode="json"))
 
 
@@ -67,7 +71,10 @@ def save_sample(
     arrays: Iterable[Array],
     skipped: Collection[str] = (),
 ) -> None:
-    """`arrays` are the inputs and then the outputs of `model`, in its own types."""
+    """Save one sample as real values, and refuse a changed shape, NaN or infinity.
+
+    `arrays` are the inputs and then the outputs of `model`, in its own types.
+    """
     keys = [f"in_{n}" for n in range(len(model.inputs))]
     keys += [f"out_{n}" for n in range(len(model.outputs))]
     real = {}
@@ -118,7 +125,7 @@ def _spread(scores: Array) -> float:
 
 
 def jitters(scores: Sequence[Array], least_db: float) -> Iterator[list[Array]]:
-    """Noise for each array, from the most that the limit allows downwards, and each way."""
+    """Yield noise for each array of scores, in both signs, from the SQNR limit downwards."""
     generator = np.random.default_rng(0)
     spreads = list(map(_spread, scores))
     for step in range(_TIE_STEPS):
@@ -134,6 +141,7 @@ def jitters(scores: Sequence[Array], least_db: float) -> Iterator[list[Array]]:
 def save_ties(
     folder: Path, number: int, outputs: Sequence[Array], stacks: Mapping[int, Array]
 ) -> None:
+    """Save the other values that a sample's outputs could take in a near tie, if any."""
     changed: dict[str, Any] = {
         f"out_{n}": stack
         for n, stack in stacks.items()

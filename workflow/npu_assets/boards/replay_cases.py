@@ -1,4 +1,4 @@
-"""One recorded sample for each compiled graph, in the form that any kind of device can replay."""
+"""This step picks one recorded sample for each compiled graph, for any device to replay."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +14,10 @@ from npu_assets.qnn.metadata import Tensor, read_metadata
 
 
 def _strongest(paths: Sequence[Path], keys: Sequence[str]) -> Path:
-    """A sample with an output of nearly zero, or mostly padding, would fail on noise alone."""
+    """Choose the sample whose weakest tensor has the most energy.
+
+    A sample with an output of nearly zero, or mostly padding, would fail on noise alone.
+    """
     energy = np.zeros((len(paths), len(keys)))
     for row, path in zip(energy, paths, strict=True):
         with np.load(path) as arrays:
@@ -61,6 +64,7 @@ def _cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]
 
 
 def write(*, bundle: Path, recorded: Path, output: Path) -> None:
+    """Write a replay case for each graph, with the lowest SQNR limit of any output."""
     recording = read_recording(recorded)
     assert recording.gates.min_sqnr_db
     own = [limits["min_sqnr_db"] for limits in recording.gates.outputs if "min_sqnr_db" in limits]

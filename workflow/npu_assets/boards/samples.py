@@ -1,4 +1,4 @@
-"""Calibration and evaluation samples, read one at a time and held to the model's inputs."""
+"""This module reads samples one at a time, and checks them against the model's inputs."""
 
 import hashlib
 import math
@@ -208,7 +208,10 @@ def _sort_out(
 
 
 class Samples:
-    """Names, shapes and types are checked at once; values are checked as they are read."""
+    """This iterable reads the samples of a NumPy file or of a folder of arrays or images.
+
+    Names, shapes and types are checked at once; values are checked as they are read.
+    """
 
     def __init__(
         self, path: Path, inputs: Sequence[Tensor], preprocessing: Preprocessing | None
@@ -275,7 +278,7 @@ def held_out(count: int) -> list[int]:
 
 
 class Division(NamedTuple):
-    """The samples that steer a build, and the fresh ones, which are none of those."""
+    """A split separates the samples that steer a build from the fresh ones that evaluate it."""
 
     calibration: Samples
     steering: Sequence[int]
@@ -286,7 +289,7 @@ class Division(NamedTuple):
 
     @property
     def judged(self) -> Sequence[int]:
-        """The fresh samples, or the only one that there is."""
+        """These are the fresh samples, or the only one that there is."""
         return self.fresh or self.steering
 
 
@@ -328,7 +331,7 @@ def divide_samples(
 
 
 class Calibrating(NamedTuple):
-    """What an entry is quantised by: samples, or the ranges that they once gave."""
+    """These settings name an entry's calibration samples, or the ranges that they once gave."""
 
     calibration: Path | None = None
     preprocessing: Preprocessing | None = None

@@ -1,4 +1,4 @@
-"""Structure checks on ONNX and LiteRT bundles."""
+"""The structure checks compare the files of an ONNX or LiteRT bundle with its manifest."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -85,13 +85,14 @@ def _model_faults(
 
 
 def _converts_an_end(node: onnx.NodeProto) -> bool:
-    """Whether it is ours, and only gives an input or output its type or its whole numbers."""
+    """Return whether we added the node only to cast or round an input or output."""
     return is_ours(node) and node.op_type in ("Cast", *SNAPPING)
 
 
 def onnx_checks(
     bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
 ) -> Iterator[Check]:
+    """Check an ONNX bundle's binaries, models, NPU offload and memory, without running it."""
     contents, binaries = _read(bundle, manifest, sdk)
     yield from check_binaries(bundle, manifest, binaries)
     faults = [
@@ -112,6 +113,7 @@ def onnx_checks(
 def litert_checks(
     bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
 ) -> Iterator[Check]:
+    """Check a LiteRT bundle's binaries, models, NPU offload and memory, without running it."""
     contents, binaries = _read(bundle, manifest, sdk)
     yield from check_binaries(bundle, manifest, binaries)
     plain = tflite.read_tflite(bundle / contents.portable.file)

@@ -1,4 +1,4 @@
-"""Finding the whole numbers, such as class ids, that a model passes to its outputs as floats.
+"""This module traces whole numbers, such as class ids, that reach an output as floats.
 
 An application reads them with int(), so 67.999 is class 67. They survive quantising only where
 every scale on their way is a power of two. ONNX and LiteRT graphs are both given as `Operator`s.
@@ -18,7 +18,7 @@ Role = Literal["choose", "round", "move", "look_up", "sum", "add", "multiply", "
 
 
 class Operator(NamedTuple):
-    """An operator that makes whole numbers or may pass them on."""
+    """This describes an operator that makes whole numbers or may pass them on."""
 
     role: Role
     inputs: Sequence[str]
@@ -34,7 +34,7 @@ class Operator(NamedTuple):
 
 @dataclass(frozen=True)
 class Whole:
-    """What is known of the whole numbers among a tensor's values."""
+    """This records what is known of the whole numbers among a tensor's values."""
 
     are_labels: bool
     """Whether all come from a choice, such as ArgMax, and none from rounding a quantity."""

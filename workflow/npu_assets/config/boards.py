@@ -1,4 +1,4 @@
-"""Entries for models other than language models."""
+"""These settings describe entries for ONNX and LiteRT models."""
 
 from typing import Annotated, Literal, Self
 
@@ -30,7 +30,7 @@ Delegate = Literal["xnnpack", "gpu", "qnn-htp", "qnn-gpu", "qnn-dsp"]
 
 
 class Preprocessing(Settings):
-    """How an image becomes an input: resize, then (pixel / divide_by - mean) / std."""
+    """An image is resized, and then becomes (pixel / divide_by - mean) / std."""
 
     resize: Annotated[Literal["crop", "stretch"], AnyCase] = "crop"
     """`crop` keeps the aspect ratio and takes the middle."""
@@ -48,7 +48,7 @@ class Preprocessing(Settings):
 
 
 class OutputLimits(Settings):
-    """An output is held to those that are given, and to no others."""
+    """An output is held to the limits that are given here, and to no others."""
 
     min_sqnr_db: PositiveFloat | None = None
     min_slice_sqnr_db: PositiveFloat | None = None
@@ -69,6 +69,8 @@ _MaySkip = BeforeValidator(_skipped, json_schema_input_type=OutputLimits | Liter
 
 
 class BoardValidation(Validation):
+    """These settings choose the evaluation samples and the accuracy limits."""
+
     data: DataPath | None = None
     """Evaluation samples, in any form that `calibration` takes. By default a quarter of the
     calibration samples is held out."""
@@ -95,6 +97,8 @@ class BoardValidation(Validation):
 
 
 class LitertValidation(BoardValidation):
+    """These settings add the delegates that devices run a LiteRT model through."""
+
     delegates: Annotated[tuple[Annotated[Delegate, AnyCase], ...], OneOrMore] = (
         "xnnpack",
         "qnn-htp",
@@ -109,6 +113,8 @@ class LitertValidation(BoardValidation):
 
 
 class BoardEntry(Entry):
+    """ONNX and LiteRT entries share these settings."""
+
     path: UserPath
     """The model file: on this host, or within `checkpoint`."""
     checkpoint: Annotated[Text, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = None
@@ -131,6 +137,7 @@ class BoardEntry(Entry):
 
     @property
     def wanted_precision(self) -> str:
+        """This is the entry's precision, or the default that its calibration implies."""
         return self.precision or ("w8a16" if self.calibration or self.ranges else "fp16")
 
     @model_validator(mode="after")
@@ -150,6 +157,8 @@ class BoardEntry(Entry):
 
 
 class OnnxEntry(BoardEntry):
+    """This entry builds a bundle from an ONNX model."""
+
     source: Literal["onnx"]
     shapes: Shapes = Field(default_factory=dict)
     """Sizes for dynamic axes: a number by an axis's name, or a whole shape by an input's name."""
@@ -194,6 +203,8 @@ class OnnxEntry(BoardEntry):
 
 
 class LitertEntry(BoardEntry):
+    """This entry builds a bundle from a LiteRT model."""
+
     source: Literal["litert"]
     validation: LitertValidation = LitertValidation()
 

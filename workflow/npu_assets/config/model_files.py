@@ -1,4 +1,4 @@
-"""Which files an entry reads, found without any library that is slow to import."""
+"""This module finds the files that an entry reads, with no slow imports."""
 
 import mmap
 from collections.abc import Iterable, Iterator
@@ -36,12 +36,13 @@ _LOCATION = b"\x0a\x08location\x12"
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    """Return the folder's files that match any of the glob patterns, sorted."""
     found = (path for pattern in patterns for path in folder.glob(pattern))
     return sorted({path for path in found if path.is_file()})
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The one file of weights; or else the index, then the shards that it names."""
+    """Return the one file of weights; or else the index, then the shards that it names."""
     if (single := folder / "model.safetensors").exists() or not (folder / INDEX).exists():
         return [single]
     if not isinstance(shards := files.read_json(folder / INDEX).get("weight_map"), dict):
@@ -50,7 +51,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def require_weights(folder: Path) -> list[Path]:
-    """`weight_files`, all of which must be there."""
+    """Return a checkpoint's weight files, and refuse it if any is missing."""
     if not (found := weight_files(folder))[0].is_file():
         if ggufs := matching(folder, ["*.gguf"]):
             raise BuildError(f"{ggufs[0]} {GGUF}")
@@ -79,7 +80,7 @@ def unknown_merge(checkpoint: str, base: str) -> str:
 
 
 def external_names(model: Path) -> list[str]:
-    """The external data that an ONNX model seems to name, relative to its folder and within it."""
+    """List the external data files that an ONNX model seems to name within its folder."""
     if not model.stat().st_size:
         return []
     names = set()
@@ -94,6 +95,7 @@ def external_names(model: Path) -> list[str]:
 
 
 def is_within(name: str) -> bool:
+    """Return whether a name is a printable relative path that stays inside its folder."""
     path = PurePosixPath(name)
     return name.isprintable() and bool(path.parts) and not {"..", path.anchor} & {*path.parts}
 

@@ -1,1 +1,1 @@
-"""LiteRT models: preparing, compiling and assembling."""
+"""This package prepares, compiles and assembles LiteRT models."""

@@ -1,4 +1,4 @@
-"""The assemble step for LiteRT: the plain model, the compiled one, and its context binaries."""
+"""The assemble step bundles the plain and compiled LiteRT models and their binaries."""
 
 from pathlib import Path
 
@@ -21,6 +21,7 @@ def assemble(
     label: packing.Label,
     output: Path,
 ) -> None:
+    """Write the bundle, with each context binary extracted from the compiled model."""
     about, model = read_prepared(prepared), tflite.read_tflite(compiled / COMPILED)
     packing.start(output, prepared, checkpoint)
     files.link(compiled / COMPILED, output / COMPILED)

@@ -1,4 +1,4 @@
-"""The zip archive at the end of a .tflite file, which holds its label files and vocabularies."""
+"""A .tflite file may end in a zip archive of label files and vocabularies."""
 
 import copy
 import shutil

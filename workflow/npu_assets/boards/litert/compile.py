@@ -1,4 +1,4 @@
-"""The compile step for LiteRT: its Qualcomm plugin, on the QNN libraries of onnxruntime-qnn."""
+"""The compile step runs LiteRT's Qualcomm plugin on the libraries of onnxruntime-qnn."""
 
 import os
 from collections import Counter
@@ -64,6 +64,7 @@ def _apply_plugin(environment: Path, model: Path, chip: Chip, target: Path) -> N
 def compile_model(
     *, environment: Path, prepared: Path, chip: Chip, allow_cpu_fallback: bool, output: Path
 ) -> None:
+    """Compile the prepared model, and refuse CPU fallback unless it is allowed."""
     about = read_prepared(prepared)
     check_fp16(about.precision, chip)
     output.mkdir()

@@ -1,4 +1,4 @@
-"""Running a .tflite model on the CPU, through XNNPACK."""
+"""This module runs a .tflite model on the CPU, through XNNPACK."""
 
 import warnings
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def _reason(error: Exception) -> str:
 
 
 class Runner:
-    """On one thread, so that results repeat. With `keep_all`, every tensor can be read."""
+    """A runner uses one thread, so that results repeat. With `keep_all`, any tensor can be read."""
 
     def __init__(
         self, environment: Path, model: Path, *, keep_all: bool = False, xnnpack: bool = True
@@ -43,6 +43,7 @@ class Runner:
         self._outputs = [tensor["index"] for tensor in self._interpreter.get_output_details()]
 
     def __call__(self, sample: Sequence[Array]) -> list[Array]:
+        """Run one sample, and return the model's outputs."""
         try:
             for index, values in zip(self._inputs, sample, strict=True):
                 self._interpreter.set_tensor(index, values)
@@ -54,5 +55,6 @@ class Runner:
         return [self.tensor(index) for index in self._outputs]
 
     def tensor(self, index: int) -> Array:
+        """Return the values that the tensor at this index had in the last run."""
         values: Array = self._interpreter.get_tensor(index)
         return values

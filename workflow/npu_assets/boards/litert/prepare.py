@@ -1,4 +1,4 @@
-"""The prepare step for LiteRT: the plain model, quantised with ai-edge-quantizer if asked."""
+"""The prepare step writes the plain model, quantised with ai-edge-quantizer if asked."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,7 +22,7 @@ PLAIN = "model.tflite"
 
 
 def _activations(model: Any) -> dict[str, int]:
-    """The float tensors that need a range, with their indices, in the order of computation."""
+    """Map the float activations' names to their indices, in the order of computation."""
     from ai_edge_litert.schema_py_generated import TensorType
 
     graph = model.subgraphs[0]

@@ -1,4 +1,4 @@
-"""The record step for LiteRT: what the source model gives through XNNPACK."""
+"""The record step saves the outputs of the source LiteRT model on XNNPACK."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -69,8 +69,11 @@ def record(
     gates: Gates,
     output: Path,
 ) -> None:
-    """A model in one piece is held to the source. Partitions are held to the plain model's own
-    inner tensors, because nothing on this host can run the compiled model's CPU operators."""
+    """Write the samples for the emulator and for devices, with the results and limits to meet.
+
+    A model in one piece is held to the source. Partitions are held to the plain model's own inner
+    tensors, because nothing on this host can run the compiled model's CPU operators.
+    """
     source, contents = tflite.read_source(folder / file), contents_of(read_manifest(bundle))
     plain = tflite.read_tflite(bundle / contents.portable.file)
     compiled = tflite.read_tflite(bundle / contents.compiled.file)

@@ -1,4 +1,4 @@
-"""Bringing a .tflite model into the form that the tools assume. Results do not change."""
+"""These passes put a .tflite model in the form that the tools assume, with equal results."""
 
 import math
 from pathlib import Path
@@ -99,7 +99,10 @@ def _widen_weights(model: Any) -> None:
 
 
 def rewrite(environment: Path, source: Path, target: Path) -> Any:
-    """Return the new model too. Tensors keep their indices."""
+    """Write and return the model with dense weights and unique names.
+
+    Tensors keep their indices.
+    """
     packages.attach(environment)
     from ai_edge_litert.tools import flatbuffer_utils
 

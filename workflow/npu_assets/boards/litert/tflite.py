@@ -1,4 +1,4 @@
-"""Reading the little of a .tflite file that the workflow needs, without LiteRT's packages."""
+"""This module reads what the workflow needs of a .tflite file, without LiteRT's packages."""
 
 import struct
 from collections.abc import Iterator
@@ -67,7 +67,7 @@ class _Table:
 
 @dataclass(frozen=True)
 class Dispatch:
-    """A run of operators that was compiled, and where its context binary lies in the file."""
+    """A dispatch is a run of operators that was compiled to one graph of a context binary."""
 
     graph: str
     inputs: tuple[Tensor, ...]
@@ -75,11 +75,14 @@ class Dispatch:
     binary: bytes
 
     def covers(self, model: Interface) -> bool:
+        """Return whether this partition has exactly the model's inputs and outputs."""
         return (set(self.inputs), set(self.outputs)) == (set(model.inputs), set(model.outputs))
 
 
 @dataclass(frozen=True)
 class Model:
+    """This summarises the first subgraph of a .tflite file."""
+
     interface: Interface
     operators: list[int | str]
     """A builtin operator's code, or a custom one's name."""
@@ -97,7 +100,7 @@ class Model:
 
     @property
     def signature_inputs(self) -> list[Tensor]:
-        """The inputs by the names that people know: `x`, not `serving_default_x:0`."""
+        """These are the inputs by the names that people know: `x`, not `serving_default_x:0`."""
         return [
             tensor.model_copy(update={"name": self.aliases.get(tensor.name, tensor.name)})
             for tensor in self.interface.inputs
@@ -105,7 +108,7 @@ class Model:
 
     @property
     def binary_names(self) -> dict[bytes, str]:
-        """The file in a bundle for each context binary. Partitions may share one."""
+        """This names the file in a bundle for each context binary. Partitions may share one."""
         binaries = dict.fromkeys(dispatch.binary for dispatch in self.dispatches)
         if len(binaries) == 1:
             return dict.fromkeys(binaries, BINARY)
@@ -181,6 +184,7 @@ def _parse(data: bytes, file: str) -> Model:
 
 
 def read_tflite(path: Path) -> Model:
+    """Parse a .tflite file, and refuse one that is damaged or of another format."""
     data = path.read_bytes()
     if data[4:8] != b"TFL3":
         hint = "Use `source: onnx`" if path.suffix == ".onnx" else "Correct `path`"
@@ -195,7 +199,7 @@ def read_tflite(path: Path) -> Model:
 
 
 def read_source(path: Path) -> Model:
-    """A user's model, if it is one that can be compiled."""
+    """Read a user's model, and refuse one that cannot be compiled and validated."""
     model = read_tflite(path)
     if model.dispatches:
         raise BuildError(f"{path.name} is already compiled. Give the model that it came from.")

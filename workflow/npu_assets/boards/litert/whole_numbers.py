@@ -1,4 +1,4 @@
-"""Which of LiteRT's operators make whole numbers, and which pass them on."""
+"""This module says which LiteRT operators make whole numbers or pass them on."""
 
 from collections.abc import Iterator
 from pathlib import Path

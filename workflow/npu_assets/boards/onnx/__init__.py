@@ -1,1 +1,1 @@
-"""ONNX models: preparing, compiling and assembling."""
+"""This package prepares, quantises, compiles and assembles ONNX models."""

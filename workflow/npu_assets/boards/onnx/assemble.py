@@ -1,4 +1,4 @@
-"""The assemble step for ONNX models: the portable model, the binary, and model_ctx.onnx."""
+"""The assemble step bundles the portable model, the context binary and model_ctx.onnx."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -126,6 +126,7 @@ def assemble(
     environment: Path | None = None,
     output: Path,
 ) -> None:
+    """Write the bundle, with an EPContext model that has the source's inputs and outputs."""
     about, binary = read_prepared(prepared), compiled / BINARY
     if embed and binary.stat().st_size > _MAX_EMBEDDED_BYTES:
         raise BuildError("The binary is too large for an ONNX file. Remove `embed`.")

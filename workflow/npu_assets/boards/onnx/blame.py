@@ -1,4 +1,4 @@
-"""Naming the first operator at fault in a bundle that misses its limits."""
+"""This module finds the first operator at fault in a bundle that misses its limits."""
 
 from bisect import bisect_left
 from functools import partial
@@ -27,6 +27,8 @@ _BEYOND = 1.25  # times a calibrated range
 
 
 class Explaining(NamedTuple):
+    """These settings let a diagnosis quantise and compile the model again."""
+
     source: Source
     per_channel: bool
     chip: Chip
@@ -35,6 +37,8 @@ class Explaining(NamedTuple):
 
 
 class Blame(NamedTuple):
+    """A diagnosis explains a loss of accuracy, and names the operator at fault if there is one."""
+
     words: str
     operator: onnx.NodeProto | None = None
     ratios: dict[str, float] | None = None
@@ -57,7 +61,7 @@ def _remedy(manifest: Manifest, lost_by: str, operator: onnx.NodeProto) -> str:
 def _by_quantising(
     opened: Opened, calibration: Calibration, per_channel: bool, recorded: Any, scratch: Path
 ) -> Blame:
-    """Operators are rounded one after the other, until the outputs miss a limit."""
+    """Quantise the operators one after another, until the outputs miss a limit."""
     from npu_assets.boards.onnx.quantizer import quantized  # slow to import
 
     assert opened.masks is not None

@@ -1,4 +1,4 @@
-"""The limits of Relu and Clip, which quantising and the compiler like to leave to a range."""
+"""This module tracks the limits of Relu and Clip, which tools fold into activation ranges."""
 
 import numpy as np
 import onnx
@@ -10,7 +10,7 @@ _ENDLESS = 1e30
 
 
 def clip_limits(graph: onnx.GraphProto) -> dict[str, tuple[float, float]]:
-    """By the output of each Relu, and of each Clip with constant limits."""
+    """Map the output of each Relu, and of each Clip with constant limits, to those limits."""
     constants, found = {tensor.name: tensor for tensor in graph.initializer}, {}
     for node in graph.node:
         if node.op_type == "Relu":
@@ -26,7 +26,7 @@ def clip_limits(graph: onnx.GraphProto) -> dict[str, tuple[float, float]]:
 
 
 def spell_out_clips(graph: onnx.GraphProto) -> None:
-    """Max and Min for a Clip that excludes zero.
+    """Replace each Clip that excludes zero with Max and Min.
 
     The compiler folds a Clip into the operator before it, and with that loses the limit nearer to
     zero, since every range holds zero.

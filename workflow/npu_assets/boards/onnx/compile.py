@@ -1,4 +1,4 @@
-"""The compile step for ONNX models, with the compiler that comes with the QNN provider."""
+"""The compile step makes a context binary with the QNN provider's own compiler."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -22,7 +22,10 @@ _NAMES_SHOWN = 8
 
 
 def on_cpu(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """Our own nodes follow a refused operator to the CPU, and count only when they are alone."""
+    """Return the operators that a compiled model leaves on the CPU.
+
+    Our own nodes follow a refused operator to the CPU, and count only when they are alone.
+    """
     left = [graphs.operator_in(node) for node in model.graph.node if node.op_type != "EPContext"]
     return [node for node in left if not graphs.is_ours(node)] or left
 
@@ -33,11 +36,12 @@ def _counted(nodes: list[onnx.NodeProto], partitions: int) -> Offload:
 
 
 def offload_of(model: onnx.ModelProto) -> Offload:
+    """Count a compiled model's NPU partitions and CPU operators."""
     return _counted(on_cpu(model), sum(node.op_type == "EPContext" for node in model.graph.node))
 
 
 def refused(left: Iterable[str], source: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The user's operators among the nodes named, or else those that these nodes serve."""
+    """Return the user's operators among the nodes named, or else those that these nodes serve."""
     names = {name.partition("/duplicated")[0] for name in left}
     nodes = [n for n in source.node if {n.name, graphs.operator_in(n).name} & names]
     own = [node for node in map(graphs.operator_in, nodes) if not graphs.is_ours(node)]
@@ -96,7 +100,7 @@ def _compile(path: Path, chip: Chip, environment: Path | None, folder: Path) -> 
 
 
 def _first_to_fail(path: Path, chip: Chip, environment: Path | None, folder: Path) -> str:
-    """The operator with which ever longer beginnings of the model stop compiling."""
+    """Bisect the model's prefixes to name the first operator that does not compile."""
     model = onnx.load(path, load_external_data=False)
     model_file.load_weights(model, path.parent)
     graphs.name_nodes(model.graph)
@@ -126,6 +130,7 @@ def compile_model(
     environment: Path | None = None,
     output: Path,
 ) -> None:
+    """Compile the prepared model, and name the operators that fail or that the NPU refuses."""
     about = read_prepared(prepared)
     check_fp16("fp16" if "fp16" in about.raised else about.precision, chip)
     output.mkdir()

@@ -1,4 +1,4 @@
-"""Operators that ONNX Runtime takes apart on loading, since its CPU provider lacks them."""
+"""This module restores composite operators, which ONNX Runtime expands on loading."""
 
 import math
 
@@ -12,7 +12,10 @@ _INNER = "_inlfunc_"  # starts the names of the values between the parts
 
 
 def join_hard_swish(model: ModelProto) -> None:
-    """At fp16, the NPU gets x * HardSigmoid(x) wrong, and the one operator right."""
+    """Fuse x * HardSigmoid(x) into HardSwish.
+
+    At fp16, the NPU gets x * HardSigmoid(x) wrong, and the one operator right.
+    """
     if opset_of(model) < _HARD_SWISH_OPSET:
         return
     graph = model.graph
@@ -28,7 +31,7 @@ def join_hard_swish(model: ModelProto) -> None:
 
 
 def name_parts(graph: GraphProto, original: GraphProto) -> None:
-    """The parts have no names. Messages should give that of the user's operator."""
+    """Name the parts of an expanded operator after it, so that messages can point to it."""
     whole: dict[str, NodeProto] = {name: node for node in original.node for name in node.output}
     for node in original.node:
         if node.op_type == "Identity":  # it is gone, and has left its output to the node before

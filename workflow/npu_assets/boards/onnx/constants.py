@@ -1,4 +1,4 @@
-"""Copies of a constant for readers that quantise it in different ways."""
+"""A shared constant is copied for readers that quantise it in different ways."""
 
 from collections.abc import Hashable
 
@@ -23,6 +23,7 @@ def _use(node: onnx.NodeProto, place: int, raised: Raised) -> Hashable:
 
 
 def unshare(graph: onnx.GraphProto, raised: Raised) -> None:
+    """Give each way of quantising a float initializer its own copy of it."""
     constants = {t.name: t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
     copies: dict[str, dict[Hashable, str]] = {
         name: {None: name} for node in graph.node for name in graphs.captured(node)

@@ -1,4 +1,4 @@
-"""If, Loop and Scan, in forms that the quantiser and the compiler can take."""
+"""These passes put If, Loop and Scan in forms that the quantiser and compiler take."""
 
 from collections.abc import Collection, Sequence
 
@@ -54,13 +54,17 @@ def take_constants(graph: onnx.GraphProto) -> list[TensorProto]:
 
 
 def return_constants(graph: onnx.GraphProto, taken: Sequence[TensorProto]) -> None:
+    """Turn the inputs that `take_constants` made back into initializers."""
     names = {tensor.name for tensor in taken}
     graphs.keep_only(graph.input, [value for value in graph.input if value.name not in names])
     graph.initializer.extend(taken)
 
 
 def shape_loop_results(graph: onnx.GraphProto) -> None:
-    """ONNX infers no shape for what a Loop carries, which would keep its readers off the NPU."""
+    """Give each loop-carried output its shape, where the body keeps it.
+
+    ONNX infers no shape for what a Loop carries, which would keep its readers off the NPU.
+    """
     known = {v.name: v for v in (*graph.input, *graph.value_info)}
     for node in (node for node in graph.node if node.op_type == "Loop"):
         [body] = graphs.subgraphs(node)
@@ -140,8 +144,10 @@ def keep_on_cpu(model: onnx.ModelProto, names: Collection[str]) -> None:
 
 
 def branches(graph: onnx.GraphProto) -> list[str]:
-    """The names of the nodes with subgraphs. The provider takes some Ifs, and computes their
-    convolutions wrongly."""
+    """Return the names of the nodes with subgraphs.
+
+    The provider takes some Ifs, and computes their convolutions wrongly.
+    """
     if found := [node for node in graph.node if graphs.subgraphs(node)]:
         graphs.name_nodes(graph)
     return [node.name for node in found]

@@ -1,4 +1,4 @@
-"""Pads, crops and the windows of pools, which the compiler folds together and gets wrong."""
+"""These passes rewrite pads, crops and pools, which the compiler fuses incorrectly."""
 
 from collections.abc import Iterator, Mapping
 
@@ -25,7 +25,10 @@ def _is_constant(pad: onnx.NodeProto) -> bool:
 
 
 def pad_pools(graph: onnx.GraphProto) -> None:
-    """The NPU averages a window that hangs over the edge wrongly, but not one over padding."""
+    """Replace an AveragePool's ceil_mode with explicit padding.
+
+    The NPU averages a window that hangs over the edge wrongly, but not one over padding.
+    """
     shapes = {name: shape[2:] for name, shape in _shapes(graph).items()}
     for node in (node for node in graph.node if node.op_type == "AveragePool"):
         given = graphs.attributes_of(node)

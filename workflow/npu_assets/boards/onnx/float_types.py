@@ -1,4 +1,4 @@
-"""Computing in float32 whatever floats a model has, and giving its ends their types back."""
+"""These passes convert a model to float32, and restore its input and output types."""
 
 from collections.abc import Collection, Mapping
 
@@ -31,7 +31,10 @@ def _convert(tensor: TensorProto, name: str) -> None:
 
 
 def to_float32(model: onnx.ModelProto, kinds: Collection[int]) -> dict[str, str]:
-    """Return the types that inputs and outputs had. NumPy has no bfloat16 to give back."""
+    """Convert every tensor of the types in `kinds` to float32, in place.
+
+    Return the types that inputs and outputs had. NumPy has no bfloat16 to give back.
+    """
     ends = {
         value.name: helper.tensor_dtype_to_np_dtype(kind).name
         for value in (*model.graph.input, *model.graph.output)

@@ -1,4 +1,4 @@
-"""Finding one's way in an ONNX graph, and the small edits that every rewrite needs."""
+"""These helpers traverse ONNX graphs, and make the small edits that every pass needs."""
 
 import re
 from collections import defaultdict
@@ -22,30 +22,35 @@ def keep_only(field: Any, kept: Sequence[Any]) -> None:
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
+    """Return the bodies of a control-flow node, such as the branches of an If."""
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """Yield the graph and all its nested subgraphs, depth first."""
     yield graph
     for inner in (inner for node in graph.node for inner in subgraphs(node)):
         yield from all_graphs(inner)
 
 
 def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    """Yield the nodes of the graph and of all its nested subgraphs."""
     return (node for each in all_graphs(graph) for node in each.node)
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
+    """Return a node's attributes as Python values, by name."""
     return {item.name: helper.get_attribute_value(item) for item in node.attribute}
 
 
 def own_names(graph: GraphProto) -> set[str]:
+    """Return the names of the values that a graph defines itself."""
     listed = {value.name for value in (*graph.input, *graph.initializer)}
     return listed | {name for node in graph.node for name in node.output}
 
 
 def captured(node: NodeProto) -> list[str]:
-    """The outer values that a node's subgraphs read."""
+    """Return the outer values that a node's subgraphs read."""
     names: list[str] = []
     for graph in subgraphs(node):
         own = own_names(graph)
@@ -54,14 +59,17 @@ def captured(node: NodeProto) -> list[str]:
 
 
 def reads(node: NodeProto) -> list[str]:
+    """Return the values that a node consumes, including those that its subgraphs capture."""
     return [*filter(None, node.input), *captured(node)]
 
 
 def makers(graph: GraphProto) -> dict[str, NodeProto]:
+    """Map each value's name to the node that produces it."""
     return {name: node for node in graph.node for name in node.output if name}
 
 
 def readers(graph: GraphProto) -> defaultdict[str, list[NodeProto]]:
+    """Map each value's name to the nodes that consume it."""
     found = defaultdict(list)
     for node in graph.node:
         for name in dict.fromkeys(reads(node)):
@@ -95,11 +103,12 @@ def rename_inside(graph: GraphProto, names: Mapping[str, str]) -> None:
 
 
 def added(kind: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:
+    """Make a node whose name marks it as ours, and not the user's."""
     return helper.make_node(kind, inputs, [output], f"{ADDED}{output}", **attributes)
 
 
 def name_nodes(graph: GraphProto) -> None:
-    """Names let the quantiser tell nodes apart, and messages point at them."""
+    """Give each node a unique name, which the quantiser and messages need."""
     taken = set()
     for number, node in enumerate(graph.node):
         if not node.name or node.name in taken:
@@ -108,7 +117,7 @@ def name_nodes(graph: GraphProto) -> None:
 
 
 def sort_nodes(graph: GraphProto) -> None:
-    """Each node after those that it reads, and otherwise in the order that they have."""
+    """Sort the nodes topologically, keeping their order where it is free."""
     nodes, places = list(graph.node), dict[int, int]()
     made = {name: node for node in nodes for name in node.output if name}
     for first in nodes:
@@ -123,7 +132,7 @@ def sort_nodes(graph: GraphProto) -> None:
 
 
 def drop_unused(graph: GraphProto) -> None:
-    """Nodes and constants that no output needs. The nodes must be in order."""
+    """Remove nodes and constants that no output needs. The nodes must be in order."""
     used, kept = {value.name for value in graph.output}, []
     for node in reversed(graph.node):
         if used.intersection(node.output):
@@ -134,7 +143,7 @@ def drop_unused(graph: GraphProto) -> None:
 
 
 def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
-    """A copy that gives these values."""
+    """Return a copy of the model that has these values as its outputs."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     copy.graph.ClearField("output")
@@ -143,21 +152,23 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProt
 
 
 def is_ours(node: NodeProto) -> bool:
+    """Return whether a node is QDQ, an EPContext or one that the build added."""
     return node.op_type in (QUANTIZE, DEQUANTIZE, "EPContext") or node.name.startswith(ADDED)
 
 
 def operator_in(node: NodeProto) -> NodeProto:
-    """The user's operator, also where we have wrapped it."""
+    """Return the user's operator inside a wrapper of ours, or else the node itself."""
     inside = (inner for graph in subgraphs(node) * is_ours(node) for inner in graph.node)
     return next((inner for inner in inside if not is_ours(inner)), node)
 
 
 def named(node: NodeProto) -> str:
+    """Give a node's type and name, for a message."""
     return f"{node.op_type} '{node.name or node.output[0]}'"
 
 
 def results(graph: GraphProto) -> dict[str, list[str]]:
-    """For each of the user's operators by name, its outputs as they are after their Q and DQ."""
+    """Map the name of each of the user's operators to its outputs, after their QDQ pairs."""
     read = readers(graph)
 
     def settled(name: str) -> str:

@@ -1,4 +1,4 @@
-"""`compiler: hub`: the prepared model goes to AI Hub, which compiles and then links it."""
+"""With `compiler: hub`, AI Hub compiles and links the prepared model."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,10 @@ from npu_assets.hub.journal import JOURNALS, Journal
 
 
 def compile_options(about: Prepared) -> str:
-    """AI Hub splits options on spaces and names on commas, so outputs get plain names."""
+    """Return the options of the compile job.
+
+    AI Hub splits options on spaces and names on commas, so outputs get plain names.
+    """
     model = about.model
     names = (re.sub(r"\W", "_", tensor.name, flags=re.ASCII) for tensor in model.outputs)
     options = ["--target_runtime qnn_dlc", f"--output_names {','.join(names)}"]
@@ -49,7 +52,9 @@ def compile_model(
     earlier: Sequence[EarlierCompile] = (),
     output: Path,
 ) -> None:
-    """The journal goes by the model's bytes, so equal bytes are never submitted twice.
+    """Compile and link the model on AI Hub, and download its context binary.
+
+    The journal goes by the model's bytes, so equal bytes are never submitted twice.
 
     `earlier` lists models that went there before, each with any journal of another name and its
     result.

@@ -1,4 +1,4 @@
-"""Which operators of a model get more than its base precision."""
+"""Mixed precision raises some of a model's operators above its base precision."""
 
 from collections.abc import Iterable, Mapping
 
@@ -20,6 +20,7 @@ _UNLIKE = 8  # the smaller of two such ranges would keep five of eight bits
 
 
 def highest(*plans: Raised) -> dict[str, Level]:
+    """Merge precision assignments, keeping the highest for each operator."""
     merged: dict[str, Level] = {}
     for name, level in (item for plan in plans for item in plan.items()):
         merged[name] = max(level, merged.get(name, level), key=LADDER.index)
@@ -27,14 +28,17 @@ def highest(*plans: Raised) -> dict[str, Level]:
 
 
 def around(graph: onnx.GraphProto, tensors: Iterable[str], level: Level) -> dict[str, Level]:
-    """A tensor keeps its bits only if its maker and all its readers have them."""
+    """Assign `level` to the producers and consumers of these tensors.
+
+    A tensor keeps its bits only if its maker and all its readers have them.
+    """
     made, read = graphs.makers(graph), graphs.readers(graph)
     nodes = (node for name in tensors for node in (made.get(name), *read[name]) if node)
     return {node.name: level for node in nodes}
 
 
 def unlike_joins(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[str, Level]:
-    """Each Concat of very different ranges whose values only move from there to an output."""
+    """Assign 16 bits to each Concat of very different ranges that only feeds an output."""
     outputs = {value.name for value in graph.output}
     leading = set(outputs)
     for node in reversed(graph.node):

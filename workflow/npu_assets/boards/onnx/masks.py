@@ -1,4 +1,4 @@
-"""The huge negative constants that hide positions from a softmax.
+"""This module bounds attention masks, whose huge negative values hide positions.
 
 No 16-bit range holds both -3e38 and an attention score, and fp16 makes NaN of 0 * -3e38.
 """
@@ -18,6 +18,8 @@ _MARGIN = 16  # a hidden position keeps at most e^-16 of a visible one's weight
 
 
 class Masks:
+    """This class finds the constants that mask a Softmax's input, and can change their value."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         makers = graphs.makers(model.graph)
         pending = [node.input[0] for node in model.graph.node if node.op_type == "Softmax"]
@@ -44,11 +46,12 @@ class Masks:
         return bool(self._hidden)
 
     def floor_for(self, ranges: Mapping[str, Range]) -> float:
-        """Just low enough that the highest score, once hidden, loses to the lowest."""
+        """Return a mask value just low enough that the highest score, masked, loses to all."""
         spreads = (ranges[name][1] - ranges[name][0] for name in self._scores & ranges.keys())
         return max(FLOAT_FLOOR, -max(spreads, default=0.0) - _MARGIN)
 
     def set_floor(self, model: onnx.ModelProto, floor: float) -> None:
+        """Write `floor` to every masked position of the model's mask constants."""
         for tensor in model.graph.initializer:
             if (hidden := self._hidden.get(tensor.name)) is not None:
                 values = np.where(hidden, np.float32(floor), numpy_helper.to_array(tensor))

@@ -1,4 +1,4 @@
-"""What an ONNX file carries for its application, such as class names, beside the graph."""
+"""This module preserves an ONNX file's metadata, such as its class names."""
 
 from typing import Any
 

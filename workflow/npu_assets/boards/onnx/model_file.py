@@ -1,4 +1,4 @@
-"""Reading a user's ONNX model, and giving it static shapes."""
+"""This module reads, saves and runs a user's ONNX model, and gives it static shapes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -57,7 +57,7 @@ def load_weights(model: onnx.ModelProto, folder: Path) -> bool:
 
 
 def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
-    """The model with all its weights, and whether some were external."""
+    """Return the model with all its weights, and whether some were external."""
     model = onnx.ModelProto()
     try:
         model.ParseFromString(path.read_bytes())
@@ -96,7 +96,10 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
 
 
 def save_model(model: onnx.ModelProto, path: Path, *, apart: bool) -> None:
-    """With `apart`, large weights go to `<name>.data` and leave `model`."""
+    """Write the model to a file.
+
+    With `apart`, large weights go to `<name>.data` and leave `model`.
+    """
     if apart:
         with path.with_name(f"{path.name}.data").open("wb") as file:
             for tensor in _tensors(model.graph):
@@ -108,7 +111,7 @@ def save_model(model: onnx.ModelProto, path: Path, *, apart: bool) -> None:
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
-    """Whether activations are. Quantised weights alone leave it a float model."""
+    """Return whether activations are quantised. Quantised weights alone do not count."""
     return any(node.op_type == QUANTIZE for node in model.graph.node)
 
 
@@ -173,7 +176,10 @@ def fix_inputs(model: onnx.ModelProto, sizes: Sizes) -> None:
 
 
 def cpu_session(path: Path, options: Any = None) -> Any:
-    """By default the graph runs as it is written, on one thread, so that results repeat."""
+    """Open an ONNX Runtime session on the CPU.
+
+    By default the graph runs as it is written, on one thread, so that results repeat.
+    """
     if options is None:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -191,6 +197,7 @@ def cpu_session(path: Path, options: Any = None) -> Any:
 
 
 def run(session: Any, sample: Sequence[Array], *, is_made_up: bool = False) -> list[Array]:
+    """Run the session on one sample, and turn a failure into an error that names a remedy."""
     feed = {value.name: array for value, array in zip(session.get_inputs(), sample, strict=True)}
     try:
         return list(session.run(None, feed))
@@ -203,7 +210,7 @@ def run(session: Any, sample: Sequence[Array], *, is_made_up: bool = False) -> l
 
 
 def encoding_of(model: onnx.ModelProto, node: onnx.NodeProto) -> dict[str, Any] | None:
-    """The type, scale and zero point of a Q or DQ node, if it has one constant of each."""
+    """Return the type, scale and zero point of a Q or DQ node, if it has one constant of each."""
     constants = {t.name: t for t in model.graph.initializer if t.name in node.input[1:]}
     for other in model.graph.node:
         if other.op_type == "Constant" and other.output[0] in node.input[1:]:
@@ -238,10 +245,12 @@ def _tensor(model: onnx.ModelProto, value: onnx.ValueInfoProto) -> Tensor:
 
 
 def input_tensors(model: onnx.ModelProto) -> tuple[Tensor, ...]:
+    """Describe the model's inputs, with their encodings if they are quantised."""
     return tuple(_tensor(model, value) for value in model.graph.input)
 
 
 def interface_of(model: onnx.ModelProto, file: str) -> Interface:
+    """Describe the model's inputs and outputs, as those of `file`."""
     outputs = tuple(_tensor(model, value) for value in model.graph.output)
     return Interface(file=file, inputs=input_tensors(model), outputs=outputs)
 

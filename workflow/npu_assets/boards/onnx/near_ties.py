@@ -1,4 +1,4 @@
-"""What a model's last choices, such as ArgMax, TopK or a threshold, would give in a near tie."""
+"""This module finds what a final ArgMax, TopK or threshold would give in a near tie."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -49,7 +49,7 @@ def _may_choose(node: onnx.NodeProto) -> bool:
 
 
 class NearTies:
-    """The nodes from those choices on, run again with noise on the scores that they choose by."""
+    """This callable runs the model's final choices again, with noise on their scores."""
 
     def __init__(self, model: onnx.ModelProto, least_db: float, folder: Path) -> None:
         self._model, self._least_db, self._folder = model, least_db, folder
@@ -114,7 +114,7 @@ class NearTies:
         return noisy, reached, lambda noise: model_file.run(session, [*noise, *given])
 
     def __call__(self, sample: Sample) -> dict[int, Array]:
-        """For each output that such a choice leads to, a stack of what it could be."""
+        """Return a stack of possible values for each output that such a choice leads to."""
         if not self._tail:
             return {}
         values = dict(zip(self._names, model_file.run(self._scores, sample), strict=True))

@@ -1,4 +1,4 @@
-"""Running a model on the emulator as it stands, whole or operator by operator."""
+"""This module runs a model on the emulator, whole or operator by operator."""
 
 import os
 from bisect import bisect_left
@@ -30,6 +30,7 @@ _MARGIN_DB = 10
 
 
 def ratio_db(right: Array, found: Array) -> float:
+    """Return the SQNR of `found` against the reference `right`, in dB."""
     with np.errstate(all="ignore"):
         noise = np.square(found.astype(float) - right).sum()
         return float(
@@ -50,6 +51,8 @@ def _run(path: Path, chip: Chip, samples: Sequence[Sample]) -> tuple[list[str], 
 
 
 class Emulator(NamedTuple):
+    """An emulator compiles and runs models for one chip, in a separate process."""
+
     chip: Chip
     environment: Path | None
     folder: Path
@@ -57,7 +60,7 @@ class Emulator(NamedTuple):
     def run(
         self, model: onnx.ModelProto, samples: Sequence[Sample]
     ) -> tuple[list[str], list[list[Array]]]:
-        """The names of the nodes that stay on the CPU, and the outputs for each sample."""
+        """Return the names of the nodes that stay on the CPU, and the outputs for each sample."""
         copy = onnx.ModelProto()
         copy.CopyFrom(model)
         model_file.save_model(copy, path := self.folder.absolute() / "trial.onnx", apart=True)
@@ -65,7 +68,7 @@ class Emulator(NamedTuple):
         return isolated(job, "The emulator", env=prefer_packages_of(self.environment))
 
     def by_operator(self, model: onnx.ModelProto, sample: Sample) -> dict[str, float]:
-        """How near each operator comes to what the CPU makes of the emulator's own inputs to it."""
+        """Return each operator's SQNR on the emulator, against the CPU on the same inputs."""
         results = graphs.results(model.graph)
         computed = {value.name for value in model.graph.input}
         for node in model.graph.node:
@@ -98,7 +101,7 @@ class Emulator(NamedTuple):
     def lost_in_company(
         self, model: onnx.ModelProto, sample: Sample, operators: Sequence[str], least_db: float
     ) -> tuple[str, float] | None:
-        """The one of `operators` at which the model, cut off there, suddenly goes wrong.
+        """Find the operator at which the model, cut off there, suddenly loses SQNR.
 
         `by_operator` exposes every tensor, and so keeps the compiler from merging operators.
         """
@@ -118,7 +121,7 @@ class Emulator(NamedTuple):
 
 
 def at_fault(ratios: dict[str, float], least_db: float) -> list[str]:
-    """Those under the limit, in order; or else the worst, if it uses up much of the allowance."""
+    """Return the operators below the SQNR limit, or else the worst if it is near the limit."""
     under = [name for name, ratio in ratios.items() if ratio < least_db]
     worst = min(ratios, key=ratios.__getitem__, default="")
     return under or [worst] * bool(worst and ratios[worst] < least_db + _MARGIN_DB)

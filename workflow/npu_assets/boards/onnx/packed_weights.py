@@ -1,4 +1,4 @@
-"""Weights that a float model stores in few bits, as plain floats for our own quantiser."""
+"""This pass expands a float model's low-bit weights, for our own quantiser."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _ROWS = 1024
 def _applied(
     model: onnx.ModelProto, node: onnx.NodeProto, place: int, feeds: list[Array], folder: Path
 ) -> list[Array]:
-    """What ONNX Runtime's own kernel makes of each feed, which spares us every packing's rules."""
+    """Run ONNX Runtime's own kernel on each feed, which spares us every packing's rules."""
     kind = helper.np_dtype_to_tensor_dtype(feeds[0].dtype)
     graph = helper.make_graph(
         [node],
@@ -33,6 +33,7 @@ def _applied(
 
 
 def unpack(model: onnx.ModelProto, folder: Path) -> None:
+    """Replace block-quantised MatMul and Gather nodes with plain ones on float weights."""
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     if not (packed := [node for node in graph.node if node.op_type in (*_PRODUCTS, _LOOKUP)]):

@@ -1,4 +1,4 @@
-"""The prepare step: a user's ONNX model, made static and quantised, ready for any compiler."""
+"""The prepare step makes a user's ONNX model static and quantises it, for any compiler."""
 
 from collections import Counter
 from functools import partial
@@ -83,6 +83,7 @@ def _describe(opened: Opened, precision: str) -> Prepared:
 def write_quantized(
     opened: Opened, calibration: Calibration, per_channel: bool, quantized_io: bool, output: Path
 ) -> None:
+    """Quantise the model, and write it in QDQ form with ranges.json and prepared.json."""
     from npu_assets.boards.onnx import quantizer
 
     about = _describe(opened, calibration.precision)

@@ -1,4 +1,4 @@
-"""Calibrating a float ONNX model, and quantising it to the QDQ form that the QNN provider takes."""
+"""This module calibrates a float model and quantises it to the QNN provider's QDQ form."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -29,7 +29,7 @@ _UINT16_STEPS = 65535
 
 
 def activations(model: onnx.ModelProto) -> list[str]:
-    """The float tensors that need a range, in the order of their computation."""
+    """Return the float tensors that need a range, in the order of their computation."""
     graph = model.graph
     values = (*graph.input, *graph.value_info, *graph.output)
     floats = {v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
@@ -54,7 +54,10 @@ def calibrate(
     precision: str,
     folder: Path,
 ) -> Calibration:
-    """With masks there are two passes: the first finds how far the scores spread."""
+    """Measure the activation ranges on the samples.
+
+    With masks there are two passes: the first finds how far the scores spread.
+    """
     ranges, floor = _measured(model, samples(), precision, folder), None
     if masks:
         masks.set_floor(model, floor := masks.floor_for(ranges))
@@ -65,7 +68,9 @@ def calibrate(
 def _bounded(
     graph: onnx.GraphProto, ranges: Mapping[str, Range], whole_numbers: Mapping[str, Whole]
 ) -> dict[str, tuple[Any, Any]]:
-    """A range may do a Clip's work, so it has no headroom beyond the limits.
+    """Fit the activation ranges to Clip limits and to whole numbers.
+
+    A range may do a Clip's work, so it has no headroom beyond the limits.
 
     One that holds whole numbers has 16 bits, and a step on each of them.
     """
@@ -82,7 +87,7 @@ def _bounded(
 
 
 def _droppable(graph: onnx.GraphProto, raised: Raised) -> set[str]:
-    """The outputs of the Relus and Clips whose work a range can do.
+    """Return the outputs of the Relus and Clips whose work a range can do.
 
     Every range holds zero, and some operators have a fixed one or pass on their input's.
     """
@@ -114,8 +119,10 @@ class _Quantizer(QDQQuantizer):  # type: ignore[misc]
 def _raising(
     graph: onnx.GraphProto, raised: Raised, wide: Mapping[str, tuple[Any, Any]]
 ) -> dict[str, dict[str, Any]]:
-    """Overrides for 16 bits in an 8-bit model. A tensor has its maker's type, and is converted for
-    the readers that have the other."""
+    """Return overrides for 16 bits in an 8-bit model.
+
+    A tensor has its maker's type, and is converted for the readers that have the other.
+    """
 
     def kind(name: str, is_wide: bool) -> dict[str, Any]:
         limits = dict(zip(("rmin", "rmax"), wide[name], strict=True)) if is_wide else {}
@@ -143,7 +150,7 @@ def _raising(
 def _exact_constants(
     graph: onnx.GraphProto, whole_numbers: Mapping[str, Whole]
 ) -> dict[str, dict[str, Any]]:
-    """Overrides that keep a table of ids, or an offset to them, whole."""
+    """Return overrides that keep a table of ids, or an offset to them, whole."""
     overrides = {}
     for tensor in graph.initializer:
         if tensor.name in whole_numbers and tensor.data_type == onnx.TensorProto.FLOAT:
@@ -163,7 +170,10 @@ def _stays_float(node: onnx.NodeProto, raised: Raised) -> bool:
 def quantized(
     floats: onnx.ModelProto, calibration: Calibration, per_channel: bool, *, whole: bool = False
 ) -> onnx.ModelProto:
-    """A new model. With `whole`, it has every operator of `floats`, and as it is there."""
+    """Return a QDQ copy of the float model.
+
+    With `whole`, no operator is folded away or wrapped for the CPU.
+    """
     logging.getLogger().setLevel(logging.ERROR)
     model, ranges, raised = onnx.ModelProto(), calibration.ranges, calibration.raised
     model.CopyFrom(floats)

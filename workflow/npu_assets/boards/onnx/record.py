@@ -1,4 +1,4 @@
-"""The record step for ONNX models: what the source model gives on the CPU."""
+"""The record step saves the outputs of the source ONNX model on the CPU."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`precision: auto`: the fewest operators to raise above 8 bits for the limits to hold."""
+"""`precision: auto` searches for the fewest operators to raise above 8 bits."""
 
 import heapq
 import platform
@@ -32,7 +32,10 @@ _AIM = 0.8  # of the error that the limits allow, which leaves the NPU a decibel
 
 
 def ranked(count: int, harm: Callable[[range], float]) -> list[int]:
-    """Units, the most harmful first. Runs of them are halved, worst first, while trials last."""
+    """Rank units by sensitivity, highest first.
+
+    Runs of them are halved, worst first, while trials last.
+    """
     runs, single = [(-1.0, 0, count)], []
     for _ in progress.track(range(min(_MOST_TRIALS // 2, count - 1)), "ranking operators"):
         _, start, stop = heapq.heappop(runs)
@@ -44,6 +47,8 @@ def ranked(count: int, harm: Callable[[range], float]) -> list[int]:
 
 
 class Search:
+    """A search tries mixed-precision assignments until the outputs meet their limits."""
+
     def __init__(
         self,
         opened: Opened,
@@ -58,13 +63,15 @@ class Search:
         self._orders: dict[Level, list[list[str]]] = {}
 
     def with_raised(self, raised: Raised) -> Calibration:
+        """Return the calibration with these operators raised."""
         return self._calibration.model_copy(update={"raised": dict(sorted(raised.items()))})
 
     def model(self, raised: Raised, *, whole: bool = False) -> onnx.ModelProto:
+        """Quantise the float model with these operators raised."""
         return quantized(self._floats, self.with_raised(raised), self._per_channel, whole=whole)
 
     def strain(self, raised: Raised) -> float:
-        """On the CPU: the worst error over the most that its limit allows."""
+        """Return the worst error on the CPU, as a share of what its limit allows."""
         model_file.save_model(self.model(raised), path := self._folder / "tried.onnx", apart=True)
         run = partial(model_file.run, model_file.cpu_session(path))
         strain = float(max(self._trials.holding.score(run, self._listed)[0].strains()))
@@ -83,7 +90,7 @@ class Search:
         return self._orders[level]
 
     def _fewest(self, base: Raised, level: Level, aim: float, rest: Raised) -> Raised:
-        """`base`, and at `level` the fewest units that meet `aim` while the others are `rest`."""
+        """Add to `base` the fewest units at `level` that meet `aim`, with the others at `rest`."""
         order = self._order(level, rest)
 
         def first(count: int) -> Raised:
@@ -96,7 +103,10 @@ class Search:
         return first(bisect_left(range(len(order)), True, key=holds))
 
     def on_the_cpu(self, base: Raised, aim: float, beyond: Level | None) -> Raised:
-        """`beyond` is what there is above 16 bits."""
+        """Raise the fewest operators that bring the error on the CPU within `aim`.
+
+        `beyond` is what there is above 16 bits.
+        """
         if (own := self.strain(base)) <= aim:
             return base
         wide: Raised = {node.name: "w8a16" for node in self._floats.graph.node}
@@ -110,7 +120,7 @@ class Search:
         return self._fewest(base, "w8a16", max(aim, best), self._calibration.raised)
 
     def _moved(self, raised: Raised, names: Sequence[str], ladder: Sequence[Level]) -> Raised:
-        """Those operators, one step up."""
+        """Raise the named operators by one step of precision."""
         plans, nodes = [raised], {node.name: node for node in self._floats.graph.node}
         for name in (name for name in names if name in nodes):
             now = LADDER.index(raised.get(name, "w8a8"))
@@ -120,7 +130,7 @@ class Search:
         return highest(*plans)
 
     def _accepted(self, raised: Raised, ladder: Sequence[Level], emulator: Emulator) -> Raised:
-        """With the operators raised that the NPU takes only at a higher precision."""
+        """Raise the operators that the NPU takes only at a higher precision."""
 
         def left(plan: Raised) -> set[str]:
             model = self.model(plan)
@@ -135,6 +145,7 @@ class Search:
         return raised
 
     def on_the_npu(self, ladder: Sequence[Level], emulator: Emulator | None) -> Raised:
+        """Search on the CPU, then raise the operators that the emulator refuses or gets wrong."""
         beyond = next((level for level in ladder if level in ("fp16", "cpu")), None)
         forced: Raised = self._calibration.raised
         recorded, aim = self._trials.emulating, _AIM

@@ -1,4 +1,4 @@
-"""The calibration samples on which `precision: auto` tries its choices."""
+"""This module records the calibration samples that `precision: auto` searches on."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +17,7 @@ _RANKING_SAMPLES, _HOLDING_SAMPLES = 4, 64
 
 
 class Trials(NamedTuple):
-    """Three folders of recorded samples, each a `Recorded` of scripts/board_scores.py."""
+    """Trials are three folders of samples, each a `Recorded` of scripts/board_scores.py."""
 
     ranking: Any
     """A very few, on which each operator's harm is measured."""

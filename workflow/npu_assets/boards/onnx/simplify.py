@@ -1,4 +1,4 @@
-"""Rewriting a float model with static shapes into the operators that the NPU runs well."""
+"""This module rewrites a static float model into operators that the NPU runs well."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A user's ONNX model, as the reference runs it and as the quantiser takes it."""
+"""This module loads a user's ONNX model, for the reference and for the quantiser."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from npu_assets.config.boards import Preprocessing, Shapes
 
 
 class Opened(NamedTuple):
+    """This is a loaded model with static shapes, and what must be restored from its file later."""
+
     model: onnx.ModelProto
     interface: Interface
     ends: dict[str, str]
@@ -28,6 +30,8 @@ class Opened(NamedTuple):
 
 
 class Source(NamedTuple):
+    """A source names a user's ONNX file and says how to make its shapes static."""
+
     file: str
     shapes: Shapes
     samples: Path | None = None
@@ -37,7 +41,10 @@ class Source(NamedTuple):
     """A model that is to run as fp16 may have float16 tensors."""
 
     def opened(self, folder: Path, scratch: Path) -> tuple[Opened, Any]:
-        """With static shapes and its large weights in `scratch`, and a session that runs it."""
+        """Load the model with static shapes, and open a session on it.
+
+        Its large weights stay in `scratch`.
+        """
         model, was_apart = model_file.read_model(folder / self.file)
         metadata = extract_metadata(model)
         model_file.fix_inputs(model, self.shapes)
@@ -56,7 +63,7 @@ class Source(NamedTuple):
         return Opened(model, interface, ends, was_apart, metadata), session
 
     def simplified(self, folder: Path, scratch: Path) -> Opened:
-        """With all its weights. A model that is quantised already stays as it is."""
+        """Load the model with all its weights, and simplify it unless it is already quantised."""
         opened = self.opened(folder, scratch)[0]
         if model_file.is_quantized(model := opened.model):
             model_file.load_weights(model, scratch)

@@ -1,4 +1,4 @@
-"""A quantised model in which each operator's rounding can be switched off as it runs."""
+"""Sensitivity analysis uses a QDQ model whose quantisation switches off by operator."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -15,7 +15,11 @@ _SWITCHES = f"{ADDED}switches"
 
 
 class Switchboard:
-    """A unit is an input, or an operator with its constants and results. They are in order."""
+    """This model runs with any subset of its units quantised, and the rest in float.
+
+    A unit is an input, or an operator with its constants and results. Units are in topological
+    order.
+    """
 
     def __init__(self, floats: onnx.ModelProto, whole: onnx.ModelProto, folder: Path) -> None:
         """`whole` has every node of `floats`, and is changed."""
@@ -63,10 +67,11 @@ class Switchboard:
         return np.isin(np.arange(len(self.units)), list(rounding))
 
     def run(self, rounding: Collection[int], sample: Sequence[Array]) -> list[Array]:
+        """Run a sample with only the units in `rounding` quantised."""
         return model_file.run(self._session, [*sample, self._switches(rounding)])
 
     def tensors(self, sample: Sequence[Array]) -> dict[str, tuple[Array, Array]]:
-        """Every float tensor: exact, and with all units rounding."""
+        """Return each float tensor twice: exact, and with all units quantised."""
         names = [name for unit in self.units for name in unit]
         session = self._opened([self.values[name] for name in names], "exposed.onnx")
         choices = self._switches(()), self._switches(range(len(self.units)))

@@ -1,4 +1,4 @@
-"""Bringing a model to a version of ONNX that ONNX Runtime loads, without functions of its own."""
+"""This module brings a model to an opset and IR version that ONNX Runtime loads."""
 
 from contextlib import suppress
 from functools import cache
@@ -15,6 +15,7 @@ _STANDARD = ("", "ai.onnx")
 
 
 def opset_of(model: onnx.ModelProto) -> int:
+    """Return the model's opset in the standard domain, or our default if it imports none."""
     return max((o.version for o in model.opset_import if o.domain in _STANDARD), default=OPSET)
 
 
@@ -62,7 +63,10 @@ def _lower(model: onnx.ModelProto, file: str) -> None:
 
 
 def loadable(model: onnx.ModelProto, file: str) -> onnx.ModelProto:
-    """Its large weights must still be apart, since ONNX's tools stop at 2 GB."""
+    """Inline the model's functions, and lower its versions until ONNX Runtime loads it.
+
+    Its large weights must still be apart, since ONNX's tools stop at 2 GB.
+    """
     if model.functions:
         try:
             model = inliner.inline_local_functions(model, convert_version=True)
@@ -80,7 +84,10 @@ def loadable(model: onnx.ModelProto, file: str) -> onnx.ModelProto:
 
 
 def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The fused LayerNormalization and Gelu, and 16-bit QDQ, exist only in newer opsets."""
+    """Convert an older model to our opset, where ONNX's converter can.
+
+    The fused LayerNormalization and Gelu, and 16-bit QDQ, exist only in newer opsets.
+    """
     if opset_of(model) < OPSET:
         with suppress(RuntimeError, version_converter.ConvertError):  # it will do as it is
             converted = version_converter.convert_version(model, OPSET)

@@ -1,4 +1,4 @@
-"""Which of ONNX's operators make whole numbers, and which pass them on."""
+"""This module says which ONNX operators make whole numbers, and which pass them on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Making whole numbers exact where they leave the NPU as float32."""
+"""This pass makes whole numbers exact where they leave the NPU as float32."""
 
 from collections.abc import Sequence
 

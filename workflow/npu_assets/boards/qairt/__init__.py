@@ -1,1 +1,1 @@
-"""Compiling an ONNX model with the programs of the QAIRT SDK."""
+"""This package compiles an ONNX model with the programs of the QAIRT SDK."""

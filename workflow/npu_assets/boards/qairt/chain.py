@@ -1,4 +1,4 @@
-"""`compiler: qairt`: a step for each program of the SDK's chain."""
+"""With `compiler: qairt`, each program of the SDK's toolchain is one step."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ _NEWEST_OPSET = 22  # that the converter of QAIRT 2.39 takes
 
 
 def write_inputs(*, prepared: Path, precision: str, calibrating: Calibrating, output: Path) -> None:
-    """Raw samples and their list, or nothing if the model is not to be quantised.
+    """Write raw samples and their list, or nothing if the model is not to be quantised.
 
     The SDK reads every input as float32. The list's paths are relative, since it splits at spaces.
     """
@@ -69,7 +69,10 @@ def convert(
     per_channel: bool,
     output: Path,
 ) -> None:
-    """The converter for the model library quantises as well."""
+    """Convert the ONNX model to a DLC file, or to the source of a model library.
+
+    The converter for the model library quantises as well.
+    """
     about, scratch = read_prepared(prepared), output.parent
     precision = AS_IS if about.precision == AS_IS else precision
     check_fp16(precision, chip)
@@ -106,6 +109,7 @@ def quantize(
     per_channel: bool,
     output: Path,
 ) -> None:
+    """Quantise the DLC file on the raw samples, or pass it on if there are none."""
     output.mkdir()
     source, result = converted.absolute() / _DLC, output.absolute() / _DLC
     if flags := _calibration_flags(inputs, precision, per_channel, output.parent):
@@ -116,6 +120,7 @@ def quantize(
 
 
 def model_library(*, sdk: Path, python: Path | None, converted: Path, output: Path) -> None:
+    """Compile the converter's C++ source and weights into a model library for this host."""
     output.mkdir()
     source, target = converted.absolute(), output.absolute()
     command: list[str | Path] = ["qnn-model-lib-generator", "-c", source / _SOURCE]
@@ -126,6 +131,7 @@ def model_library(*, sdk: Path, python: Path | None, converted: Path, output: Pa
 
 
 def htp_settings(chip: Chip) -> dict[str, object]:
+    """Return the HTP backend's settings for the chip."""
     return {
         "graphs": [{"graph_names": [_GRAPH], "O": 3, "vtcm_mb": chip.vtcm_mb}],
         "devices": [{"soc_model": chip.soc_model, "dsp_arch": f"v{chip.hexagon}"}],
@@ -133,7 +139,10 @@ def htp_settings(chip: Chip) -> dict[str, object]:
 
 
 def context(*, sdk: Path, python: Path | None, model: Path, chip: Chip, output: Path) -> None:
-    """The backend-extension file and the HTP settings that it names stay beside the binary."""
+    """Generate the context binary from a DLC file or a model library.
+
+    The backend-extension file and the HTP settings that it names stay beside the binary.
+    """
     output.mkdir()
     model, target = model.absolute(), output.absolute()
     files.write_json(target / "htp.json", htp_settings(chip))

@@ -1,4 +1,4 @@
-"""Starting the QAIRT SDK's converters and its compiler."""
+"""This module starts the QAIRT SDK's converters and its compiler."""
 
 import os
 import shlex
