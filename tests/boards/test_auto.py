@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_assets.base.onnx_graph import Builder
-from npu_assets.boards.onnx.search import Search, ranked
+from npu_assets.boards.onnx.search import Search, rank_by_sensitivity
 from support.board_rig import (
     CNN,
     IMAGE,
@@ -91,7 +91,7 @@ def test_auto_keeps_eight_bits_that_hold_where_sixteen_gain_nothing(narrow, wide
     )
     search = Search(opened, None, True, None, tmp_path)
     search.strain = lambda raised: wide if raised else narrow
-    assert bool(search.on_the_cpu({}, 0.8, None)) == raises
+    assert bool(search.search_on_cpu({}, 0.8, None)) == raises
 
 
 @given(st.integers(1, 3000), st.data())
@@ -102,7 +102,7 @@ def test_the_few_harmful_units_are_ranked_first_in_few_trials(count, data):
         trials.append(units)
         return sum(unit in units for unit in guilty) + len(units) * 1e-6
 
-    order = ranked(count, harm)
+    order = rank_by_sensitivity(count, harm)
     assert sorted(order) == list(range(count))
     assert set(order[: len(guilty)]) == guilty
     assert len(trials) <= 160

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from npu_assets.boards.emulate import obstacle
+from npu_assets.boards.emulate import find_obstacle
 from npu_assets.bundle.manifest import read_manifest
 from support import stand_in_sdk
 from support.board_rig import CNN, assert_metadata_is_kept, computation_of, manifest_of, write_cnn
@@ -74,9 +74,9 @@ def test_an_sdk_that_is_incomplete_fails_or_compiles_for_another_chip_is_explain
 
 def test_a_binary_newer_than_the_emulator_is_not_emulated(boards):
     manifest = read_manifest(boards / "assets/cnn")
-    assert obstacle(manifest) is None
+    assert find_obstacle(manifest) is None
     manifest.runtime["qairt"] = "2.100.0"
-    assert "needs QAIRT 2.100.0" in obstacle(manifest)
+    assert "needs QAIRT 2.100.0" in find_obstacle(manifest)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from npu_assets.base.errors import BuildError
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.all_samples import check_all_samples
-from npu_assets.boards.evaluation import Evaluating, Reference
+from npu_assets.boards.evaluation import EvaluationSettings, Reference
 from npu_assets.boards.gates import Gates
 from npu_assets.boards.interface import Interface
 from npu_assets.boards.onnx.model_file import cpu_session
@@ -16,9 +16,9 @@ from npu_assets.boards.onnx.prepare import prepare
 from npu_assets.boards.onnx.record import record
 from npu_assets.boards.onnx.search import search
 from npu_assets.boards.onnx.source import Source
-from npu_assets.boards.ranges import RANGES, Calibration, widened, write_ranges
+from npu_assets.boards.ranges import RANGES, Calibration, widen_range, write_ranges
 from npu_assets.boards.recording import Recording
-from npu_assets.boards.samples import Calibrating, divide_samples
+from npu_assets.boards.sample_split import CalibrationSettings, split_samples
 from npu_assets.bundle.headline import findings
 from npu_assets.bundle.results import Check, Report
 from npu_assets.config.chips import find_chip
@@ -44,8 +44,10 @@ def numbers_of(samples):
 def test_no_sample_that_is_called_fresh_has_steered(tmp_path_factory, calibration, data):
     folder = tmp_path_factory.getbasetemp()
     paths = save(folder / "calibration.npz", calibration), data and save(folder / "data.npz", data)
-    steering = numbers_of(Calibrating(paths[0], data=paths[1]).samples([X], "w8a8"))
-    chosen, origin = Evaluating(1000, paths[1], paths[0]).choose_few(COPYING, "w8a8", ())
+    steering = numbers_of(CalibrationSettings(paths[0], data=paths[1]).samples([X], "w8a8"))
+    chosen, origin = EvaluationSettings(1000, paths[1], paths[0]).choose_for_devices(
+        COPYING, "w8a8", ()
+    )
     judged = numbers_of(sample for _, sample in chosen)
     assert steering
     assert judged
@@ -55,20 +57,20 @@ def test_no_sample_that_is_called_fresh_has_steered(tmp_path_factory, calibratio
 
 
 def test_copies_do_not_change_which_samples_are_held_out(tmp_path):
-    division = divide_samples(save(tmp_path / "x.npz", np.repeat(range(8), 4)), None, [X], None)
+    division = split_samples(save(tmp_path / "x.npz", np.repeat(range(8), 4)), None, [X], None)
     assert numbers_of(division.evaluation.pick(division.fresh)) == [2, 6]
     assert numbers_of(division.calibration.pick(division.steering)) == [0, 1, 3, 4, 5, 7]
 
 
 def test_the_emulators_few_come_from_all_over_the_data(tmp_path):
-    evaluating = Evaluating(4, save(tmp_path / "sorted.npz", range(400)))
-    chosen, _ = evaluating.choose_few(COPYING, "w8a8", ())
+    evaluating = EvaluationSettings(4, save(tmp_path / "sorted.npz", range(400)))
+    chosen, _ = evaluating.choose_for_devices(COPYING, "w8a8", ())
     assert numbers_of(sample for _, sample in chosen) == [50, 150, 250, 350]
 
 
 def check_with_flips(folder, count, flipped):
     """Of a quantised classifier that gets the samples with these numbers wrong."""
-    division = divide_samples(save(folder / "x.npz", range(1, count + 1)), None, [X], None)
+    division = split_samples(save(folder / "x.npz", range(1, count + 1)), None, [X], None)
     gates = Gates(outputs=[{"min_top1": 0.9}], is_excerpt=True)
     about = Recording(samples=8, origin="", reference="float", gates=gates)
 
@@ -108,7 +110,7 @@ def test_the_verdict_gives_the_figure_of_the_most_samples_and_reads_earlier_repo
 def test_each_of_several_inputs_is_tried_in_each_usual_range():
     inputs = [X.model_copy(update={"name": name, "shape": (1, 500)}) for name in "ab"]
     model = Interface(file="", inputs=inputs, outputs=inputs)
-    chosen, _ = Evaluating(1).choose_few(Reference(model, inputs, list), "fp16", ())
+    chosen, _ = EvaluationSettings(1).choose_for_devices(Reference(model, inputs, list), "fp16", ())
     peaks = [tuple(round(float(values.max()) / 2.5) for values in sample) for _, sample in chosen]
     assert [tuple(min(peak, 100) for peak in pair) for pair in peaks] == [
         *((0, 0), (1, 1), (100, 100), (100, 0), (0, 100))
@@ -118,18 +120,20 @@ def test_each_of_several_inputs_is_tried_in_each_usual_range():
 @pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
 @pytest.mark.parametrize(("peak", "tried"), [(1, 1), (100, 1), (150, 150), (255, 255)])
 def test_random_inputs_stay_within_stored_ranges(tmp_path, precision, peak, tried):
-    ranges = {"x": widened(-peak, peak, precision)}
+    ranges = {"x": widen_range(-peak, peak, precision)}
     write_ranges(tmp_path, Calibration(precision=precision, ranges=ranges))
-    chosen, _ = Evaluating(100, ranges=tmp_path / RANGES).choose_few(COPYING, precision, ())
+    chosen, _ = EvaluationSettings(100, ranges=tmp_path / RANGES).choose_for_devices(
+        COPYING, precision, ()
+    )
     assert max(sample[0].max() for _, sample in chosen) == pytest.approx(tried, rel=0.15)
 
 
 def test_stored_ranges_may_be_damaged_and_may_have_seen_any_calibration_sample(tmp_path):
     (ranges := tmp_path / RANGES).write_text("{}")
     with pytest.raises(BuildError, match="remove `ranges`"):
-        list(Evaluating(1, ranges=ranges).choose_few(COPYING, "w8a8", ())[0])
-    both = Evaluating(1, calibration=save(tmp_path / "x.npz", range(8)), ranges=ranges)
-    assert "held out" not in both.choose_few(COPYING, "w8a8", ())[1]
+        list(EvaluationSettings(1, ranges=ranges).choose_for_devices(COPYING, "w8a8", ())[0])
+    both = EvaluationSettings(1, calibration=save(tmp_path / "x.npz", range(8)), ranges=ranges)
+    assert "held out" not in both.choose_for_devices(COPYING, "w8a8", ())[1]
 
 
 def test_a_range_in_which_the_source_is_undefined_is_left_out():
@@ -137,7 +141,9 @@ def test_a_range_in_which_the_source_is_undefined_is_left_out():
         return [np.where(sample[0] < 0, np.nan, sample[0])]
 
     wide = X.model_copy(update={"shape": (1, 50)})
-    chosen, _ = Evaluating(3).choose_few(Reference(COPYING.model, [wide], root), "fp16", ())
+    chosen, _ = EvaluationSettings(3).choose_for_devices(
+        Reference(COPYING.model, [wide], root), "fp16", ()
+    )
     assert [group for group, _ in chosen] == ["inputs of 0 to 1", "inputs of 0 to 255"]
 
 
@@ -153,13 +159,17 @@ def test_auto_meets_its_limit_on_fresh_samples_of_varied_sizes(tmp_path, seed):
     np.savez(path := tmp_path / "x.npz", x=samples[:64])
     common = {"folder": tmp_path, "source": Source("net.onnx", {})}
     prepared, recorded, found = (tmp_path / name for name in ("prepared", "recorded", "found"))
-    prepare(**common, precision="auto", calibrating=Calibrating(path), output=prepared)
-    limits = {"evaluating": Evaluating(8, None, path), "gates": Gates(min_sqnr_db=27)}
+    prepare(**common, precision="auto", calibrating=CalibrationSettings(path), output=prepared)
+    limits = {"evaluating": EvaluationSettings(8, None, path), "gates": Gates(min_sqnr_db=27)}
     record(**common, precision="auto", **limits, output=recorded)
     for held_out in recorded.glob("*.npz"):
         held_out.unlink()  # the search must do without them
     settings = {"per_channel": True, "quantized_io": False, "chip": find_chip("rb3-gen2")}
-    settings |= {"allow_cpu_fallback": False, "emulator": False, "calibrating": Calibrating(path)}
+    settings |= {
+        "allow_cpu_fallback": False,
+        "emulator": False,
+        "calibrating": CalibrationSettings(path),
+    }
     search(**common, prepared=prepared, recorded=recorded, **settings, output=found)
     right, got = (
         np.reshape([session.run(None, {"x": x[None]}) for x in samples[64:]], (100, -1))

@@ -11,8 +11,8 @@ from onnx.reference import ReferenceEvaluator
 from npu_assets.base.onnx_graph import CONTRIB, Builder
 from npu_assets.base.ort_messages import plain
 from npu_assets.boards.onnx import graphs, quantizer
+from npu_assets.boards.onnx.emulator import Emulator
 from npu_assets.boards.onnx.model_file import cpu_session
-from npu_assets.boards.onnx.npu_trial import Emulator
 from npu_assets.boards.onnx.source import Source
 from npu_assets.config.chips import find_chip
 from support.board_rig import nearness, normal
@@ -34,11 +34,11 @@ def finish(net, folder, *results, dtype="float32"):
 
 
 def worst_db(folder, precision, right=None):
-    opened = Source("net.onnx", {}).simplified(folder, folder)
+    opened = Source("net.onnx", {}).load_simplified(folder, folder)
     model = opened.model
     if precision != "fp16":
         found = quantizer.calibrate(model, opened.masks, lambda: SAMPLES, precision, folder)
-        model = quantizer.quantized(model, found, True)
+        model = quantizer.quantize_to_qdq(model, found, True)
     on_cpu, [got] = Emulator(find_chip("iq-9075"), None, folder).run(model, SAMPLES[:1])
     assert not on_cpu
     right = right or cpu_session(folder / "net.onnx").run(None, {"x": SAMPLES[0][0]})
@@ -122,7 +122,7 @@ def hard_swishes(folder):
 @pytest.mark.parametrize("precision", ["w8a8", "w8a16", "fp16"])
 def test_hard_swish_is_right_as_one_operator_or_as_two(tmp_path, precision):
     hard_swishes(tmp_path)
-    model = Source("net.onnx", {}).simplified(tmp_path, tmp_path).model
+    model = Source("net.onnx", {}).load_simplified(tmp_path, tmp_path).model
     assert {n.name for n in model.graph.node if n.op_type == "HardSwish"} == {"one", "pair"}
     assert worst_db(tmp_path, precision) > (40 if precision == "fp16" else 25)
 
@@ -133,14 +133,14 @@ def test_an_operator_that_is_wrong_only_when_merged_is_found(tmp_path):
     model.graph.node.remove(model.graph.node[-2])  # the other output's
     del model.graph.output[0]
     order = [node.name for node in model.graph.node if node.name != "one"]
-    assert min(emulator.by_operator(model, SAMPLES[0]).values()) > 40
-    assert emulator.lost_in_company(model, SAMPLES[0], order, 30)[0] == "pair"
+    assert min(emulator.measure_operator_sqnr(model, SAMPLES[0]).values()) > 40
+    assert emulator.find_fusion_fault(model, SAMPLES[0], order, 30)[0] == "pair"
 
 
 def test_the_parts_of_an_operator_bear_its_name(tmp_path):
     net, x = start()
     finish(net, tmp_path, net.op("Mish", x, name="mine"))
-    nodes = Source("net.onnx", {}).simplified(tmp_path, tmp_path).model.graph.node
+    nodes = Source("net.onnx", {}).load_simplified(tmp_path, tmp_path).model.graph.node
     assert len(nodes) > 1
     assert all(node.name.startswith("mine (part of a Mish)") for node in nodes)
 

@@ -7,7 +7,7 @@ from onnx import helper
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.base.scripts import load_script
-from npu_assets.boards.evaluation import Evaluating
+from npu_assets.boards.evaluation import EvaluationSettings
 from npu_assets.boards.gates import Gates
 from npu_assets.boards.onnx.record import record
 from npu_assets.boards.onnx.source import Source
@@ -25,7 +25,11 @@ def faults(net, folder, change, samples=None, **gates):
     """Of an NPU that gives `change` of each right output."""
     net.save(folder / "net.onnx")
     np.savez(data := folder / "x.npz", x=normal(4, 64, 16) if samples is None else samples)
-    given = {"evaluating": Evaluating(4, data), "gates": Gates(**gates), "precision": "w8a8"}
+    given = {
+        "evaluating": EvaluationSettings(4, data),
+        "gates": Gates(**gates),
+        "precision": "w8a8",
+    }
     record(folder=folder, source=Source("net.onnx", {}), **given, output=folder / "recorded")
     scores = load_script("board_scores")
     recorded = scores.Recorded(folder / "recorded")

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from npu_assets.base.errors import BuildError
-from npu_assets.boards.ranges import widened
-from npu_assets.boards.samples import Calibrating, Samples, held_out
+from npu_assets.boards.ranges import widen_range
+from npu_assets.boards.sample_split import CalibrationSettings, choose_held_out
+from npu_assets.boards.samples import Samples
 from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor
 from support.board_rig import normal
@@ -101,7 +102,7 @@ def test_an_archive_is_read_one_sample_at_a_time(tmp_path):
     np.savez_compressed(
         tmp_path / "many.npz", x=np.arange(400, dtype="f").repeat(25_000).reshape(400, -1)
     )
-    samples = Calibrating(tmp_path / "many.npz").samples([tensor(1, 25_000)], "w8a8")
+    samples = CalibrationSettings(tmp_path / "many.npz").samples([tensor(1, 25_000)], "w8a8")
     tracemalloc.start()
     count = sum(1 for _ in samples)
     peak = tracemalloc.get_traced_memory()[1]
@@ -112,12 +113,12 @@ def test_an_archive_is_read_one_sample_at_a_time(tmp_path):
 
 @given(st.integers(4, 5000))
 def test_a_quarter_of_the_samples_is_held_out(count):
-    assert len(set(held_out(count)) & set(range(count))) == min(1000, count // 4)
+    assert len(set(choose_held_out(count)) & set(range(count))) == min(1000, count // 4)
 
 
 @given(st.floats(-1e30, 0), st.floats(1e-20, 1e30))
 def test_a_16_bit_range_has_headroom_and_wastes_at_most_two_bits(low, high):
-    wide, slack = widened(low, high, "w8a16"), (high - low) / 1000
+    wide, slack = widen_range(low, high, "w8a16"), (high - low) / 1000
     assert wide[0] <= 1.4 * low + slack
     assert wide[1] >= 1.4 * high - slack
     assert wide[1] - wide[0] <= 4 * (high - low)

@@ -141,8 +141,8 @@ def test_an_empty_mask_does_not_pass_for_a_sparse_one():
 def test_only_classifiers_are_held_to_top1_by_default(tmp_path, name, row, min_top1):
     np.savez(tmp_path / "model_0.npz", out_0=[row])
     outputs = [Tensor(name=name, dtype="float32", shape=(1, len(row)))]
-    assert Gates().completed("w8a8", outputs, tmp_path).min_top1 == min_top1
-    assert Gates(min_top1=0).completed("w8a8", outputs, tmp_path).min_top1 is None
+    assert Gates().fill_defaults("w8a8", outputs, tmp_path).min_top1 == min_top1
+    assert Gates(min_top1=0).fill_defaults("w8a8", outputs, tmp_path).min_top1 is None
 
 
 def test_each_output_may_have_limits_of_its_own_or_none(tmp_path):
@@ -150,7 +150,7 @@ def test_each_output_may_have_limits_of_its_own_or_none(tmp_path):
     np.savez(tmp_path / "model_0.npz", **{f"out_{n}": [[1, 2]] for n in range(4)})
     outputs = [Tensor(name=name, dtype=kind, shape=(1, 2)) for name, kind in kinds.items()]
     gates = Gates(by_name={"boxes": {"min_cosine": 0.99}, "aux": {}})
-    assert gates.completed("w8a8", outputs, tmp_path).outputs == [
+    assert gates.fill_defaults("w8a8", outputs, tmp_path).outputs == [
         *({"min_cosine": 0.99}, {}, {"min_equal": 0.9}, PARTS)
     ]
     with pytest.raises(BuildError, match="Did you mean 'boxes'"):
@@ -166,7 +166,7 @@ def test_the_best_few_may_come_in_any_order_and_a_full_sort_may_not(tmp_path, k,
     order = np.argsort(normal(8, 10))[:, :k]
     np.savez(tmp_path / "model_0.npz", out_0=order)
     outputs = [Tensor(name="y", dtype="int64", shape=order.shape)]
-    gates = Gates().completed("w8a8", outputs, tmp_path, traced=[Whole(True, 10, k)])
+    gates = Gates().fill_defaults("w8a8", outputs, tmp_path, traced=[Whole(True, 10, k)])
     score = load_script("board_scores").Score(["y"], gates.model_dump())
     score.add([order], [order[:, ::-1]])
     assert (not score.judge()[0]) == passes

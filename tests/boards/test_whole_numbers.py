@@ -11,12 +11,12 @@ from npu_assets.boards.interface import to_real, to_stored
 from npu_assets.boards.litert import prepare as litert_prepare
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.tflite import read_tflite
+from npu_assets.boards.onnx.emulator import Emulator
 from npu_assets.boards.onnx.model_file import cpu_session, read_model
-from npu_assets.boards.onnx.npu_trial import Emulator
 from npu_assets.boards.onnx.prepare import prepare
 from npu_assets.boards.onnx.source import Source
-from npu_assets.boards.samples import Calibrating
-from npu_assets.boards.whole_numbers import Whole, exact_range
+from npu_assets.boards.sample_split import CalibrationSettings
+from npu_assets.boards.whole_numbers import Whole, align_range_to_integers
 from npu_assets.config.chips import find_chip
 from support.board_rig import normal, write_tflite
 
@@ -59,7 +59,10 @@ def write_heads(path):
 def test_whole_numbers_come_out_whole_by_any_way(tmp_path, precision):
     names = write_heads(tmp_path / "net.onnx")
     np.savez(tmp_path / "x.npz", x=normal(8, *SHAPE))
-    given = {"source": Source("net.onnx", {}), "calibrating": Calibrating(tmp_path / "x.npz")}
+    given = {
+        "source": Source("net.onnx", {}),
+        "calibrating": CalibrationSettings(tmp_path / "x.npz"),
+    }
     prepare(folder=tmp_path, **given, precision=precision, output=tmp_path / "prepared")
     model, x = read_model(tmp_path / "prepared/model.qdq.onnx")[0], normal(*SHAPE, seed=1)
     [emulated] = Emulator(find_chip("iq-9075"), None, tmp_path).run(model, [[x]])[1]
@@ -75,7 +78,7 @@ def test_whole_numbers_come_out_whole_by_any_way(tmp_path, precision):
 def test_a_litert_models_class_id_comes_out_whole(tmp_path, litert, precision):
     write_tflite(litert, tmp_path / "net.tflite", with_label=True)
     np.savez(tmp_path / "x.npz", x=normal(16, 24))
-    given = {"file": "net.tflite", "calibrating": Calibrating(tmp_path / "x.npz")}
+    given = {"file": "net.tflite", "calibrating": CalibrationSettings(tmp_path / "x.npz")}
     output = tmp_path / "prepared"
     litert_prepare.prepare(
         environment=litert, folder=tmp_path, **given, precision=precision, output=output
@@ -92,7 +95,9 @@ def test_a_litert_models_class_id_comes_out_whole(tmp_path, litert, precision):
 
 @given(st.floats(-100, 0), st.floats(0, 100), st.sampled_from([255, 65534, 65535]))
 def test_an_exact_range_covers_what_was_seen_and_has_a_step_on_each_whole_number(low, high, steps):
-    ends = exact_range((low, high), Whole(True, largest=80), steps, symmetric=steps == 65534)
+    ends = align_range_to_integers(
+        (low, high), Whole(True, largest=80), steps, symmetric=steps == 65534
+    )
     scale = (ends[1] - ends[0]) / steps
     assert ends[0] <= low
     assert ends[1] >= max(high, 80)

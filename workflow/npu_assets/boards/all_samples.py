@@ -8,7 +8,8 @@ from npu_assets.base.scripts import load_script
 from npu_assets.boards.evaluation import Reference
 from npu_assets.boards.interface import Array, Interface, to_real, to_stored
 from npu_assets.boards.recording import Recording
-from npu_assets.boards.samples import Division, Sample
+from npu_assets.boards.sample_split import SampleSplit
+from npu_assets.boards.samples import Sample
 from npu_assets.bundle.results import Check, judged
 from npu_assets.qnn.metadata import Tensor
 
@@ -17,7 +18,7 @@ _ENOUGH_SAMPLES = 32
 _ADVICE = "Try a higher precision or more varied calibration data."
 
 
-def _every_sample(division: Division) -> Iterator[tuple[bool, Sample]]:
+def _every_sample(division: SampleSplit) -> Iterator[tuple[bool, Sample]]:
     """Yield each sample once, after whether the reported figures come from it."""
     yield from ((True, sample) for sample in division.evaluation.pick(division.judged))
     if division.fresh:
@@ -32,7 +33,7 @@ def check_all_samples(
     reference: Reference,
     portable: Interface,
     run: Callable[[Sample], list[Array]],
-    division: Division,
+    division: SampleSplit,
     recording: Recording,
     level: str,
 ) -> Check:
@@ -59,8 +60,10 @@ def check_all_samples(
             scores.add_to_digest(digest, given)
     low, findings, metrics = fresh.judge()
     on = f"on {count} {division.origin}"
-    if not low and (low := overall.judge()[0]):
-        on = f"on all {total} samples"
+    if not low:
+        low = overall.judge()[0]
+        if low:
+            on = f"on all {total} samples"
     against = f"against {recording.reference}, {on}"
     faults = [f"{portable.file} is too far off: {', '.join(low[:_FAULTS_SHOWN])}, {against}."]
     success = f"{portable.file} on the CPU: {findings}, {against}."

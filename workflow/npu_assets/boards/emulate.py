@@ -9,14 +9,14 @@ from typing import Any
 from onnxruntime_qnn.build_and_package_info import qnn_version
 
 from npu_assets.boards.all_samples import check_all_samples
-from npu_assets.boards.evaluation import Evaluating
+from npu_assets.boards.evaluation import EvaluationSettings
 from npu_assets.boards.gates import RANDOM
-from npu_assets.boards.interface import Array, contents_of, is_quantized_here
+from npu_assets.boards.interface import Array, is_quantized_here, parse_contents
 from npu_assets.boards.litert import record as litert_record
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.onnx import model_file
 from npu_assets.boards.onnx import record as onnx_record
-from npu_assets.boards.onnx.blame import Explaining, explain
+from npu_assets.boards.onnx.diagnosis import DiagnosisSettings, diagnose
 from npu_assets.boards.onnx.source import Source
 from npu_assets.boards.recording import read_recording
 from npu_assets.boards.samples import Sample
@@ -32,11 +32,12 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in version.split(".")[:2]]
 
 
-def obstacle(manifest: Manifest) -> str | None:
+def find_obstacle(manifest: Manifest) -> str | None:
     """Return why this host cannot emulate the bundle, or None if it can."""
     if platform.machine() != "x86_64":
         return "The emulator needs an x86-64 host."
-    if _release(needed := manifest.runtime.get("qairt", qnn_version)) > _release(qnn_version):
+    needed = manifest.runtime.get("qairt", qnn_version)
+    if _release(needed) > _release(qnn_version):
         return f"The binary needs QAIRT {needed}, and the emulator is {qnn_version}."
     return None
 
@@ -44,7 +45,7 @@ def obstacle(manifest: Manifest) -> str | None:
 def _check_on_the_cpu(
     bundle: Path,
     recorded: Path,
-    evaluating: Evaluating,
+    evaluating: EvaluationSettings,
     path: Path,
     source: Source | None,
     environment: Path | None,
@@ -52,7 +53,7 @@ def _check_on_the_cpu(
 ) -> list[Check]:
     """Run every sample, if there are any and the build quantised the model at `path`."""
     manifest, recording = read_manifest(bundle), read_recording(recorded)
-    precision, portable = manifest.settings["precision"], contents_of(manifest).portable
+    precision, portable = manifest.settings["precision"], parse_contents(manifest).portable
     if recording.origin == RANDOM or not is_quantized_here(precision):
         return []
     run: Callable[[Sample], list[Array]]
@@ -79,8 +80,8 @@ def check(
     scripts: list[Path],
     folder: Path,
     file: str,
-    evaluating: Evaluating,
-    explaining: Explaining | None = None,
+    evaluating: EvaluationSettings,
+    explaining: DiagnosisSettings | None = None,
     output: Path,
 ) -> None:
     """Check the bundle on the CPU and the emulator, diagnose any failure, and write the results."""
@@ -88,18 +89,17 @@ def check(
     on_cpu = _check_on_the_cpu(
         bundle, recorded, evaluating, folder / file, source, environment, output.parent
     )
-    if reason := obstacle(manifest):
+    if reason := find_obstacle(manifest):
         unrun = not_run(LEVEL, LEVEL, f"{reason} Only a device can confirm it.")
         write_checks(output, [unrun, *on_cpu])
         return
     if environment and manifest.kind == "litert":
         settings = {**settings, "litert_folder": str(site_of(environment))}
-    env = (
-        prefer_packages_of(environment) if manifest.kind == "onnx" else {}
-    )  # the compiler's own release
+    # An ONNX bundle is emulated by the release that compiled it.
+    env = prefer_packages_of(environment) if manifest.kind == "onnx" else {}
     settings = {**settings, "is_explained": bool(explaining)}
     checks = list(run_on_emulator(scripts[0], bundle, recorded, settings, output.parent, env=env))
     for each in checks:
         if explaining and "lost_by" in each.metrics:
-            explain(each, explaining, folder, bundle, recorded, environment, output.parent)
+            diagnose(each, explaining, folder, bundle, recorded, environment, output.parent)
     write_checks(output, [*checks, *on_cpu])

@@ -12,7 +12,8 @@ from npu_assets.boards import random_inputs
 from npu_assets.boards.gates import RANDOM
 from npu_assets.boards.interface import Array, Interface, is_quantized_here
 from npu_assets.boards.ranges import Range, read_peaks
-from npu_assets.boards.samples import Division, Sample, Samples, divide_samples, spread_evenly
+from npu_assets.boards.sample_split import SampleSplit, split_samples, spread_evenly
+from npu_assets.boards.samples import Sample, Samples
 from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor
 
@@ -54,7 +55,7 @@ def _gives_one_vector(model: Interface) -> bool:
     return all(math.prod(tensor.shape[:-1]) == 1 for tensor in model.outputs)
 
 
-class Evaluating(NamedTuple):
+class EvaluationSettings(NamedTuple):
     """These settings say where an entry's evaluation samples come from."""
 
     limit: int | None
@@ -64,10 +65,10 @@ class Evaluating(NamedTuple):
     preprocessing: Preprocessing | None = None
     ranges: Path | None = None
 
-    def divide(self, inputs: Sequence[Tensor], precision: str) -> Division | None:
+    def divide(self, inputs: Sequence[Tensor], precision: str) -> SampleSplit | None:
         """Return which samples steered the build and which are fresh, or None if there are none."""
         if self.calibration and is_quantized_here(precision):
-            division = divide_samples(self.calibration, self.data, inputs, self.preprocessing)
+            division = split_samples(self.calibration, self.data, inputs, self.preprocessing)
             if self.ranges and not self.data:  # which samples an earlier build saw is not known
                 return division._replace(origin="calibration samples, which may have set `ranges`")
             return division
@@ -75,7 +76,7 @@ class Evaluating(NamedTuple):
             return None
         samples = Samples(path, inputs, self.preprocessing)
         origin = "samples of validation.data" if self.data else "samples that calibrated nothing"
-        return Division(samples, [], samples, range(len(samples)), origin)
+        return SampleSplit(samples, [], samples, range(len(samples)), origin)
 
     def _random(
         self, reference: Reference, precision: str, skipped: Collection[str]
@@ -84,19 +85,17 @@ class Evaluating(NamedTuple):
         if self.ranges and is_quantized_here(precision):  # they show what the inputs are like
             peaks = read_peaks(self.ranges)
             spans = [_span_within(peaks.get(tensor.name, 0)) for tensor in reference.model.inputs]
-            yield from (
-                ("", s) for s in random_inputs.random_samples(reference.inputs, count, spans)
-            )
+            yield from (("", s) for s in random_inputs.draw_samples(reference.inputs, count, spans))
             return
         is_any_defined = False
-        for group, sample in random_inputs.samples_in_usual_ranges(reference.inputs, count):
+        for group, sample in random_inputs.draw_in_usual_ranges(reference.inputs, count):
             if _is_defined(reference, sample, skipped):  # or else no user can feed it that
                 is_any_defined = True
                 yield group, sample
         if not is_any_defined:  # recording this one will name the fault
-            yield "", next(random_inputs.random_samples(reference.inputs, 1))
+            yield "", next(random_inputs.draw_samples(reference.inputs, 1))
 
-    def choose_few(
+    def choose_for_devices(
         self, reference: Reference, precision: str, skipped: Collection[str]
     ) -> tuple[Iterator[GroupedSample], str]:
         """Return the samples for the emulator and for devices, and what to call them."""

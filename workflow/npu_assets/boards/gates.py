@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from npu_assets.base.errors import BuildError, did_you_mean
-from npu_assets.boards.interface import AS_IS, described, is_quantized_here
+from npu_assets.boards.interface import AS_IS, describe_tensors, is_quantized_here
 from npu_assets.boards.output_layout import Layout, find_layout
 from npu_assets.boards.whole_numbers import Whole
 from npu_assets.qnn.metadata import Tensor
@@ -26,7 +26,7 @@ def _is_classifier(outputs: Sequence[Tensor], folder: Path) -> bool:
     An embedding has the same shape, so a name, ImageNet's size or a sum of one must tell.
     """
     first = outputs[0]
-    if len(outputs) > 1 or len(first.shape) != 2 or first.shape[1] < 2 or is_whole(first):
+    if len(outputs) > 1 or len(first.shape) != 2 or first.shape[1] < 2 or is_integer_tensor(first):
         return False
     with np.load(folder / "model_0.npz") as arrays:
         rows = arrays["out_0"]
@@ -34,7 +34,7 @@ def _is_classifier(outputs: Sequence[Tensor], folder: Path) -> bool:
     return bool(_CLASSIFIER.search(first.name) or first.shape[1] in (1000, 1001) or are_shares)
 
 
-def is_whole(tensor: Tensor) -> bool:
+def is_integer_tensor(tensor: Tensor) -> bool:
     """Return whether a tensor holds plain integers or booleans, and not quantised values."""
     return tensor.scale is None and np.dtype(tensor.dtype).kind in "iub"
 
@@ -46,16 +46,16 @@ def _layouts(
 
     `traced` is what the graph says of each output. An integer one is whole in any case.
     """
-    tied, layouts = tied_outputs(folder), []
+    tied, layouts = find_tied_outputs(folder), []
     for number, (tensor, whole) in enumerate(zip_longest(outputs, traced)):
         key = f"out_{number}"
-        if is_whole(tensor) and not whole:
+        if is_integer_tensor(tensor) and not whole:
             whole = Whole(are_labels=key in tied)
         layouts.append(find_layout(folder, key, whole) if whole else None)
     return layouts
 
 
-def tied_outputs(folder: Path) -> set[str]:
+def find_tied_outputs(folder: Path) -> set[str]:
     """Return the keys of the recorded outputs that a near tie could change."""
     keys = set()
     for path in folder.glob("ties_*.npz"):
@@ -92,7 +92,7 @@ class Gates(BaseModel):
         """These are the names of the outputs that the entry leaves out of validation."""
         return [name for name, limits in self.by_name.items() if not limits]
 
-    def mask_index(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int | None:
+    def find_mask_input(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int | None:
         """Return the index of the input that `padding_mask` names, or None if it is not set."""
         if self.padding_mask is None:
             return None
@@ -102,8 +102,8 @@ class Gates(BaseModel):
                 return number
         raise BuildError(
             f"validation.padding_mask names '{self.padding_mask}', which is no input with the"
-            f" leading axes of an output. The model takes {described(inputs)} and gives"
-            f" {described(outputs)}. Correct or remove it."
+            f" leading axes of an output. The model takes {describe_tensors(inputs)} and gives"
+            f" {describe_tensors(outputs)}. Correct or remove it."
         )
 
     def check_names(self, outputs: Sequence[Tensor], with_whole: Collection[str] = ()) -> None:
@@ -112,10 +112,10 @@ class Gates(BaseModel):
         for name in (name for name in self.by_name if name not in names):
             raise BuildError(
                 f"validation.outputs names '{name}', which the model does not give."
-                f"{did_you_mean(name, names)} It gives {described(outputs)}."
+                f"{did_you_mean(name, names)} It gives {describe_tensors(outputs)}."
             )
         for tensor in outputs:
-            has_whole = is_whole(tensor) or tensor.name in with_whole
+            has_whole = is_integer_tensor(tensor) or tensor.name in with_whole
             if self.by_name.get(tensor.name, {}).get("min_equal") and not has_whole:
                 raise BuildError(
                     f"validation.outputs gives '{tensor.name}' a min_equal, which is for whole"
@@ -131,7 +131,7 @@ class Gates(BaseModel):
         """Return the minimum SQNR in dB: the entry's own, or the default for the precision."""
         return self.min_sqnr_db or _MIN_SQNR_DB[precision]
 
-    def completed(
+    def fill_defaults(
         self,
         precision: str,
         outputs: Sequence[Tensor],
@@ -145,8 +145,9 @@ class Gates(BaseModel):
         """
         layouts = _layouts(outputs, traced, folder)
         self.check_names(outputs, [t.name for t, own in zip(outputs, layouts, strict=True) if own])
+        least = self.least_db(precision)
         defaults = {
-            "min_sqnr_db": (least := self.least_db(precision)),
+            "min_sqnr_db": least,
             "min_slice_sqnr_db": min(_MIN_SLICE_SQNR_DB, least / 2),
             "min_top1": _MIN_TOP1 if _is_classifier(outputs, folder) else None,
             "min_equal": _MIN_EQUAL,
@@ -162,7 +163,7 @@ class Gates(BaseModel):
             if layout and layout.labels and common["min_equal"]:
                 chosen = {} if layout.is_all_labels else chosen
                 chosen["min_equal"] = common["min_equal"]
-            if layout and not is_whole(tensor):
+            if layout and not is_integer_tensor(tensor):
                 chosen["min_whole"] = 1
             return {key: limit for key, limit in chosen.items() if limit}
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards import pictures
-from npu_assets.boards.interface import Array, described, to_stored
+from npu_assets.boards.interface import Array, describe_tensors, to_stored
 from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor
 
@@ -22,7 +22,7 @@ _BYTE_DIVISORS = (127.5, 255)
 _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R BT.601, as Pillow and OpenCV make grey
 
 
-def layouts_of(shape: Sequence[int]) -> list[str]:
+def list_image_layouts(shape: Sequence[int]) -> list[str]:
     """Return the image layouts that a tensor of this shape could have."""
     if len(shape) != 4:
         return []
@@ -45,15 +45,19 @@ class Images:
                 " example, `preprocessing: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224,"
                 " 0.225]}`."
             )
-        layouts = [n for n in layouts_of(inputs[0].shape) if preprocessing.layout in (None, n)]
+        layouts = [
+            n for n in list_image_layouts(inputs[0].shape) if preprocessing.layout in (None, n)
+        ]
         if len(inputs) != 1 or not layouts:
             raise BuildError(
                 f"{folder} holds images, which need one {preprocessing.layout or 'NCHW or NHWC'}"
-                f" input with 1 or 3 channels; the model takes {described(inputs)}. Give the"
+                f" input with 1 or 3 channels; the model takes {describe_tensors(inputs)}. Give the"
                 " samples as a .npz file."
             )
         if len(layouts) > 1:
-            raise BuildError(f"{described(inputs)} fits both layouts. Set preprocessing.layout.")
+            raise BuildError(
+                f"{describe_tensors(inputs)} fits both layouts. Set preprocessing.layout."
+            )
         self._pages = [(path, n) for path in paths for n in range(pictures.count_pages(path))]
         self._tensor, self._how = inputs[0], preprocessing
         self._planar = layouts == ["nchw"]
@@ -101,8 +105,8 @@ class Images:
             fitted = fitted / 257
         if fitted.min() < limits.min or np.rint(fitted.max()) > limits.max:
             raise BuildError(
-                f"The pixels of {path} do not fit in the input {described([self._tensor])}. Give"
-                " the samples as a .npz file, with the values that the model gets."
+                f"The pixels of {path} do not fit in the input {describe_tensors([self._tensor])}."
+                " Give the samples as a .npz file, with the values that the model gets."
             )
         return np.asarray(np.rint(fitted.astype(np.float64)))
 

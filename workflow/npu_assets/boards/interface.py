@@ -40,7 +40,7 @@ class Offload(BaseModel):
     cpu_operators: dict[str, int] = Field(default_factory=dict)
     """How many there are of each type."""
 
-    def left_on_cpu(self) -> str:
+    def describe_cpu_operators(self) -> str:
         """Describe the operators that fall back to the CPU, for a message."""
         count = sum(self.cpu_operators.values())
         total = "" if self.npu_operators is None else f" of {count + self.npu_operators}"
@@ -84,7 +84,7 @@ def read_prepared(folder: Path) -> Prepared:
     return Prepared.model_validate(files.read_json(folder / PREPARED))
 
 
-def contents_of(manifest: Manifest) -> Contents:
+def parse_contents(manifest: Manifest) -> Contents:
     """Parse the `model` block of a manifest, and refuse one that is damaged."""
     try:
         return Contents.model_validate(manifest.model)
@@ -123,7 +123,7 @@ def to_stored(values: Array, tensor: Tensor) -> Array:
     return stored
 
 
-def described(tensors: Sequence[Tensor]) -> str:
+def describe_tensors(tensors: Sequence[Tensor]) -> str:
     """List the names, types and shapes of tensors, for a message."""
     return ", ".join(f"'{t.name}' ({t.dtype} {list(t.shape)})" for t in tensors)
 
@@ -132,7 +132,7 @@ def _letters(name: str) -> str:
     return re.sub(r"\W", "_", name, flags=re.ASCII).lstrip("_")
 
 
-def counterpart(tensor: Tensor, compiled: Sequence[Tensor]) -> Tensor | None:
+def find_compiled_tensor(tensor: Tensor, compiled: Sequence[Tensor]) -> Tensor | None:
     """Find the binary's tensor for one of the model's.
 
     Qualcomm's converters make C names of them.
@@ -141,7 +141,7 @@ def counterpart(tensor: Tensor, compiled: Sequence[Tensor]) -> Tensor | None:
     found = next((other for other in alike if other.name == tensor.name), next(iter(alike), None))
     if found and tensor.shape and found.shape != tensor.shape:
         raise BuildError(
-            f"The compiler turned {described([tensor])} into {described([found])}. Use"
-            " `compiler: builtin`, which keeps the layout."
+            f"The compiler turned {describe_tensors([tensor])} into {describe_tensors([found])}."
+            " Use `compiler: builtin`, which keeps the layout."
         )
     return found

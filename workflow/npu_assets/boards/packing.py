@@ -27,7 +27,7 @@ class Label(BaseModel):
     settings: dict[str, Any]
 
 
-def start(folder: Path, prepared: Path, checkpoint: Path | None) -> None:
+def start_bundle(folder: Path, prepared: Path, checkpoint: Path | None) -> None:
     """Create the bundle's folder with the prepared model and its licences.
 
     They are copied, since ONNX refuses external data that has a second hard link.
@@ -49,7 +49,7 @@ def add_binary(folder: Path, binary: Path, chip: Chip, sdk: Path | None = None) 
     return metadata
 
 
-def finish(
+def finish_bundle(
     folder: Path,
     label: Label,
     contents: Contents,

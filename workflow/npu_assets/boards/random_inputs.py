@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from npu_assets.boards.images import layouts_of
+from npu_assets.boards.images import list_image_layouts
 from npu_assets.boards.interface import Array
 from npu_assets.boards.ranges import Range
 from npu_assets.boards.samples import Sample
@@ -32,13 +32,13 @@ def _draw(generator: np.random.Generator, tensor: Tensor, span: Range, exposure:
         shares = generator.uniform(*exposure, tensor.shape)
         return np.asarray(span[0] + shares * (span[1] - span[0]), dtype)
     if tensor.scale is None and dtype != np.uint8:
-        is_picture = dtype.name in _PIXEL_TYPES and layouts_of(tensor.shape)
+        is_picture = dtype.name in _PIXEL_TYPES and list_image_layouts(tensor.shape)
         return np.asarray(generator.integers(0, 256 if is_picture else 2, tensor.shape), dtype)
     limits = np.iinfo(tensor.dtype)
     return np.asarray(generator.integers(limits.min, limits.max + 1, tensor.shape), dtype)
 
 
-def random_samples(
+def draw_samples(
     inputs: Sequence[Tensor], count: int, spans: Sequence[Range] = ()
 ) -> Iterator[Sample]:
     """Yield even noise, with each float input in its span, or else from 0 to 1."""
@@ -67,7 +67,7 @@ def _usual_spans(inputs: Sequence[Tensor]) -> dict[str, list[Range]]:
     return spans
 
 
-def samples_in_usual_ranges(inputs: Sequence[Tensor], count: int) -> Iterator[tuple[str, Sample]]:
+def draw_in_usual_ranges(inputs: Sequence[Tensor], count: int) -> Iterator[tuple[str, Sample]]:
     """Yield about `count` samples, and at least one for each range, with that range's name."""
     generator, usual = np.random.default_rng(0), _usual_spans(inputs)
     for name, spans in usual.items():

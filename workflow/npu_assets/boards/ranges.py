@@ -40,7 +40,7 @@ class Calibration(BaseModel):
     """The operators that have more than the base precision."""
 
 
-def tail_headroom(peaks: Sequence[float]) -> float:
+def estimate_headroom(peaks: Sequence[float]) -> float:
     """Estimate by what factor unseen samples will exceed the greatest of these peaks.
 
     Their logarithms are taken to be normal, and the upper half gives their spread. So peaks that
@@ -53,7 +53,7 @@ def tail_headroom(peaks: Sequence[float]) -> float:
     return float(min((max(peaks) / median) ** exponent, _MOST_HEADROOM))
 
 
-def widened(low: float, high: float, precision: str, headroom: float = 1.0) -> Range:
+def widen_range(low: float, high: float, precision: str, headroom: float = 1.0) -> Range:
     """Add headroom to a range and round it outwards.
 
     The last bits, which differ between CPUs, then seldom matter.
@@ -66,7 +66,7 @@ def widened(low: float, high: float, precision: str, headroom: float = 1.0) -> R
     return math.floor((low + noise) / step) * step, math.ceil((high - noise) / step) * step
 
 
-def measure(runs: Iterable[Iterable[tuple[str, Array]]], precision: str) -> dict[str, Range]:
+def measure_ranges(runs: Iterable[Iterable[tuple[str, Array]]], precision: str) -> dict[str, Range]:
     """Return each activation's min-max range over all samples, with headroom.
 
     `runs` gives, for each sample, the float tensors in the order of their computation.
@@ -85,8 +85,8 @@ def measure(runs: Iterable[Iterable[tuple[str, Array]]], precision: str) -> dict
             found[name] = min(before[0], low), max(before[1], high)
             peaks[name].append(max(-low, high))
     # `auto` must meet its limit on unseen samples, and can pay for headroom with more bits.
-    tails = {name: tail_headroom(peaks[name]) if precision == "auto" else 1.0 for name in found}
-    return {name: widened(*found[name], precision, tails[name]) for name in sorted(found)}
+    tails = {name: estimate_headroom(peaks[name]) if precision == "auto" else 1.0 for name in found}
+    return {name: widen_range(*found[name], precision, tails[name]) for name in sorted(found)}
 
 
 def write_ranges(folder: Path, calibration: Calibration) -> None:

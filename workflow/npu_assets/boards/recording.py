@@ -124,7 +124,7 @@ def _spread(scores: Array) -> float:
     return float(values.std()) if values.size else 0
 
 
-def jitters(scores: Sequence[Array], least_db: float) -> Iterator[list[Array]]:
+def draw_tie_noise(scores: Sequence[Array], least_db: float) -> Iterator[list[Array]]:
     """Yield noise for each array of scores, in both signs, from the SQNR limit downwards."""
     generator = np.random.default_rng(0)
     spreads = list(map(_spread, scores))

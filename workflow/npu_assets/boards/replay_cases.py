@@ -5,8 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_assets.boards.gates import tied_outputs
-from npu_assets.boards.interface import BINARY, Array, contents_of, counterpart, to_stored
+from npu_assets.boards.gates import find_tied_outputs
+from npu_assets.boards.interface import (
+    BINARY,
+    Array,
+    find_compiled_tensor,
+    parse_contents,
+    to_stored,
+)
 from npu_assets.boards.recording import WHOLE, Partition, Recording, read_recording
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.devices.cases import Case, write_recording
@@ -33,12 +39,12 @@ def _stored(
         return {
             found.name: to_stored(arrays[f"{side}_{number}"], found)
             for number, tensor in enumerate(listed)
-            if (found := counterpart(tensor, compiled))
+            if (found := find_compiled_tensor(tensor, compiled))
         }
 
 
 def _cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]:
-    model = contents_of(read_manifest(bundle)).portable
+    model = parse_contents(read_manifest(bundle)).portable
     whole = Partition(binary=BINARY, graph="", wrapper=model, data=WHOLE)
     for part in recording.partitions or [whole]:
         graphs = read_metadata((bundle / part.binary).with_suffix(".json")).graphs
@@ -52,12 +58,12 @@ def _cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]
         outputs = _stored(path, "out", part.wrapper.outputs, graph.outputs)
         ignored = []
         if part.data == WHOLE:
-            tied, limits = tied_outputs(recorded), recording.gates.outputs
+            tied, limits = find_tied_outputs(recorded), recording.gates.outputs
             ignored = [
                 found.name
                 for n, (tensor, own) in enumerate(zip(part.wrapper.outputs, limits, strict=True))
                 if f"out_{n}" in tied or "min_sqnr_db" not in own or "min_equal" in own
-                if (found := counterpart(tensor, graph.outputs))
+                if (found := find_compiled_tensor(tensor, graph.outputs))
             ]
         ignored = ignored if len(ignored) < len(graph.outputs) else []
         yield Case(part.data, part.binary, graph, inputs, outputs, ignored)

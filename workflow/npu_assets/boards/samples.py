@@ -1,24 +1,23 @@
 """This module reads samples one at a time, and checks them against the model's inputs."""
 
-import hashlib
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 
 from npu_assets.base import progress
 from npu_assets.base.errors import BuildError, did_you_mean
 from npu_assets.boards import images
-from npu_assets.boards.interface import Array, described, to_stored
+from npu_assets.boards.interface import Array, describe_tensors, to_stored
 from npu_assets.config.boards import Preprocessing
 from npu_assets.config.model_files import sample_files
 from npu_assets.qnn.metadata import Tensor
@@ -26,7 +25,6 @@ from npu_assets.qnn.metadata import Tensor
 Sample = list[Array]
 """An array for each input, in the input's own type and shape."""
 
-_MAX_HELD_OUT = 1000
 _UNREADABLE_SAMPLES = (
     *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".jp2", ".jxl"),
     *(".nef", ".npz", ".pfm", ".raw"),
@@ -65,7 +63,8 @@ class _Stored:
             return shape[0]
         if shape and wanted and shape[1:] == wanted[1:] and shape[0] >= wanted[0]:
             return shape[0] // wanted[0]
-        hint = " Are its axes in another order?" * (sorted(shape[1:]) == sorted(wanted[1:]))
+        is_transposed = sorted(shape[1:]) == sorted(wanted[1:])
+        hint = " Are its axes in another order?" if is_transposed else ""
         raise BuildError(
             f"{self.label} has the shape {list(shape)}, but the input '{self.tensor.name}' takes"
             f" {list(wanted)}.{hint} Give one sample of that shape, or stack samples along the"
@@ -135,7 +134,7 @@ def _in_archive(path: Path, inputs: Sequence[Tensor]) -> list[list[_Stored]]:
         if tensor.name not in members:
             raise BuildError(
                 f"{path} has no array '{tensor.name}'; it holds {', '.join(members) or 'nothing'}."
-                f" Name an array after each input: {described(inputs)}."
+                f" Name an array after each input: {describe_tensors(inputs)}."
             )
     return [
         [_Stored(f"'{t.name}' in {path}", partial(_member, path, members[t.name]), t)]
@@ -166,7 +165,7 @@ def _arrays_by_input(path: Path, found: list[Path], inputs: Sequence[Tensor]) ->
             hint = did_you_mean(tensor.name, (item.stem for item in path.iterdir()))
             raise BuildError(
                 f"{path} has no samples for the input '{tensor.name}'.{hint} With several inputs,"
-                f" give each a subfolder of its name: {described(inputs)}."
+                f" give each a subfolder of its name: {describe_tensors(inputs)}."
             )
         columns.append(mine)
     return columns
@@ -263,95 +262,3 @@ class Samples:
         wanted = set(numbers)
         leading = islice(self, max(wanted, default=-1) + 1)
         return (sample for number, sample in enumerate(leading) if number in wanted)
-
-
-def spread_evenly(numbers: Sequence[int], count: int) -> list[int]:
-    """Choose at most `count`, from all over, since files are often sorted by class."""
-    count = min(count, len(numbers))
-    return [numbers[(2 * place + 1) * len(numbers) // (2 * count)] for place in range(count)]
-
-
-def held_out(count: int) -> list[int]:
-    """Return which of `count` calibration samples are kept for evaluation: a quarter."""
-    kept = max(count // 4, 1) if count > 1 else 0
-    return spread_evenly(range(count), min(kept, _MAX_HELD_OUT))
-
-
-class Division(NamedTuple):
-    """A split separates the samples that steer a build from the fresh ones that evaluate it."""
-
-    calibration: Samples
-    steering: Sequence[int]
-    evaluation: Samples
-    fresh: Sequence[int]
-    origin: str
-    """What to call the samples that are judged."""
-
-    @property
-    def judged(self) -> Sequence[int]:
-        """These are the fresh samples, or the only one that there is."""
-        return self.fresh or self.steering
-
-
-def _number_distinct(samples: Samples) -> dict[bytes, int]:
-    """Map the digest of each distinct sample to the number of its first copy."""
-    numbers: dict[bytes, int] = {}
-    for number, sample in enumerate(samples):
-        content = b"".join(array.tobytes() for array in sample)
-        numbers.setdefault(hashlib.sha256(content).digest(), number)
-    return numbers
-
-
-def _outside(numbers: Mapping[bytes, int], others: Mapping[bytes, int]) -> list[int]:
-    return [number for digest, number in numbers.items() if digest not in others]
-
-
-def divide_samples(
-    calibration: Path,
-    data: Path | None,
-    inputs: Sequence[Tensor],
-    preprocessing: Preprocessing | None,
-) -> Division:
-    """Divide the samples by their content, so that each counts once, and on one side."""
-    samples = Samples(calibration, inputs, preprocessing)
-    own = _number_distinct(samples)
-    distinct = list(own.values())
-    if data:
-        evaluation, origin = Samples(data, inputs, preprocessing), "samples of validation.data"
-        given = _number_distinct(evaluation)
-        if steering := _outside(own, given):
-            return Division(samples, steering, evaluation, list(given.values()), origin)
-        if fresh := _outside(given, own):
-            return Division(samples, distinct, evaluation, fresh, origin)
-    if fresh := [distinct[place] for place in held_out(len(distinct))]:
-        steering = sorted(set(distinct).difference(fresh))
-        return Division(samples, steering, samples, fresh, "samples held out from calibration")
-    origin = "calibration samples (too few to hold any out)"
-    return Division(samples, distinct, samples, [], origin)
-
-
-class Calibrating(NamedTuple):
-    """These settings name an entry's calibration samples, or the ranges that they once gave."""
-
-    calibration: Path | None = None
-    preprocessing: Preprocessing | None = None
-    data: Path | None = None
-    """The evaluation samples, which must steer nothing."""
-    ranges: Path | None = None
-
-    def divide(self, inputs: Sequence[Tensor], precision: str) -> Division:
-        """Return which samples may steer the build."""
-        if not self.calibration:
-            raise BuildError(
-                f"A float model needs samples to be quantised to {precision}. Set `calibration` to"
-                " a .npz file, a folder of .npy files or a folder of images."
-            )
-        return divide_samples(self.calibration, self.data, inputs, self.preprocessing)
-
-    def samples(self, inputs: Sequence[Tensor], precision: str) -> Iterator[Sample]:
-        """Return the samples to calibrate on, one at a time."""
-        division = self.divide(inputs, precision)
-        division.calibration.say_what_is_left_out()
-        steps = progress.track(division.steering, "calibrating")
-        chosen = division.calibration.pick(division.steering)
-        return (sample for _, sample in zip(steps, chosen, strict=True))

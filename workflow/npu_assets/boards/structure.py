@@ -7,10 +7,10 @@ import onnx
 from onnx import helper
 
 from npu_assets.base.errors import BuildError
-from npu_assets.boards.interface import BINARY, Contents, Interface, contents_of
+from npu_assets.boards.interface import BINARY, Contents, Interface, parse_contents
 from npu_assets.boards.litert import tflite
 from npu_assets.boards.onnx.graphs import is_ours
-from npu_assets.boards.onnx.model_file import external_files
+from npu_assets.boards.onnx.model_file import list_external_files
 from npu_assets.boards.onnx.whole_outputs import SNAPPING
 from npu_assets.bundle.manifest import MANIFEST, Manifest
 from npu_assets.bundle.results import Check, judged
@@ -25,7 +25,7 @@ from npu_assets.qnn.readback import Binaries
 
 
 def _read(bundle: Path, manifest: Manifest, sdk: Path | None) -> tuple[Contents, Binaries]:
-    contents = contents_of(manifest)
+    contents = parse_contents(manifest)
     names = [name for name in manifest.files if name.endswith(".bin")]
     for name in (contents.portable.file, contents.compiled.file, *(names or [BINARY])):
         if name not in manifest.files:
@@ -39,12 +39,14 @@ def _offload_check(manifest: Manifest, contents: Contents, partitions: int, on_c
     if (partitions, on_cpu) != (offload.partitions, bool(offload.cpu_operators)):
         faults.append(f"{name} is not divided between NPU and CPU as {MANIFEST} says.")
     elif on_cpu and not manifest.settings.get("allow_cpu_fallback"):
-        faults.append(f"{name} leaves {offload.left_on_cpu()} on the CPU, which is not allowed.")
+        faults.append(
+            f"{name} leaves {offload.describe_cpu_operators()} on the CPU, which is not allowed."
+        )
     success = f"All {offload.npu_operators or 'its'} operators run on the NPU."
     if on_cpu:
         success = (
-            f"As allowed, the CPU runs {offload.left_on_cpu()}. The NPU runs the rest, in"
-            f" {partitions} partition{'s' * (partitions > 1)}."
+            f"As allowed, the CPU runs {offload.describe_cpu_operators()}. The NPU runs the rest,"
+            f" in {partitions} partition{'s' if partitions > 1 else ''}."
         )
     return judged("offload", LEVEL, faults, success, metrics=offload.model_dump())
 
@@ -73,7 +75,7 @@ def _model_faults(
     if faults := list(find_wrapper_faults(path, binaries)):
         return faults
     model = onnx.load(path, load_external_data=False)
-    if missing := [name for name in external_files(model) if name not in manifest.files]:
+    if missing := [name for name in list_external_files(model) if name not in manifest.files]:
         return [f"{listed.file} keeps weights in {missing[0]}, which is not in the bundle."]
     graph = model.graph
     for node in (node for node in graph.node if node.op_type == "EPContext"):

@@ -150,7 +150,9 @@ def trace_whole_numbers(
     return carriers
 
 
-def exact_range(measured: Range, whole: Whole, steps: int, *, symmetric: bool = False) -> Range:
+def align_range_to_integers(
+    measured: Range, whole: Whole, steps: int, *, symmetric: bool = False
+) -> Range:
     """Widen a range of so many steps until its scale is a power of two, and zero is on a step.
 
     It also takes in the labels that calibration never saw. Where no scale of 1 or less is enough,

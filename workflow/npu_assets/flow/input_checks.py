@@ -111,7 +111,8 @@ def _check_board(plan: BoardPlan[Any], scratch: Path) -> None:
     from npu_assets.boards.litert import tflite
     from npu_assets.boards.onnx import model_file
     from npu_assets.boards.onnx.source import Source
-    from npu_assets.boards.samples import Calibrating, Samples
+    from npu_assets.boards.sample_split import CalibrationSettings
+    from npu_assets.boards.samples import Samples
 
     if not plan.folder:
         return  # the model is itself the download
@@ -121,7 +122,7 @@ def _check_board(plan: BoardPlan[Any], scratch: Path) -> None:
         if plan.samples.any_samples:
             arguments["samples"] = plan.samples.any_samples.path
         named = Source(**arguments)
-        opened = named.opened(plan.folder.path, scratch)[0]
+        opened = named.load(plan.folder.path, scratch)[0]
         inputs, outputs = opened.interface.inputs, opened.interface.outputs
         as_is = model_file.is_quantized(opened.model)
     else:
@@ -133,7 +134,7 @@ def _check_board(plan: BoardPlan[Any], scratch: Path) -> None:
     check_fp16(precision, plan.chip)
     if precision not in (AS_IS, "fp16") and not plan.samples.ranges:
         samples = plan.samples.calibration.path if plan.samples.calibration else None
-        next(Calibrating(samples, plan.entry.preprocessing).samples(inputs, precision))
+        next(CalibrationSettings(samples, plan.entry.preprocessing).samples(inputs, precision))
     if plan.samples.evaluation:
         Samples(plan.samples.evaluation.path, inputs, plan.entry.preprocessing)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from npu_assets.base import files
 from npu_assets.boards import packing
-from npu_assets.boards.images import layouts_of
+from npu_assets.boards.images import list_image_layouts
 from npu_assets.boards.interface import Contents, Offload, read_prepared
 from npu_assets.boards.litert import packages, tflite
 from npu_assets.boards.litert.compile import COMPILED, OFFLOAD
@@ -23,14 +23,15 @@ def assemble(
 ) -> None:
     """Write the bundle, with each context binary extracted from the compiled model."""
     about, model = read_prepared(prepared), tflite.read_tflite(compiled / COMPILED)
-    packing.start(output, prepared, checkpoint)
+    packing.start_bundle(output, prepared, checkpoint)
     files.link(compiled / COMPILED, output / COMPILED)
     for binary, name in model.binary_names.items():
-        (extracted := output.with_name(name)).write_bytes(binary)
+        extracted = output.with_name(name)
+        extracted.write_bytes(binary)
         build_id = packing.add_binary(output, extracted, label.chip).build_id
     offload = Offload.model_validate(files.read_json(compiled / OFFLOAD))
     inputs = about.model.inputs
-    packing.finish(
+    packing.finish_bundle(
         output,
         label,
         Contents(portable=about.model, compiled=model.interface, offload=offload),
@@ -42,5 +43,5 @@ def assemble(
         templates=[
             Path(__file__).with_suffix(f".{name}.j2") for name in ("example.py", "gstreamer.sh")
         ],
-        values={"takes_images": len(inputs) == 1 and bool(layouts_of(inputs[0].shape))},
+        values={"takes_images": len(inputs) == 1 and bool(list_image_layouts(inputs[0].shape))},
     )

@@ -73,7 +73,8 @@ def compile_model(
     copy_associated_files(source, target)
     offload = _offload(environment, tflite.read_tflite(source), tflite.read_tflite(target))
     refusal = (
-        f"The NPU of {chip.name} refuses {offload.left_on_cpu()} at precision {about.precision}."
+        f"The NPU of {chip.name} refuses {offload.describe_cpu_operators()} at precision"
+        f" {about.precision}."
     )
     if about.precision == "w8a16" and "DEPTHWISE_CONV_2D" in offload.cpu_operators:
         refusal += " It has no depthwise convolution for LiteRT's signed 16-bit numbers."

@@ -14,9 +14,10 @@ from npu_assets.boards.litert.associated_files import copy_associated_files
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.rewrite import rewrite
 from npu_assets.boards.litert.whole_numbers import find_whole_numbers
-from npu_assets.boards.ranges import Calibration, Range, measure, read_ranges, write_ranges
-from npu_assets.boards.samples import Calibrating, Sample
-from npu_assets.boards.whole_numbers import exact_range
+from npu_assets.boards.ranges import Calibration, Range, measure_ranges, read_ranges, write_ranges
+from npu_assets.boards.sample_split import CalibrationSettings
+from npu_assets.boards.samples import Sample
+from npu_assets.boards.whole_numbers import align_range_to_integers
 
 PLAIN = "model.tflite"
 
@@ -39,7 +40,7 @@ def _keep_whole_numbers(
     steps, kept = 2 * 32767 if is_symmetric else 255, dict(ranges)
     for index, whole in find_whole_numbers(model).items():
         if (name := model.subgraphs[0].tensors[index].name.decode()) in ranges:
-            kept[name] = exact_range(ranges[name], whole, steps, symmetric=is_symmetric)
+            kept[name] = align_range_to_integers(ranges[name], whole, steps, symmetric=is_symmetric)
     return kept
 
 
@@ -75,7 +76,7 @@ def prepare(
     folder: Path,
     file: str,
     precision: str,
-    calibrating: Calibrating,
+    calibrating: CalibrationSettings,
     output: Path,
 ) -> None:
     """Write model.tflite, prepared.json and, if it was quantised here, ranges.json."""
@@ -92,24 +93,24 @@ def prepare(
     elif precision in (AS_IS, "fp16"):
         files.copy(folder / file, output / PLAIN)
     else:
-        wide = output.with_name("float.tflite")
-        model = rewrite(environment, folder / file, wide)
+        float_model = output.with_name("float.tflite")
+        model = rewrite(environment, folder / file, float_model)
         indices = _activations(model)
         if calibrating.ranges:
             found = read_ranges(calibrating.ranges, indices, precision)
         else:
             samples = calibrating.samples(source.signature_inputs, precision)
-            runner = Runner(environment, wide, keep_all=True)
+            runner = Runner(environment, float_model, keep_all=True)
 
             def tensors(sample: Sample) -> Iterator[tuple[str, Array]]:
                 runner(sample)
                 return ((name, runner.tensor(index)) for name, index in indices.items())
 
-            measured = measure(map(tensors, samples), precision)
+            measured = measure_ranges(map(tensors, samples), precision)
             found = Calibration(precision=precision, ranges=measured)
         write_ranges(output, found)
         ranges = _keep_whole_numbers(model, found.ranges, precision)
-        _quantize(wide, ranges, precision, output / PLAIN)
+        _quantize(float_model, ranges, precision, output / PLAIN)
         copy_associated_files(folder / file, output / PLAIN)
         try:
             Runner(environment, output / PLAIN)

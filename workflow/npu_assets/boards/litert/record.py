@@ -5,14 +5,14 @@ from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards import recording
-from npu_assets.boards.evaluation import Evaluating, Reference
+from npu_assets.boards.evaluation import EvaluationSettings, Reference
 from npu_assets.boards.gates import Gates
 from npu_assets.boards.interface import (
     AS_IS,
     Interface,
-    contents_of,
-    counterpart,
-    described,
+    describe_tensors,
+    find_compiled_tensor,
+    parse_contents,
 )
 from npu_assets.boards.litert import tflite
 from npu_assets.boards.litert.interpreter import Runner
@@ -24,11 +24,11 @@ from npu_assets.qnn.wrap import make_plain_wrapper
 
 
 def _in_binary(tensors: Sequence[Tensor], compiled: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    found = tuple(filter(None, (counterpart(tensor, compiled) for tensor in tensors)))
+    found = tuple(filter(None, (find_compiled_tensor(tensor, compiled) for tensor in tensors)))
     if len(found) != len(tensors) or set(found) != set(compiled):
         raise BuildError(
-            f"The compiler turned {described(tensors)} into {described(compiled)}. Convert the"
-            " model again, with a different name for each tensor."
+            f"The compiler turned {describe_tensors(tensors)} into {describe_tensors(compiled)}."
+            " Convert the model again, with a different name for each tensor."
         )
     return found
 
@@ -54,7 +54,9 @@ def open_reference(environment: Path, path: Path, scratch: Path) -> Reference:
     """Return the user's own model, ready to run through XNNPACK."""
     source = tflite.read_source(path)
     if source.has_packed_weights:  # XNNPACK would round its activations to 8 bits on the way
-        rewrite(environment, path, path := scratch / "unpacked")
+        unpacked = scratch / "unpacked"
+        rewrite(environment, path, unpacked)
+        path = unpacked
     return Reference(source.interface, source.signature_inputs, Runner(environment, path))
 
 
@@ -65,7 +67,7 @@ def record(
     file: str,
     bundle: Path,
     precision: str,
-    evaluating: Evaluating,
+    evaluating: EvaluationSettings,
     gates: Gates,
     output: Path,
 ) -> None:
@@ -74,7 +76,7 @@ def record(
     A model in one piece is held to the source. Partitions are held to the plain model's own inner
     tensors, because nothing on this host can run the compiled model's CPU operators.
     """
-    source, contents = tflite.read_source(folder / file), contents_of(read_manifest(bundle))
+    source, contents = tflite.read_source(folder / file), parse_contents(read_manifest(bundle))
     plain = tflite.read_tflite(bundle / contents.portable.file)
     compiled = tflite.read_tflite(bundle / contents.compiled.file)
     pieces = {
@@ -86,8 +88,9 @@ def record(
         pieces = {recording.WHOLE: compiled.interface}
     else:
         # XNNPACK folds a DEQUANTIZE of weights away, and leaves zeros in its output.
-        rewrite(environment, bundle / contents.portable.file, wide := output.with_name("wide"))
-        inner = Runner(environment, wide, keep_all=True)
+        rewritten = output.with_name("wide")
+        rewrite(environment, bundle / contents.portable.file, rewritten)
+        inner = Runner(environment, rewritten, keep_all=True)
     output.mkdir()
     partitions = [
         _partition(bundle, compiled.binary_names[piece.binary], piece.graph, sides, name, output)
@@ -95,7 +98,7 @@ def record(
     ]
     precision = AS_IS if source.is_quantized else precision
     reference = open_reference(environment, folder / file, output.parent)
-    chosen, origin = evaluating.choose_few(reference, precision, gates.skipped)
+    chosen, origin = evaluating.choose_for_devices(reference, precision, gates.skipped)
     groups = recording.save_samples(reference, chosen, output, gates.skipped)
     if inner:
         for number in range(len(groups)):
@@ -110,8 +113,8 @@ def record(
         groups=groups,
         origin=origin,
         reference=f"the {'given' if source.is_quantized else 'float'} model on XNNPACK",
-        gates=gates.completed(precision, source.interface.outputs, output, origin, whole),
-        mask_input=gates.mask_index(source.signature_inputs, source.interface.outputs),
+        gates=gates.fill_defaults(precision, source.interface.outputs, output, origin, whole),
+        mask_input=gates.find_mask_input(source.signature_inputs, source.interface.outputs),
         partitions=partitions,
     )
     recording.write_recording(output, done)

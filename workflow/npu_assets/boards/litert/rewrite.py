@@ -9,7 +9,7 @@ import numpy as np
 from npu_assets.boards.litert import packages
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.tflite import DENSIFY, read_tflite
-from npu_assets.boards.random_inputs import random_samples
+from npu_assets.boards.random_inputs import draw_samples
 
 
 def _name_tensors(model: Any) -> None:
@@ -32,13 +32,10 @@ def _densify(model: Any, source: Path, environment: Path) -> None:
         if model.operatorCodes[operator.opcodeIndex].builtinCode == DENSIFY:
             if runner is None:
                 runner = Runner(environment, source, keep_all=True, xnnpack=False)
-                runner(next(random_samples(read_tflite(source).interface.inputs, 1)))
+                runner(next(draw_samples(read_tflite(source).interface.inputs, 1)))
             sparse, dense = graph.tensors[operator.inputs[0]], int(operator.outputs[0])
-            sparse.sparsity, sparse.buffer, graph.tensors[dense].buffer = (
-                None,
-                0,
-                len(model.buffers),
-            )
+            sparse.sparsity, sparse.buffer = None, 0
+            graph.tensors[dense].buffer = len(model.buffers)
             model.buffers.append(BufferT(data=runner.tensor(dense).ravel().view(np.uint8)))
             graph.operators.remove(operator)
 

@@ -16,12 +16,12 @@ from npu_assets.boards.interface import (
     Contents,
     Interface,
     Offload,
-    counterpart,
-    described,
+    describe_tensors,
+    find_compiled_tensor,
     read_prepared,
 )
-from npu_assets.boards.onnx.compile import PARTIAL, offload_of
-from npu_assets.boards.onnx.float_types import restore_ends
+from npu_assets.boards.onnx.compile import PARTIAL, count_offload
+from npu_assets.boards.onnx.float_types import restore_io_types
 from npu_assets.boards.onnx.graphs import all_nodes
 from npu_assets.boards.onnx.metadata import copy_metadata
 from npu_assets.boards.onnx.whole_outputs import snap_to_whole
@@ -47,11 +47,12 @@ def _wrap_whole(
     wrapper = make_plain_wrapper(graph, context, metadata.build_id, quantized_io=not float_io)
 
     def exposed(tensor: Tensor, side: Sequence[Tensor]) -> Tensor:
-        if (found := counterpart(tensor, side)) is None:
+        if (found := find_compiled_tensor(tensor, side)) is None:
             if side is graph.outputs:
                 raise BuildError(
-                    f"The binary has no output '{tensor.name}', only {described(side)}. Export"
-                    " the model without outputs that are constants or copies of other tensors."
+                    f"The binary has no output '{tensor.name}', only {describe_tensors(side)}."
+                    " Export the model without outputs that are constants or copies of other"
+                    " tensors."
                 )
             wrapper.input(tensor.name, tensor.dtype, tensor.shape)  # nothing reads it
             return tensor
@@ -93,8 +94,9 @@ def _wrap_partial(model: onnx.ModelProto, metadata: Metadata, context: str | byt
 
 
 def _with_ends(folder: Path, interface: Interface, ends: Mapping[str, str]) -> Interface:
-    model = onnx.load(path := folder / interface.file, load_external_data=False)
-    restored = restore_ends(model, interface, ends)
+    path = folder / interface.file
+    model = onnx.load(path, load_external_data=False)
+    restored = restore_io_types(model, interface, ends)
     path.write_bytes(model.SerializeToString())
     return restored
 
@@ -130,9 +132,10 @@ def assemble(
     about, binary = read_prepared(prepared), compiled / BINARY
     if embed and binary.stat().st_size > _MAX_EMBEDDED_BYTES:
         raise BuildError("The binary is too large for an ONNX file. Remove `embed`.")
-    packing.start(output, prepared, checkpoint)
+    packing.start_bundle(output, prepared, checkpoint)
     metadata = packing.add_binary(output, binary, label.chip, sdk)
-    context, path = binary.read_bytes() if embed else BINARY, output / CONTEXT_MODEL
+    context = binary.read_bytes() if embed else BINARY
+    path = output / CONTEXT_MODEL
     has_quantized_io = any(t.scale for t in (*about.model.inputs, *about.model.outputs))
     float_io = io == "float" if io else not has_quantized_io
     if (compiled / PARTIAL).exists():
@@ -141,7 +144,10 @@ def assemble(
         model = onnx.load(compiled / PARTIAL)
         _wrap_partial(model, metadata, context)
         path.write_bytes(model.SerializeToString())
-        interface, offload = about.model.model_copy(update={"file": path.name}), offload_of(model)
+        interface, offload = (
+            about.model.model_copy(update={"file": path.name}),
+            count_offload(model),
+        )
     else:
         interface, offload = _wrap_whole(metadata, context, about.model, float_io, path), Offload()
     for file in (about.model.file, CONTEXT_MODEL):
@@ -152,7 +158,7 @@ def assemble(
         portable, interface = (_with_ends(output, each, ends) for each in (portable, interface))
     wheels = versions_in(environment) if environment else {}  # they compile it, and check it
     examples = ("example.py", "example.cpp")
-    packing.finish(
+    packing.finish_bundle(
         output,
         label,
         Contents(

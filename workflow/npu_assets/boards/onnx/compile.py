@@ -21,12 +21,14 @@ those that do not."""
 _NAMES_SHOWN = 8
 
 
-def on_cpu(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+def list_cpu_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """Return the operators that a compiled model leaves on the CPU.
 
     Our own nodes follow a refused operator to the CPU, and count only when they are alone.
     """
-    left = [graphs.operator_in(node) for node in model.graph.node if node.op_type != "EPContext"]
+    left = [
+        graphs.unwrap_operator(node) for node in model.graph.node if node.op_type != "EPContext"
+    ]
     return [node for node in left if not graphs.is_ours(node)] or left
 
 
@@ -35,17 +37,19 @@ def _counted(nodes: list[onnx.NodeProto], partitions: int) -> Offload:
     return Offload(partitions=partitions, cpu_operators=dict(sorted(kinds.items())))
 
 
-def offload_of(model: onnx.ModelProto) -> Offload:
+def count_offload(model: onnx.ModelProto) -> Offload:
     """Count a compiled model's NPU partitions and CPU operators."""
-    return _counted(on_cpu(model), sum(node.op_type == "EPContext" for node in model.graph.node))
+    return _counted(
+        list_cpu_nodes(model), sum(node.op_type == "EPContext" for node in model.graph.node)
+    )
 
 
-def refused(left: Iterable[str], source: onnx.GraphProto) -> list[onnx.NodeProto]:
+def find_refused_operators(left: Iterable[str], source: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Return the user's operators among the nodes named, or else those that these nodes serve."""
     names = {name.partition("/duplicated")[0] for name in left}
-    nodes = [n for n in source.node if {n.name, graphs.operator_in(n).name} & names]
-    own = [node for node in map(graphs.operator_in, nodes) if not graphs.is_ours(node)]
-    read, made = graphs.readers(source), graphs.makers(source)
+    nodes = [n for n in source.node if {n.name, graphs.unwrap_operator(n).name} & names]
+    own = [node for node in map(graphs.unwrap_operator, nodes) if not graphs.is_ours(node)]
+    read, made = graphs.map_consumers(source), graphs.map_producers(source)
 
     def after(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         return [reader for name in node.output for reader in read[name]]
@@ -62,12 +66,15 @@ def refused(left: Iterable[str], source: onnx.GraphProto) -> list[onnx.NodeProto
 
 
 def _refusal(left: onnx.ModelProto, source: onnx.ModelProto, chip: Chip, precision: str) -> str:
-    nodes = refused((node.name for node in on_cpu(left)), source.graph) or on_cpu(left)
-    names = list(map(graphs.named, nodes))
+    nodes = find_refused_operators(
+        (node.name for node in list_cpu_nodes(left)), source.graph
+    ) or list_cpu_nodes(left)
+    names = list(map(graphs.describe_node, nodes))
     print("Refused:", *names, sep="\n  ")
-    more = f", and {len(names) - _NAMES_SHOWN} more in the log" * (len(names) > _NAMES_SHOWN)
+    unshown = len(names) - _NAMES_SHOWN
+    more = f", and {unshown} more in the log" if unshown > 0 else ""
     return (
-        f"The NPU of {chip.name} refuses {_counted(nodes, 0).left_on_cpu()} at precision"
+        f"The NPU of {chip.name} refuses {_counted(nodes, 0).describe_cpu_operators()} at precision"
         f" {precision}: {', '.join(names[:_NAMES_SHOWN])}{more}."
     )
 
@@ -90,12 +97,14 @@ def _compile(path: Path, chip: Chip, environment: Path | None, folder: Path) -> 
             raise
         model_file.load_weights(model, path.parent)
         graphs.sort_nodes(model.graph)
-        taken = control_flow.take_constants(model.graph)
-        model_file.save_model(model, opened := folder.parent / "opened.onnx", apart=True)
+        taken = control_flow.turn_constants_into_inputs(model.graph)
+        opened = folder.parent / "opened.onnx"
+        model_file.save_model(model, opened, apart=True)
         (folder / BINARY).unlink(missing_ok=True)
         run([opened])
         if left.exists():
-            control_flow.return_constants((model := onnx.load(left)).graph, taken)
+            model = onnx.load(left)
+            control_flow.restore_constants(model.graph, taken)
             left.write_bytes(model.SerializeToString())
 
 
@@ -105,13 +114,15 @@ def _first_to_fail(path: Path, chip: Chip, environment: Path | None, folder: Pat
     model_file.load_weights(model, path.parent)
     graphs.name_nodes(model.graph)
     graphs.sort_nodes(model.graph)
-    results = list(graphs.results(model.graph).items())
-    (tried := folder / "tried").mkdir()
+    results = list(graphs.map_operator_outputs(model.graph).items())
+    tried = folder / "tried"
+    tried.mkdir()
 
     def fails(count: int) -> bool:
-        start = graphs.with_outputs(model, (n for _, names in results[:count] for n in names))
+        start = graphs.copy_with_outputs(model, (n for _, names in results[:count] for n in names))
         graphs.drop_unused(start.graph)
-        model_file.save_model(start, part := folder / "start.onnx", apart=True)
+        part = folder / "start.onnx"
+        model_file.save_model(start, part, apart=True)
         try:
             _compile(part, chip, environment, tried)
         except BuildError:
@@ -119,7 +130,7 @@ def _first_to_fail(path: Path, chip: Chip, environment: Path | None, folder: Pat
         return False
 
     place = bisect_left(range(1, len(results)), True, key=fails)
-    return next(graphs.named(n) for n in model.graph.node if n.name == results[place][0])
+    return next(graphs.describe_node(n) for n in model.graph.node if n.name == results[place][0])
 
 
 def compile_model(
@@ -152,7 +163,7 @@ def compile_model(
         refusal = _refusal(source, source, chip, about.precision)
         raise BuildError(f"{refusal} That is all of them. Try another precision or chip.")
     model = onnx.load(left, load_external_data=False)
-    if not on_cpu(model):
+    if not list_cpu_nodes(model):
         left.unlink()
     elif not allow_cpu_fallback:
         raise BuildError(

@@ -11,7 +11,7 @@ _HARD_SWISH_OPSET = 14
 _INNER = "_inlfunc_"  # starts the names of the values between the parts
 
 
-def join_hard_swish(model: ModelProto) -> None:
+def fuse_hard_swish(model: ModelProto) -> None:
     """Fuse x * HardSigmoid(x) into HardSwish.
 
     At fp16, the NPU gets x * HardSigmoid(x) wrong, and the one operator right.
@@ -19,7 +19,7 @@ def join_hard_swish(model: ModelProto) -> None:
     if opset_of(model) < _HARD_SWISH_OPSET:
         return
     graph = model.graph
-    read, kept = graphs.readers(graph), {value.name for value in graph.output}
+    read, kept = graphs.map_consumers(graph), {value.name for value in graph.output}
     for gate in [node for node in graph.node if node.op_type == "HardSigmoid"]:
         given, [x], [y] = graphs.attributes_of(gate), gate.input, gate.output
         is_sixth = math.isclose(given.get("alpha", 0), 1 / 6, rel_tol=1e-4)
@@ -41,4 +41,7 @@ def name_parts(graph: GraphProto, original: GraphProto) -> None:
             inner = [name for name in (*node.input, *node.output) if name.startswith(_INNER)]
             whole |= dict.fromkeys(inner, owner)
             part = f"{owner.name or owner.output[0]} (part of a {owner.op_type})"
-            node.name = part if inner else owner.name * (node.op_type == owner.op_type)
+            if inner:
+                node.name = part
+            else:
+                node.name = owner.name if node.op_type == owner.op_type else ""

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import onnx
 
 from npu_assets.boards.onnx import graphs
-from npu_assets.boards.onnx.levels import Raised
+from npu_assets.boards.onnx.mixed_precision import Raised
 
 NORMS = ("LayerNormalization", "InstanceNormalization", "BatchNormalization")
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", *NORMS)
@@ -22,11 +22,11 @@ def _use(node: onnx.NodeProto, place: int, raised: Raised) -> Hashable:
     return "values", level
 
 
-def unshare(graph: onnx.GraphProto, raised: Raised) -> None:
+def unshare_constants(graph: onnx.GraphProto, raised: Raised) -> None:
     """Give each way of quantising a float initializer its own copy of it."""
     constants = {t.name: t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
     copies: dict[str, dict[Hashable, str]] = {
-        name: {None: name} for node in graph.node for name in graphs.captured(node)
+        name: {None: name} for node in graph.node for name in graphs.list_captured(node)
     }
     for node in graph.node:
         for place, name in enumerate(node.input):

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.boards.onnx import graphs
-from npu_assets.boards.onnx.graphs import ADDED, added
+from npu_assets.boards.onnx.graphs import ADDED, make_added_node
 from npu_assets.boards.onnx.versions import opset_of
 
 _FEW_VALUES = 15  # ONNX Runtime keeps larger constants in a form that it cannot write out again
@@ -30,18 +30,19 @@ def _hoist_constants(graph: onnx.GraphProto) -> None:
         graphs.keep_only(inner.initializer, [t for t in inner.initializer if t.name not in names])
         graphs.redirect(inner.node, names)
         given = dict.fromkeys(value.name for value in inner.output if value.name in names)
-        inner.node.extend(added("Identity", [names[name]], name) for name in given)
+        inner.node.extend(make_added_node("Identity", [names[name]], name) for name in given)
 
 
-def take_constants(graph: onnx.GraphProto) -> list[TensorProto]:
+def turn_constants_into_inputs(graph: onnx.GraphProto) -> list[TensorProto]:
     """Make inputs of the constants that subgraphs read. The provider loses them otherwise."""
     _hoist_constants(graph)
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if _is_stored(n)}
-    read = (name for node in graph.node for name in graphs.captured(node))
+    read = (name for node in graph.node for name in graphs.list_captured(node))
     names, taken = {name: f"{ADDED}{name}" for name in read if name in constants}, []
     for name in names:
-        taken.append(tensor := TensorProto())
+        tensor = TensorProto()
+        taken.append(tensor)
         tensor.CopyFrom(constants[name])
         tensor.name = names[name]
         graph.input.append(
@@ -53,8 +54,8 @@ def take_constants(graph: onnx.GraphProto) -> list[TensorProto]:
     return taken
 
 
-def return_constants(graph: onnx.GraphProto, taken: Sequence[TensorProto]) -> None:
-    """Turn the inputs that `take_constants` made back into initializers."""
+def restore_constants(graph: onnx.GraphProto, taken: Sequence[TensorProto]) -> None:
+    """Turn the inputs that `turn_constants_into_inputs` made back into initializers."""
     names = {tensor.name for tensor in taken}
     graphs.keep_only(graph.input, [value for value in graph.input if value.name not in names])
     graph.initializer.extend(taken)
@@ -78,10 +79,10 @@ def follow_quantizer(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
 
     A second reader of an operator's float result would keep the operator off the NPU.
     """
-    readers, made = graphs.readers(after), graphs.makers(before)
+    readers, made = graphs.map_consumers(after), graphs.map_producers(before)
     for node in (node for node in after.node if graphs.subgraphs(node)):
         names = {}
-        for name in graphs.captured(node):
+        for name in graphs.list_captured(node):
             if name in made:
                 for quantize in (n for n in readers[name] if n.op_type == graphs.QUANTIZE):
                     names[name] = readers[quantize.output[0]][0].output[0]
@@ -102,7 +103,7 @@ def keep_on_cpu(model: onnx.ModelProto, names: Collection[str]) -> None:
     graph.initializer.append(numpy_helper.from_array(np.array([0]), first))
     types = {v.name: v.type.tensor_type for v in (*graph.input, *graph.value_info, *graph.output)}
 
-    def described(name: str, like: str) -> onnx.ValueInfoProto:
+    def declare(name: str, like: str) -> onnx.ValueInfoProto:
         value = onnx.ValueInfoProto(name=name)
         if like in types and types[like].elem_type:
             value.type.tensor_type.CopyFrom(types[like])
@@ -114,11 +115,11 @@ def keep_on_cpu(model: onnx.ModelProto, names: Collection[str]) -> None:
         results, stem = list(filter(None, node.output)), f"{ADDED}cpu/{node.name}"
         node.output[:] = [name and f"{name}/inside" for name in node.output]
         counter, going, still = (f"{stem}/{word}" for word in ("round", "going", "still"))
-        read = (name for name in graphs.reads(node) if name not in constants)
+        read = (name for name in graphs.list_consumed(node) if name not in constants)
         carried = {name: f"{stem}/in{n}" for n, name in enumerate(dict.fromkeys(read))}
         graphs.redirect([node], carried)
         body = helper.make_graph(
-            [node, added("Identity", [going], still)],
+            [node, make_added_node("Identity", [going], still)],
             stem,
             [
                 helper.make_tensor_value_info(counter, TensorProto.INT64, []),
@@ -127,23 +128,23 @@ def keep_on_cpu(model: onnx.ModelProto, names: Collection[str]) -> None:
             [helper.make_tensor_value_info(still, TensorProto.BOOL, [])],
         )
         for name, inner in carried.items():
-            body.node.append(added("Identity", [inner], f"{inner}/kept"))
-            body.input.append(described(inner, name))
-            body.output.append(described(f"{inner}/kept", name))
+            body.node.append(make_added_node("Identity", [inner], f"{inner}/kept"))
+            body.input.append(declare(inner, name))
+            body.output.append(declare(f"{inner}/kept", name))
         for name in results:
-            body.output.append(described(f"{name}/inside", name))
+            body.output.append(declare(f"{name}/inside", name))
             stacked = [f"{name}/stacked", first]
             graph.node.append(
-                added("Squeeze", stacked, name)
+                make_added_node("Squeeze", stacked, name)
                 if opset >= 13
-                else added("Squeeze", stacked[:1], name, axes=[0])
+                else make_added_node("Squeeze", stacked[:1], name, axes=[0])
             )
         given = [*(f"{n}/last" for n in carried.values()), *(f"{n}/stacked" for n in results)]
         node.CopyFrom(helper.make_node("Loop", [once, "", *carried], given, stem, body=body))
     graphs.sort_nodes(graph)
 
 
-def branches(graph: onnx.GraphProto) -> list[str]:
+def list_control_flow_nodes(graph: onnx.GraphProto) -> list[str]:
     """Return the names of the nodes with subgraphs.
 
     The provider takes some Ifs, and computes their convolutions wrongly.

@@ -57,7 +57,7 @@ def to_float32(model: onnx.ModelProto, kinds: Collection[int]) -> dict[str, str]
     return ends
 
 
-def restore_ends(
+def restore_io_types(
     model: onnx.ModelProto, interface: Interface, ends: Mapping[str, str]
 ) -> Interface:
     """Put a Cast at each of `ends` that is still float32, and return the new interface."""
@@ -73,9 +73,9 @@ def restore_ends(
         graph.value_info.add(name=inner[value.name], type=value.type)
         kind = value.type.tensor_type.elem_type = element_type(ends[value.name])
         graph.node.append(
-            graphs.added("Cast", [value.name], inner[value.name], to=TensorProto.FLOAT)
+            graphs.make_added_node("Cast", [value.name], inner[value.name], to=TensorProto.FLOAT)
             if value.name in inputs
-            else graphs.added("Cast", [inner[value.name]], value.name, to=kind)
+            else graphs.make_added_node("Cast", [inner[value.name]], value.name, to=kind)
         )
     graphs.sort_nodes(graph)
     sides = {

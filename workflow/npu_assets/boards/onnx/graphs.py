@@ -43,36 +43,36 @@ def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {item.name: helper.get_attribute_value(item) for item in node.attribute}
 
 
-def own_names(graph: GraphProto) -> set[str]:
+def list_defined_names(graph: GraphProto) -> set[str]:
     """Return the names of the values that a graph defines itself."""
     listed = {value.name for value in (*graph.input, *graph.initializer)}
     return listed | {name for node in graph.node for name in node.output}
 
 
-def captured(node: NodeProto) -> list[str]:
+def list_captured(node: NodeProto) -> list[str]:
     """Return the outer values that a node's subgraphs read."""
     names: list[str] = []
     for graph in subgraphs(node):
-        own = own_names(graph)
-        names += (name for inner in graph.node for name in reads(inner) if name not in own)
+        own = list_defined_names(graph)
+        names += (name for inner in graph.node for name in list_consumed(inner) if name not in own)
     return list(dict.fromkeys(names))
 
 
-def reads(node: NodeProto) -> list[str]:
+def list_consumed(node: NodeProto) -> list[str]:
     """Return the values that a node consumes, including those that its subgraphs capture."""
-    return [*filter(None, node.input), *captured(node)]
+    return [*filter(None, node.input), *list_captured(node)]
 
 
-def makers(graph: GraphProto) -> dict[str, NodeProto]:
+def map_producers(graph: GraphProto) -> dict[str, NodeProto]:
     """Map each value's name to the node that produces it."""
     return {name: node for node in graph.node for name in node.output if name}
 
 
-def readers(graph: GraphProto) -> defaultdict[str, list[NodeProto]]:
+def map_consumers(graph: GraphProto) -> defaultdict[str, list[NodeProto]]:
     """Map each value's name to the nodes that consume it."""
     found = defaultdict(list)
     for node in graph.node:
-        for name in dict.fromkeys(reads(node)):
+        for name in dict.fromkeys(list_consumed(node)):
             found[name].append(node)
     return found
 
@@ -82,7 +82,7 @@ def redirect(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
     for node in nodes:
         node.input[:] = [names.get(name, name) for name in node.input]
         for graph in subgraphs(node):
-            own = own_names(graph)
+            own = list_defined_names(graph)
             redirect(graph.node, {old: new for old, new in names.items() if old not in own})
 
 
@@ -102,7 +102,7 @@ def rename_inside(graph: GraphProto, names: Mapping[str, str]) -> None:
     keep_only(graph.value_info, [value for value in graph.value_info if value.name not in names])
 
 
-def added(kind: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:
+def make_added_node(kind: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:
     """Make a node whose name marks it as ours, and not the user's."""
     return helper.make_node(kind, inputs, [output], f"{ADDED}{output}", **attributes)
 
@@ -123,7 +123,7 @@ def sort_nodes(graph: GraphProto) -> None:
     for first in nodes:
         pending = [first]
         while pending:
-            before = (made[name] for name in reads(pending[-1]) if name in made)
+            before = (made[name] for name in list_consumed(pending[-1]) if name in made)
             if waiting := [node for node in before if id(node) not in places]:
                 pending += reversed(waiting)
             else:
@@ -137,12 +137,12 @@ def drop_unused(graph: GraphProto) -> None:
     for node in reversed(graph.node):
         if used.intersection(node.output):
             kept.append(node)
-            used.update(reads(node))
+            used.update(list_consumed(node))
     keep_only(graph.node, kept)
     keep_only(graph.initializer, [tensor for tensor in graph.initializer if tensor.name in used])
 
 
-def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
+def copy_with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
     """Return a copy of the model that has these values as its outputs."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
@@ -156,20 +156,22 @@ def is_ours(node: NodeProto) -> bool:
     return node.op_type in (QUANTIZE, DEQUANTIZE, "EPContext") or node.name.startswith(ADDED)
 
 
-def operator_in(node: NodeProto) -> NodeProto:
+def unwrap_operator(node: NodeProto) -> NodeProto:
     """Return the user's operator inside a wrapper of ours, or else the node itself."""
-    inside = (inner for graph in subgraphs(node) * is_ours(node) for inner in graph.node)
+    if not is_ours(node):
+        return node
+    inside = (inner for graph in subgraphs(node) for inner in graph.node)
     return next((inner for inner in inside if not is_ours(inner)), node)
 
 
-def named(node: NodeProto) -> str:
+def describe_node(node: NodeProto) -> str:
     """Give a node's type and name, for a message."""
     return f"{node.op_type} '{node.name or node.output[0]}'"
 
 
-def results(graph: GraphProto) -> dict[str, list[str]]:
+def map_operator_outputs(graph: GraphProto) -> dict[str, list[str]]:
     """Map the name of each of the user's operators to its outputs, after their QDQ pairs."""
-    read = readers(graph)
+    read = map_consumers(graph)
 
     def settled(name: str) -> str:
         quantizers = (node for node in read[name] if node.op_type == QUANTIZE)

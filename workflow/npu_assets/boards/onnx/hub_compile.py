@@ -13,7 +13,7 @@ from npu_assets.hub.client import Hub
 from npu_assets.hub.journal import JOURNALS, Journal
 
 
-def compile_options(about: Prepared) -> str:
+def format_compile_options(about: Prepared) -> str:
     """Return the options of the compile job.
 
     AI Hub splits options on spaces and names on commas, so outputs get plain names.
@@ -33,7 +33,8 @@ def _upload_form(prepared: Path, file: str, scratch: Path) -> Path:
     """External data travels in a folder named *.onnx, which may hold nothing else."""
     if not (prepared / f"{file}.data").exists():
         return prepared / file
-    (folder := scratch / "model.onnx").mkdir()
+    folder = scratch / "model.onnx"
+    folder.mkdir()
     for name in (file, f"{file}.data"):
         files.copy(prepared / name, folder / name)
     return folder
@@ -75,7 +76,7 @@ def compile_model(
     hub, record = Hub(), Journal(journal)
     device = hub.device(chip.hub_device)
     model = str(_upload_form(prepared, about.model.file, output.parent))
-    wanted = f"{compile_options(about)} {options}".strip()
+    wanted = f"{format_compile_options(about)} {options}".strip()
     job = hub.submit(
         record,
         "compile",

@@ -21,7 +21,7 @@ class Masks:
     """This class finds the constants that mask a Softmax's input, and can change their value."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        makers = graphs.makers(model.graph)
+        makers = graphs.map_producers(model.graph)
         pending = [node.input[0] for node in model.graph.node if node.op_type == "Softmax"]
         reached = set()
         while pending:
@@ -45,7 +45,7 @@ class Masks:
     def __bool__(self) -> bool:
         return bool(self._hidden)
 
-    def floor_for(self, ranges: Mapping[str, Range]) -> float:
+    def choose_floor(self, ranges: Mapping[str, Range]) -> float:
         """Return a mask value just low enough that the highest score, masked, loses to all."""
         spreads = (ranges[name][1] - ranges[name][0] for name in self._scores & ranges.keys())
         return max(FLOAT_FLOOR, -max(spreads, default=0.0) - _MARGIN)

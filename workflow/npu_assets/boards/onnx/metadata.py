@@ -36,5 +36,6 @@ def copy_metadata(source: onnx.ModelProto, target: onnx.ModelProto) -> None:
 def extract_metadata(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return a model that has only the metadata, the inputs and the outputs of this one."""
     graph = onnx.GraphProto(input=model.graph.input, output=model.graph.output)
-    copy_metadata(model, extract := onnx.ModelProto(graph=graph))
+    extract = onnx.ModelProto(graph=graph)
+    copy_metadata(model, extract)
     return extract

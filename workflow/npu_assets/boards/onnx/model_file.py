@@ -29,7 +29,7 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from (item.t for node in each.node for item in node.attribute if item.HasField("t"))
 
 
-def external_files(model: onnx.ModelProto) -> list[str]:
+def list_external_files(model: onnx.ModelProto) -> list[str]:
     """Return the names of the files in which a model keeps weights."""
     stored = filter(external.uses_external_data, _tensors(model.graph))
     return sorted({external.ExternalDataInfo(tensor).location for tensor in stored})
@@ -85,8 +85,8 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
         raise BuildError(f"{path.name} has no inputs. Export it again.")
     for value in (*model.graph.input, *model.graph.output):
         if value.type.WhichOneof("value") not in ("tensor_type", None):
-            maker = graphs.makers(model.graph).get(value.name)
-            origin = f", from {graphs.named(maker)}," if maker else ""
+            maker = graphs.map_producers(model.graph).get(value.name)
+            origin = f", from {graphs.describe_node(maker)}," if maker else ""
             raise BuildError(
                 f"The model's '{value.name}'{origin} is no tensor, which the NPU cannot handle."
                 " Export the model with numeric tensors as inputs and outputs; in skl2onnx,"

@@ -13,7 +13,7 @@ from npu_assets.base.onnx_graph import element_type
 from npu_assets.boards.interface import Array
 from npu_assets.boards.onnx import graphs, model_file
 from npu_assets.boards.output_layout import LABEL_SPAN
-from npu_assets.boards.recording import jitters
+from npu_assets.boards.recording import draw_tie_noise
 from npu_assets.boards.samples import Sample
 
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -37,7 +37,7 @@ def _from_the_data(graph: onnx.GraphProto) -> set[str]:
     """All values but those that follow from shapes and constants, which have no noise."""
     found = {value.name for value in graph.input}
     for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and found.intersection(graphs.reads(node)):
+        if node.op_type not in ("Shape", "Size") and found.intersection(graphs.list_consumed(node)):
             found.update(node.output)
     return found
 
@@ -63,9 +63,8 @@ class NearTies:
                 self._made.update(node.output)
         self._names = list(dict.fromkeys(n for node in self._tail for n in node.input if n))
         if self._tail:
-            (path := folder / "scores.onnx").write_bytes(
-                graphs.with_outputs(model, self._names).SerializeToString()
-            )
+            path = folder / "scores.onnx"
+            path.write_bytes(graphs.copy_with_outputs(model, self._names).SerializeToString())
             self._scores = model_file.cpu_session(path)
 
     def _chooses(self, node: onnx.NodeProto) -> bool:
@@ -81,8 +80,10 @@ class NearTies:
                 reached.update(node.output)
             copy = onnx.NodeProto()
             copy.CopyFrom(node)
-            place = int(np.argmax([values[n].size for n in node.input if n] or [0]))
-            scores = values[name := node.input[place := place * (node.op_type in _COMPARING)]]
+            largest_input = int(np.argmax([values[n].size for n in node.input if n] or [0]))
+            place = largest_input if node.op_type in _COMPARING else 0
+            name = node.input[place]
+            scores = values[name]
             if self._chooses(node) and scores.dtype.kind == "f":
                 if node.op_type in _ROUNDING and np.ptp(scores) > LABEL_SPAN:
                     graph.node.append(copy)
@@ -91,7 +92,7 @@ class NearTies:
                 graph.input.append(
                     helper.make_tensor_value_info(noise, element_type(scores.dtype), None)
                 )
-                graph.node.append(graphs.added("Add", [name, noise], f"{noise}/added"))
+                graph.node.append(graphs.make_added_node("Add", [name, noise], f"{noise}/added"))
                 noisy.append(name)
                 reached.update(node.output)
                 copy.input[place] = f"{noise}/added"
@@ -106,9 +107,8 @@ class NearTies:
             graph.input.append(helper.make_tensor_value_info(name, kind, None))
         graph.output.extend(v for v in self._model.graph.output if v.name in self._made)
         versions = {"opset_imports": self._model.opset_import, "ir_version": self._model.ir_version}
-        (path := self._folder / "tail.onnx").write_bytes(
-            helper.make_model(graph, **versions).SerializeToString()
-        )
+        path = self._folder / "tail.onnx"
+        path.write_bytes(helper.make_model(graph, **versions).SerializeToString())
         session = model_file.cpu_session(path)
         given = [values[name] for name in fed]
         return noisy, reached, lambda noise: model_file.run(session, [*noise, *given])
@@ -122,7 +122,7 @@ class NearTies:
         if not noisy:
             return {}
         runs = []
-        for noise in jitters([values[name] for name in noisy], self._least_db):
+        for noise in draw_tie_noise([values[name] for name in noisy], self._least_db):
             with suppress(BuildError):  # noise may push an index out of its range
                 runs.append(run(noise))
         made = [(n, v.name) for n, v in enumerate(self._model.graph.output) if v.name in self._made]

@@ -27,7 +27,8 @@ def _applied(
         [tensor for tensor in model.graph.initializer if tensor.name in node.input],
     )
     alone = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-    (path := folder / "unpack.onnx").write_bytes(alone.SerializeToString())
+    path = folder / "unpack.onnx"
+    path.write_bytes(alone.SerializeToString())
     session = model_file.cpu_session(path)
     return [model_file.run(session, [feed])[0] for feed in feeds]
 
@@ -39,7 +40,7 @@ def unpack(model: onnx.ModelProto, folder: Path) -> None:
     if not (packed := [node for node in graph.node if node.op_type in (*_PRODUCTS, _LOOKUP)]):
         return
     for node in packed:
-        place = int(node.op_type == _LOOKUP)
+        place = 1 if node.op_type == _LOOKUP else 0
         given, result, settings = node.input[place], node.output[0], graphs.attributes_of(node)
         if given in constants or set(node.input) - {"", given} - constants.keys():
             continue

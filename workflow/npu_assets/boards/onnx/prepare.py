@@ -10,14 +10,14 @@ from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.onnx_graph import element_type
 from npu_assets.boards.interface import AS_IS, METADATA, PREPARED, Prepared
-from npu_assets.boards.onnx import control_flow, levels, model_file
+from npu_assets.boards.onnx import control_flow, mixed_precision, model_file
 from npu_assets.boards.onnx.graphs import DEQUANTIZE, QUANTIZE, keep_only
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
 from npu_assets.boards.onnx.model_file import encoding_of
-from npu_assets.boards.onnx.source import Opened, Source
+from npu_assets.boards.onnx.source import LoadedModel, Source
 from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
 from npu_assets.boards.ranges import RANGES, Calibration, Level, read_ranges, write_ranges
-from npu_assets.boards.samples import Calibrating
+from npu_assets.boards.sample_split import CalibrationSettings
 
 _MAX_INLINE_BYTES = 1 << 30
 
@@ -49,11 +49,15 @@ def quantize_io(model: onnx.ModelProto) -> None:
 
 
 def _calibrated(
-    model: onnx.ModelProto, masks: Masks, calibrating: Calibrating, precision: str, scratch: Path
+    model: onnx.ModelProto,
+    masks: Masks,
+    calibrating: CalibrationSettings,
+    precision: str,
+    scratch: Path,
 ) -> Calibration:
     from npu_assets.boards.onnx import quantizer  # slow to import
 
-    if not (names := quantizer.activations(model)):
+    if not (names := quantizer.list_activations(model)):
         raise BuildError("The model has no float tensors to quantise. Use `precision: fp16`.")
     if calibrating.ranges:
         found = read_ranges(calibrating.ranges, names, precision)
@@ -66,22 +70,27 @@ def _calibrated(
         chosen = partial(calibrating.samples, model_file.input_tensors(model), precision)
         found = quantizer.calibrate(model, masks, chosen, precision, scratch)
     if precision != "w8a16":
-        found.raised = levels.highest(
-            levels.unlike_joins(model.graph, found.ranges),
-            levels.whole_number_carriers(model.graph, found.ranges),
+        found.raised = mixed_precision.merge_highest(
+            mixed_precision.raise_mismatched_concats(model.graph, found.ranges),
+            mixed_precision.raise_whole_number_carriers(model.graph, found.ranges),
             found.raised,
         )
     return found
 
 
-def _describe(opened: Opened, precision: str) -> Prepared:
-    carriers = find_whole_numbers(graph := opened.model.graph)
+def _describe(opened: LoadedModel, precision: str) -> Prepared:
+    graph = opened.model.graph
+    carriers = find_whole_numbers(graph)
     whole_outputs = [number for number, value in enumerate(graph.output) if value.name in carriers]
     return Prepared(precision=precision, model=opened.interface, whole_outputs=whole_outputs)
 
 
 def write_quantized(
-    opened: Opened, calibration: Calibration, per_channel: bool, quantized_io: bool, output: Path
+    opened: LoadedModel,
+    calibration: Calibration,
+    per_channel: bool,
+    quantized_io: bool,
+    output: Path,
 ) -> None:
     """Quantise the model, and write it in QDQ form with ranges.json and prepared.json."""
     from npu_assets.boards.onnx import quantizer
@@ -91,15 +100,17 @@ def write_quantized(
         base: Level = "w8a16" if calibration.precision == "w8a16" else "w8a8"
         nodes = [(calibration.raised.get(n.name, base), n) for n in opened.model.graph.node]
         counts = Counter(level for level, _ in nodes)
-        about.operators = {level: counts[level] for level in levels.LADDER if counts[level]}
+        about.operators = {
+            level: counts[level] for level in mixed_precision.LADDER if counts[level]
+        }
         for level, node in (pair for pair in nodes if pair[0] != base):
             about.raised.setdefault(level, {})[node.name] = node.op_type
     write_ranges(output, calibration)
-    model = quantizer.quantized(opened.model, calibration, per_channel)
+    model = quantizer.quantize_to_qdq(opened.model, calibration, per_channel)
     _write(opened._replace(model=model), about, quantized_io, output)
 
 
-def _write(opened: Opened, about: Prepared, quantized_io: bool, output: Path) -> None:
+def _write(opened: LoadedModel, about: Prepared, quantized_io: bool, output: Path) -> None:
     if quantized_io:
         if about.precision == "fp16":
             raise BuildError("`io: quantized` needs a quantised model. Set `calibration`.")
@@ -119,7 +130,7 @@ def prepare(
     source: Source,
     precision: str,
     per_channel: bool = True,
-    calibrating: Calibrating,
+    calibrating: CalibrationSettings,
     quantized_io: bool = False,
     allow_cpu_fallback: bool = False,
     masks_like: Path | None = None,
@@ -130,10 +141,10 @@ def prepare(
     `masks_like` is this step's result for the quantised model, if another tool is to quantise.
     """
     scratch = output.parent
-    opened = source.simplified(folder, scratch)
+    opened = source.load_simplified(folder, scratch)
     output.mkdir()
     model, masks = opened.model, opened.masks
-    on_cpu = control_flow.branches(model.graph) if allow_cpu_fallback else []
+    on_cpu = control_flow.list_control_flow_nodes(model.graph) if allow_cpu_fallback else []
     if masks is None:
         progress.say(f"  {source.file} is already quantised, and is taken as it is")
         precision = AS_IS

@@ -13,22 +13,22 @@ from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
 from npu_assets.boards.onnx import control_flow, graphs
-from npu_assets.boards.onnx.clips import clip_limits
-from npu_assets.boards.onnx.constants import NORMS, WEIGHTED, unshare
-from npu_assets.boards.onnx.levels import Raised
+from npu_assets.boards.onnx.clips import find_clip_limits
+from npu_assets.boards.onnx.constants import NORMS, WEIGHTED, unshare_constants
 from npu_assets.boards.onnx.masks import Masks
+from npu_assets.boards.onnx.mixed_precision import Raised
 from npu_assets.boards.onnx.model_file import cpu_session, run, save_model
 from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
-from npu_assets.boards.ranges import Calibration, Range, measure, widened
+from npu_assets.boards.ranges import Calibration, Range, measure_ranges, widen_range
 from npu_assets.boards.samples import Sample
-from npu_assets.boards.whole_numbers import Whole, exact_range
+from npu_assets.boards.whole_numbers import Whole, align_range_to_integers
 
 _ACTIVATIONS = {"auto": QuantType.QUInt8, "w8a8": QuantType.QUInt8, "w8a16": QuantType.QUInt16}
 _WITH_OWN_RANGE = (*WEIGHTED, "Add", "Div", "Mul", "Sub")
 _UINT16_STEPS = 65535
 
 
-def activations(model: onnx.ModelProto) -> list[str]:
+def list_activations(model: onnx.ModelProto) -> list[str]:
     """Return the float tensors that need a range, in the order of their computation."""
     graph = model.graph
     values = (*graph.input, *graph.value_info, *graph.output)
@@ -37,14 +37,14 @@ def activations(model: onnx.ModelProto) -> list[str]:
     return [name for name in names if name in floats]
 
 
-def _measured(
+def _measure_activations(
     model: onnx.ModelProto, samples: Iterable[Sample], precision: str, folder: Path
 ) -> dict[str, Range]:
     """Memory holds one sample's activations, however many samples there are."""
-    names = activations(model)
-    save_model(graphs.with_outputs(model, names), folder / "exposed.onnx", apart=True)
+    names = list_activations(model)
+    save_model(graphs.copy_with_outputs(model, names), folder / "exposed.onnx", apart=True)
     session = cpu_session(folder / "exposed.onnx")
-    return measure((zip(names, run(session, s), strict=True) for s in samples), precision)
+    return measure_ranges((zip(names, run(session, s), strict=True) for s in samples), precision)
 
 
 def calibrate(
@@ -58,14 +58,15 @@ def calibrate(
 
     With masks there are two passes: the first finds how far the scores spread.
     """
-    ranges, floor = _measured(model, samples(), precision, folder), None
+    ranges, floor = _measure_activations(model, samples(), precision, folder), None
     if masks:
-        masks.set_floor(model, floor := masks.floor_for(ranges))
-        ranges = _measured(model, samples(), precision, folder)
+        floor = masks.choose_floor(ranges)
+        masks.set_floor(model, floor)
+        ranges = _measure_activations(model, samples(), precision, folder)
     return Calibration(precision=precision, ranges=ranges, mask_floor=floor)
 
 
-def _bounded(
+def _bound_ranges(
     graph: onnx.GraphProto, ranges: Mapping[str, Range], whole_numbers: Mapping[str, Whole]
 ) -> dict[str, tuple[Any, Any]]:
     """Fit the activation ranges to Clip limits and to whole numbers.
@@ -74,29 +75,31 @@ def _bounded(
 
     One that holds whole numbers has 16 bits, and a step on each of them.
     """
-    limits, made, found = clip_limits(graph), graphs.makers(graph), {}
+    limits, made, found = find_clip_limits(graph), graphs.map_producers(graph), {}
     for name in limits:  # the compiler folds a run of them into the last one's range
         if (given := made[name].input[0]) in limits:
             limits[name] = tuple(np.clip(limits[given], *limits[name]))
     for name, ends in ranges.items():
         low, high = np.clip(ends, *limits.get(name, (-np.inf, np.inf)))
         if name in whole_numbers:
-            low, high = exact_range((low, high), whole_numbers[name], _UINT16_STEPS)
+            low, high = align_range_to_integers((low, high), whole_numbers[name], _UINT16_STEPS)
         found[name] = np.array(low, np.float32), np.array(high, np.float32)
     return found
 
 
-def _droppable(graph: onnx.GraphProto, raised: Raised) -> set[str]:
+def _find_foldable_clips(graph: onnx.GraphProto, raised: Raised) -> set[str]:
     """Return the outputs of the Relus and Clips whose work a range can do.
 
     Every range holds zero, and some operators have a fixed one or pass on their input's.
     """
-    made, read, found = graphs.makers(graph), graphs.readers(graph), set()
-    for name, (low, high) in clip_limits(graph).items():
-        maker = made.get(given := made[name].input[0])
+    made, read, found = graphs.map_producers(graph), graphs.map_consumers(graph), set()
+    for name, (low, high) in find_clip_limits(graph).items():
+        given = made[name].input[0]
+        maker = made.get(given)
         if maker and maker.op_type in _WITH_OWN_RANGE and len(read[given]) == 1:
             is_alike = raised.get(maker.name) == raised.get(made[name].name)
-            found |= {name} if low <= 0 <= high and is_alike else set()
+            if low <= 0 <= high and is_alike:
+                found.add(name)
     return found
 
 
@@ -116,30 +119,30 @@ class _Quantizer(QDQQuantizer):  # type: ignore[misc]
             self.tensors_range[name] = own[name]
 
 
-def _raising(
-    graph: onnx.GraphProto, raised: Raised, wide: Mapping[str, tuple[Any, Any]]
+def _make_uint16_overrides(
+    graph: onnx.GraphProto, raised: Raised, uint16_ranges: Mapping[str, tuple[Any, Any]]
 ) -> dict[str, dict[str, Any]]:
     """Return overrides for 16 bits in an 8-bit model.
 
     A tensor has its maker's type, and is converted for the readers that have the other.
     """
 
-    def kind(name: str, is_wide: bool) -> dict[str, Any]:
-        limits = dict(zip(("rmin", "rmax"), wide[name], strict=True)) if is_wide else {}
-        return {"quant_type": QuantType.QUInt16 if is_wide else QuantType.QUInt8, **limits}
+    def kind(name: str, is_uint16: bool) -> dict[str, Any]:
+        limits = dict(zip(("rmin", "rmax"), uint16_ranges[name], strict=True)) if is_uint16 else {}
+        return {"quant_type": QuantType.QUInt16 if is_uint16 else QuantType.QUInt8, **limits}
 
-    made, read = graphs.makers(graph), graphs.readers(graph)
+    made, read = graphs.map_producers(graph), graphs.map_consumers(graph)
     quantised = {node.name for node in graph.node if not _stays_float(node, raised)}
     found: dict[str, dict[str, Any]] = {}
-    for name in wide:
+    for name in uint16_ranges:
         readers = {node.name: node.name in raised for node in read[name] if node.name in quantised}
         maker = made[name].name if name in made else ""
-        is_wide = maker in raised if maker in quantised else any(readers.values())
-        if others := {reader for reader, wants in readers.items() if wants != is_wide}:
-            converted = kind(name, not is_wide) | {"recv_nodes": others}
-            found[name] = kind(name, is_wide) | {"convert": converted}
-        elif is_wide:
-            found[name] = kind(name, is_wide)
+        is_uint16 = maker in raised if maker in quantised else any(readers.values())
+        if others := {reader for reader, wants in readers.items() if wants != is_uint16}:
+            converted = kind(name, not is_uint16) | {"recv_nodes": others}
+            found[name] = kind(name, is_uint16) | {"convert": converted}
+        elif is_uint16:
+            found[name] = kind(name, is_uint16)
     for tensor in (t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT):
         for node in read[tensor.name][:1]:
             if node.name in raised and node.name in quantised and node.op_type not in WEIGHTED:
@@ -156,7 +159,7 @@ def _exact_constants(
         if tensor.name in whole_numbers and tensor.data_type == onnx.TensorProto.FLOAT:
             values = numpy_helper.to_array(tensor)
             measured = float(values.min()), float(values.max())
-            low, high = exact_range(measured, whole_numbers[tensor.name], _UINT16_STEPS)
+            low, high = align_range_to_integers(measured, whole_numbers[tensor.name], _UINT16_STEPS)
             limits = {"rmin": np.array(low, np.float32), "rmax": np.array(high, np.float32)}
             overrides[tensor.name] = {"quant_type": QuantType.QUInt16, "symmetric": False, **limits}
     return overrides
@@ -167,7 +170,7 @@ def _stays_float(node: onnx.NodeProto, raised: Raised) -> bool:
     return is_raised or node.op_type == "Cast" or bool(graphs.subgraphs(node))
 
 
-def quantized(
+def quantize_to_qdq(
     floats: onnx.ModelProto, calibration: Calibration, per_channel: bool, *, whole: bool = False
 ) -> onnx.ModelProto:
     """Return a QDQ copy of the float model.
@@ -177,7 +180,8 @@ def quantized(
     logging.getLogger().setLevel(logging.ERROR)
     model, ranges, raised = onnx.ModelProto(), calibration.ranges, calibration.raised
     model.CopyFrom(floats)
-    unshare(graph := model.graph, raised)
+    graph = model.graph
+    unshare_constants(graph, raised)
     constants = {tensor.name for tensor in graph.initializer}
     whole_numbers = find_whole_numbers(graph)
     overrides = {  # the NPU takes a norm's gain only as unsigned numbers
@@ -186,9 +190,11 @@ def quantized(
         if node.op_type in NORMS and node.input[1] in constants
     }
     if raised and calibration.precision != "w8a16":
-        wide = {name: widened(*ends, "w8a16") for name, ends in ranges.items()}
-        wide = wide if calibration.precision == "auto" else ranges
-        overrides |= _raising(graph, raised, _bounded(graph, wide, whole_numbers))
+        uint16_ranges = {name: widen_range(*ends, "w8a16") for name, ends in ranges.items()}
+        uint16_ranges = uint16_ranges if calibration.precision == "auto" else ranges
+        overrides |= _make_uint16_overrides(
+            graph, raised, _bound_ranges(graph, uint16_ranges, whole_numbers)
+        )
     overrides |= _exact_constants(graph, whole_numbers)
     config = get_qnn_qdq_config(
         onnx.ModelProto(  # it measures the model, which fails over 2 GB; names are all it needs
@@ -211,13 +217,17 @@ def quantized(
         reduce_range=False,
         weight_qType=config.weight_type,
         activation_qType=config.activation_type,
-        tensors_range=TensorsData(CalibrationMethod.MinMax, _bounded(graph, ranges, whole_numbers)),
+        tensors_range=TensorsData(
+            CalibrationMethod.MinMax, _bound_ranges(graph, ranges, whole_numbers)
+        ),
         nodes_to_quantize=[],
         nodes_to_exclude=[node.name for node in graph.node if _stays_float(node, raised)],
         op_types_to_quantize=config.op_types_to_quantize,
         extra_options=config.extra_options,
     )
-    quantizer.droppable = () if whole else _droppable(graph, raised) - whole_numbers.keys()
+    quantizer.droppable = (
+        () if whole else _find_foldable_clips(graph, raised) - whole_numbers.keys()
+    )
     quantizer.quantize_model()
     quantizer.model.topological_sort()
     result: onnx.ModelProto = quantizer.model.model

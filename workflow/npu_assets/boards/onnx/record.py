@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 from npu_assets.boards import recording
-from npu_assets.boards.evaluation import Evaluating, Reference
+from npu_assets.boards.evaluation import EvaluationSettings, Reference
 from npu_assets.boards.gates import Gates
 from npu_assets.boards.interface import AS_IS
 from npu_assets.boards.onnx import graphs, model_file
@@ -22,7 +22,7 @@ def open_reference(
     source: Source, folder: Path, gates: Gates, precision: str, scratch: Path
 ) -> tuple[Reference, onnx.ModelProto]:
     """Return the user's own graph, in which no fault of a rewrite can hide, ready to run."""
-    opened, session = source.opened(folder, scratch)
+    opened, session = source.load(folder, scratch)
     least_db = gates.least_db(AS_IS if model_file.is_quantized(opened.model) else precision)
     run = partial(model_file.run, session, is_made_up=not source.samples)
     near_ties = NearTies(opened.model, least_db, scratch)
@@ -33,7 +33,7 @@ def _declare_rankings(model: onnx.ModelProto, sample: Sample, scratch: Path) -> 
     """Give each TopK's indices the shape that a run gives them, since k may be computed."""
     if names := [node.output[1] for node in model.graph.node if node.op_type == "TopK"]:
         path = scratch / "rankings.onnx"
-        path.write_bytes(graphs.with_outputs(model, names).SerializeToString())
+        path.write_bytes(graphs.copy_with_outputs(model, names).SerializeToString())
         results = model_file.run(model_file.cpu_session(path), sample)
         for name, indices in zip(names, results, strict=True):
             value = helper.make_tensor_value_info(name, onnx.TensorProto.INT64, indices.shape)
@@ -51,7 +51,7 @@ def record(
     folder: Path,
     source: Source,
     precision: str,
-    evaluating: Evaluating,
+    evaluating: EvaluationSettings,
     gates: Gates,
     output: Path,
 ) -> None:
@@ -60,7 +60,7 @@ def record(
     inputs, outputs = reference.inputs, reference.model.outputs
     as_is = model_file.is_quantized(model)
     precision = AS_IS if as_is else precision
-    chosen, origin = evaluating.choose_few(reference, precision, gates.skipped)
+    chosen, origin = evaluating.choose_for_devices(reference, precision, gates.skipped)
     groups = recording.save_samples(reference, chosen, output, gates.skipped)
     whole = _whole_outputs(model, recording.read_inputs(output, 0, inputs), output.parent)
     done = recording.Recording(
@@ -68,7 +68,7 @@ def record(
         groups=groups,
         origin=origin,
         reference=f"the {'QDQ' if as_is else 'float'} model",
-        gates=gates.completed(precision, outputs, output, origin, whole),
-        mask_input=gates.mask_index(inputs, outputs),
+        gates=gates.fill_defaults(precision, outputs, output, origin, whole),
+        mask_input=gates.find_mask_input(inputs, outputs),
     )
     recording.write_recording(output, done)

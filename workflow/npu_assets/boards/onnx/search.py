@@ -13,25 +13,25 @@ from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.boards import recording
 from npu_assets.boards.interface import AS_IS, read_prepared
-from npu_assets.boards.onnx import levels, model_file
-from npu_assets.boards.onnx.compile import refused
-from npu_assets.boards.onnx.levels import LADDER, Raised, around, highest
+from npu_assets.boards.onnx import mixed_precision, model_file
+from npu_assets.boards.onnx.compile import find_refused_operators
+from npu_assets.boards.onnx.emulator import Emulator, find_faulty_operators
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR
-from npu_assets.boards.onnx.npu_trial import Emulator, at_fault
+from npu_assets.boards.onnx.mixed_precision import LADDER, Raised, merge_highest, raise_around
 from npu_assets.boards.onnx.prepare import write_quantized
-from npu_assets.boards.onnx.quantizer import quantized
-from npu_assets.boards.onnx.search_trials import Trials, record_trials
-from npu_assets.boards.onnx.source import Opened, Source
-from npu_assets.boards.onnx.switchboard import Switchboard
+from npu_assets.boards.onnx.quantizer import quantize_to_qdq
+from npu_assets.boards.onnx.search_samples import Trials, record_trials
+from npu_assets.boards.onnx.sensitivity import SwitchableModel
+from npu_assets.boards.onnx.source import LoadedModel, Source
 from npu_assets.boards.ranges import RANGES, Calibration, Level
-from npu_assets.boards.samples import Calibrating
+from npu_assets.boards.sample_split import CalibrationSettings
 from npu_assets.config.chips import Chip
 
 _MOST_TRIALS, _MOST_ROUNDS = 160, 8
 _AIM = 0.8  # of the error that the limits allow, which leaves the NPU a decibel
 
 
-def ranked(count: int, harm: Callable[[range], float]) -> list[int]:
+def rank_by_sensitivity(count: int, harm: Callable[[range], float]) -> list[int]:
     """Rank units by sensitivity, highest first.
 
     Runs of them are halved, worst first, while trials last.
@@ -39,9 +39,13 @@ def ranked(count: int, harm: Callable[[range], float]) -> list[int]:
     runs, single = [(-1.0, 0, count)], []
     for _ in progress.track(range(min(_MOST_TRIALS // 2, count - 1)), "ranking operators"):
         _, start, stop = heapq.heappop(runs)
-        for half in (range(start, middle := (start + stop) // 2), range(middle, stop)):
+        middle = (start + stop) // 2
+        for half in (range(start, middle), range(middle, stop)):
             entry = -harm(half), half.start, half.stop
-            heapq.heappush(runs, entry) if len(half) > 1 else single.append(entry)
+            if len(half) > 1:
+                heapq.heappush(runs, entry)
+            else:
+                single.append(entry)
     shares = {n: total / (b - a) for total, a, b in (*runs, *single) for n in range(a, b)}
     return sorted(shares, key=lambda unit: (shares[unit], unit))
 
@@ -51,7 +55,7 @@ class Search:
 
     def __init__(
         self,
-        opened: Opened,
+        opened: LoadedModel,
         calibration: Calibration,
         per_channel: bool,
         trials: Trials,
@@ -68,11 +72,14 @@ class Search:
 
     def model(self, raised: Raised, *, whole: bool = False) -> onnx.ModelProto:
         """Quantise the float model with these operators raised."""
-        return quantized(self._floats, self.with_raised(raised), self._per_channel, whole=whole)
+        return quantize_to_qdq(
+            self._floats, self.with_raised(raised), self._per_channel, whole=whole
+        )
 
     def strain(self, raised: Raised) -> float:
         """Return the worst error on the CPU, as a share of what its limit allows."""
-        model_file.save_model(self.model(raised), path := self._folder / "tried.onnx", apart=True)
+        path = self._folder / "tried.onnx"
+        model_file.save_model(self.model(raised), path, apart=True)
         run = partial(model_file.run, model_file.cpu_session(path))
         strain = float(max(self._trials.holding.score(run, self._listed)[0].strains()))
         print(f"With {len(raised)} operators raised, {strain:.2f} of the allowed error")
@@ -80,13 +87,15 @@ class Search:
 
     def _order(self, level: Level, raised: Raised) -> list[list[str]]:
         if level not in self._orders:
-            board = Switchboard(self._floats, self.model(raised, whole=True), self._folder)
+            switchable = SwitchableModel(self._floats, self.model(raised, whole=True), self._folder)
 
             def harm(units: range) -> float:
-                score = self._trials.ranking.score(partial(board.run, units), self._listed)[0]
+                score = self._trials.ranking.score(partial(switchable.run, units), self._listed)[0]
                 return float(sum(score.strains()))
 
-            self._orders[level] = [board.units[n] for n in ranked(len(board.units), harm)]
+            self._orders[level] = [
+                switchable.units[n] for n in rank_by_sensitivity(len(switchable.units), harm)
+            ]
         return self._orders[level]
 
     def _fewest(self, base: Raised, level: Level, aim: float, rest: Raised) -> Raised:
@@ -95,28 +104,31 @@ class Search:
 
         def first(count: int) -> Raised:
             tensors = (name for unit in order[:count] for name in unit)
-            return highest(base, around(self._floats.graph, tensors, level))
+            return merge_highest(base, raise_around(self._floats.graph, tensors, level))
 
         def holds(count: int) -> bool:
-            return self.strain(highest(rest, first(count))) <= aim
+            return self.strain(merge_highest(rest, first(count))) <= aim
 
         return first(bisect_left(range(len(order)), True, key=holds))
 
-    def on_the_cpu(self, base: Raised, aim: float, beyond: Level | None) -> Raised:
+    def search_on_cpu(self, base: Raised, aim: float, beyond: Level | None) -> Raised:
         """Raise the fewest operators that bring the error on the CPU within `aim`.
 
         `beyond` is what there is above 16 bits.
         """
         if (own := self.strain(base)) <= aim:
             return base
-        wide: Raised = {node.name: "w8a16" for node in self._floats.graph.node}
-        best, enough = self.strain(highest(base, wide)), max(aim, 1 if aim == _AIM else 0)
+        all_16_bit: Raised = {node.name: "w8a16" for node in self._floats.graph.node}
+        best, enough = (
+            self.strain(merge_highest(base, all_16_bit)),
+            max(aim, 1 if aim == _AIM else 0),
+        )
         if own <= min(best, enough):  # more bits can even lose a near tie, by chance
             return base
         if best > enough:
             if not beyond:
-                return highest(base, wide)
-            base, best = self._fewest(base, beyond, aim, wide), aim
+                return merge_highest(base, all_16_bit)
+            base, best = self._fewest(base, beyond, aim, all_16_bit), aim
         return self._fewest(base, "w8a16", max(aim, best), self._calibration.raised)
 
     def _moved(self, raised: Raised, names: Sequence[str], ladder: Sequence[Level]) -> Raised:
@@ -125,26 +137,32 @@ class Search:
         for name in (name for name in names if name in nodes):
             now = LADDER.index(raised.get(name, "w8a8"))
             for level in [level for level in ladder if LADDER.index(level) > now][:1]:
-                others = around(self._floats.graph, nodes[name].output, level)
+                others = raise_around(self._floats.graph, nodes[name].output, level)
                 plans.append(others if level == "fp16" else {name: level})
-        return highest(*plans)
+        return merge_highest(*plans)
 
     def _accepted(self, raised: Raised, ladder: Sequence[Level], emulator: Emulator) -> Raised:
         """Raise the operators that the NPU takes only at a higher precision."""
 
         def left(plan: Raised) -> set[str]:
             model = self.model(plan)
-            return {node.name for node in refused(emulator.run(model, [])[0], model.graph)}
+            return {
+                node.name
+                for node in find_refused_operators(emulator.run(model, [])[0], model.graph)
+            }
 
         tried, names = raised, left(raised)
-        for _ in (steps := [level for level in ladder if level != "cpu"]):
-            if names and len(
-                still := left(tried := self._moved(tried, sorted(names), steps))
-            ) < len(names):
+        steps = [level for level in ladder if level != "cpu"]
+        for _ in steps:
+            if not names:
+                break
+            tried = self._moved(tried, sorted(names), steps)
+            still = left(tried)
+            if len(still) < len(names):
                 raised, names = tried, still
         return raised
 
-    def on_the_npu(self, ladder: Sequence[Level], emulator: Emulator | None) -> Raised:
+    def search_on_npu(self, ladder: Sequence[Level], emulator: Emulator | None) -> Raised:
         """Search on the CPU, then raise the operators that the emulator refuses or gets wrong."""
         beyond = next((level for level in ladder if level in ("fp16", "cpu")), None)
         forced: Raised = self._calibration.raised
@@ -153,18 +171,22 @@ class Search:
             recorded.sample(self._listed, recording.WHOLE, number)[0]
             for number in range(recorded.about["samples"])
         ]
-        raised = self.on_the_cpu(forced, aim, beyond)
-        for _ in range(_MOST_ROUNDS if emulator and self.strain(raised) <= 1 else 0):
-            assert emulator
+        raised = self.search_on_cpu(forced, aim, beyond)
+        if not (emulator and self.strain(raised) <= 1):
+            return raised
+        for _ in range(_MOST_ROUNDS):
             raised = self._accepted(raised, ladder, emulator)
-            results = iter(emulator.run(model := self.model(raised), samples)[1])
+            model = self.model(raised)
+            results = iter(emulator.run(model, samples)[1])
             if not recorded.score(lambda _, r=results: next(r), self._listed)[0].judge()[0]:
                 break
-            ratios = emulator.by_operator(model, samples[0])
-            names = at_fault(ratios, recorded.about["gates"]["min_sqnr_db"])
+            ratios = emulator.measure_operator_sqnr(model, samples[0])
+            names = find_faulty_operators(ratios, recorded.about["gates"]["min_sqnr_db"])
             print(f"The emulator misses the limits. At fault: {', '.join(names) or 'none'}")
-            if (moved := self._moved(raised, names, ladder)) == raised:
-                moved = raised if names else self.on_the_cpu(raised, aim := aim / 4, beyond)
+            moved = self._moved(raised, names, ladder)
+            if moved == raised and not names:
+                aim /= 4
+                moved = self.search_on_cpu(raised, aim, beyond)
             if moved == raised:
                 break
             raised = moved
@@ -179,7 +201,7 @@ def search(
     recorded: Path,
     per_channel: bool,
     quantized_io: bool,
-    calibrating: Calibrating,
+    calibrating: CalibrationSettings,
     chip: Chip,
     allow_cpu_fallback: bool,
     emulator: bool,
@@ -198,20 +220,20 @@ def search(
         return
     about = recording.read_recording(recorded)
     trials = record_trials(source, folder, calibrating, about, scratch)
-    opened = source.simplified(folder, scratch)
+    opened = source.load_simplified(folder, scratch)
     calibration = Calibration.model_validate(files.read_json(prepared / RANGES))
     assert opened.masks is not None
     opened.masks.set_floor(opened.model, calibration.mask_floor or FLOAT_FLOOR)
     allowed = {"fp16": chip.fp16, "cpu": allow_cpu_fallback}
-    ladder = [level for level in levels.LADDER if allowed.get(level, True)]
+    ladder = [level for level in mixed_precision.LADDER if allowed.get(level, True)]
     found = Search(opened, calibration, per_channel, trials, scratch)
     can_emulate = emulator and platform.machine() == "x86_64"
     try:
-        raised = found.on_the_npu(
+        raised = found.search_on_npu(
             ladder, Emulator(chip, environment, scratch) if can_emulate else None
         )
     except BuildError as error:  # the compile step will name the operator
         print(error)
-        raised = found.on_the_npu(ladder, None)
+        raised = found.search_on_npu(ladder, None)
     output.mkdir()
     write_quantized(opened, found.with_raised(raised), per_channel, quantized_io, output)

@@ -7,20 +7,20 @@ import onnxruntime
 from onnxruntime.quantization.execution_providers.qnn import preprocess
 from onnxruntime.quantization.onnx_model import ONNXModel
 
-from npu_assets.boards.onnx import composites, control_flow, edges, graphs
-from npu_assets.boards.onnx.clips import spell_out_clips
+from npu_assets.boards.onnx import composites, control_flow, graphs, pads_and_pools
+from npu_assets.boards.onnx.clips import decompose_clips
 from npu_assets.boards.onnx.model_file import cpu_session
-from npu_assets.boards.onnx.versions import upgraded
+from npu_assets.boards.onnx.versions import upgrade_opset
 
 
-def simplified(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+def simplify_model(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     """Fold constants and fuse operators. Large weights are in `folder`, before and after.
 
     These are the passes of ONNX Runtime's `qnn_preprocess_model`, which itself would hold the
     weights in one protobuf, and so stop at 2 GB.
     """
     before, after = folder / "upgraded.onnx", folder / "folded.onnx"
-    before.write_bytes(upgraded(model).SerializeToString())
+    before.write_bytes(upgrade_opset(model).SerializeToString())
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(after)
@@ -30,15 +30,15 @@ def simplified(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # folds quantised weights
     cpu_session(before, options)
     original, model = model.graph, onnx.load(after, load_external_data=False)
-    composites.join_hard_swish(model)
+    composites.fuse_hard_swish(model)
     composites.name_parts(model.graph, original)
-    spell_out_clips(model.graph)
+    decompose_clips(model.graph)
     model = onnx.shape_inference.infer_shapes(model)
-    edges.pad_pools(model.graph)
-    edges.plain_pads(model.graph)
+    pads_and_pools.pad_pools(model.graph)
+    pads_and_pools.normalize_pads(model.graph)
     model = onnx.shape_inference.infer_shapes(model)
-    edges.add_borders(model.graph)
-    edges.fence_pools(model.graph)
+    pads_and_pools.add_borders(model.graph)
+    pads_and_pools.fence_pools(model.graph)
     control_flow.shape_loop_results(model.graph)
     model = onnx.shape_inference.infer_shapes(model)
     editable = ONNXModel(model)

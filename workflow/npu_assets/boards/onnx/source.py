@@ -9,12 +9,12 @@ from npu_assets.boards.interface import Interface
 from npu_assets.boards.onnx import float_types, model_file, packed_weights, versions
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
 from npu_assets.boards.onnx.metadata import extract_metadata
-from npu_assets.boards.random_inputs import random_samples
+from npu_assets.boards.random_inputs import draw_samples
 from npu_assets.boards.samples import Samples
 from npu_assets.config.boards import Preprocessing, Shapes
 
 
-class Opened(NamedTuple):
+class LoadedModel(NamedTuple):
     """This is a loaded model with static shapes, and what must be restored from its file later."""
 
     model: onnx.ModelProto
@@ -40,7 +40,7 @@ class Source(NamedTuple):
     keeps_half: bool = False
     """A model that is to run as fp16 may have float16 tensors."""
 
-    def opened(self, folder: Path, scratch: Path) -> tuple[Opened, Any]:
+    def load(self, folder: Path, scratch: Path) -> tuple[LoadedModel, Any]:
         """Load the model with static shapes, and open a session on it.
 
         Its large weights stay in `scratch`.
@@ -49,30 +49,35 @@ class Source(NamedTuple):
         metadata = extract_metadata(model)
         model_file.fix_inputs(model, self.shapes)
         keeps_half = self.keeps_half or model_file.is_quantized(model)
-        kinds = (*float_types.UNUSUAL, *[onnx.TensorProto.FLOAT16] * (not keeps_half))
+        kinds: list[int] = list(float_types.UNUSUAL)
+        if not keeps_half:
+            kinds.append(onnx.TensorProto.FLOAT16)
         ends = float_types.to_float32(model, kinds)
-        model_file.save_model(model, path := scratch / "static.onnx", apart=True)
-        model = versions.loadable(onnx.load(path, load_external_data=False), self.file)
+        path = scratch / "static.onnx"
+        model_file.save_model(model, path, apart=True)
+        model = versions.make_loadable(onnx.load(path, load_external_data=False), self.file)
         inputs = model_file.input_tensors(model)
         path.write_bytes(model.SerializeToString())
         session = model_file.cpu_session(path)
         given = Samples(self.samples, inputs, self.preprocessing) if self.samples else None
-        first = next(iter(given or random_samples(inputs, 1)))
+        first = next(iter(given or draw_samples(inputs, 1)))
         model_file.fix_outputs(model, model_file.run(session, first, is_made_up=not given))
         interface = model_file.interface_of(model, self.file)
-        return Opened(model, interface, ends, was_apart, metadata), session
+        return LoadedModel(model, interface, ends, was_apart, metadata), session
 
-    def simplified(self, folder: Path, scratch: Path) -> Opened:
+    def load_simplified(self, folder: Path, scratch: Path) -> LoadedModel:
         """Load the model with all its weights, and simplify it unless it is already quantised."""
-        opened = self.opened(folder, scratch)[0]
-        if model_file.is_quantized(model := opened.model):
+        opened = self.load(folder, scratch)[0]
+        model = opened.model
+        if model_file.is_quantized(model):
             model_file.load_weights(model, scratch)
             return opened
         from npu_assets.boards.onnx import simplify  # slow to import
 
         if not self.keeps_half:
             packed_weights.unpack(model, scratch)
-        model = simplify.simplified(model, scratch)
+        model = simplify.simplify_model(model, scratch)
         model_file.load_weights(model, scratch)
-        (masks := Masks(model)).set_floor(model, FLOAT_FLOOR)
+        masks = Masks(model)
+        masks.set_floor(model, FLOAT_FLOOR)
         return opened._replace(model=model, masks=masks)

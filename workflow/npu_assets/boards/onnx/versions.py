@@ -24,8 +24,8 @@ def _loads(opset: int, ir_version: int) -> bool:
     """ONNX Runtime accepts an opset before it has that opset's kernels for Q and DQ."""
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     nodes = [
-        graphs.added(graphs.QUANTIZE, ["x", "step"], "codes"),
-        graphs.added(graphs.DEQUANTIZE, ["codes", "step"], "y"),
+        graphs.make_added_node(graphs.QUANTIZE, ["x", "step"], "codes"),
+        graphs.make_added_node(graphs.DEQUANTIZE, ["codes", "step"], "y"),
     ]
     step = helper.make_tensor("step", onnx.TensorProto.FLOAT, [], [1.0])
     graph = helper.make_graph(nodes, "probe", [x], [y], [step])
@@ -55,14 +55,14 @@ def _lower(model: onnx.ModelProto, file: str) -> None:
                 checker.check_node(node, context)
             except checker.ValidationError:
                 raise BuildError(
-                    f"{file} has {graphs.named(node)} in a form of opset {opset}, and ONNX Runtime"
-                    f" stops at {target}. Export it with opset {OPSET}."
+                    f"{file} has {graphs.describe_node(node)} in a form of opset {opset}, and ONNX"
+                    f" Runtime stops at {target}. Export it with opset {OPSET}."
                 ) from None
     for imported in (o for o in model.opset_import if o.domain in _STANDARD):
         imported.version = target
 
 
-def loadable(model: onnx.ModelProto, file: str) -> onnx.ModelProto:
+def make_loadable(model: onnx.ModelProto, file: str) -> onnx.ModelProto:
     """Inline the model's functions, and lower its versions until ONNX Runtime loads it.
 
     Its large weights must still be apart, since ONNX's tools stop at 2 GB.
@@ -83,7 +83,7 @@ def loadable(model: onnx.ModelProto, file: str) -> onnx.ModelProto:
     return model
 
 
-def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+def upgrade_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     """Convert an older model to our opset, where ONNX's converter can.
 
     The fused LayerNormalization and Gelu, and 16-bit QDQ, exist only in newer opsets.

@@ -7,7 +7,7 @@ import onnx
 from onnx import numpy_helper
 
 from npu_assets.boards.onnx import graphs
-from npu_assets.boards.onnx.graphs import ADDED, added
+from npu_assets.boards.onnx.graphs import ADDED, make_added_node
 
 # The NPU's conversion to float32 is up to two units off in the last place: 64 becomes 64.000015.
 _RELATIVE_ERROR = 2.0**-20
@@ -28,13 +28,13 @@ def snap_to_whole(graph: onnx.GraphProto, outputs: Sequence[onnx.ValueInfoProto]
         graph.value_info.add(name=given, type=value.type)
         graph.node.extend(
             [
-                added("Round", [given], nearest),
-                added("Sub", [given, nearest], error),
-                added("Abs", [error], distance),
-                added("Abs", [nearest], size),
-                added("Mul", [size, tolerance.name], allowed),
-                added("Greater", [distance, allowed], is_fraction),
-                added("Where", [is_fraction, given, nearest], value.name),
+                make_added_node("Round", [given], nearest),
+                make_added_node("Sub", [given, nearest], error),
+                make_added_node("Abs", [error], distance),
+                make_added_node("Abs", [nearest], size),
+                make_added_node("Mul", [size, tolerance.name], allowed),
+                make_added_node("Greater", [distance, allowed], is_fraction),
+                make_added_node("Where", [is_fraction, given, nearest], value.name),
             ]
         )
         graph.node[-1].name = f"{ADDED}{given}/snapped"  # a Cast may yet take the output's name

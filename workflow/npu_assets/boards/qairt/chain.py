@@ -10,7 +10,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import AS_IS, BINARY, check_fp16, read_prepared
 from npu_assets.boards.onnx.versions import opset_of
 from npu_assets.boards.qairt import programs
-from npu_assets.boards.samples import Calibrating
+from npu_assets.boards.sample_split import CalibrationSettings
 from npu_assets.config.chips import Chip
 from npu_assets.qnn.sdk import BACKEND, DLC_LOADER, EXTENSIONS, HOST, library
 
@@ -23,7 +23,9 @@ _PER_CHANNEL = ("--use_per_channel_quantization", "--use_per_row_quantization")
 _NEWEST_OPSET = 22  # that the converter of QAIRT 2.39 takes
 
 
-def write_inputs(*, prepared: Path, precision: str, calibrating: Calibrating, output: Path) -> None:
+def write_inputs(
+    *, prepared: Path, precision: str, calibrating: CalibrationSettings, output: Path
+) -> None:
     """Write raw samples and their list, or nothing if the model is not to be quantised.
 
     The SDK reads every input as float32. The list's paths are relative, since it splits at spaces.
@@ -40,7 +42,8 @@ def write_inputs(*, prepared: Path, precision: str, calibrating: Calibrating, ou
         for number, sample in enumerate(samples):
             words = []
             for place, (tensor, values) in enumerate(zip(inputs, sample, strict=True)):
-                values.astype(np.float32).tofile(output / (name := f"{number}_{place}.raw"))
+                name = f"{number}_{place}.raw"
+                values.astype(np.float32).tofile(output / name)
                 words.append(f"{tensor.name}:=inputs/{name}")
             print(*words, file=listing)
 

@@ -11,7 +11,8 @@ from npu_assets.boards import recording
 from npu_assets.boards.evaluation import EMULATED_SAMPLES, GroupedSample, Reference
 from npu_assets.boards.onnx.record import open_reference
 from npu_assets.boards.onnx.source import Source
-from npu_assets.boards.samples import Calibrating, Sample, spread_evenly
+from npu_assets.boards.sample_split import CalibrationSettings, spread_evenly
+from npu_assets.boards.samples import Sample
 
 _RANKING_SAMPLES, _HOLDING_SAMPLES = 4, 64
 
@@ -27,7 +28,7 @@ class Trials(NamedTuple):
     """A few, on which they must hold on the emulator."""
 
 
-def _group_by_loudness(reference: Reference, samples: Iterable[Sample]) -> list[str]:
+def _group_by_energy(reference: Reference, samples: Iterable[Sample]) -> list[str]:
     """Rounding noise is the same for all, so a few loud samples would hide what the quiet lose."""
     energies = [
         sum(np.square(np.nan_to_num(values), dtype=float).sum() for values in reference.run(sample))
@@ -40,7 +41,7 @@ def _group_by_loudness(reference: Reference, samples: Iterable[Sample]) -> list[
 def record_trials(
     source: Source,
     folder: Path,
-    calibrating: Calibrating,
+    calibrating: CalibrationSettings,
     about: recording.Recording,
     scratch: Path,
 ) -> Trials:
@@ -59,7 +60,7 @@ def record_trials(
         recording.write_recording(scratch / name, own)
         return load_script("board_scores").Recorded(scratch / name)
 
-    loudness = _group_by_loudness(reference, pick(_HOLDING_SAMPLES))
+    loudness = _group_by_energy(reference, pick(_HOLDING_SAMPLES))
     return Trials(
         ranking=save("ranking", (("", sample) for sample in pick(_RANKING_SAMPLES))),
         holding=save("holding", zip(loudness, pick(_HOLDING_SAMPLES), strict=True)),

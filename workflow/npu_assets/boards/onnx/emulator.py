@@ -29,7 +29,7 @@ _ASSIGNMENT = {"session.record_ep_graph_assignment_info": "1"}
 _MARGIN_DB = 10
 
 
-def ratio_db(right: Array, found: Array) -> float:
+def measure_sqnr_db(right: Array, found: Array) -> float:
     """Return the SQNR of `found` against the reference `right`, in dB."""
     with np.errstate(all="ignore"):
         noise = np.square(found.astype(float) - right).sum()
@@ -63,34 +63,40 @@ class Emulator(NamedTuple):
         """Return the names of the nodes that stay on the CPU, and the outputs for each sample."""
         copy = onnx.ModelProto()
         copy.CopyFrom(model)
-        model_file.save_model(copy, path := self.folder.absolute() / "trial.onnx", apart=True)
+        path = self.folder.absolute() / "trial.onnx"
+        model_file.save_model(copy, path, apart=True)
         job = partial(_run, path, self.chip, samples)
         return isolated(job, "The emulator", env=prefer_packages_of(self.environment))
 
-    def by_operator(self, model: onnx.ModelProto, sample: Sample) -> dict[str, float]:
+    def measure_operator_sqnr(self, model: onnx.ModelProto, sample: Sample) -> dict[str, float]:
         """Return each operator's SQNR on the emulator, against the CPU on the same inputs."""
-        results = graphs.results(model.graph)
+        results = graphs.map_operator_outputs(model.graph)
         computed = {value.name for value in model.graph.input}
         for node in model.graph.node:
-            computed.update(node.output if computed.intersection(graphs.reads(node)) else ())
+            if computed.intersection(graphs.list_consumed(node)):
+                computed.update(node.output)
         own = [node for node in model.graph.node if node.name in results]
-        made = graphs.makers(model.graph)
-        taken = [n for node in own for n in graphs.reads(node) if n in computed and n in made]
+        made = graphs.map_producers(model.graph)
+        taken = [
+            n for node in own for n in graphs.list_consumed(node) if n in computed and n in made
+        ]
         given = [name for names in results.values() for name in names if name in computed]
         names = list(dict.fromkeys([*taken, *given]))
-        [found] = self.run(graphs.with_outputs(model, names), [sample])[1]
+        [found] = self.run(graphs.copy_with_outputs(model, names), [sample])[1]
         values, taken = dict(zip(names, found, strict=True)), list(dict.fromkeys(taken))
-        apart, fed = graphs.with_outputs(model, given), {n: f"{graphs.ADDED}{n}/fed" for n in taken}
+        apart = graphs.copy_with_outputs(model, given)
+        fed = {n: f"{graphs.ADDED}{n}/fed" for n in taken}
         graphs.redirect((node for node in apart.graph.node if node.name in results), fed)
         for name in taken:
             kind = element_type(values[name].dtype)
             apart.graph.input.append(helper.make_tensor_value_info(fed[name], kind, None))
-        model_file.save_model(apart, path := self.folder / "apart.onnx", apart=True)
+        path = self.folder / "apart.onnx"
+        model_file.save_model(apart, path, apart=True)
         feed = [*sample, *(values[name] for name in taken)]
         right = dict(zip(given, model_file.run(model_file.cpu_session(path), feed), strict=True))
         ratios = {
             operator: [
-                ratio_db(right[n], values[n])
+                measure_sqnr_db(right[n], values[n])
                 for n in names
                 if n in right and (right[n].dtype.kind == "f" or len(names) == 1)
             ]
@@ -98,30 +104,34 @@ class Emulator(NamedTuple):
         }
         return {operator: min(each) for operator, each in ratios.items() if each}
 
-    def lost_in_company(
+    def find_fusion_fault(
         self, model: onnx.ModelProto, sample: Sample, operators: Sequence[str], least_db: float
     ) -> tuple[str, float] | None:
         """Find the operator at which the model, cut off there, suddenly loses SQNR.
 
-        `by_operator` exposes every tensor, and so keeps the compiler from merging operators.
+        `measure_operator_sqnr` exposes every tensor, and so keeps the compiler from fusing any.
         """
-        results, path = graphs.results(model.graph), self.folder / "cut.onnx"
+        results, path = graphs.map_operator_outputs(model.graph), self.folder / "cut.onnx"
 
         @cache
         def ratio(number: int) -> float:
-            cut = graphs.with_outputs(model, results[operators[number]])
+            cut = graphs.copy_with_outputs(model, results[operators[number]])
             [found] = self.run(cut, [sample])[1]
             model_file.save_model(cut, path, apart=True)
             right = model_file.run(model_file.cpu_session(path), sample)
-            return min(map(ratio_db, right, found))
+            return min(map(measure_sqnr_db, right, found))
 
         first = bisect_left(range(len(operators)), True, key=lambda n: ratio(n) < least_db)
         is_sudden = 0 < first < len(operators) and ratio(first - 1) > ratio(first) + _MARGIN_DB
         return (operators[first], ratio(first)) if is_sudden else None
 
 
-def at_fault(ratios: dict[str, float], least_db: float) -> list[str]:
+def find_faulty_operators(ratios: dict[str, float], least_db: float) -> list[str]:
     """Return the operators below the SQNR limit, or else the worst if it is near the limit."""
     under = [name for name, ratio in ratios.items() if ratio < least_db]
     worst = min(ratios, key=ratios.__getitem__, default="")
-    return under or [worst] * bool(worst and ratios[worst] < least_db + _MARGIN_DB)
+    if under:
+        return under
+    if worst and ratios[worst] < least_db + _MARGIN_DB:
+        return [worst]
+    return []

@@ -9,12 +9,12 @@ from onnx import helper, numpy_helper
 
 from npu_assets.boards.interface import Array
 from npu_assets.boards.onnx import graphs, model_file
-from npu_assets.boards.onnx.graphs import ADDED, added
+from npu_assets.boards.onnx.graphs import ADDED, make_added_node
 
 _SWITCHES = f"{ADDED}switches"
 
 
-class Switchboard:
+class SwitchableModel:
     """This model runs with any subset of its units quantised, and the rest in float.
 
     A unit is an input, or an operator with its constants and results. Units are in topological
@@ -32,7 +32,7 @@ class Switchboard:
         self.values = {name: name for name in inputs}
         """What each of those tensors is called here."""
         unit_of = {name: number for number, names in enumerate(self.units) for name in names}
-        nodes, made = {node.name: node for node in graph.node}, graphs.makers(graph)
+        nodes, made = {node.name: node for node in graph.node}, graphs.map_producers(graph)
         for node in own:
             self.values |= zip(node.output, nodes[node.name].output, strict=True)
         exact, constants = dict(self.values), {t.name: t for t in floats.graph.initializer}
@@ -44,11 +44,17 @@ class Switchboard:
             if name not in exact:
                 graph.initializer.append(constants[name])
                 graph.initializer[-1].name = exact[name] = f"{ADDED}exact/{name}"
-            if (key := (rounded, unit := unit_of.get(name, reader))) not in switched:
+            unit = unit_of.get(name, reader)
+            key = rounded, unit
+            if key not in switched:
                 new = switched[key] = self.values[name] = f"{ADDED}switched{len(switched)}"
                 graph.initializer.append(numpy_helper.from_array(np.array(unit), f"{new}/unit"))
-                graph.node.append(added("Gather", [_SWITCHES, f"{new}/unit"], f"{new}/on"))
-                graph.node.append(added("Where", [f"{new}/on", rounded, exact[name]], new))
+                graph.node.append(
+                    make_added_node("Gather", [_SWITCHES, f"{new}/unit"], f"{new}/on")
+                )
+                graph.node.append(
+                    make_added_node("Where", [f"{new}/on", rounded, exact[name]], new)
+                )
             return switched[key]
 
         for number, node in enumerate(own, len(inputs)):
@@ -59,7 +65,7 @@ class Switchboard:
         self._session = self._opened(results, "switched.onnx")
 
     def _opened(self, outputs: Sequence[str], file: str) -> object:
-        copy = graphs.with_outputs(self._model, outputs)
+        copy = graphs.copy_with_outputs(self._model, outputs)
         model_file.save_model(copy, self._folder / file, apart=True)
         return model_file.cpu_session(self._folder / file)
 

@@ -45,7 +45,7 @@ def pad_pools(graph: onnx.GraphProto) -> None:
                 node.attribute.extend(helper.make_attribute(*item) for item in given.items())
 
 
-def plain_pads(graph: onnx.GraphProto) -> None:
+def normalize_pads(graph: onnx.GraphProto) -> None:
     """Give each Pad an amount for every axis, and leave cropping to a Slice."""
     constants, shapes = {t.name: t for t in graph.initializer}, _shapes(graph)
     for node in [node for node in graph.node if node.op_type == "Pad"]:
@@ -67,9 +67,11 @@ def plain_pads(graph: onnx.GraphProto) -> None:
             if _is_constant(node):  # then the crop may reach into the border
                 bounds[f"{name}/ends"] += (pads - crops).sum(axis=0)
                 node.output[0] = f"{name}/padded"
-                graph.node.append(graphs.added("Slice", [node.output[0], *bounds], name))
+                graph.node.append(graphs.make_added_node("Slice", [node.output[0], *bounds], name))
             else:
-                graph.node.append(graphs.added("Slice", [x, *bounds], x := f"{name}/cropped"))
+                cropped = f"{name}/cropped"
+                graph.node.append(graphs.make_added_node("Slice", [x, *bounds], cropped))
+                x = cropped
             graph.node[-1].name = f"{node.name or name} (a Pad's cropping)"
             made |= bounds
         graph.initializer.extend(numpy_helper.from_array(made[key], key) for key in made)
@@ -91,7 +93,9 @@ def add_borders(graph: onnx.GraphProto) -> None:
                 border = np.pad(inside, pads, constant_values=value.item())
                 graph.initializer.append(numpy_helper.from_array(border, f"{result}/border"))
                 node.input[2:], node.output[0] = [], f"{result}/zeros"
-                graph.node.append(graphs.added("Add", [node.output[0], f"{result}/border"], result))
+                graph.node.append(
+                    graphs.make_added_node("Add", [node.output[0], f"{result}/border"], result)
+                )
                 graph.node[-1].name = f"{node.name or result} (a Pad's value)"
     graphs.sort_nodes(graph)
 
@@ -99,7 +103,8 @@ def add_borders(graph: onnx.GraphProto) -> None:
 def _folded_into(name: str, makers: Mapping[str, onnx.NodeProto]) -> Iterator[str]:
     """The kinds of operator that lead to a value, as far back as the compiler may see through."""
     while maker := makers.get(name):
-        yield (kind := maker.op_type)
+        kind = maker.op_type
+        yield kind
         if kind not in _FOLDED | _CROPS and (kind, len(maker.input)) != ("Concat", 1):
             return
         name = maker.input[0]
@@ -110,10 +115,11 @@ def fence_pools(graph: onnx.GraphProto) -> None:
 
     Folded together, they count the wrong values, read the wrong ones, or crash.
     """
-    makers = graphs.makers(graph)
+    makers = graphs.map_producers(graph)
     for pool in [node for node in graph.node if node.op_type in _FENCED]:
-        if _FENCED[pool.op_type].intersection(_folded_into(x := pool.input[0], makers)):
+        x = pool.input[0]
+        if _FENCED[pool.op_type].intersection(_folded_into(x, makers)):
             pool.input[0] = f"{pool.output[0]}/fenced"
-            graph.node.append(graphs.added("Max", [x, x], pool.input[0]))
+            graph.node.append(graphs.make_added_node("Max", [x, x], pool.input[0]))
             graph.node[-1].name = f"{pool.name or pool.output[0]} (an average's input)"
     graphs.sort_nodes(graph)

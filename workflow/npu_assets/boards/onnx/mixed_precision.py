@@ -19,7 +19,7 @@ _MOVING = {
 _UNLIKE = 8  # the smaller of two such ranges would keep five of eight bits
 
 
-def highest(*plans: Raised) -> dict[str, Level]:
+def merge_highest(*plans: Raised) -> dict[str, Level]:
     """Merge precision assignments, keeping the highest for each operator."""
     merged: dict[str, Level] = {}
     for name, level in (item for plan in plans for item in plan.items()):
@@ -27,17 +27,19 @@ def highest(*plans: Raised) -> dict[str, Level]:
     return merged
 
 
-def around(graph: onnx.GraphProto, tensors: Iterable[str], level: Level) -> dict[str, Level]:
+def raise_around(graph: onnx.GraphProto, tensors: Iterable[str], level: Level) -> dict[str, Level]:
     """Assign `level` to the producers and consumers of these tensors.
 
     A tensor keeps its bits only if its maker and all its readers have them.
     """
-    made, read = graphs.makers(graph), graphs.readers(graph)
+    made, read = graphs.map_producers(graph), graphs.map_consumers(graph)
     nodes = (node for name in tensors for node in (made.get(name), *read[name]) if node)
     return {node.name: level for node in nodes}
 
 
-def unlike_joins(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[str, Level]:
+def raise_mismatched_concats(
+    graph: onnx.GraphProto, ranges: Mapping[str, Range]
+) -> dict[str, Level]:
     """Assign 16 bits to each Concat of very different ranges that only feeds an output."""
     outputs = {value.name for value in graph.output}
     leading = set(outputs)
@@ -50,12 +52,14 @@ def unlike_joins(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[st
         is_join = node.op_type == "Concat" and spans and max(spans) > _UNLIKE * min(spans)
         if node.op_type in _MOVING and (is_join or joined.intersection(node.input)):
             joined.update(leading.intersection(node.output) & ranges.keys())
-    return around(graph, sorted(joined), "w8a16")
+    return raise_around(graph, sorted(joined), "w8a16")
 
 
-def whole_number_carriers(graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> dict[str, Level]:
+def raise_whole_number_carriers(
+    graph: onnx.GraphProto, ranges: Mapping[str, Range]
+) -> dict[str, Level]:
     """Return the operators that bring whole numbers to an output as floats, at 16 bits."""
-    return around(graph, sorted(find_whole_numbers(graph).keys() & ranges.keys()), "w8a16")
+    return raise_around(graph, sorted(find_whole_numbers(graph).keys() & ranges.keys()), "w8a16")
 
 
 def _span(ranges: Mapping[str, Range], name: str) -> float:
