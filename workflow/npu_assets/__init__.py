@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from npu_assets.bundle.results import Check
 
 __all__ = ["BuildError", "Built", "Check", "Estimate", "build", "estimate", "verify"]
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # ONNX Runtime reads this on import. Setting it here covers this process and all its children.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -14,6 +14,8 @@ _PREAMBLE = ("host: ", "Building DAG of jobs", "Workflow has started", "Assuming
 
 
 class LogHandler(LogHandlerBase):
+    """This handler passes Snakemake's records to the run, and prints those it does not word."""
+
     listener: ClassVar[Callable[[logging.LogRecord], None] | None] = None
     """Set by a run, which then gets every record."""
     is_brief: ClassVar[bool] = False
@@ -30,6 +32,7 @@ class LogHandler(LogHandlerBase):
         logging.raiseExceptions = False  # on a full disk, each record would bring a traceback
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Pass a record to the listener, and print it unless the log is held back."""
         if listener := LogHandler.listener:
             listener(record)
         if self.is_brief and (listener or record.getMessage().startswith(_PREAMBLE)):
