@@ -19,6 +19,7 @@ from npu_assets.text.chat_template import Conversation
 from npu_assets.text.examples import Example
 from npu_assets.text.tasks import Task, read_tasks
 from npu_assets.text.token_ids import read_token_ids
+from npu_assets.text.tokenizer import Tokenizer
 
 Case = dict[str, Any]
 """scripts/task_scoring.py describes it."""
@@ -27,7 +28,7 @@ _BATCH_TOKENS = 2048  # each keeps its cache, or a row of logits, while its batc
 _CHARACTERS_A_TOKEN = 16
 
 
-def _tokenize_task(tokenizer: GenaiTokenizer, place: str, task: Task, context: int | None) -> Case:
+def _tokenize_task(tokenizer: Tokenizer, place: str, task: Task, context: int | None) -> Case:
     asked = Example(place, Conversation(place, task.chat, task.tools, documents=task.documents))
     text = tokenizer.text_of(asked, enable_thinking=False)
     opening = [] if tokenizer.original else tokenizer.opening
@@ -57,7 +58,7 @@ def _tokenize_task(tokenizer: GenaiTokenizer, place: str, task: Task, context: i
 
 def pose(*, tasks: Path, tokenizer: Path, context_length: int | None, output: Path) -> None:
     """Tokenise the user's tasks, and refuse any that does not fit in the context."""
-    encoder = GenaiTokenizer(tokenizer)
+    encoder = Tokenizer(tokenizer)
     cases = [_tokenize_task(encoder, *task, context_length) for task in read_tasks(tasks).items()]
     files.write_json(output, {"format_version": 1, "cases": cases})
 
