@@ -1,29 +1,22 @@
-"""The three sizes of SmolLM2 at 4.5 bits: quality beside Q4_0, the twin's speed, and the cost."""
+"""The quality of two sizes of SmolLM2 at 4.5 bits, on WikiText-2."""
 
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
-from unittest.mock import patch
 
 import numpy as np
 
-import q4_0
-from local_large import Row
-from main_build import configure, first_build
-from measure import measure, snakemake
+from main_build import configure
+from measure import Row, measure, snakemake
 from npu_assets.base import files
 from npu_assets.llm.divergence import kl_divergence, negative_log_likelihood
 from npu_assets.models.reference import float_logits
 from npu_assets.models.tensors import Floats
-from npu_assets.runtimes.genai import twin as twin_step
 from npu_assets.runtimes.genai.generation import Model
 from npu_assets.text.tokenizer import Tokenizer
 
 _ENTRY = "smollm2_1_7b"
 _STARTS, _LENGTH, _CHARACTERS = (0, 4000, 8000), 256, 200_000
 _SMALL = {"context_length": 1024, "prompt_window": 64}
-_TIMED_SECONDS = 10
 
 
 def windows_of(twin: Path, wikitext: Path) -> list[list[int]]:
@@ -64,48 +57,15 @@ def bits_reached(folder: Path) -> float:
     return fmean(layer["bits_per_weight"] for layer in files.read_json(summary)["layers"])
 
 
-def _tokens_a_second(twin: Path) -> float:
-    session = Model(twin).start()
-    session.append([token := Tokenizer(twin).encode("Paris")[-1]])
-    session.force(token)
-    session.logits()
-    start, count = time.perf_counter(), 0
-    while time.perf_counter() - start < _TIMED_SECONDS and count < _LENGTH:
-        session.force(token)
-        session.logits()
-        count += 1
-    return count / (time.perf_counter() - start)
-
-
-def _plain_twin(folder: Path, checkpoint: Path, twin: Path) -> Path:
-    """A twin of the NPU's graphs as they stand, which dequantise each weight for each token."""
-    [graphs], output = folder.glob("build/write_graphs/[!.]*"), folder / "plain"
-    files.remove(output)
-    with patch.object(twin_step, "rewrite_for_cpu", lambda graph, *_: graph):
-        twin_step.write_twin(graphs=graphs, checkpoint=checkpoint, tokenizer=twin, output=output)
-    for weights in graphs.glob("*.data"):
-        (output / weights.name).write_bytes(weights.read_bytes())
-    return output
-
-
-def rows(size: str, folder: Path, wikitext: Path) -> Iterator[Row]:
-    """Only the largest is compiled and published."""
-    folder = folder.with_name(_ENTRY) if size == "1.7B" else folder  # as estimates.py names it
+def measure_quality(size: str, parent: Path, wikitext: Path) -> Row:
+    """Build the twin of one size, and return its distance from the float model."""
+    folder = parent / (_ENTRY if size == "1.7B" else size)  # estimates.py can share the build
     folder.mkdir(exist_ok=True)
-    name, twin = f"SmolLM2 {size}", folder / "twins" / _ENTRY
     other = {"checkpoint": f"HuggingFaceTB/SmolLM2-{size}-Instruct", "revision": None, **_SMALL}
     configure(folder, {} if size == "1.7B" else {_ENTRY: other})
-    if size == "1.7B":
-        cost = first_build(_ENTRY, folder)
-        took = f"{cost.cpu_seconds / 60:.0f} CPU min, {cost.total_mb / 1e3:.1f} GB"
-        yield f"{name} to a published bundle", took, "Qualcomm's recipes: 1 to 2.5 h on a GPU"
     measure(snakemake(f"twins/{_ENTRY}", cores=2), folder)
+    twin = folder / "twins" / _ENTRY
     [checkpoint] = (path.parent for path in folder.glob("build/fetch/*/**/config.json"))
     windows = windows_of(twin, wikitext)
-    wanted = float_scores(checkpoint, windows)
-    ours = compared(wanted, twin_scores(twin, windows), windows)
-    peer = compared(wanted, q4_0.logits(checkpoint, windows), windows)
-    yield f"{name} with `bits: 4.5`", f"{ours}, {bits_reached(folder):.2f} bits", f"Q4_0: {peer}"
-    fast, plain = _tokens_a_second(twin), _tokens_a_second(_plain_twin(folder, checkpoint, twin))
-    found = f"{fast:.3g}, {fast / plain:.0f} times the peer's"
-    yield f"{name}: the twin's tokens a second", found, f"The graphs as they stand: {plain:.2g}"
+    found = compared(float_scores(checkpoint, windows), twin_scores(twin, windows), windows)
+    return f"SmolLM2 {size} with `bits: 4.5`", f"{found}, {bits_reached(folder):.2f} bits", ""

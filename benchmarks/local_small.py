@@ -9,10 +9,9 @@ from typing import Any
 import yaml
 
 import local_olive
-from local_large import Row
 from local_sizes import bits_reached, compared, float_scores, twin_scores, windows_of
 from main_build import NAME, configure
-from measure import REPOSITORY, Cost, measure, snakemake
+from measure import REPOSITORY, Cost, Row, measure, snakemake
 from npu_assets.base import files
 from npu_assets.fetch.huggingface import fetch
 

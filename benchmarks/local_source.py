@@ -1,4 +1,4 @@
-"""`source: local` against its peers. docs/local-benchmarks.md explains each row."""
+"""`source: local` against its peers. docs/benchmarks.md explains each row."""
 
 import argparse
 import os
@@ -9,30 +9,30 @@ from pathlib import Path
 import npu_assets  # noqa: F401 (turns telemetry off before ONNX Runtime loads)
 
 # isort: split
-import local_large
 import local_sizes
 import local_spill
 from local_small import Comparison
-from measure import print_table
+from measure import Row, print_table
 
 _SMALL = ("cost", "w8a16", "w4a16")
-_SIZES = ("135M", "360M", "1.7B")
-_ALONE = {"spill": local_spill.rows, "large": local_large.rows}
+_SIZES = ("135M", "1.7B")
 
 
-def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[local_large.Row]:
+def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[Row]:
     if small := [name for name in _SMALL if name in names]:
         comparison = Comparison(folder, wikitext)
         for name in small:
             yield from comparison.cost() if name == "cost" else comparison.quality(name)
-    for name in (name for name in (*_SIZES, *_ALONE) if name in names):
-        (own := folder / name).mkdir(exist_ok=True)
-        yield from _ALONE[name](own) if name in _ALONE else local_sizes.rows(name, own, wikitext)
+    for size in _SIZES:
+        if size in names:
+            yield local_sizes.measure_quality(size, folder, wikitext)
+    if "spill" in names:
+        yield local_spill.measure_spill(folder)
 
 
 def main() -> None:
     """Run the benchmark."""
-    names = [*_SMALL, *_SIZES, *_ALONE]
+    names = [*_SMALL, *_SIZES, "spill"]
     samples = Path(os.environ.get("NPU_ASSETS_SAMPLES", "."))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=names, default=names, help="default: all")
@@ -43,7 +43,7 @@ def main() -> None:
         help="a folder with WikiText-2's valid.txt and test.txt",
     )
     parser.add_argument(
-        "--keep", type=Path, help="a folder that keeps downloads, Olive and the large build"
+        "--keep", type=Path, help="a folder that keeps downloads, Olive and the builds"
     )
     arguments = parser.parse_args()
     missing = [

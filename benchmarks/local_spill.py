@@ -1,13 +1,12 @@
 """What the compiler says that graphs of real shapes spill from the NPU's memory to main memory."""
 
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from local_large import LLAMA_3B, Row
+from measure import Row
 from npu_assets.base import files
 from npu_assets.config.chips import find_chip
 from npu_assets.graphs.compile import compile_part
@@ -25,11 +24,8 @@ _QWEN_7B = {
     "num_attention_heads": 28,
     "num_key_value_heads": 4,
 }
-_CASES = (
-    ("Qwen2.5 7B", _QWEN_7B, 6, "x2-elite", "AI Hub: prompt 1.9 MB, token 0; no DDR tensors"),
-    ("Llama 3.2 3B", LLAMA_3B, 4, "x-elite", ""),
-    ("Llama 3.2 3B", LLAMA_3B, 0, "x-elite", ""),  # no layers: the head
-)
+_LAYERS, _CHIP = 6, "x2-elite"
+_PEER = "AI Hub: prompt 1.9 MB, token 0; no DDR tensors"
 _ACTIVATIONS = (
     *("attention_norm", "q", "k", "v", "q_unbiased", "k_unbiased", "v_unbiased"),
     *("q_rope", "k_rope", "key", "value", "scores", "attended", "o", "after_o"),
@@ -65,11 +61,10 @@ def _write_quantized(folder: Path, config: dict[str, Any]) -> None:
         save(f"layer_{index}", QuantizedLayer(matrices, biases))
 
 
-def _figures(folder: Path, config: dict[str, Any], layers: int, chip: str) -> str:
+def _figures(folder: Path) -> str:
     quantized, split, graphs, binary = (folder / name for name in ("q", "s", "g", "part"))
-    small = {"num_hidden_layers": layers, "vocab_size": 256} if layers else {"num_hidden_layers": 1}
-    _write_quantized(quantized, config | small)
-    files.write_json(split, {"layers": [[0, layers or 1]]})
+    _write_quantized(quantized, _QWEN_7B | {"num_hidden_layers": _LAYERS, "vocab_size": 256})
+    files.write_json(split, {"layers": [[0, _LAYERS]]})
     write_graphs(
         quantized=quantized, split=split, context_length=4096, prompt_window=128, output=graphs
     )
@@ -78,8 +73,8 @@ def _figures(folder: Path, config: dict[str, Any], layers: int, chip: str) -> st
         split=split,
         contexts=[4096],
         prompt_window=128,
-        part="part2_of_3" if layers else "part3_of_3",
-        chip=find_chip(chip),
+        part="part2_of_3",
+        chip=find_chip(_CHIP),
         output=binary,
     )
     [binary] = binary.glob("*.bin")
@@ -95,10 +90,8 @@ def _figures(folder: Path, config: dict[str, Any], layers: int, chip: str) -> st
     )
 
 
-def rows(folder: Path) -> Iterator[Row]:
-    """Compile parts of large models' shapes, and yield their spill-fill sizes."""
-    for name, config, layers, chip, peer in _CASES:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            found = _figures(Path(scratch), config, layers, chip)
-        part = f"{layers} layers" if layers else "the head"
-        yield f"Spill-fill of {part} of {name}'s shape for {chip}", found, peer
+def measure_spill(folder: Path) -> Row:
+    """Compile one part of Qwen2.5 7B's shape, and return its spill-fill sizes."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        found = _figures(Path(scratch))
+    return f"Spill-fill of {_LAYERS} layers of Qwen2.5 7B's shape for {_CHIP}", found, _PEER

@@ -17,6 +17,9 @@ import psutil
 REPOSITORY = Path(__file__).resolve().parent.parent
 _SAMPLE_SECONDS = 0.2
 
+Row = tuple[str, str, str]
+"""A measure, our figure, and the peer's."""
+
 
 @dataclass
 class Cost:

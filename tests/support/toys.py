@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import sys
 import zlib
 from pathlib import Path
 
@@ -200,10 +199,3 @@ def write_toy(
     write_tokenizer(folder, config["vocab_size"])
     write_weights(folder, seed=seed, dtype=dtype, shards=shards)
     return folder
-
-
-if __name__ == "__main__":
-    # For benchmarks: complete the folder of a full-size config.json with seeded weights.
-    target = Path(sys.argv[1])
-    write_tokenizer(target, read_decoder(target).vocab_size)
-    write_weights(target, shards=16)
