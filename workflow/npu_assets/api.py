@@ -24,13 +24,16 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Built:
-    """One published bundle."""
+    """A build returns this for each bundle that it published."""
 
     name: str
+    """The bundle's name."""
     path: Path
     """The bundle's folder, as an absolute path."""
     verdict: str
+    """The strongest evidence that passed."""
     checks: list[Check]
+    """Every check, as in `validation.json`."""
 
 
 def _echo(line: str) -> str:
@@ -58,8 +61,8 @@ def build(
     """Build, validate and publish the entries `names`. An entry gives a result for each chip.
 
     `config`, a mapping or a YAML file, adds to the config of `workdir`. Relative paths in it start
-    at `workdir`. `cores` is all by default. Progress goes to stderr, and any fault is a
-    `BuildError` that names the cause and the fix.
+    at `workdir`. `cores` is all by default. Progress goes to stderr. Any fault, a failed check
+    included, is a `BuildError` that names the cause and the fix.
     """
     if not names or not all(isinstance(name, str) for name in names):
         raise BuildError('Name at least one entry to build, as in build("a", "b").')

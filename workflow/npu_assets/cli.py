@@ -14,7 +14,8 @@ from npu_assets import __version__, commands
 from npu_assets.base.errors import BuildError, explain
 
 
-def _parser(chosen: str) -> argparse.ArgumentParser:
+def make_parser(chosen: str = "") -> argparse.ArgumentParser:
+    """Return the parser, with only the subcommand `chosen` if there is one of that name."""
     parser = argparse.ArgumentParser(
         prog="npu-assets", description="Build and check model bundles for Snapdragon NPUs."
     )
@@ -25,7 +26,10 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
         command = importlib.import_module(f"{commands.__name__}.{name}")
         description = command.__doc__ or ""
         subparser = subparsers.add_parser(
-            name, help=description.partition("\n")[0], description=description
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.configure(subparser)
         subparser.set_defaults(run=command.run)
@@ -36,7 +40,7 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the subcommand that `argv` names, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = _parser(words[0] if words else "")
+    parser = make_parser(words[0] if words else "")
     args, unknown = parser.parse_known_args(words)
     if unknown and not args.passed_on:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")

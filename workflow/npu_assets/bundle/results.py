@@ -21,15 +21,19 @@ _REMEDY = "Delete it, and run the build again."
 
 
 class Check(BaseModel):
-    """The outcome of one check."""
+    """A check has this outcome, in `validation.json` too."""
 
     name: str
+    """The check's name."""
     level: str
-    """"build", "structure", "twin", "emulator", "device" or "policy"."""
+    """`structure`, `twin`, `emulator` or `device`. It is `build` for a fault before the checks, and
+    `policy` for a verdict below `validation.require`."""
     status: Literal["passed", "failed", "not_run", "warning"]
-    """A warning is a fault that does not stop publishing."""
+    """`passed`, `failed`, `not_run`, or `warning` for a fault that does not stop publishing."""
     detail: str
+    """What was found, in words."""
     metrics: dict[str, Any] = Field(default_factory=dict)
+    """The figures that were measured."""
     evidence: Evidence | None = None
     """The verdict that this check earns by passing."""
 

@@ -1,6 +1,11 @@
 """Build entries in the working directory.
 
-Options that are not listed here go to Snakemake, such as -n or --profile. Put them after the names.
+Options that are not listed here go to Snakemake, such as `-n` for the plan, which uses no network.
+Put them after the names. With no name, it lists the entries.
+
+On a terminal, each running step shows with its time. Piped, a build prints each kind of step once.
+The verdict, or the cause of a failure, comes last. `-p` or `--verbose` prints Snakemake's own log
+instead.
 """
 
 import argparse
@@ -20,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help="an entry, a target such as twins/NAME, or release"
     )
-    parser.add_argument("--cores", "-c", help="by default, all")
+    parser.add_argument("--cores", "-c", help="how many cores to use; by default all")
     parser.add_argument("--profile", help="a Snakemake profile's folder, or slurm")
     add_configfile_option(parser)
 

@@ -1,4 +1,8 @@
-"""Talk to a twin or a bundle."""
+"""Talk to a twin or a bundle.
+
+Without `--prompt`, each line of standard input is a turn. On x86-64 a bundle runs on the emulator,
+so it must have been built with `weight_sharing: false`.
+"""
 
 import argparse
 import os
@@ -32,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--runtime",
         type=str.lower,
         choices=get_args(RuntimeName),
-        help="by default, GenAI if it can",
+        help="the runtime to use; by default GenAI, if the bundle is for it",
     )
     parser.add_argument("--system", type=_decode_argument, help="a system message")
     parser.add_argument("--max-tokens", type=int, default=256, help="the longest reply")

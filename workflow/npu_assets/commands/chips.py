@@ -1,4 +1,9 @@
-"""Show the chip table."""
+"""Show the chip table.
+
+It gives each chip's SoC number, Hexagon version, VTCM, fp16, weight sharing and system. A chip
+answers to its name here (`8-gen-3`), its part number (`SM8650`) or its AI Hub device, whatever the
+case and punctuation.
+"""
 
 import argparse
 import json

@@ -1,4 +1,17 @@
-"""Show built entries side by side, here and as one page."""
+"""Show built entries side by side, here and as one page.
+
+It prints size, memory, bits, KL divergence, task score, speed and verdict, and then the questions
+that the builds answer differently. The page needs no network, and also plots quality against size.
+
+KL, SQNR and task scores stand side by side only if they were measured on the same text, samples or
+tasks. The largest group of builds that share them keeps its figures, and the others show `not
+comparable`, with how to mend that. In JSON such a figure is `null`, and `not_compared` has the
+reason.
+
+A report of an earlier release is matched by its questions, and by the float model's perplexity on
+its text. Board models that share only the emulator's samples, as an `fp16` and a quantised one do,
+all show the emulator's SQNR.
+"""
 
 import argparse
 import json
@@ -20,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="+", metavar="NAME", help="entries that have been built")
     parser.add_argument("--json", action="store_true", help="print a list of objects")
     page = Path("reports/compare.html")
-    parser.add_argument("--page", type=Path, default=page, help=f"where to write it ({page})")
+    parser.add_argument("--page", type=Path, default=page, help="where to write the page")
     add_configfile_option(parser)
 
 

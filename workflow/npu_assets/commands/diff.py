@@ -1,4 +1,8 @@
-"""Explain how two bundles or twins differ. The exit status is 0 if they are equal, else 1."""
+"""Explain how two bundles or twins differ.
+
+It lists the causes that the manifests show, and then each file that differs, down to the JSON value
+or ONNX constant. The exit status is 0 if they are equal, and otherwise 1.
+"""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,10 @@
-"""Check that this host, and the named entries, are ready to build."""
+"""Check that this host, and the named entries, are ready to build.
+
+It checks the host's system, memory and disk, and compiles a test graph. For an entry it checks the
+model, the tokenizer, the samples and what an export needs, as a build does before any large
+download. It does not reach devices. With no name, what the first AI Hub export lacks is shown as
+warnings.
+"""
 
 import argparse
 from collections.abc import Iterator, Sequence

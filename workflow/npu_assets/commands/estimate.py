@@ -1,4 +1,16 @@
-"""Estimate the size, memory, build time and speed of language models, from config.json alone."""
+"""Estimate the size, memory, build time and speed of language models.
+
+It takes entries whose source is `local`, `hub_export` or `hub_prebuilt`, and downloads only each
+model's `config.json`. `--json` prints the fields of the Python API's `Estimate`.
+
+Speed is an estimate for Qualcomm's runtime, from the figures that Qualcomm publishes for six chips.
+Those cover about 0.6 to 7.5 billion weights and contexts of 512 to 4096. Another chip or context,
+or a size more than 15% outside those, gets no speed.
+
+All those models have 4-bit layers, so an 8-bit model is taken for a 4-bit one of as many bytes. The
+time to the first token is for one prompt window of 128 tokens. A smaller window takes at most that
+time, but a prompt needs more of them.
+"""
 
 import argparse
 import json

@@ -1,4 +1,7 @@
-"""Write a starter config into the working directory."""
+"""Write a starter config into the working directory.
+
+It writes `config/config.yaml`, the schema beside it, and a `.gitignore` if there is none.
+"""
 
 import argparse
 from pathlib import Path

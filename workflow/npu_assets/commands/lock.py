@@ -13,7 +13,10 @@ from npu_assets.flow.run import lock_folder
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help="by default, the locked entries and the release's"
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="the entries to pin; by default the locked ones and the release's",
     )
     parser.add_argument(
         "--update", action="store_true", help="move branches and tags to their newest commits"

@@ -1,6 +1,10 @@
 """Delete cached work that no entry needs any more.
 
-Published files stay. Pass the same --configfile as to the build.
+Published files stay, and so do AI Hub's exports and downloads unless you pass `--exports`.
+
+In doubt about an entry that was built here, it deletes nothing and says why. If the entry was built
+with a `--configfile`, pass that file. If an input is missing or is not as in the lock file, restore
+it or run `npu-assets lock NAME`. `--force` overrides the doubt.
 """
 
 import argparse

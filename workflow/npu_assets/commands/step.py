@@ -1,6 +1,7 @@
 """Run one step of the workflow, as its rule does.
 
-Each further option, such as `--checkpoint PATH`, names an input of the step's function.
+Each further option, such as `--checkpoint PATH`, names an input of the step's function. A build
+with `-p` prints each step's command, so a failed one can be run alone.
 """
 
 import argparse
@@ -18,8 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     parser.add_argument("function", help="module:function within npu_assets")
     parser.add_argument("settings", type=json.loads, nargs="?", default={}, help="a JSON object")
-    parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--log", type=Path, required=True)
+    parser.add_argument("--output", type=Path, required=True, help="the path of the result")
+    parser.add_argument("--log", type=Path, required=True, help="the file for the step's output")
 
 
 def run(args: argparse.Namespace) -> int:

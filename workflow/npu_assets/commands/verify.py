@@ -1,4 +1,7 @@
-"""Check the hashes and the structure of a bundle folder or a release archive."""
+"""Check the hashes and the structure of a bundle folder or a release archive.
+
+It runs no model. If a check fails, it names the file and the fault, and the exit status is 1.
+"""
 
 import argparse
 from pathlib import Path
@@ -6,9 +9,11 @@ from pathlib import Path
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the bundle, and the optional SDK to read it with."""
-    parser.add_argument("bundle", type=Path)
+    parser.add_argument("bundle", type=Path, help="such as assets/NAME or dist/NAME.tar")
     parser.add_argument(
-        "--qnn-sdk-root", type=Path, help="an SDK to read binaries that are newer than our reader"
+        "--qnn-sdk-root",
+        type=Path,
+        help="an SDK, for binaries that the built-in reader cannot read",
     )
 
 

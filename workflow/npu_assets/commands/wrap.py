@@ -1,4 +1,18 @@
-"""Wrap each graph of a context binary in an ONNX model, like gen_qnn_ctx_onnx_model.py."""
+"""Wrap each graph of a context binary in an ONNX model, like gen_qnn_ctx_onnx_model.py.
+
+Each model has one `EPContext` node, and its path is printed. The utility's JSON gives
+`<graph>_qnn_ctx.onnx` with `--quantized_IO`, and otherwise `<graph>_qnn_ctx_fp32_io.onnx`. A
+converter's `X_net.json` gives `X_net_qnn_ctx.onnx`.
+
+It differs from that script of ONNX Runtime 1.32.0 only where the script fails:
+
+- It orders several inputs or outputs by tensor id.
+- It writes IR version 10 and opset 21, whatever `onnx` package is installed.
+- It gives signed fixed-point tensors the type `int8`, `int16` or `int32`.
+- It stores the binary's file name in place of an absolute path or `..`, which the provider refuses.
+- It reads the flat layout of `--unified_qairt_format`, and names the fault in JSON of an unknown
+  kind.
+"""
 
 import argparse
 from pathlib import Path
@@ -13,12 +27,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--disable_embed_mode",
         action="store_true",
-        help="refer to the binary by file name instead of embedding it",
+        help="refer to the binary instead of embedding it, which is needed from 2 GiB",
     )
     parser.add_argument(
-        "--quantized_IO", action="store_true", help="keep quantised inputs and outputs as they are"
+        "--quantized_IO",
+        action="store_true",
+        help="keep quantised inputs and outputs; without it, each tensor x becomes the float x_dq",
     )
-    parser.add_argument("--output-dir", type=Path, help="by default, the working directory")
+    parser.add_argument(
+        "--output-dir",
+        type=Path,
+        help="where to write; by default the working directory, or beside a converter's JSON",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

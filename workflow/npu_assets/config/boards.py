@@ -30,31 +30,47 @@ Delegate = Literal["xnnpack", "gpu", "qnn-htp", "qnn-gpu", "qnn-dsp"]
 
 
 class Preprocessing(Settings):
-    """An image is resized, and then becomes (pixel / divide_by - mean) / std."""
+    """These settings turn a picture into a sample.
+
+    The picture is turned upright by its EXIF tag, loses its alpha channel, is resized, and becomes
+    (pixel / `divide_by` - `mean`) / `std`. An input of plain integers gets the pixels as they are,
+    except that `uint8` gets 16-bit ones scaled to bytes.
+    """
 
     resize: Annotated[Literal["crop", "stretch"], AnyCase] = "crop"
-    """`crop` keeps the aspect ratio and takes the middle."""
+    """`crop` keeps the aspect ratio and takes the middle. `stretch` ignores the aspect ratio."""
     crop_fraction: float = Field(default=1.0, gt=0, le=1)
-    """How much of the largest possible crop to keep; 0.875 is "resize to 256, crop 224"."""
+    """How much of the largest possible crop to keep. "Resize to 256, crop 224" is 0.875."""
     divide_by: PositiveFloat | None = None
-    """By default the value of white: 255, or 65535 for a 16-bit picture."""
+    """The divisor of the pixels. The default is the value of white: 255, or 65535 for a 16-bit
+    picture.
+
+    Float pictures need it. If it is set, all pictures must have one depth, and 16-bit ones refuse
+    255 and 127.5.
+    """
     mean: Annotated[tuple[float, ...], PerChannel] = (0.0,)
     """One number, or one for each channel in the model's order."""
     std: Annotated[tuple[PositiveFloat, ...], PerChannel] = (1.0,)
+    """One number, or one for each channel in the model's order."""
     channels: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
-    """An input with one channel gets grey."""
+    """The order of the colours. An input with one channel gets grey."""
     layout: Annotated[Literal["nchw", "nhwc"], AnyCase] | None = None
-    """Needed only where the input's shape fits both."""
+    """The order of the axes. It is needed only where the input's shape fits both."""
 
 
 class OutputLimits(Settings):
     """An output is held to the limits that are given here, and to no others."""
 
     min_sqnr_db: PositiveFloat | None = None
+    """The least SQNR of this output, in dB."""
     min_slice_sqnr_db: PositiveFloat | None = None
+    """The least SQNR of each of its slices, in dB."""
     min_cosine: float | None = Field(default=None, gt=0, le=1)
+    """The least cosine of any vector along its last axis."""
     min_top1: float | None = Field(default=None, gt=0, le=1)
+    """Its least top-1 agreement."""
     min_equal: float | None = Field(default=None, gt=0, le=1)
+    """The least share of its labels that are equal."""
 
 
 def _skipped(given: object) -> object:
@@ -69,29 +85,71 @@ _MaySkip = BeforeValidator(_skipped, json_schema_input_type=OutputLimits | Liter
 
 
 class BoardValidation(Validation):
-    """These settings choose the evaluation samples and the accuracy limits."""
+    """An ONNX or LiteRT model takes these further settings under `validation`."""
 
     data: DataPath | None = None
-    """Evaluation samples, in any form that `calibration` takes. By default a quarter of the
-    calibration samples is held out."""
+    """The samples to evaluate on, in any form that `calibration` takes. By default a quarter of the
+    distinct calibration samples, up to 1,000, is held out.
+
+    These fresh samples steer neither calibration nor `precision: auto`, and copies of a sample
+    count as one. Every reported figure comes from them, unless there is only one sample in all or
+    `ranges` may have come from them. The verdict then says so.
+
+    With no samples at all, the inputs are random, and the verdict and the bundle's README say so.
+    Float inputs are tried from 0 to 1, from -2.5 to 2.5 and from 0 to 255; where there are several,
+    each is also tried from 0 to 255 beside small others. Each range must meet the limits by itself.
+    A range in which the source model fails or gives NaN is left out, and with `ranges` only the
+    calibrated one is tried.
+    """
     samples: int | None = Field(default=None, ge=1, le=1000)
-    """The most samples to run on the emulator and on devices: by default 8, or 32 for a classifier
-    that the build does not quantise. The CPU runs them all."""
+    """The most samples to run on the emulator and on devices, spread evenly over the fresh ones.
+
+    The default is 8, because the CPU runs the quantised model on every sample. It is 32 for a model
+    that gives one vector, such as a classifier, and that the build does not quantise. The verdict
+    gives the figure of whichever ran more.
+    """
     min_sqnr_db: PositiveFloat | None = None
-    """The least signal-to-noise ratio of any output. The default depends on precision."""
+    """The least SQNR of any output over all samples, in dB. The default is 15 at `w8a8`, 30 at
+    `fp16`, and otherwise 20."""
     min_slice_sqnr_db: float | None = Field(default=None, ge=0)
-    """The same for each part of an output, against its own spread. By default 10, or half of
-    `min_sqnr_db` if that is less; 0 turns it off."""
+    """The same for each part of an output, against that part's own spread. The default is 10, or
+    half of `min_sqnr_db` if that is less, and 0 turns it off.
+
+    Along each axis, class scores stand apart and other slices are grouped by size, so a detector's
+    scores are judged apart from its boxes. A single slice that is lost counts too, unless it is far
+    smaller than its group. A trained model answers all random inputs alike, so on those a part is
+    held to its size.
+    """
     min_equal: float | None = Field(default=None, ge=0, le=1)
-    """The least share of labels, indices or mask values that are equal; 0.9 by default.
-    With 0 they are judged as numbers."""
+    """The least share of labels that are equal, place by place. The default is 0.9, and with 0 they
+    are judged as numbers.
+
+    Labels are whole numbers that come from a choice, such as ArgMax, TopK or a threshold, or that
+    span at most 16. In a float output they must also come out whole. These rules go with the share:
+
+    - Where one value fills most of an output, the share must hold apart from it, so an empty mask
+      fails.
+    - No common label may lose half of its places.
+    - A TopK's labels may come in any order, since a near tie only swaps two rows, and both shares
+      are reported. A full sort is judged place by place.
+    - Other numbers that a choice selects, such as the best box, are compared with the nearest that
+      noise at the level of `min_sqnr_db` on the scores would have selected.
+
+    This limit and `min_top1` hold as they stand on all samples together. On a subset with fewer
+    than 32 decisions, and on random inputs, a share fails only if a model just at the limit would
+    do as badly less than one time in twenty.
+    """
     outputs: dict[Text, Annotated[OutputLimits, _MaySkip]] = Field(default_factory=dict)
-    """By an output's name: limits in place of those here, or `skip` to leave it out."""
+    """For an output's name, its own limits in place of all others, or `skip` to leave it out."""
     min_cosine: float | None = Field(default=None, gt=0, le=1)
     """The least cosine between any vector along an output's last axis and its reference."""
     min_top1: float | None = Field(default=None, ge=0, le=1)
-    """The least top-1 agreement on the first output. It is 0.9 for what looks like a
-    classifier; 0 turns it off."""
+    """The least top-1 agreement on the first output. The default is 0.9 for a classifier, and 0
+    turns it off.
+
+    A model counts as a classifier if its only output has two dimensions and is named like logits or
+    classes, has ImageNet's size, or sums to one. Set the limit yourself for any other.
+    """
     padding_mask: Text | None = None
     """An input, such as `attention_mask`, whose zeros mark output positions that do not count."""
 
@@ -103,7 +161,13 @@ class LitertValidation(BoardValidation):
         "xnnpack",
         "qnn-htp",
     )
-    """What devices run the plain model through."""
+    """The delegates that devices run the plain model through. Their libraries come from the
+    device's own system.
+
+    A delegate fails if it does not load, takes no operator, or misses a limit. `qnn-htp` also fails
+    if it leaves operators on the CPU without `allow_cpu_fallback`. On a device that is marked as an
+    emulator, an absent delegate counts as not run.
+    """
     gpu_delegate: Text = "libtensorflowlite_gpu_delegate.so"
     """The GPU delegate's library on the device."""
     qnn_delegate: Text = "libQnnTFLiteDelegate.so"
@@ -116,23 +180,47 @@ class BoardEntry(Entry):
     """ONNX and LiteRT entries share these settings."""
 
     path: UserPath
-    """The model file: on this host, or within `checkpoint`."""
+    """The model file, on this host or within `checkpoint`. An ONNX model's external data is found
+    beside it."""
     checkpoint: Annotated[Text, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = None
     """A Hugging Face id, to take `path` from that repository."""
     revision: Text | None = None
     """A branch, tag or commit of `checkpoint`."""
     precision: Annotated[Literal["w8a8", "w8a16", "fp16", "auto"], AnyCase] | None = None
-    """The default is w8a16 with `calibration` or `ranges`, and fp16 without. A model that is
-    already quantised is taken as it is. For ONNX, `auto` starts at w8a8 and raises the operators
-    that need more."""
+    """The bits for weights and for activations. The default is `w8a16` with `calibration` or
+    `ranges`, and otherwise `fp16`, which the chip must have. A model that is already quantised is
+    taken as it is, and its manifest says `as-is`.
+
+    `auto` is for ONNX models, with the built-in compiler or AI Hub. It starts at `w8a8`, and raises
+    operators until the limits hold: to 16 bits, then to fp16 if the chip has it, then to the CPU if
+    `allow_cpu_fallback` is set. The manifest lists them in `model.raised`, and counts each level in
+    `model.operators`.
+    """
     calibration: DataPath | None = None
-    """A .npz file, a folder of .npy files, or a folder of images."""
+    """The samples to calibrate on, which are read one at a time. `example:NAME` is a file in
+    `config/examples`.
+
+    - A `.npz` file has an array named after each input, with samples stacked along the first axis.
+      A LiteRT model's names are those of its signature, or of its tensors if it has none.
+    - A folder of `.npy` files has one sample or a stack in each. With several inputs, it has a
+      subfolder or a file named after each.
+    - A folder of pictures suits a model with one NCHW or NHWC input, and needs `preprocessing`.
+      They may be AVIF, BMP, GIF, JPEG, Netpbm, PNG, TGA, TIFF or WebP, and each page or frame is a
+      sample. 16-bit and float pictures keep their depth.
+
+    A folder is read with all its subfolders, linked ones too. Hidden files are ignored. The build
+    names other files that it leaves out: labels, another form of a sample right beside it, and
+    pictures beside arrays if there is no `preprocessing`. It stops at a dangling link, and at what
+    may be a further sample: other arrays beside pictures, or HEIC, DICOM and camera raw files.
+    """
     preprocessing: Preprocessing | None = None
-    """Required for images."""
+    """How pictures become samples. A folder of pictures needs it."""
     ranges: UserPath | None = None
-    """The ranges.json of an earlier bundle, to use in place of calibrating."""
+    """The `ranges.json` of an earlier bundle, to use in place of calibrating. It also says which
+    operators were raised, and it makes the bundle independent of the host's CPU."""
     allow_cpu_fallback: bool = False
-    """Leave operators that the NPU refuses on the CPU, instead of failing."""
+    """Leave operators that the NPU refuses on the CPU. Without it they fail the build, which lists
+    them. The manifest, the bundle's README and the report count them."""
     validation: BoardValidation = BoardValidation()
 
     @property
@@ -161,21 +249,45 @@ class OnnxEntry(BoardEntry):
 
     source: Literal["onnx"]
     shapes: Shapes = Field(default_factory=dict)
-    """Sizes for dynamic axes: a number by an axis's name, or a whole shape by an input's name."""
+    """The sizes of dynamic axes: a number for an axis's name, as in `batch: 1`, or a whole shape
+    for an input's name, as in `image: [1, 3, 224, 224]`."""
     per_channel: bool = True
     """Give each output channel of a convolution or linear layer its own weight scale."""
     io: Annotated[Literal["float", "quantized"], AnyCase] | None = None
-    """The types of model_ctx.onnx's inputs and outputs. By default they are the model's own."""
+    """The types of the inputs and outputs of `model_ctx.onnx`. By default they are the model's own.
+
+    Tensors keep the source's names and order, except that a tensor `x` that is quantised in the
+    binary and float in `model_ctx.onnx` is called `x_dq`.
+    """
     embed: bool = False
-    """Put the context binary inside model_ctx.onnx too, so that it needs no other file."""
+    """Put the context binary inside `model_ctx.onnx` too, so that it needs no other file."""
     compiler: Annotated[Literal["builtin", "qairt", "hub"], AnyCase] = "builtin"
-    """`qairt` runs the SDK at `qnn_sdk_root`; `hub` compiles on Qualcomm AI Hub."""
+    """What compiles the model. Only `builtin` can leave operators on the CPU.
+
+    `qairt` runs the SDK at `qnn_sdk_root`. Each of its programs is a rule, whose log starts with
+    the command line. The SDK quantises for itself, so the binary does not come from the bundle's
+    `model.qdq.onnx`, though devices check both. A binary from a QAIRT that is newer than the
+    emulator's is not emulated.
+
+    `hub` uploads the QDQ or fp16 model to Qualcomm AI Hub, compiles it to a DLC and links that. Job
+    ids go into `journals/`, so a rerun takes up submitted jobs.
+    """
     qairt_version: CompilerRelease | None = None
-    """An older release of the built-in compiler, for an older runtime."""
+    """An older release of the built-in compiler: "2.47", "2.48", "2.49" or "2.50". The default is
+    2.51.
+
+    The first such build installs that release, with ONNX Runtime 1.26, from a hashed lock. The
+    bundle is checked with those two, and needs no newer ones.
+    """
     qairt_route: Annotated[Literal["dlc", "library"], AnyCase] = "dlc"
-    """What the SDK makes the context binary from: a DLC file, or a model library."""
+    """What the SDK makes the context binary from, with `qnn-context-binary-generator`.
+
+    `dlc` runs `qairt-converter`, and then `qairt-quantizer` unless the model is fp16 or QDQ.
+    `library` runs `qnn-onnx-converter`, which quantises too, and then `qnn-model-lib-generator`.
+    """
     qairt_python: UserPath | None = None
-    """The Python that has the SDK's dependencies. By default, `python3` on the PATH."""
+    """The Python that has the SDK's dependencies. The default is the `python3` on the PATH, outside
+    the workflow's own environment."""
     hub_options: Text = ""
     """Further options for both AI Hub jobs, such as `--qairt_version 2.50`."""
 
@@ -203,7 +315,11 @@ class OnnxEntry(BoardEntry):
 
 
 class LitertEntry(BoardEntry):
-    """This entry builds a bundle from a LiteRT model."""
+    """This entry builds a bundle from a LiteRT model, with LiteRT's Qualcomm plugin.
+
+    It needs no SDK. The first such build installs ai-edge-litert and ai-edge-quantizer from
+    `envs/litert.txt` into `build/`.
+    """
 
     source: Literal["litert"]
     validation: LitertValidation = LitertValidation()

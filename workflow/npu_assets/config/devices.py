@@ -30,29 +30,45 @@ Line = Annotated[Text, AfterValidator(_check_line)]
 
 
 class Device(Settings):
-    """Every device has these settings, whatever its transport."""
+    """Every device has these settings, whatever its transport.
+
+    Only files whose SHA-256 differs are sent, once the free space is checked, so a broken transfer
+    resumes at the file where it stopped. Jobs on one device take turns.
+    """
 
     transport: str
+    """How the device is reached: `local`, `ssh`, `adb`, `hub` or `kit`."""
     emulator: bool = False
-    """The far end is an x86 machine. It earns `emulated` at most, and is not timed."""
+    """The far end is an x86 machine, which earns `emulated` at most, is never timed, and cannot
+    load shared weights. Without this mark, a machine with no NPU fails."""
     timeout: PositiveFloat = 3600
-    """Seconds allowed for each check, each file, and the wait for another host's job."""
+    """The seconds allowed for each check, each file, each AI Hub job, and the wait for another
+    host's job."""
 
 
 class PythonDevice(Device):
-    """This kind of device has Python, and so runs and times whole models."""
+    """The transports `local`, `ssh` and `kit` reach a Python, and so run and time whole models."""
 
     performance_modes: Annotated[tuple[Annotated[PerformanceMode, AnyCase], ...], OneOrMore] = ()
     """The modes to time. The default is the entry's `runtime.htp_performance_mode`."""
 
 
 class ConnectedDevice(PythonDevice):
-    """This kind of device runs the checks while the host stays connected to it."""
+    """With `local` and `ssh`, the checks run while the host stays connected.
+
+    The device holds a lock in its `folder`, so jobs from other hosts take turns too. If the line
+    drops, the device stops the check and frees the NPU.
+    """
 
     python: Line | None = None
-    """The device's Python, with the packages of envs/device-*.txt."""
+    """The device's Python, 3.11 or later, with the packages of `envs/device-*.txt`.
+
+    For `local`, the default is the workflow's own Python, or `python.exe` under WSL. For `ssh`,
+    `python3` is tried and then `python`, which is its name on Windows.
+    """
     folder: Line = "~/.cache/npu-assets"
-    """Where files are kept on the device between validations."""
+    """Where files stay on the device between validations. Its subfolder `npu-assets-<name>` is
+    yours to delete."""
     env: dict[Word, Line] = Field(default_factory=dict)
     """Environment variables for the checks."""
     connect_timeout: float = Field(default=30, ge=1)
@@ -60,28 +76,38 @@ class ConnectedDevice(PythonDevice):
 
 
 class LocalDevice(ConnectedDevice):
-    """This host; under WSL, its Windows side."""
+    """The device is this host. Under WSL, which cannot see the NPU, it is the Windows side."""
 
     transport: Literal["local"]
 
 
 class SshDevice(ConnectedDevice):
-    """The checks run on a machine that is reached with OpenSSH's client."""
+    """The checks run on a machine that is reached with OpenSSH's client.
+
+    The login must ask nothing, so use a key and accept the host's key beforehand. The remote shell
+    reads one command, which starts Python. All file names, prompts and files then travel over its
+    standard input.
+    """
 
     transport: Literal["ssh"]
     host: Word
-    """A host name, user@host, or an alias from ~/.ssh/config. Login must need no password."""
+    """A host name, `user@host`, or an alias from `~/.ssh/config`."""
     user: Word | None = None
+    """The user to log in as."""
     port: int | None = Field(default=None, ge=1, le=65535)
+    """The server's port."""
     identity_file: UserPath | None = None
     """A private key."""
     ssh_config: UserPath | None = None
-    """A file to read in place of ~/.ssh/config."""
+    """A file to read in place of `~/.ssh/config`."""
     shell: Annotated[Literal["sh", "cmd", "powershell"], AnyCase] | None = None
-    """The login shell, which says how to quote `python`. Default: cmd for a Windows path, or sh."""
+    """The login shell, which decides how `python` is quoted. The default is `cmd` if that is a
+    Windows path, and otherwise `sh`. PowerShell need be named only if the path holds spaces or
+    other special characters."""
     container: Word | None = None
-    """A running container on the device to work in."""
+    """A running container on the device to work in. It must have the NPU passed through."""
     container_engine: Annotated[Literal["docker", "podman"], AnyCase] = "docker"
+    """The program that runs `container`."""
 
     @property
     def login_shell(self) -> str:
@@ -97,11 +123,15 @@ class SshDevice(ConnectedDevice):
 
 
 class AdbDevice(Device):
-    """An Android device. It replays graphs with the qnn-net-run of `qnn_sdk_root`."""
+    """An Android device replays graphs with `qnn-net-run`.
+
+    That program and its libraries are pushed from the SDK at `qnn_sdk_root`, whose version counts
+    as the device's.
+    """
 
     transport: Literal["adb"]
     serial: Word | None = None
-    """From `adb devices`. Needed if several are attached."""
+    """The serial from `adb devices`. It is needed if several are attached."""
     adb: UserPath | None = None
     """The adb program, if it is not on the PATH."""
     folder: Line = "/data/local/tmp"
@@ -111,7 +141,12 @@ class AdbDevice(Device):
 
 
 class HubDevice(Device):
-    """A device that AI Hub hosts. It replays graphs, and the binaries are uploaded for that."""
+    """A device that AI Hub hosts replays graphs. The binaries are uploaded to Qualcomm for that.
+
+    Each graph is one inference job, on the oldest QAIRT on offer that is new enough. If none is,
+    build with AI Hub's release as `qairt_version`. It takes no `uint32` or `uint64` input.
+    `journals/devices/` remembers the uploads by hash, and the jobs of an interrupted run.
+    """
 
     transport: Literal["hub"]
     device: Line | None = None
@@ -121,13 +156,13 @@ class HubDevice(Device):
 
 
 class KitDevice(PythonDevice):
-    """A machine that cannot be reached: a kit is carried there, and its result is carried back."""
+    """A kit is carried to a machine that cannot be reached, and its result is carried back."""
 
     transport: Literal["kit"]
     result: UserPath
-    """Where the kit's result.json is put. `{name}` stands for the bundle's name."""
+    """Where you put the kit's `result.json`. `{name}` stands for the bundle's name."""
     python_version: Annotated[Literal["3.11", "3.12", "3.13"], BeforeValidator(str)] | None = None
-    """Pack wheels for this Python only."""
+    """Pack wheels for this Python only, and not for all three."""
 
 
 AnyDevice = Annotated[

@@ -65,12 +65,20 @@ class Entry(Settings):
     """Every entry has these settings, whatever its source."""
 
     source: str
+    """Where the model comes from: `local`, `hub_export`, `hub_prebuilt`, `binaries`, `onnx` or
+    `litert`."""
     chip: ChipName | Annotated[tuple[ChipName, ...], Field(min_length=1)]
-    """A chip from `npu-assets chips`. A list makes one bundle, `<name>-<chip>`, for each."""
+    """The chip to compile for, from `npu-assets chips`.
+
+    A list makes one bundle, `<name>-<chip>`, for each chip, and `assets/<name>` builds them all. A
+    request that a chip cannot meet is refused before any job starts.
+    """
     devices: Annotated[tuple[Name, ...], OneOrMore] = ()
-    """Names under the top-level `devices:`. Each must pass before publishing."""
+    """Names from the top-level `devices`. Each device must pass before the bundle is published."""
     runtime: Runtime = Runtime()
+    """How the bundle runs on the device."""
     validation: Validation = Validation()
+    """The checks that gate publishing, and their limits."""
 
     @property
     def chips(self) -> list[Chip]:
@@ -83,9 +91,20 @@ class LlmEntry(Entry):
     """Every language model has these settings, whatever its source."""
 
     checkpoint: Checkpoint | None = None
-    """A Hugging Face id or a folder."""
+    """The Hugging Face id or the folder that gives the tokenizer and `config.json`.
+
+    It never changes the weights of an export or of delivered binaries. `hub_export` defaults to the
+    checkpoint of Qualcomm's recipe. `hub_prebuilt` and `binaries` default to the files that come
+    with the binaries, and need a checkpoint if `config.json`, `tokenizer.json` or
+    `tokenizer_config.json` is missing. A folder always wins over those files, but a Hugging Face id
+    is fetched only if one is missing.
+    """
     revision: Text | None = None
     """A branch, tag or commit of the Hugging Face checkpoint."""
     runtimes: _Runtimes | None = None
-    """What must be able to run the bundle. The default is each that can."""
+    """The runtimes that must be able to run the bundle. The files of any other are left out.
+
+    By default a bundle gets the files of each runtime that can run it, and its README and report
+    say why one is missing.
+    """
     validation: LlmValidation = LlmValidation()

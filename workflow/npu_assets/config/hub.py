@@ -68,7 +68,7 @@ HubRuntime = Literal["geniex_qairt", "genie", "qnn_context_binary"]
 
 class _HubEntry(LlmEntry):
     hub_model: ModelId
-    """The model's id in qai-hub-models."""
+    """The model's id in qai-hub-models, such as `llama_v3_2_3b_instruct` or `qwen3_4b`."""
     precision: Annotated[Literal["w4a16"], AnyCase] = "w4a16"
     """AI Hub's other precision, w4, has float activations, which GenAI's cache cannot hold."""
 
@@ -78,24 +78,52 @@ class _HubEntry(LlmEntry):
 
 
 class HubExportEntry(_HubEntry):
-    """AI Hub compiles this language model, through Qualcomm's exporter."""
+    """AI Hub compiles this language model, through Qualcomm's exporter.
+
+    The locked exporter covers the Llama 3 family and Falcon 3. Other models need `export_command`.
+    """
 
     source: Literal["hub_export"]
     context_length: Contexts = (4096,)
-    """The context that is compiled in: the tokens that a conversation can hold. Of a list,
-    Genie moves up through all, and GenAI takes the longest."""
+    """The number of tokens that a conversation can hold, which is compiled in.
+
+    A graph works through its whole context for every token, so a short context is faster. A list
+    compiles up to eight. Genie starts on the shortest and moves up, even in the middle of a reply.
+    GenAI takes the longest, so with `runtimes: [genai]` only that is compiled.
+    """
     prompt_window: int = Field(default=128, ge=2, le=4096)
-    """Tokens that the prompt graph takes at once."""
+    """The number of tokens that a prompt graph takes at once. It can be at most half of the
+    shortest context."""
     qairt_version: QairtVersion | None = None
-    """The QAIRT release that AI Hub compiles with. The default is the exporter's own."""
+    """The QAIRT release that AI Hub compiles with: a number in quotes, `default` or `latest`. The
+    default is the exporter's own, 2.50.
+
+    The device needs this release or a later one. A release that is newer than the runtime here, and
+    than the SDK at `qnn_sdk_root`, is refused before any job starts.
+    """
     hub_jobs: Annotated[tuple[JobId, ...], OneOrMore] = ()
-    """Link jobs, or all the compile jobs, of an export to adopt in place of a new one."""
+    """Jobs to adopt in place of a new export: the link job of every part, or all the compile jobs,
+    which are then linked.
+
+    A job's URL serves as its id. Adopting needs the token and the checkpoint's tokenizer, but no
+    exporter and no large host.
+    """
     export_command: Command | None = None
-    """A command to run in place of `qai-hub-models export`. Nothing is installed for it."""
+    """A command to run in place of `qai-hub-models export`, with the same arguments. Nothing is
+    installed for it."""
     waive: Annotated[
         tuple[Annotated[Literal["memory", "disk", "service"], AnyCase], ...], OneOrMore
     ] = ()
-    """Checks to skip before the export. `service` is the asking of AI Hub and Hugging Face."""
+    """The checks to skip before the export.
+
+    - `memory`: RAM and swap must reach the recipe's figure, which is 50 GB for 1B weights, 80 GB
+      for 3B, and 150 GB for 7B and 8B.
+    - `disk`: 10 GB and 8 bytes a weight must be free here, and 6 bytes a weight under your home
+      folder or `$QAIHM_STORE_ROOT`.
+    - `service`: AI Hub must take the token and offer the chip and the QAIRT release, and Hugging
+      Face must let you read the checkpoint, each within 8 seconds. If you waive this,
+      `qairt_version` cannot be `default` or `latest`.
+    """
 
     @property
     def tokenizer_source(self) -> str:
@@ -131,15 +159,21 @@ class HubExportEntry(_HubEntry):
 
 
 class HubPrebuiltEntry(_HubEntry):
-    """This language model's context binaries are ones that Qualcomm publishes."""
+    """This language model's context binaries are ones that Qualcomm publishes.
+
+    Qualcomm's `qai-hub-models-cli` finds the archive. A chip that has none gets that of another
+    chip with the same NPU, as `x-plus` gets the X Elite's. A download that is cut off goes on from
+    its last byte.
+    """
 
     source: Literal["hub_prebuilt"]
     hub_release: Release = "0.65.0"
-    """The release of qai-hub-models whose binaries to take."""
+    """The release of qai-hub-models whose binaries to take. It can be no later than the default."""
     hub_runtime: Annotated[HubRuntime, AnyCase] | None = None
     """The label that they are published under. By default each is tried in turn."""
     context_length: ContextLength | None = None
-    """Which context to take where the binaries hold several. The default is the longest."""
+    """Where the binaries hold several contexts, the one that GenAI takes and that Genie stops at.
+    The default is the longest."""
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -159,6 +193,15 @@ class BinariesEntry(LlmEntry):
 
     source: Literal["binaries"]
     path: UserPath
-    """A folder or zip of context binaries in AI Hub's tensor layout."""
+    """A folder or zip of context binaries with AI Hub's tensor layout. Its files are copied, and
+    never changed.
+
+    A context binary is any `.bin` file with QNN's header. Only the uppermost ones count, so an old
+    exporter's `prompt/` and `token/` folders are passed over, as are hidden files and `__MACOSX/`.
+
+    An archive, like a download, may hold 100 GiB unpacked and 100,000 files. Its links are ignored,
+    and a path that points outside it is refused.
+    """
     context_length: ContextLength | None = None
-    """Which context to take where the binaries hold several. The default is the longest."""
+    """Where the binaries hold several contexts, the one that GenAI takes and that Genie stops at.
+    The default is the longest."""

@@ -24,19 +24,31 @@ _OLDEST_BLOCK_SCALES_HEXAGON = 69
 
 
 class LocalValidation(LlmValidation):
-    """A local build has a twin, which these further thresholds apply to."""
+    """A local build has a twin, so it takes these further settings under `validation`."""
 
     depth: Annotated[Literal["full", "brief"], AnyCase] = "full"
-    """`brief` cuts the twin and emulator levels down, for models of billions of weights."""
+    """How much of the twin and emulator levels to run. Use `brief` for billions of weights, where
+    the emulator takes minutes for each token.
+
+    `brief` plays only the second turn of the `generation` scenarios, and skips `context_limit` and
+    the sample reply. It still asks your `answers`. The emulator runs only the first layers, so the
+    best verdict without a device is `twin`.
+    """
     max_text_kind_kl: PositiveFloat | None = None
-    """Twin against float: mean KL divergence on each built-in text of other scripts and emoji.
-    A repeat may have three times as much. The default rises with `max_kl`."""
+    """The limit of the check `text_kinds`: the twin's mean KL divergence from float on each
+    built-in text.
+
+    The default is 0.03 at `w8a16` and 0.325 at `w4a16`, and it rises in proportion to `max_kl`. A
+    repeat is in effect one position, so it gets three times the limit.
+    """
     max_overshoot: float = Field(default=1.25, ge=1, allow_inf_nan=False)
-    """How many times its range an activation may reach. Any lesser clipping gets a warning."""
+    """The limit of the check `clipping`: how many times its range a 16-bit activation may reach.
+    Any lesser clipping is a warning."""
     min_part_sqnr_db: float | None = Field(default=None, allow_inf_nan=False)
-    """Each part against float: signal to noise in dB. The default depends on precision."""
+    """The limit of the check `parts`: each graph's SQNR against float, in dB. The default is 15 at
+    `w8a16` and 10 at `w4a16`."""
     min_emulator_sqnr_db: float = Field(default=15, allow_inf_nan=False)
-    """At depth `brief`, the emulator against the twin: signal to noise in dB."""
+    """The limit of the check `first_layers`: the emulator's SQNR against the twin, in dB."""
 
 
 class LocalEntry(LlmEntry):
@@ -44,33 +56,80 @@ class LocalEntry(LlmEntry):
 
     source: Literal["local"]
     checkpoint: Checkpoint
-    """A Hugging Face id or a folder. An adapter's folder finds its base model."""
+    """A Hugging Face id or a folder. It may be an adapter's folder, if its `adapter_config.json`
+    names a base model that can be found."""
     adapter: Checkpoint | None = None
-    """A PEFT LoRA, as a Hugging Face id or a folder. It is merged as the weights are read."""
+    """A PEFT LoRA, as a Hugging Face id or a folder.
+
+    It is merged into each tensor as that is read, so no second copy of the model is written. Its
+    tokenizer and chat template win over the base model's. The lock file and the manifest record it.
+    """
     adapter_revision: Text | None = None
     """A branch, tag or commit of the Hugging Face adapter."""
     precision: Annotated[Literal["w8a16", "w4a16"], AnyCase] = "w8a16"
-    """Bits for weights and for activations."""
+    """The bits for weights and for activations. The KV cache always has 8."""
     bits: float | None = Field(default=None, gt=4, le=9)
-    """For `w4a16`: the most bits a weight over the decoder layers, scales included. The most
-    sensitive matrices get 8 bits while it lasts. The default is 4.9."""
+    """For `w4a16`: the most bits a weight over the decoder layers, scales included. The default is
+    4.9.
+
+    Four-bit weights with block scales take about 4.3, and what is left gives 8 bits to the matrices
+    with the highest error for their size. Below that, the least sensitive matrices give up their
+    block scales. A budget that plain 4-bit weights could exceed is refused.
+
+    Every layer sets room aside for outlier channels, so most models end a little under their
+    budget. The check `traffic` gives the bits reached.
+    """
     head_bits: Annotated[Literal[4, 8], Whole] = 8
-    """For `w4a16`: the bits of the output head, which is read whole for each token."""
+    """For `w4a16`: the bits of the output head. Every token reads the whole head, and 4 halves it.
+    """
     context_length: Contexts = (1024,)
-    """The context that is compiled in: the tokens that a conversation can hold. Of a list,
-    Genie moves up through all, and GenAI takes the longest."""
+    """The number of tokens that a conversation can hold, which is compiled in.
+
+    A graph works through its whole context for every token, so a short context is faster. A list
+    compiles up to eight. Genie starts on the shortest and moves up, even in the middle of a reply.
+    GenAI takes the longest, so with `runtimes: [genai]` only that is compiled. The model is
+    quantised once, for the longest.
+    """
     prompt_window: int = Field(default=64, ge=2, le=4096)
-    """Tokens that the prompt graph takes at once."""
+    """The number of tokens that a prompt graph takes at once. It can be at most half of the
+    shortest context."""
     weight_sharing: bool | None = None
-    """Store weights once for the prompt and token graphs. The default is on where possible."""
+    """Store the weights once for all graphs of a part. It is on by default where the chip has it,
+    which takes Hexagon v73 or later.
+
+    The emulator cannot load shared weights, so set `false` to run the bundle itself on an x86-64
+    host. The weights are then stored twice for each context.
+    """
     calibration: UserPath | None = None
-    """A text file, or a .jsonl file of chats and texts, in place of the built-in text."""
+    """A text file, or a `.jsonl` file of chats and texts, to calibrate on in place of the built-in
+    prose and code.
+
+    Up to four built-in chats and the stress texts are always added. Use text like your users',
+    above all at `w4a16`.
+    """
     calibration_tokens: int = Field(default=4096, ge=256, le=1 << 20)
-    """The most tokens of text and chats to calibrate on. Time grows with it; memory does not."""
+    """The most tokens of text and chats to calibrate on, in runs of 256 that are spread over the
+    text.
+
+    Time grows with it, but memory does not. The built-in text has about 10,000 tokens, so more
+    needs a file of your own.
+    """
     layers_per_part: int | None = Field(default=None, ge=1)
-    """The most layers in one context binary. Fewer compile in less memory."""
+    """The most layers in one context binary. Fewer layers compile in less memory.
+
+    By default a part has at most 8 layers and 420 million weights, far below the compiler's limit
+    of 2 GiB for a graph. A model that would then have over 12 parts of layers, as a 7B one does,
+    gets parts of up to 1.65 billion weights, and is refused if it needs over 32 binaries. The
+    division never depends on the host.
+    """
     qairt_version: CompilerRelease | None = None
-    """An older compiler's release, for an older runtime. The default is the installed one."""
+    """An older compiler for an application that ships an older runtime: "2.47", "2.48", "2.49" or
+    "2.50". The default is 2.51.
+
+    The first such build installs that release from a hashed lock. Genie is checked with that
+    release, and needs no newer one. GenAI is checked with the installed packages, and still needs
+    them. 2.47 compiles the block scales of `w4a16` wrongly, so that pair is refused.
+    """
     validation: LocalValidation = LocalValidation()
 
     def shares_weights(self, chip: Chip) -> bool:

@@ -50,20 +50,32 @@ class DeviceFilter(Settings):
     """These settings limit which hardware GenAI offers to the QNN provider."""
 
     hardware_device_type: Annotated[Literal["npu"], AnyCase] = "npu"
+    """The kind of hardware."""
     hardware_device_id: int | None = Field(default=None, ge=0, lt=1 << 32)
+    """The id of one device."""
     hardware_vendor_id: int | None = Field(default=None, ge=0, lt=1 << 32)
+    """The id of one vendor."""
 
 
 class Sampling(Settings):
-    """GenAI's `search` options. Giving temperature, top_k or top_p turns sampling on."""
+    """These settings say how a language model chooses tokens, under GenAI and Genie.
+
+    Any of them but `random_seed` sets all of the checkpoint's own aside. `temperature`, `top_k` or
+    `top_p` turns sampling on. Checks always decode greedily, with no penalty.
+    """
 
     do_sample: bool | None = None
     """`false` always takes the likeliest token, whatever the checkpoint asks for."""
     temperature: PositiveFloat | None = None
+    """The divisor of the logits. Lower values make the likeliest tokens likelier."""
     top_k: PositiveInt | None = None
+    """Draw from this many of the likeliest tokens. With sampling on, the default is 50."""
     top_p: float | None = Field(default=None, gt=0, le=1)
+    """Draw from the likeliest tokens whose probabilities add up to this."""
     repetition_penalty: PositiveFloat | None = None
+    """Values over 1 make tokens that have already appeared less likely."""
     random_seed: int | None = Field(default=None, ge=0, lt=1 << 31)
+    """The seed of the draws."""
 
     @classmethod
     def advice_for(cls, key: str) -> str:
@@ -81,30 +93,66 @@ class Sampling(Settings):
 
 
 class Runtime(Settings):
-    """These settings say how a bundle runs on the device. None affects compilation."""
+    """These settings say how a bundle runs on the device. Changing one compiles nothing again.
+
+    A language model's go into `genai_config.json`. Genie takes only `sampling`,
+    `htp_performance_mode`, `rpc_control_latency` and `device_id`. An ONNX model's go to its example
+    programs and to devices.
+
+    The QNN provider ignores unknown options in silence, so every key and value is checked when the
+    config is read. A name that does not work, such as `htp_precision`, `backend_path` or
+    `enable_htp_weight_sharing`, gets an error that names the true setting.
+
+    The allocator, the I/O limit and the device filter need a real NPU. The emulator leaves them
+    out, so only a device tests them.
+    """
 
     backend_type: Annotated[Literal["htp"], AnyCase] = "htp"
     """The QNN backend. Context binaries are compiled for the NPU, and load on no other."""
     htp_performance_mode: Annotated[PerformanceMode, AnyCase] = "burst"
-    """The NPU's clock and power profile. Linux chips default to sustained_high_performance."""
+    """The NPU's clock and power profile. Chips that run neither Android nor Windows default to
+    `sustained_high_performance`.
+
+    `burst` also asks for RPC polling. FastRPC 1.0.6, which Linux boards ship, rejects that and
+    drops the whole power setting, and Arduino reports runs over four times slower on a QCS8275. The
+    sustained mode votes for the same voltages without polling.
+    """
     qnn_context_priority: Annotated[Priority, AnyCase] | None = None
-    """How this model ranks when several share the NPU."""
+    """How this model ranks when several share the NPU. The provider's default is `normal`."""
     rpc_control_latency: int | None = Field(default=None, ge=0, lt=1 << 32)
     """Microseconds that the CPU may take to wake for the NPU."""
     device_id: int | None = Field(default=None, ge=0, le=15)
-    """Which NPU to use, on a chip that has several."""
+    """Which NPU to use, on a chip that has several. The provider's default is 0."""
     enable_htp_shared_memory_allocator: bool = False
-    """Keep tensors in memory that the CPU and the NPU share, which spares copies."""
+    """Keep tensors in memory that the CPU and the NPU share, which spares copies.
+
+    It allows a language model only one turn: GenAI refuses a second append, so each turn needs a
+    new generator and the whole conversation.
+    """
     htp_reused_io_limit_mb: int | None = Field(default=None, ge=1, lt=1 << 32)
-    """The MB of I/O buffers that a binary uses at once. Unset, QNN counts all its graphs'."""
+    """The MB of I/O buffers that each binary uses at once.
+
+    When QNN places a binary on the NPU, it assumes that the inputs and outputs of all its graphs
+    are in use together. With several contexts that sum can be too large, and loading fails with
+    error 1002. This setting replaces the assumption, and the values of all binaries add up.
+    onnxruntime-qnn 2.7 knows it, 2.4 ignores it, and Genie does not take it.
+    """
     device_filtering_options: DeviceFilter | None = None
-    """Offer the provider only the NPU, or only one with these ids."""
+    """For a language model: offer the provider only the NPU, or only one with these ids."""
     log_level: Annotated[LogLevel, AnyCase] | None = None
-    """The least severe message that ONNX Runtime and QNN print."""
+    """For a language model: the least severe message that ONNX Runtime and QNN print."""
     sampling: Sampling = Sampling()
-    """A language model's default way of choosing tokens. Without any, it is the checkpoint's."""
+    """A language model's default way of choosing tokens. Without it, the checkpoint's
+    `generation_config.json` decides."""
     low_memory: bool = False
-    """Release a language model's prompt graphs while it generates. Needs unshared weights."""
+    """Release a language model's prompt graphs while it generates, so that one copy of the weights
+    stays in memory.
+
+    GenAI loads them again for each later turn, which so starts more slowly. The peak is no lower,
+    because GenAI loads every stage at the start. It needs `weight_sharing: false`, and sharing is
+    the better saving where the chip has it. In GenAI 0.18 a second generator on the same model then
+    crashes, so load the model again for it.
+    """
 
     @classmethod
     def advice_for(cls, key: str) -> str:

@@ -44,18 +44,24 @@ class Variant(Generic[E]):
 
 
 class Config(Settings):
-    """Settings for the npu-assets workflow."""
+    """These are the keys at the top of a config file."""
 
     models: dict[Name, AnyEntry] = Field(default_factory=dict)
-    """What can be built, by the name it has under assets/."""
+    """The entries that can be built, each under the name that it has in `assets/`. A name has up to
+    100 letters, digits and `. _ + -`."""
     devices: dict[Name, AnyDevice] = Field(default_factory=dict)
-    """Where bundles can be validated, by the name that entries list."""
+    """The machines that can check a bundle, each under the name that entries list."""
     release: Annotated[tuple[Name, ...], OneOrMore] = ()
-    """The entries that `snakemake release` packs into dist/."""
+    """The entries that the target `release` packs into `dist/`."""
     locked: bool = False
-    """Refuse to build when npu-assets.lock would have to change."""
+    """Refuse any build that would change `npu-assets.lock`, and any published archive that has no
+    checksum in `npu-assets.downloads.json`."""
     qnn_sdk_root: UserPath | None = None
-    """A QAIRT SDK, to use its tools in place of the built-in ones."""
+    """The folder of a QAIRT SDK, which holds `bin/` and `lib/`.
+
+    `compiler: qairt` and `adb` devices need it. With it, the SDK's own utility also writes the
+    metadata of a language model's binaries. It does not replace the built-in compiler.
+    """
 
     @cached_property
     def variants(self) -> dict[str, Variant[Entry]]:

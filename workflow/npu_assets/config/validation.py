@@ -10,14 +10,15 @@ Evidence = Literal["structure-only", "twin", "emulated-recompile", "emulated", "
 
 
 class Validation(Settings):
-    """These settings choose the checks that gate publishing, for any kind of model."""
+    """Every entry takes these settings under `validation`."""
 
     require: Annotated[Evidence, AnyCase] = "structure-only"
     """The weakest verdict that may be published. A failed check always stops publishing."""
     emulator: bool = True
     """Run the emulator level."""
     max_memory_mb: int | None = Field(default=None, gt=0)
-    """The device memory that weights, cache and spill-fill buffers may take together."""
+    """The device memory that weights, cache and spill-fill buffers may take together. By default
+    there is no limit."""
 
 
 class Answer(Settings):
@@ -32,26 +33,56 @@ class Answer(Settings):
 
 
 class LlmValidation(Validation):
-    """These settings choose a language model's checks, and their thresholds."""
+    """A language model takes these further settings under `validation`."""
 
     twin: bool = True
-    """Run the twin level, where the source has a twin."""
+    """Run the twin level. Only `source: local` has one."""
     text: UserPath | None = None
-    """Evaluation text of at least 512 tokens, not used for calibration; or a .jsonl file."""
+    """A text file or a `.jsonl` file to evaluate on, in place of the built-in text. It needs at
+    least 512 tokens, of which the first 768 are scored, and must not have been calibrated on."""
     max_kl: PositiveFloat | None = None
-    """Twin against float: mean KL divergence over the text. The default depends on precision."""
+    """The limit of the check `quality`: the twin's mean KL divergence from float over `text`.
+
+    The default is 0.02 at `w8a16` and 0.13 at `w4a16`. The defaults of all the twin's limits leave
+    room beyond what SmolLM2 measures, so set your own for a model that loses more.
+    """
     max_generation_kl: PositiveFloat | None = None
-    """The same over the tokens generated in each scenario. The default depends on precision."""
+    """The limit of the check `generation`: the same divergence over the tokens of each scenario.
+    The default is 0.05 at `w8a16` and 0.25 at `w4a16`."""
     max_emulator_kl: PositiveFloat = 0.02
-    """Emulator or device against twin: mean KL divergence."""
+    """The limit of the checks `agreement` and `genie_agreement`: the mean KL divergence of the
+    emulator or a device from the twin."""
     min_replay_sqnr_db: PositiveFloat = 20
-    """Device against twin: the signal-to-noise ratio of each output of each graph."""
+    """The limit of a device's check `replay`: the SQNR of each output of each graph against the
+    twin, in dB."""
     answers: tuple[Answer, ...] = ()
-    """Prompts, and what their replies must contain."""
+    """Prompts, and what their replies must contain. The twin and each device with Python are asked.
+    Without any, one sample reply must not be empty."""
     tasks: Annotated[UserPath, MayBeExample] | None = None
-    """A .jsonl file of questions and right answers, scored in float, on the twin and on devices."""
+    """A `.jsonl` file of up to 5,000 questions with their right answers. `example:tasks.jsonl` is a
+    shipped one.
+
+    The float model, the twin and each device that runs GenAI answer greedily, in the model's chat
+    template, with thinking off where that has `enable_thinking`. A line has these keys, and any
+    others are ignored:
+
+    - `prompt` is one question. In its place, `messages` is a chat that awaits the reply, and may
+      come with `tools`.
+    - `contains` or `equals` is text that the reply must hold, or be. Case and runs of spaces do not
+      count.
+    - In their place, `choices` lists replies, and the one whose tokens are likeliest together must
+      be `answer`. That is a choice's text or its place from 0; among numbers, a value comes before
+      a place. A choice that begins another, as 1 begins 10, counts only where it does not go on.
+      Longer choices are less likely, so keep them alike.
+    - `max_tokens` is the longest reply, 32 by default.
+    """
     max_task_drop: float | None = Field(default=None, ge=0, le=1)
-    """The share of `tasks` by which the score may fall short of the float model's."""
+    """The limit of the check `tasks`: the float model's share of right answers, less the quantised
+    model's.
+
+    A question that float also misses therefore fails nothing. By default there is no limit.
+    Binaries from elsewhere have no float model here, so nothing gates their score.
+    """
 
     @model_validator(mode="after")
     def _gates_something(self) -> Self:

@@ -28,16 +28,21 @@ class Estimate:
     """An estimate predicts one bundle's size and speed, and the cost of building it."""
 
     name: str
+    """The bundle's name."""
     bundle_mb: float
+    """The bundle's size."""
     memory_mb: float
-    """On the device: weights, programs and cache."""
+    """The device memory for weights, programs and cache, as the check `memory` counts it."""
     io_buffers_mb: float
-    """Not RAM in use: what QNN counts for all graphs' inputs and outputs when it loads them."""
+    """What QNN counts for all graphs' inputs and outputs when it loads them. It is not RAM in use.
+    """
     build_minutes: float
-    """On this host, with validation and without downloads."""
+    """The time on this host, whose speed a short sum measures, with validation and without
+    downloads. An export's time is Qualcomm's figure."""
     host_memory_mb: float
+    """The memory that the build needs."""
     disk_mb: float
-    """The checkpoint, the work under build/ and the bundle."""
+    """The disk space for the checkpoint, the work under `build/` and the bundle."""
     speed: list[dict[str, Any]]
     """An estimate for Qualcomm's runtime, for each context that its published figures cover:
     `context`, `tokens_per_s` and `first_window_ms`, and a `…_range` for the last two."""
