@@ -1,7 +1,9 @@
 # yaml-language-server: $schema=schema.json
 # The shipped entries. Add your own here, or in a file passed with --configfile.
+# An entry needs no account unless its comment says so. `npu-assets doctor NAME` says what is
+# missing for one, and docs/reference/settings.md describes every key.
 models:
-  smollm2_135m: # needs no account, SDK or GPU
+  smollm2_135m: # the quickest build
     source: local
     checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
     revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
@@ -36,7 +38,7 @@ models:
     context_length: 2048
     prompt_window: 128
 
-  llama32_3b_local: # needs Meta's licence on Hugging Face; docs/local-source.md
+  llama32_3b_local: # needs Meta's licence on Hugging Face, and 12 GB of RAM
     source: local
     checkpoint: meta-llama/Llama-3.2-3B-Instruct
     precision: w4a16
@@ -45,7 +47,7 @@ models:
     prompt_window: 128
     validation: {depth: brief}
 
-  phi35_mini_local:
+  phi35_mini_local: # needs 12 GB of RAM
     source: local
     checkpoint: microsoft/Phi-3.5-mini-instruct
     precision: w4a16
@@ -63,7 +65,7 @@ models:
     prompt_window: 64
     validation: {depth: brief}
 
-  phi4_mini:
+  phi4_mini: # needs 12 GB of RAM
     source: local
     checkpoint: microsoft/Phi-4-mini-instruct
     precision: w4a16
@@ -86,7 +88,7 @@ models:
     chip: x-elite
     context_length: 4096
 
-  phi35_mini: # Qualcomm's published binaries; needs no account
+  phi35_mini: # Qualcomm's published binaries
     source: hub_prebuilt
     hub_model: phi_3_5_mini_instruct
     checkpoint: microsoft/Phi-3.5-mini-instruct
@@ -97,7 +99,7 @@ models:
     hub_model: qwen3_4b
     chip: x-elite
 
-  minilm: # sentence embeddings; docs/onnx.md
+  minilm: # sentence embeddings; see docs/guides/board.md
     source: onnx
     checkpoint: Xenova/all-MiniLM-L6-v2
     revision: 751bff37182d3f1213fa05d7196b954e230abad9
