@@ -1,4 +1,4 @@
-# The encoder that whisper_encoder.py exports. See docs/onnx.md.
+# The encoder that whisper_encoder.py exports. See docs/guides/board.md.
 models:
   whisper_encoder:
     source: onnx

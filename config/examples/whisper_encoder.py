@@ -1,6 +1,6 @@
 """Export Whisper's encoder with samples for it, or transcribe a sentence through its bundle.
 
-It needs espeak-ng, and an environment of its own. docs/onnx.md has the commands.
+It needs espeak-ng, and an environment of its own. docs/guides/board.md has the commands.
 """
 
 import argparse

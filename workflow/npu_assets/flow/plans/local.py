@@ -37,7 +37,7 @@ class TwinLimits:
     max_text_kind_kl: float = 0
 
 
-# docs/local-source.md gives the measurements behind these defaults.
+# docs/benchmarks.md gives the measurements behind these defaults.
 _DEFAULT_LIMITS = {"w8a16": TwinLimits(0.02, 0.05, 15), "w4a16": TwinLimits(0.13, 0.25, 10)}
 # Each kind of text may lose this many times `max_kl`. Even unclipped, other scripts lose more.
 _TEXT_KIND_ROOM = {"w8a16": 1.5, "w4a16": 2.5}
