@@ -11,7 +11,7 @@ from npu_assets.base import files
 from npu_assets.llm.divergence import kl_divergence, negative_log_likelihood
 from npu_assets.models.reference import float_logits
 from npu_assets.models.tensors import Floats
-from npu_assets.runtimes.genai.generation import Model
+from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.text.tokenizer import Tokenizer
 
 _ENTRY = "smollm2_1_7b"
@@ -34,7 +34,7 @@ def float_scores(checkpoint: Path, windows: list[list[int]]) -> Floats:
 
 def twin_scores(twin: Path, windows: list[list[int]]) -> Floats:
     """Return the twin's logits at every position."""
-    model = Model(twin)
+    model = load_model(twin)
     return np.concatenate([model.start().score(window) for window in windows])
 
 

@@ -66,7 +66,8 @@ rule check_device:
     params:
         settings(
             "chip packages scripts=tools.device_scripts settings=device_settings device.name"
-            " device=device.connection device.performance_modes device.sdk device.brought_back",
+            " device=device.connection device.performance_modes device.sdk device.brought_back"
+            " +tools.runner",
             kind="check",
             precondition=require_device,
         ),
@@ -101,7 +102,7 @@ rule kit:
         f"logs/kit/{KIT}.log",
     params:
         settings(
-            "packages scripts=tools.device_scripts settings=device_settings kit.runner"
+            "packages scripts=tools.device_scripts settings=device_settings +tools.runner"
             " kit.platform kit.pythons kit.performance_modes"
         ),
     shell:

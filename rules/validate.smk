@@ -119,7 +119,7 @@ rule check_emulator:
         mem_mb=memory(800, bundle=2),
     params:
         settings(
-            "tools.scripts max_kl=entry.validation.max_emulator_kl shipped=ships_unshared"
+            "max_kl=entry.validation.max_emulator_kl shipped=ships_unshared"
             " answers=emulator_answers",
             kind="check",
         ),
@@ -143,7 +143,7 @@ rule check_genie:
         mem_mb=memory(800, bundle=2),
     params:
         settings(
-            "tools.scripts max_kl=entry.validation.max_emulator_kl shipped=ships_unshared",
+            "max_kl=entry.validation.max_emulator_kl shipped=ships_unshared",
             kind="check",
         ),
     shell:
@@ -188,7 +188,7 @@ rule check_board:
         mem_mb=memory(800, bundle=4, folder=8),
     params:
         settings(
-            "tools.scripts folder file evaluating explaining settings=emulator_settings",
+            "folder file evaluating explaining settings=emulator_settings",
             kind="check",
         ),
     shell:

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from npu_assets.base.scripts import SCRIPTS, load_script
-from npu_assets.devices.check_scripts import run_on_emulator
+from npu_assets.devices.check_scripts import SCRIPTS, run_on_emulator
 from npu_assets.fetch.environments import site_of
+from npu_runner.scripts import check_board
+from npu_runner.sessions.litert import find_placement
 from support import device_rig
 from support.board_rig import CNN, LITE, write_cnn, write_inputs
 from support.projects import Project, hashes
@@ -119,8 +120,7 @@ def test_a_delegate_gets_its_options_and_fails_if_it_is_idle_or_absent(boards, l
 
 def test_a_wrong_binary_or_a_wrong_example_fails_on_the_emulator(boards, bench, tmp_path):
     def failures(bundle):
-        script, data = SCRIPTS / "check_board.py", recorded(boards, "onnx")
-        checks = run_on_emulator(script, bundle, data, {}, tmp_path)
+        checks = run_on_emulator(check_board, bundle, recorded(boards, "onnx"), {}, tmp_path)
         return {check.name: check.detail for check in checks if check.status == "failed"}
 
     bundle = shutil.copytree(boards / "assets/cnn", tmp_path / "cnn")
@@ -139,5 +139,4 @@ def test_operators_left_outside_a_delegate_are_found():
         {"index": 2, "op_name": "TOPK_V2", "inputs": [2, -1], "outputs": [3]},
         {"index": 3, "op_name": "DELEGATE", "inputs": [0], "outputs": [2]},
     ]
-    load_script("board_scores")
-    assert load_script("check_board").operators_on_cpu(operators, [3]) == (1, ["TOPK_V2"])
+    assert find_placement(operators, [3]) == (1, ["TOPK_V2"])

@@ -6,11 +6,12 @@ import pytest
 from onnx import helper
 
 from npu_assets.base.onnx_graph import Builder
-from npu_assets.base.scripts import load_script
 from npu_assets.boards.evaluation import EvaluationSettings
 from npu_assets.boards.gates import Gates
 from npu_assets.boards.onnx.record import record
 from npu_assets.boards.onnx.source import Source
+from npu_runner.scoring.recorded import Recorded
+from npu_runner.scoring.score import Score
 from support.board_rig import normal
 
 
@@ -31,14 +32,13 @@ def faults(net, folder, change, samples=None, **gates):
         "precision": "w8a8",
     }
     record(folder=folder, source=Source("net.onnx", {}), **given, output=folder / "recorded")
-    scores = load_script("board_scores")
-    recorded = scores.Recorded(folder / "recorded")
+    recorded = Recorded(folder / "recorded")
     names = [value.name for value in onnx.load(folder / "net.onnx").graph.output]
-    score = scores.Score(names, recorded.about["gates"])
+    score = Score(names, recorded.about["gates"])
     for number in range(4):
         with np.load(folder / f"recorded/model_{number}.npz") as arrays:
             wanted = [arrays[f"out_{n}"] for n in range(len(names))]
-        score.add(wanted, list(map(change, wanted)), None, recorded._ties(number))
+        score.add(wanted, list(map(change, wanted)), None, recorded._load_ties(number))
     return score.judge()[0]
 
 

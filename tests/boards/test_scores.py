@@ -4,17 +4,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.scripts import load_script
 from npu_assets.boards.gates import Gates
 from npu_assets.boards.whole_numbers import Whole
 from npu_assets.qnn.metadata import Tensor
+from npu_runner.scoring.score import Score
 from support.board_rig import normal
 
 PARTS = {"min_sqnr_db": 15, "min_slice_sqnr_db": 7.5}
 
 
 def judge(wanted, got, mask=None, ties=None, **limits):
-    score = load_script("board_scores").Score(["y"], {"outputs": [limits]})
+    score = Score(["y"], {"outputs": [limits]})
     score.add([np.asarray(wanted)], [np.asarray(got)], mask, ties)
     return score.judge()
 
@@ -100,7 +100,7 @@ def test_the_share_of_labels_is_the_plain_one_and_is_the_gate(seed, share):
 )
 def test_chance_excuses_only_a_few_samples_out_of_more(right, count, is_excerpt, passes):
     gates = {"outputs": [{"min_top1": 0.9}], "is_excerpt": is_excerpt}
-    score = load_script("board_scores").Score(["y"], gates)
+    score = Score(["y"], gates)
     for number in range(count):
         score.add([np.array([1, 0])], [np.array([1, 0 if number < right else 2])])
     faults, _, metrics = score.judge()
@@ -108,7 +108,7 @@ def test_chance_excuses_only_a_few_samples_out_of_more(right, count, is_excerpt,
 
 
 def test_a_loud_group_hides_no_fault_of_a_quiet_one():
-    score = load_script("board_scores").Score(["y"], {"min_sqnr_db": 20})
+    score = Score(["y"], {"min_sqnr_db": 20})
     score.add([np.array([1000.0])], [np.array([1001.0])], group="pixels")
     score.add([np.array([1.0])], [np.array([1.5])], group="shares")
     faults, _, metrics = score.judge()
@@ -167,6 +167,6 @@ def test_the_best_few_may_come_in_any_order_and_a_full_sort_may_not(tmp_path, k,
     np.savez(tmp_path / "model_0.npz", out_0=order)
     outputs = [Tensor(name="y", dtype="int64", shape=order.shape)]
     gates = Gates().fill_defaults("w8a8", outputs, tmp_path, traced=[Whole(True, 10, k)])
-    score = load_script("board_scores").Score(["y"], gates.model_dump())
+    score = Score(["y"], gates.model_dump())
     score.add([order], [order[:, ::-1]])
     assert (not score.judge()[0]) == passes

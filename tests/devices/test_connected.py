@@ -88,8 +88,8 @@ def test_each_performance_mode_is_timed_on_a_device(validate, tmp_path):
 
 
 def test_no_script_can_pass_an_emulators_timing_off(validate, script):
-    timed = "judged('speed', [], '1 ms', metrics={'speed': [{'label': 'NPU', 'latency_ms': 1}]})"
-    body = f"yield from [judged('ok', [], '', evidence=True), {timed}]"
+    timed = "judge('speed', [], '1 ms', metrics={'speed': [{'label': 'NPU', 'latency_ms': 1}]})"
+    body = f"yield from [judge('ok', [], '', evidence=True), {timed}]"
     speed = by_name(validate(LOCAL, **script(body))["checks"])["speed"]
     assert (speed["status"], speed["metrics"]) == ("not_run", {})
     assert "1 ms" not in speed["detail"]
@@ -128,7 +128,7 @@ def test_a_line_lost_mid_transfer_fails_and_then_resumes(validate, board, script
 
 
 def test_a_hung_run_is_stopped_on_the_device(validate, connected, script):
-    body = "yield judged('pid', [], str(os.getpid()), evidence=True); time.sleep(600)"
+    body = "yield judge('pid', [], str(os.getpid()), evidence=True); time.sleep(600)"
     result = validate(connected | {"timeout": 3}, **script(body))
     assert "did not finish within 3 s" in failures(result)["run"]
     assert not psutil.pid_exists(int(by_name(result["checks"])["pid"]["detail"]))
@@ -156,7 +156,7 @@ def test_a_lost_line_frees_the_device(board, script, job, tmp_path):
         ("yield os.abort()", "crashed (Aborted)"),
         ("yield os._exit(0)", "exit status 0 before it finished"),
         ("yield from ()", "reported nothing"),
-        ("yield judged('load', [], 'Loads.')", "No check showed that the NPU gave right results"),
+        ("yield judge('load', [], 'Loads.')", "No check showed that the NPU gave right results"),
         ("yield 1 / 0", "division by zero"),
         ("print('<E> Failed with err 0x138d', flush=True); yield 1 / 0", "QNN error 5005: "),
     ],
@@ -214,7 +214,7 @@ def test_jobs_on_one_device_never_overlap(validate, board, script, tmp_path):
     """Two ways to one machine, as from two hosts: only the lock on the device can part them."""
     body = (
         "start = time.time(); time.sleep(1);"
-        " yield judged('ok', [], '', metrics={'span': [start, time.time()]}, evidence=True)"
+        " yield judge('ok', [], '', metrics={'span': [start, time.time()]}, evidence=True)"
     )
     changes = script(body)
     with ThreadPoolExecutor() as pool:
@@ -229,7 +229,7 @@ def test_jobs_on_one_device_never_overlap(validate, board, script, tmp_path):
 def test_a_container_and_a_chatty_login(validate, board, script):
     engine = '[ "$1 $2 $3" = "exec -i qimsdk" ] || exit 9; shift 3; echo Hi; INSIDE=yes exec "$@"'
     program(Path(board["ssh_config"]).parent / "bin/docker", engine)
-    body = "yield judged('ok', [], os.environ['INSIDE'] + os.environ['OWN'], evidence=True)"
+    body = "yield judge('ok', [], os.environ['INSIDE'] + os.environ['OWN'], evidence=True)"
     result = validate(board | {"container": "qimsdk", "env": {"OWN": AWKWARD}}, **script(body))
     assert by_name(result["checks"])["ok"]["detail"] == f"yes{AWKWARD}"
 

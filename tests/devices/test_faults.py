@@ -9,13 +9,14 @@ import onnx
 import pytest
 
 from npu_assets.base import files
-from npu_assets.base.scripts import load_script
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.config.validation import Answer
 from npu_assets.devices import graph_chain
 from npu_assets.devices.cases import Case, read_recording, write_recording
 from npu_assets.qnn.metadata import Graph, Tensor
 from npu_assets.validate import emulator_level
+from npu_runner.scoring.logits import judge_agreement
+from npu_runner.scoring.replay import measure_sqnr_db, replay
 from support.device_rig import altered, by_name, failures, graphs_of, spoil_weights
 
 LOCAL = {"transport": "local", "emulator": True}
@@ -30,7 +31,6 @@ def emulate(job, tmp_path):
             max_kl=0.02,
             shipped=shipped,
             answers=[Answer(**answer) for answer in answers],
-            scripts=job["scripts"],
             output=tmp_path / "emulator.json",
         )
         return json.loads((tmp_path / "emulator.json").read_text())
@@ -163,22 +163,20 @@ def test_a_three_billion_model_is_too_slow_to_emulate(job):
 
 
 def test_agreement_catches_what_a_mean_would_hide():
-    judge = load_script("check_llm").agreement
     wanted = np.random.default_rng(0).normal(size=(200, 20)).astype(np.float32)
     wanted[:, 0] = 4
-    assert judge(wanted, wanted, 8, 0.02)["status"] == "passed"
+    assert judge_agreement(wanted, wanted, 8, 0.02)["status"] == "passed"
     one_wrong, broken, stuck = wanted.copy(), wanted.copy(), np.tile(wanted[0], (200, 1))
     one_wrong[100, 1], broken[3, 3] = 4.1, np.nan
     for got, words in ((one_wrong, "half as likely"), (broken, "finite"), (stuck, "whatever")):
-        assert words in judge(wanted, got, 8, 0.02)["detail"]
+        assert words in judge_agreement(wanted, got, 8, 0.02)["detail"]
 
 
 def test_sqnr_is_taken_about_the_zero_point():
-    sqnr = load_script("check_replay").sqnr_db
     wanted = np.uint8([138, 118])
-    assert sqnr(wanted, np.uint8([139, 117]), 128) == pytest.approx(20)
+    assert measure_sqnr_db(wanted, np.uint8([139, 117]), 128) == pytest.approx(20)
     for useless in (None, np.uint8([128, 128]), np.uint8([138]), np.float32([np.nan, 118])):
-        assert sqnr(wanted, useless, 128) == 0
+        assert measure_sqnr_db(wanted, useless, 128) == 0
 
 
 def test_a_huge_first_token_cannot_hide_wrong_ones(tmp_path):
@@ -190,9 +188,9 @@ def test_a_huge_first_token_cannot_hide_wrong_ones(tmp_path):
     )
     case = Case("part", "part.bin", graph, {"x": [0]}, {"hidden": wanted})
     write_recording(tmp_path / "replay", [case], 20, by_row=True)
-    replay = partial(load_script("check_replay").replay, tmp_path / "replay")
-    assert replay(lambda *_: {"hidden": wanted})["status"] == "passed"
-    assert replay(lambda *_: {"hidden": wanted * (wanted > 10)})["status"] == "failed"
+    judge = partial(replay, tmp_path / "replay")
+    assert judge(lambda *_: {"hidden": wanted})["status"] == "passed"
+    assert judge(lambda *_: {"hidden": wanted * (wanted > 10)})["status"] == "failed"
 
 
 def test_shared_binaries_get_the_recording_that_unshared_ones_pass(built, job, tmp_path):

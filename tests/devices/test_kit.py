@@ -13,13 +13,12 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.resources import ROOT
 from npu_assets.config.devices import KIT_PLATFORMS, KIT_PYTHONS
-from npu_assets.devices.check_scripts import SCRIPTS
 from npu_assets.devices.kit import download_wheels, write_kit
 from support.device_rig import failures
 
 PYTHON = "{}.{}".format(*sys.version_info)
 KIT = {"transport": "kit", "result": "kit/result.json", "emulator": True}
-USES_WHEEL = "import packed; yield judged('ok', [], packed.WORD, evidence=True)"
+USES_WHEEL = "import packed; yield judge('ok', [], packed.WORD, evidence=True)"
 
 
 def write_wheel(folder, platform):
@@ -43,7 +42,6 @@ def run_kit(job, changes, tmp_path):
     """Runs a kit for this very host, with no installed package in reach."""
     write_kit(
         **job | changes,
-        runner=SCRIPTS / "run_kit.py",
         platform=sysconfig.get_platform().replace("-", "_"),
         pythons=[PYTHON],
         wheels=[write_wheel(tmp_path / "wheels", "any").parent],

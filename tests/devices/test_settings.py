@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.scripts import load_script
 from npu_assets.bundle.manifest import Target
 from npu_assets.config.chips import find_chip
 from npu_assets.config.load import load_config
@@ -16,6 +15,8 @@ from npu_assets.devices.advice import with_advice
 from npu_assets.devices.readiness import Facts, check_readiness, find_named_chips
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans import make_plan
+from npu_runner.agent import probe
+from npu_runner.sensors import read_temperature_c
 from support.projects import TOY
 
 
@@ -149,7 +150,7 @@ def test_other_numbers_get_no_advice():
 
 
 def test_the_npus_own_sensor_gives_the_temperature(tmp_path):
-    read = load_script("device_support").temperature_c
+    read = read_temperature_c
     assert read(tmp_path) is None
     zones = [("cpu0", "71000"), ("absent", "-273000"), ("odd", ""), ("nspss0-thermal", "55500")]
     for number, (kind, value) in enumerate(zones):
@@ -184,7 +185,7 @@ def test_the_probe_finds_the_wheels_skels(tmp_path, monkeypatch):
     for name in ("libQnnHtpV73Skel.so", "libQnnHtpV81Skel.so", "libQnnHtpV85Stub.so"):
         (libraries / name).touch()
     monkeypatch.syspath_prepend(tmp_path)
-    facts = Facts(**load_script("device_agent").probe(["onnxruntime-qnn"]))
+    facts = Facts(**probe(["onnxruntime-qnn"]))
     assert (facts.skels, facts.missing_libraries) == ([73, 81], [])
 
 

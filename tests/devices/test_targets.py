@@ -5,6 +5,7 @@ import shutil
 import socket
 import sys
 
+from npu_assets.devices.check_scripts import AGENT
 from support.device_rig import AWKWARD, by_name, failures, far_python
 from support.projects import TOY, hashes, rules_in
 from support.toys import write_toy
@@ -107,6 +108,9 @@ def test_a_kit_is_carried_away_and_its_result_opens_the_gate(rebuilt, tmp_path):
     assert "--python-version=3.12 --platform=win_arm64" in asked
     ran = rebuilt.run([sys.executable, kit / "run_kit.py", "--emulator"])
     assert ran.returncode == 0, ran.stdout
+    assert not any(path.samefile(AGENT) for path in rebuilt.folder.rglob("agent.py"))
+    by_hand = rebuilt.run([sys.executable, kit / "check_llm.py", kit / "bundle", "--emulator"])
+    assert by_hand.returncode == 0 and "passed  second_turn" in by_hand.stdout
     (rebuilt / "back").mkdir()
     shutil.copy(kit / "result.json", rebuilt / "back/plain.json")
     rebuilt.build("reports/plain/devices/lab.json")

@@ -6,6 +6,7 @@ import inspect
 import re
 import shutil
 import sys
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -71,6 +72,43 @@ def test_one_more_line_in_a_step_changes_its_key(workflow, steps, results, tmp_p
     assert find_key("page") == results["page"].key  # so the copy alone changes nothing
 
 
+@pytest.mark.parametrize(
+    ("module", "emulated_by"),
+    [
+        ("agent", {"check_emulator", "check_genie", "check_board"}),
+        ("checks/genai", {"check_emulator"}),
+        ("checks/genie", {"check_genie"}),
+        ("sessions/genai", {"check_emulator", "check_twin", "check_tasks", "record"}),
+        ("sessions/litert", {"check_board"}),
+        ("scoring/slices", {"check_board", "search_precision"}),
+        ("scripts/check_board", {"check_board"}),
+        ("scripts/run_kit", set()),
+    ],
+)
+def test_device_code_counts_wherever_it_runs_or_ships_and_nowhere_costly(
+    workflow, results, module, emulated_by, monkeypatch, tmp_path
+):
+    """The edit is planted where files are read, so that plans and fingerprints both see it."""
+    edited = tmp_path / "edited.py"
+    original = PACKAGE.with_name("npu_runner") / f"{module}.py"
+    edited.write_text(original.read_text() + "ONE_MORE = 1\n")
+    get = StatCache.get
+    monkeypatch.setattr(fingerprint.metadata, "version", cache(fingerprint.metadata.version))
+    monkeypatch.setattr(
+        StatCache, "get", lambda self, p, how: how(edited) if p == original else get(self, p, how)
+    )
+    code = fingerprint.Fingerprints(results["kit"].plan.pins.stats)
+    keys, changed = Keys(code), set()
+    for rule, result in results.items():
+        plan = replace(result.plan, tools=replace(result.plan.tools))  # with nothing hashed yet
+        if keys.find(getattr(workflow.globals["rules"], rule), plan)[0].key != result.key:
+            changed.add(rule)
+        if rule in ("check_device", "kit"):  # not merely through their inputs
+            assert result.settings.identify(plan) != result.settings.identify(result.plan)
+    assert changed >= {"check_device", "kit", *emulated_by}
+    assert not changed & {"quantize", "write_graphs", "compile", "prepare_onnx", "compile_litert"}
+
+
 def test_each_input_and_setting_is_an_argument_of_the_step(workflow, steps, results):
     for rule, (module, function) in steps.items():
         step = getattr(importlib.import_module(f"npu_assets.{module}"), function)
@@ -85,6 +123,12 @@ def test_every_installed_library_that_is_imported_has_a_version():
     ours = {"", *(path.name for path in PACKAGE.parent.iterdir())}
     for library in imported - ours - sys.stdlib_module_names:
         assert fingerprint.find_library_version(library) or not importlib.util.find_spec(library)
+
+
+def test_no_compiler_depends_on_the_device_code(steps, tmp_path):
+    code = fingerprint.Fingerprints(StatCache(tmp_path / "stats.json"))
+    for rule in ("quantize", "compile", "compile_onnx", "compile_litert"):
+        assert "npu_runner" not in code.follow_imports(f"npu_assets.{steps[rule][0]}"), rule
 
 
 def test_quantising_depends_on_no_report_runtime_or_compiler(steps, tmp_path):

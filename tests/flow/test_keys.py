@@ -62,7 +62,7 @@ def test_an_input_counts_by_content_not_by_name_or_time(rebuilt):
         ("config/chips.yaml", "\nx-elite:", "\n# A remark.\nx-elite:", set()),
         ("quantize/quantizer.py", '"Quantising"', '"Rounding"', HEAVY),
         ("runtimes/card.README.md.j2", "Licence", "Terms", {"check_emulator"}),
-        ("../../scripts/device_agent.py", "\nimport json", "\n# A remark.\nimport json", set()),
+        ("../npu_runner/agent.py", "\nimport json", "\n# A remark.\nimport json", set()),
         ("report/page.css", "{", "{ top: 0;", set()),
     ],
 )

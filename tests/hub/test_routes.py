@@ -21,10 +21,10 @@ from support.projects import Project, rules_in
 emulated = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")
 SCORE = """
 import sys, pathlib, numpy
-from npu_assets.runtimes.genai.generation import Model
+from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.text.tokenizer import Tokenizer
 folder = pathlib.Path(sys.argv[1])
-session = Model(folder).start()
+session = load_model(folder).start()
 rows = list(session.score(Tokenizer(folder).encode("The capital of France is the city of")))
 for token in (40, 41):
     session.force(token)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from npu_assets.base import files
-from npu_assets.base.scripts import load_script
 from npu_assets.report import figures
 from npu_assets.report.page import write_page
+from npu_runner.scoring.tasks import judge_answers
 from support.device_rig import AWKWARD, altered
 
 MARKUP = f"{AWKWARD}</style><script>document.title='run'</script><img src=x>"
@@ -91,12 +91,12 @@ def test_an_emulator_never_lights_the_device_rung(draw):
 def task_check(right, float_right, count=20):
     """The twin's check of `count` tasks, of which it gets the first `right` right."""
     cases = [
-        {"line": n, "prompt": f"Question {n}?", "contains": "yes"}
+        {"line": n, "prompt": f"Question {n}?", "contains": "yes", "digest": str(n)}
         | {"float": "yes" if n < float_right else "no"}
         for n in range(count)
     ]
     answers = ["yes" if n < right else f"{MARKUP} {n}." for n in range(count)]
-    found = load_script("task_scoring").scored(cases, answers, None)
+    found = judge_answers(cases, answers, None)
     return found | {"level": "twin", "evidence": None}
 
 

@@ -38,7 +38,7 @@ def job(built, once):
             bundle=bundle, twin=built / "twins/toy", min_sqnr_db=20, output=folder / "replay"
         )
 
-    names = ("check_llm.py", "check_replay.py", "device_support.py", "device_agent.py")
+    names = ("check_llm.py", "check_replay.py")
     return {
         "bundle": bundle,
         "recorded": next((built / "build/record").glob("*/logits.npy")).parent,
@@ -70,10 +70,11 @@ def validate(job, tmp_path, monkeypatch):
 def script(job, tmp_path):
     """`script(body)`: changes to the job, so that it runs `body` as the generator `checks(job)`."""
 
-    def write(body="yield judged('ok', [], 'Fine.', evidence=True)"):
+    def write(body="yield judge('ok', [], 'Fine.', evidence=True)"):
         path = tmp_path / "check_own.py"
         path.write_text(
-            "import os, sys, time\nfrom device_support import *\n"
+            "import os, sys, time\nfrom npu_runner.checks.harness import main\n"
+            "from npu_runner.results import judge\n"
             f"def checks(job):\n    {body}\nsys.exit(main(checks))\n"
         )
         return {"scripts": [path, *job["scripts"][1:]], "replay": None}

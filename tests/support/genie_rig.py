@@ -3,7 +3,6 @@
 from functools import partial
 
 from npu_assets.base.isolation import isolated
-from npu_assets.base.scripts import load_script
 from npu_assets.config.chips import find_chip
 from npu_assets.config.runtime import Runtime
 from npu_assets.graphs.binaries import binaries
@@ -12,6 +11,7 @@ from npu_assets.graphs.writer import write_graphs
 from npu_assets.llm.consistency import write_layout
 from npu_assets.qnn.inspect import inspect_all
 from npu_assets.runtimes.genie.genie_config import write_config
+from npu_runner.sessions import genie
 from support.llm_rig import build_graphs, random_tokens
 from support.projects import REPOSITORY
 from support.tokenizers import write_bundle_tokenizer
@@ -44,9 +44,12 @@ def build_for_genie(checkpoint, folder):
 
 
 def _scores(bundle, turns):
-    genie = load_script("genie_dialog")
-    dialog = genie.Dialog(bundle, genie.read_config(bundle, emulator=True), forcing=True)
-    return [dialog.score(*turn, rewind=number > 0) for number, turn in enumerate(turns)]
+    session = genie.GenieSession(bundle, genie.read_config(bundle, emulator=True), forcing=True)
+    rows = []
+    for prompt, reply in turns:
+        session.append(prompt, rewind=bool(rows))
+        rows.append(session.force_reply(reply))
+    return rows
 
 
 def scores(bundle, *turns):

@@ -15,7 +15,7 @@ from npu_assets.models.architecture import read_decoder
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.provider import session_options
 from npu_assets.quantize.quantizer import quantize
-from npu_assets.runtimes.genai.generation import Model
+from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.twin import write_twin
 from support.projects import REPOSITORY
 from support.tokenizers import write_bundle_tokenizer
@@ -152,7 +152,7 @@ def twin_of(checkpoint, folder, **options):
 
 def genai_logits(twin, tokens):
     """All but the last few tokens go in as two prompts, and those as generated ones."""
-    session = Model(twin).start()
+    session = load_model(twin).start()
     rows = [*session.score(tokens[:21]), *session.score(tokens[21:-4])]
     for token in tokens[-4:]:
         session.force(token)

@@ -9,15 +9,14 @@ from hypothesis import strategies as st
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.base.scripts import load_script
 from npu_assets.bundle.results import read_checks
 from npu_assets.models.reference import float_logits
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.validate import tasks
+from npu_runner.scoring.tasks import compute_wilson_interval, pick_choice
 from support.device_rig import AWKWARD, by_name
 from support.projects import TOY, rules_in
 
-SCORING = load_script("task_scoring")
 CHOICES = ["a cat", "dog", "a car"]
 
 
@@ -55,7 +54,7 @@ def test_a_choice_that_begins_another_does_not_hide_it(zeros, best):
         return 3 * np.eye(3)[[1, *[0] * zeros, 2, 2][: len(more) + 1]]
 
     case = {"tokens": [], "choices": ["1", "10", "100"], "choice_tokens": [[1], [1, 0], [1, 0, 0]]}
-    assert SCORING.likeliest(case, rows) == best
+    assert pick_choice(case, rows) == best
 
 
 def test_a_model_that_can_think_is_asked_not_to(built, tmp_path):
@@ -96,13 +95,13 @@ def test_a_task_that_outgrows_the_context_is_named(built, tmp_path):
 
 @given(st.integers(1, 5000), st.floats(0, 1))
 def test_an_interval_holds_its_score_and_narrows_with_more_tasks(count, share):
-    low, high = SCORING.interval(right := round(share * count), count)
+    low, high = compute_wilson_interval(right := round(share * count), count)
     assert 0 <= low <= round(right / count, 4) <= high <= 1
-    assert np.ptp(SCORING.interval(4 * right, 4 * count)) < high - low
+    assert np.ptp(compute_wilson_interval(4 * right, 4 * count)) < high - low
 
 
 def test_the_interval_is_wilsons():
-    assert SCORING.interval(17, 20) == pytest.approx([0.6396, 0.9476], abs=1e-4)
+    assert compute_wilson_interval(17, 20) == pytest.approx([0.6396, 0.9476], abs=1e-4)
 
 
 def test_a_build_scores_the_twin_and_a_device_and_compares(rebuilt, built, tmp_path):

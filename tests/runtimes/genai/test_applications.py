@@ -16,7 +16,7 @@ from npu_assets.config.chips import find_chip
 from npu_assets.llm.divergence import kl_divergence
 from npu_assets.models.reference import float_logits
 from npu_assets.qnn.compiler import compile_graphs
-from npu_assets.runtimes.genai.generation import Model
+from npu_assets.runtimes.genai.loading import load_model
 from support.projects import TOY
 
 CONTEXT, VOCABULARY, EOS = TOY["context_length"], 384, 1
@@ -29,7 +29,7 @@ def twin(built):
 
 @pytest.fixture(scope="module")
 def scorer(built):
-    return Model(built / "twins/toy")
+    return load_model(built / "twins/toy")
 
 
 def generator(model, **options):

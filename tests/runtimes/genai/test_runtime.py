@@ -165,8 +165,8 @@ def test_the_card_marks_what_was_not_run_and_keeps_text_as_text(configured):
 
 def test_a_second_turn_reloads_released_stages_and_computes_the_same(configured, built):
     code = (
-        "import sys, pathlib; from npu_assets.runtimes.genai.generation import Model\n"
-        "session = Model(pathlib.Path(sys.argv[1])).start()\n"
+        "import sys, pathlib; from npu_assets.runtimes.genai.loading import load_model\n"
+        "session = load_model(pathlib.Path(sys.argv[1])).start()\n"
         "for turn in ([9, 10, 11], [12, 13]):\n"
         "    session.append(turn); session.force(20); print('logits', session.logits().tolist())"
     )

@@ -9,19 +9,19 @@ from datetime import datetime
 import pytest
 
 from npu_assets.base.files import read_json, write_json
-from npu_assets.base.scripts import load_script
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.config.chips import find_chip
 from npu_assets.config.runtime import Runtime
 from npu_assets.runtimes.card import write_card
 from npu_assets.runtimes.genai.chat import Chat
 from npu_assets.runtimes.genai.genai_config import CONFIG
-from npu_assets.runtimes.genai.generation import Model
+from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.runtimes.genai.twin import write_sampling_twin
 from npu_assets.runtimes.genie import genie_config
 from npu_assets.text.token_ids import FILES
 from npu_assets.text.vocabulary import NORMALIZATION
+from npu_runner.normalization import normalize
 from support.tokenizers import write_bundle_tokenizer
 from support.toys import CHAT_TEMPLATE
 
@@ -95,8 +95,8 @@ def test_chat_samples_and_checks_stay_greedy(built, made, tmp_path):
         (session := model.start()).append([9, 10, 11])
         return list(session.generate(20))
 
-    greedy = Model(built / "twins/toy")
-    sampled = Model(sampling_twin(built, made, tmp_path / "twin", random_seed=1))
+    greedy = load_model(built / "twins/toy")
+    sampled = load_model(sampling_twin(built, made, tmp_path / "twin", random_seed=1))
     assert checked(sampled) == checked(greedy)
     assert list(Chat(sampled).reply("Hi", 20)) != list(Chat(greedy).reply("Hi", 20))
 
@@ -118,8 +118,7 @@ def test_the_python_program_and_the_device_check_normalise(made):
     code = code.replace("Where is Paris?", question) + "print(tokenizer.encode(prompt).tolist())"
     ran = subprocess.check_output([sys.executable, "-c", code], cwd=made / "twin", text=True)
     assert ran.splitlines()[-1] == str(tokenizer.ask(question))
-    on_device = load_script("check_llm").normalize
-    assert on_device(MARKER + question, tokenizer.settings[NORMALIZATION]) == MARKER + "Café fin"
+    assert normalize(MARKER + question, tokenizer.settings[NORMALIZATION]) == MARKER + "Café fin"
 
 
 def test_the_card_names_what_it_cannot_apply_and_normalises_in_every_language(made):

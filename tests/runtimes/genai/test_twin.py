@@ -16,10 +16,10 @@ from npu_assets.bundle.results import read_checks, verdict_of
 from npu_assets.config.chips import find_chip
 from npu_assets.config.validation import Answer
 from npu_assets.runtimes.genai import stages
-from npu_assets.runtimes.genai.generation import Model
 from npu_assets.runtimes.genai.twin import write_twin
 from npu_assets.text.calibration_tokens import write_tokens
 from npu_assets.validate import parts, twin_level
+from npu_runner.sessions.genai import Model
 from support.llm_rig import build_graphs
 from support.tokenizers import write_bundle_tokenizer
 from support.toys import SPECIAL_TOKENS, write_toy

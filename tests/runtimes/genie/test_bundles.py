@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from npu_assets.base.files import read_json, write_json
-from npu_assets.base.scripts import SCRIPTS
 from npu_assets.bundle.manifest import read_manifest, write_manifest
 from npu_assets.devices.check_scripts import run_on_emulator
 from npu_assets.validate.structure_level import structure_checks
+from npu_runner.scripts import check_genie
 from support.projects import TOY, hashes
 
 QUICK = {"twin": False, "emulator": False}
@@ -78,7 +78,7 @@ def test_a_planted_fault_fails_the_structure_level(phone, tmp_path, change, chec
 def test_a_wrong_rope_setting_gives_no_error_in_genie_but_fails_on_the_emulator(phone, tmp_path):
     bundle = edited(phone, tmp_path, lambda dialog: rope(dialog).update({"rope-theta": 10}))
     (recorded,) = (phone / "build/record").glob("[!.]*")
-    (check,) = run_on_emulator(SCRIPTS / "check_genie.py", bundle, recorded, {}, tmp_path)
+    (check,) = run_on_emulator(check_genie, bundle, recorded, {}, tmp_path)
     assert (check.name, check.status) == ("genie_agreement", "failed")
     assert check.metrics["mean_kl"] > 0.02
 

@@ -6,4 +6,4 @@ PACKAGE = Path(__file__).resolve().parent.parent
 _INSTALLED = PACKAGE.with_name("npu_assets_workflow")
 
 ROOT = _INSTALLED if _INSTALLED.is_dir() else PACKAGE.parent.parent
-"""The folder that holds Snakefile, rules/, config/, envs/, profiles/ and scripts/."""
+"""The folder that holds Snakefile, rules/, config/, envs/ and profiles/."""

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 
 from npu_assets.base import progress
-from npu_assets.base.scripts import load_script
 from npu_assets.boards.evaluation import Reference
 from npu_assets.boards.interface import Array, Interface, to_real, to_stored
 from npu_assets.boards.recording import Recording
@@ -12,6 +11,8 @@ from npu_assets.boards.sample_split import SampleSplit
 from npu_assets.boards.samples import Sample
 from npu_assets.bundle.results import Check, judged
 from npu_assets.qnn.metadata import Tensor
+from npu_runner.scoring.recorded import add_to_digest
+from npu_runner.scoring.score import Score
 
 _FAULTS_SHOWN = 4
 _ENOUGH_SAMPLES = 32
@@ -41,9 +42,9 @@ def check_all_samples(
 
     Samples that steered the build can only flatter it, so they count against it and never for it.
     """
-    scores, gates = load_script("board_scores"), recording.gates.model_dump(mode="json")
+    gates = recording.gates.model_dump(mode="json")
     names = [tensor.name for tensor in portable.outputs]
-    fresh, overall = scores.Score(names, gates), scores.Score(names, gates | {"is_excerpt": False})
+    fresh, overall = Score(names, gates), Score(names, gates | {"is_excerpt": False})
     count, digest = len(division.judged), hashlib.sha256()
     total = len(division.fresh) + len(division.steering)
     steps = progress.track(range(total), "running every sample")
@@ -57,7 +58,7 @@ def check_all_samples(
         overall.add(wanted, found, mask, ties)
         if is_reported:
             fresh.add(wanted, found, mask, ties)
-            scores.add_to_digest(digest, given)
+            add_to_digest(digest, given)
     low, findings, metrics = fresh.judge()
     on = f"on {count} {division.origin}"
     if not low:

@@ -24,6 +24,7 @@ from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.results import Check, not_run, write_checks
 from npu_assets.devices.check_scripts import run_on_emulator
 from npu_assets.fetch.environments import prefer_packages_of, site_of
+from npu_runner.scripts import check_board
 
 LEVEL = "emulator"
 
@@ -77,7 +78,6 @@ def check(
     recorded: Path,
     environment: Path | None,
     settings: dict[str, Any],
-    scripts: list[Path],
     folder: Path,
     file: str,
     evaluating: EvaluationSettings,
@@ -98,7 +98,7 @@ def check(
     # An ONNX bundle is emulated by the release that compiled it.
     env = prefer_packages_of(environment) if manifest.kind == "onnx" else {}
     settings = {**settings, "is_explained": bool(explaining)}
-    checks = list(run_on_emulator(scripts[0], bundle, recorded, settings, output.parent, env=env))
+    checks = run_on_emulator(check_board, bundle, recorded, settings, output.parent, env=env)
     for each in checks:
         if explaining and "lost_by" in each.metrics:
             diagnose(each, explaining, folder, bundle, recorded, environment, output.parent)

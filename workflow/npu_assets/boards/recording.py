@@ -1,4 +1,4 @@
-"""A recording holds samples with the reference's outputs, for scripts/check_board.py."""
+"""A recording holds samples with the reference's outputs, for npu_runner's board checks."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The `local` and `ssh` transports: one pipe to scripts/device_agent.py, run by the far Python."""
+"""The `local` and `ssh` transports: one pipe to npu_runner's agent, run by the far Python."""
 
 import json
 import os
@@ -22,10 +22,11 @@ from npu_assets.devices.check_scripts import AGENT, Run, make_script_flags, quot
 from npu_assets.devices.job import Job
 from npu_assets.devices.readiness import Facts, require_space
 from npu_assets.devices.transport import Transport
+from npu_runner.agent import MARK
 
 # Between double quotes, this means the same to sh, cmd and PowerShell.
 _BOOTSTRAP = "import sys;exec(eval(sys.stdin.buffer.readline()))"
-_MARK = b"npu-assets-agent:"
+_MARK = MARK.encode()
 _CHUNK = 1 << 20
 _GRACE_SECONDS = 3
 _SSH_FAILED = 255  # any other status is the far shell's

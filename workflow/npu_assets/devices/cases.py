@@ -1,4 +1,4 @@
-"""Recorded inputs and outputs of single graphs, which scripts/check_replay.py plays again."""
+"""A recording holds single graphs' inputs and outputs, which `npu_runner` replays."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

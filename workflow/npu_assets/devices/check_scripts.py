@@ -1,24 +1,29 @@
-"""Running the standalone check scripts, and reading what they report."""
+"""The host starts npu_runner's check scripts, and reads what they report."""
 
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from npu_assets.base.isolation import describe_exit
-from npu_assets.base.scripts import SCRIPTS, load_script
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.config.validation import Evidence
 from npu_assets.devices.advice import with_advice
+from npu_runner import agent
+from npu_runner.checks.harness import NOT_TIMED
 
-AGENT = SCRIPTS / "device_agent.py"
+AGENT = Path(agent.__file__)
+RUNNER = AGENT.parent
+SCRIPTS = RUNNER / "scripts"
+
 _LAST_LINES, _LONGEST_QUOTE = 3, 600
 
 
 class Finding(BaseModel):
-    """A check as a script words it. It cannot know which verdict it earns."""
+    """A finding is a check as a script words it, which cannot know which verdict it earns."""
 
     name: str
     status: Literal["passed", "failed", "not_run"]
@@ -28,13 +33,18 @@ class Finding(BaseModel):
 
 
 class Run(BaseModel):
-    """How one script ended. A `status` of `None` means that its time ran out."""
+    """A run says how one script ended. A `status` of `None` means that its time ran out."""
 
     status: int | None = 0
     timeout: float | None = None
     finished: bool = True
     checks: list[Finding]
     log: str = ""
+
+
+def list_runner_files() -> list[Path]:
+    """Return the files of npu_runner, all of which go to a device with Python."""
+    return sorted(RUNNER.rglob("*.py"))
 
 
 def quote_last_output(log: str) -> str:
@@ -62,7 +72,7 @@ def convert_findings(run: Run, level: str, evidence: Evidence) -> list[Check]:
     """
     print(run.log, file=sys.stderr)
     checks = [
-        not_run(found.name, level, "An emulator's timing says nothing about a device.")
+        not_run(found.name, level, NOT_TIMED)
         if "speed" in found.metrics and evidence != "device" and found.status == "passed"
         else Check(
             **found.model_dump(exclude={"evidence"}),
@@ -93,18 +103,22 @@ def make_script_flags(emulator: bool, performance_modes: Iterable[str]) -> list[
 
 
 def run_on_emulator(
-    script: Path,
+    script: ModuleType,
     bundle: Path,
     recorded: Path | None,
-    settings: Mapping[str, Any],
+    settings: dict[str, Any],
     scratch: Path,
     evidence: Evidence = "emulated",
     timeout: float | None = None,
     env: Mapping[str, str] | None = None,
 ) -> list[Check]:
-    """Run a device's check script on this host's emulator, with the files where they are."""
-    words = make_script_command(str(script), str(bundle.resolve()), recorded and recorded.resolve())
+    """Run a device's check script on this host's emulator, with the files where they are.
+
+    The script is given as a module, so that its code counts in the calling step's fingerprint.
+    """
+    path = str(script.__file__)
+    words = make_script_command(path, str(bundle.resolve()), recorded and recorded.resolve())
     words.append("--emulator")
-    run = load_script(AGENT.stem).run_script(scratch, words, settings, timeout, dict(env or {}))
+    run = agent.run_script(scratch, words, settings, timeout, dict(env or {}))
     checks = convert_findings(Run.model_validate(run), "emulator", evidence)
     return [check for check in checks if check.name != "speed"]

@@ -1,7 +1,5 @@
-"""What is to be checked on a device, whatever the way there."""
+"""A job says what is to be checked on a device, whatever the way there."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +7,8 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.bundle.manifest import Manifest, read_manifest
-from npu_assets.devices.check_scripts import make_script_command
+from npu_assets.devices.check_scripts import RUNNER, list_runner_files, make_script_command
+from npu_runner.kit import digest_job
 
 REPLAY_SCRIPT = "check_replay.py"
 LLM_SCRIPTS = {"genai": "check_llm.py", "genie": "check_genie.py"}
@@ -28,7 +27,7 @@ class Job:
     recorded: Path | None
     replay: Path | None
     scripts: list[Path]
-    """The check script, then the files that travel with it."""
+    """The bundle's own check script, then the others. They go beside the package npu_runner."""
     settings: dict[str, Any]
     packages: list[str]
     performance_modes: list[str]
@@ -41,13 +40,13 @@ class Job:
     @cached_property
     def files(self) -> dict[str, Path]:
         """Every file that a device with Python needs, by its path there."""
+        found = {path.name: path for path in self.scripts}
+        found |= {str(path.relative_to(RUNNER.parent)): path for path in list_runner_files()}
         folders = {"bundle": self.bundle, "recorded": self.recorded, "replay": self.replay}
-        return {path.name: path for path in self.scripts} | {
-            f"{name}/{path.relative_to(folder)}": path
-            for name, folder in folders.items()
-            if folder
-            for path in files.members(folder)
-        }
+        for name, folder in folders.items():
+            if folder:
+                found |= {f"{name}/{p.relative_to(folder)}": p for p in files.members(folder)}
+        return found
 
     @cached_property
     def hashes(self) -> dict[str, str]:
@@ -83,4 +82,4 @@ class Job:
     @property
     def sha256(self) -> str:
         """The hash that ties a kit's result to this job."""
-        return hashlib.sha256(json.dumps(self.describe(), sort_keys=True).encode()).hexdigest()
+        return digest_job(self.describe())

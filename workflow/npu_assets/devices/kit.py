@@ -12,7 +12,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.formats import read_versioned
 from npu_assets.base.tools import run_tool
 from npu_assets.config.devices import KitDevice
-from npu_assets.devices.check_scripts import Run
+from npu_assets.devices.check_scripts import SCRIPTS, Run
 from npu_assets.devices.job import Job, add_tasks
 from npu_assets.devices.readiness import Facts
 from npu_assets.devices.transport import Transport
@@ -24,6 +24,7 @@ _TAGS = {
         *(f"manylinux_2_{glibc}_aarch64" for glibc in range(17, 36)),
     ],
 }
+_LAUNCHER = "run_kit.py"
 _README = """\
 An offline check of the bundle {name} on {platform}.
 
@@ -99,14 +100,13 @@ def write_kit(
     settings: dict[str, Any],
     packages: list[str],
     performance_modes: list[str],
-    runner: Path,
     platform: str,
     pythons: list[str],
     wheels: list[Path],
     output: Path,
     tasks: Path | None = None,
 ) -> None:
-    """Write a folder that checks the bundle offline: the job, its runner and the wheels.
+    """Write a folder that checks the bundle offline: the job, run_kit.py and the wheels.
 
     `wheels` has a folder for each of `pythons`.
     """
@@ -118,9 +118,10 @@ def write_kit(
         for python, folder in zip(pythons, wheels, strict=True)
     }
     packed = {name: path for found in by_python.values() for name, path in found.items()}
-    for name, path in {**job.files, **packed, runner.name: runner}.items():
+    for name, path in {**job.files, **packed, _LAUNCHER: SCRIPTS / _LAUNCHER}.items():
         (output / name).parent.mkdir(parents=True, exist_ok=True)
-        transfer = files.link if "/" in name else files.copy
+        is_cached = "/" in name and not name.startswith("npu_runner/")
+        transfer = files.link if is_cached else files.copy  # never link the installed code
         transfer(path, output / name)
     described = {
         "format_version": 1,

@@ -15,14 +15,13 @@ from typing import NamedTuple, TypedDict
 import yaml
 
 from npu_assets.base import files
-from npu_assets.base.resources import PACKAGE, ROOT
+from npu_assets.base.resources import PACKAGE
 from npu_assets.flow.statcache import StatCache
 
 OWN_PACKAGES = ("npu_assets", "npu_runner")
 """These count by their source. Any other package counts by its version."""
 
 _STEP_RUNNER = "npu_assets.flow.runner"  # it converts every step's arguments
-_SCRIPT_LOADER = "npu_assets.base.scripts"  # it imports the files of scripts/ by their paths
 _DISTRIBUTIONS = {"yaml": "pyyaml", "PIL": "pillow", "google": "protobuf"}
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
@@ -143,14 +142,11 @@ class Fingerprints:
             path, package = stem.with_suffix(".py"), parent
         else:
             return _Node("", parents)
-        sources = [self._stats.get(path, parse_source)]
-        if name == _SCRIPT_LOADER:
-            scripts = sorted((ROOT / "scripts").glob("*.py"))
-            sources += (self._stats.get(script, parse_source) for script in scripts)
-        digests = [source["digest"] for source in sources]
-        if sources[0]["reads_data"]:
+        source = self._stats.get(path, parse_source)
+        digests = [source["digest"]]
+        if source["reads_data"]:
             digests.append(self._digest_folder(path.parent))
-        imports = [_make_absolute(i, package) for source in sources for i in source["imports"]]
+        imports = [_make_absolute(imported, package) for imported in source["imports"]]
         if name == "npu_assets":
             imports = []  # they are the public API, which starts builds and which no step calls
         return _Node(files.digest(digests), [*parents, *imports])

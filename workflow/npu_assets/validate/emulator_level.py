@@ -9,9 +9,10 @@ from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.results import Check, not_run, write_checks
 from npu_assets.config.validation import Answer, Evidence
 from npu_assets.devices.check_scripts import run_on_emulator
-from npu_assets.devices.job import LLM_SCRIPTS
 from npu_assets.fetch.environments import prefer_packages_of
 from npu_assets.qnn.emulator import one_cpu
+from npu_runner.scripts import check_genie as genie_script
+from npu_runner.scripts import check_llm as genai_script
 
 LEVEL = "emulator"
 MAX_SECONDS = 900
@@ -19,6 +20,7 @@ MAX_SECONDS = 900
 _BYTES_A_SECOND = 30e6  # of unshared binaries, for one pass through the prompt or token graphs
 _TEMPLATE_TOKENS, _CHARACTERS_A_TOKEN = 40, 3
 _NAMES = {"genai": LEVEL, "genie": "genie_agreement"}
+_SCRIPTS = {"genai": genai_script, "genie": genie_script}
 _ONLY_A_DEVICE = "Only a device can confirm the result."
 
 
@@ -64,7 +66,6 @@ def check(
     max_kl: float,
     shipped: bool,
     answers: list[Answer],
-    scripts: list[Path],
     runtime: str = "genai",
     environment: Path | None = None,
     output: Path,
@@ -83,7 +84,7 @@ def check(
     progress.send(doing="emulating", left=estimate_seconds(read_manifest(bundle), answers))
     settings = {"max_kl": max_kl, "answers": [a.model_dump() for a in answers], "sample": False}
     evidence: Evidence = "emulated" if shipped else "emulated-recompile"
-    script, env = scripts[0].with_name(LLM_SCRIPTS[runtime]), prefer_packages_of(environment)
+    script, env = _SCRIPTS[runtime], prefer_packages_of(environment)
     with one_cpu():
         checks = run_on_emulator(
             script, bundle, expected, settings, output.parent, evidence, env=env
@@ -108,7 +109,6 @@ def check_genie(
     expected: Path | None,
     max_kl: float,
     shipped: bool,
-    scripts: list[Path],
     environment: Path | None,
     output: Path,
 ) -> None:
@@ -119,7 +119,6 @@ def check_genie(
         max_kl=max_kl,
         shipped=shipped,
         answers=[],
-        scripts=scripts,
         runtime="genie",
         environment=environment,
         output=output,

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from npu_assets.runtimes.genai.generation import Logits, Model, Session
+from npu_runner.sessions.genai import GenaiSession, Model
+from npu_runner.sessions.interface import Logits
 
 SCORED = 8
 SECOND_TURN = "second turn"
@@ -39,7 +38,7 @@ def list_scenarios(window: int, capacity: int) -> list[Scenario]:
     return [s for s in found if min(s.appends) > 0 and s.rows.stop <= capacity]
 
 
-def play(model: Model, scenario: Scenario, tokens: Sequence[int]) -> tuple[Logits, Session]:
+def play(model: Model, scenario: Scenario, tokens: Sequence[int]) -> tuple[Logits, GenaiSession]:
     """Play a scenario on `tokens`. Return the scored logits, and the session as it is left."""
     session = model.start()
     for turn, count in enumerate(scenario.appends):
@@ -48,14 +47,10 @@ def play(model: Model, scenario: Scenario, tokens: Sequence[int]) -> tuple[Logit
             for token in (*tokens[len(session.tokens) :][: scenario.reply], model.eos[0]):
                 session.logits()
                 session.force(token)
-    rows = [session.logits()]
-    for token in tokens[len(session.tokens) :][: SCORED - 1]:
-        session.force(token)
-        rows.append(session.logits())
-    return np.stack(rows), session
+    return session.force_reply(tokens[len(session.tokens) :][: SCORED - 1]), session
 
 
-def find_overflow_faults(session: Session, token: int) -> list[str]:
+def find_overflow_faults(session: GenaiSession, token: int) -> list[str]:
     """Say what is wrong, unless a session with a full context clearly refuses one more token."""
     try:
         session.append([token])

@@ -5,24 +5,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.progress import track
-from npu_assets.base.scripts import load_script
 from npu_assets.bundle.results import Check, write_checks
 from npu_assets.models.reference import float_logits, generate_greedily
-from npu_assets.runtimes.genai.generation import Logits, Model
+from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.chat_template import Conversation
 from npu_assets.text.examples import Example
 from npu_assets.text.tasks import Task, read_tasks
 from npu_assets.text.token_ids import read_token_ids
 from npu_assets.text.tokenizer import Tokenizer
+from npu_runner.scoring.tasks import judge_answers, pick_choice
+from npu_runner.sessions.interface import score_reply
 
 Case = dict[str, Any]
-"""scripts/task_scoring.py describes it."""
+"""`npu_runner.scoring.tasks` describes a case."""
 
 _BATCH_TOKENS = 2048  # each keeps its cache, or a row of logits, while its batch runs
 _CHARACTERS_A_TOKEN = 16
@@ -85,9 +84,7 @@ def _choose_in_float(checkpoint: Path, cases: list[Case], context: int) -> None:
     logits = float_logits(checkpoint, [prompt + more for prompt, more in asked], rows, context)
     found = dict(zip(asked, logits, strict=True))
     for case in cases:
-        case["float"] = load_script("task_scoring").likeliest(
-            case, lambda prompt, more: found[tuple(prompt), more]
-        )
+        case["float"] = pick_choice(case, lambda prompt, more: found[tuple(prompt), tuple(more)])
 
 
 def answer_in_float(
@@ -114,26 +111,16 @@ def answer_in_float(
     files.write_json(output, document)
 
 
-def _force_continuation(model: Model, prompt: Sequence[int], more: Sequence[int]) -> Logits:
-    session = model.start()
-    session.append(prompt)
-    rows = [session.logits()]
-    for token in more:
-        session.force(token)
-        rows.append(session.logits())
-    return np.stack(rows)
-
-
 def check(*, tasks: Path, twin: Path, max_task_drop: float | None, output: Path) -> None:
     """Score the twin on the tasks, against the float model's answers that `tasks` holds."""
-    scoring, model, tokenizer = load_script("task_scoring"), Model(twin), GenaiTokenizer(twin)
+    session, tokenizer = load_model(twin).start(), GenaiTokenizer(twin)
     cases, answers = files.read_json(tasks)["cases"], []
     for case in track(cases, "Answering with the twin"):
         if "choices" in case:
-            answers.append(scoring.likeliest(case, partial(_force_continuation, model)))
+            answers.append(pick_choice(case, partial(score_reply, session)))
         else:
-            session = model.start()
+            session.reset()
             session.append(case["tokens"])
             answers.append(tokenizer.decode(list(session.generate(case["max_tokens"]))))
-    found = scoring.scored(cases, answers, max_task_drop)
-    write_checks(output, [Check(**found | {"level": "twin", "evidence": None})])
+    found = judge_answers(cases, answers, max_task_drop)
+    write_checks(output, [Check.model_validate({**found, "level": "twin", "evidence": None})])

@@ -12,10 +12,11 @@ from npu_assets.base import files
 from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judged
 from npu_assets.llm.divergence import kl_divergence
-from npu_assets.runtimes.genai.generation import Logits, Model
 from npu_assets.text.calibration_tokens import encode_repeat
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.validate.clipping import Clipping
+from npu_runner.sessions.genai import Model
+from npu_runner.sessions.interface import Logits
 
 _TEXT_TOKENS = 96
 _REPEAT_TOKENS = 128

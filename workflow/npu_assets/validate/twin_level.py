@@ -14,7 +14,7 @@ from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.config.validation import Answer
 from npu_assets.llm.divergence import kl_divergence, negative_log_likelihood
 from npu_assets.models.reference import float_logits, generate_greedily
-from npu_assets.runtimes.genai.generation import Logits, Model
+from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
 from npu_assets.text.tokenizer import Tokenizer
@@ -28,6 +28,8 @@ from npu_assets.validate.scenarios import (
     play,
 )
 from npu_assets.validate.text_kinds import check_text_kinds, encode_text_kinds
+from npu_runner.sessions.genai import Model
+from npu_runner.sessions.interface import Logits
 
 LEVEL = "twin"
 MIN_POSITIONS = 512
@@ -178,7 +180,7 @@ def check(
     threads: int = 1,
 ) -> None:
     """Write the twin level's checks. `brief` plays one scenario and asks only `answers`."""
-    model, tokenizer = Model(twin), GenaiTokenizer(twin)
+    model, tokenizer = load_model(twin), GenaiTokenizer(twin)
     pieces, context, opening = evaluation_pieces(tokenizer, text), model.capacity, tokenizer.opening
     texts = _cut_windows(pieces, opening, min(_TEXT_WINDOW, context - 1))
     kinds = encode_text_kinds(tokenizer, context - 1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from npu_assets.base import files
 from npu_assets.models.reference import float_logits
-from npu_assets.runtimes.genai.generation import Model
+from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.text.tokenizer import Tokenizer
 
 _PROMPT = "What is the capital of France?"
@@ -18,7 +18,7 @@ def record(*, twin: Path, checkpoint: Path, output: Path) -> None:
 
     `expected.json` has the tokens. `logits.npy` and `float_logits.npy` have a row for each.
     """
-    model = Model(twin)
+    model = load_model(twin)
     prompt = Tokenizer(twin).ask(_PROMPT)[-min(model.window, model.capacity - GENERATED - 1) :]
     session = model.start()
     rows = list(session.score(prompt))

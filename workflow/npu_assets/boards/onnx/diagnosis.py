@@ -10,7 +10,6 @@ import onnx
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.base.scripts import load_script
 from npu_assets.boards.interface import parse_contents
 from npu_assets.boards.onnx import graphs, model_file
 from npu_assets.boards.onnx.emulator import Emulator, find_faulty_operators, measure_sqnr_db
@@ -22,6 +21,7 @@ from npu_assets.boards.recording import WHOLE
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.results import Check
 from npu_assets.config.chips import Chip
+from npu_runner.scoring.recorded import Recorded
 
 _BEYOND = 1.25  # times a calibrated range
 
@@ -80,7 +80,7 @@ def _diagnose_quantization(
         return Diagnosis("It misses them before any rounding, once its operators are fused.")
     if count > len(switchable.units):
         return Diagnosis("No one operator is at fault.")
-    tensors = switchable.tensors(recorded.sample(model, WHOLE, 0)[0])
+    tensors = switchable.tensors(recorded.load_sample(model, WHOLE, 0)[0])
     ratios = {name: measure_sqnr_db(*pair) for name, pair in tensors.items()}
     node, results = switchable.nodes[count - 1], switchable.units[count - 1]
     read = graphs.map_consumers(opened.model.graph)[results[0]]
@@ -111,7 +111,7 @@ def _diagnose_npu(bundle: Path, manifest: Manifest, recorded: Any, emulator: Emu
     model_file.load_weights(model, bundle)
     graphs.name_nodes(model.graph)
     graphs.sort_nodes(model.graph)
-    sample = recorded.sample(portable.model_dump(), WHOLE, 0)[0]
+    sample = recorded.load_sample(portable.model_dump(), WHOLE, 0)[0]
     ratios, least_db = (
         emulator.measure_operator_sqnr(model, sample),
         recorded.about["gates"]["min_sqnr_db"],
@@ -146,7 +146,7 @@ def diagnose(
     scratch: Path,
 ) -> None:
     """Add the cause and the remedy to a failed check."""
-    manifest, samples = read_manifest(bundle), load_script("board_scores").Recorded(recorded)
+    manifest, samples = read_manifest(bundle), Recorded(recorded)
     lost_by, diagnosis = check.metrics["lost_by"], Diagnosis("")
     try:
         if lost_by == "quantising" and (bundle / RANGES).exists():

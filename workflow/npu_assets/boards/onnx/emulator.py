@@ -16,7 +16,6 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
 from npu_assets.base.onnx_graph import element_type
 from npu_assets.base.ort_messages import plain
-from npu_assets.base.scripts import load_script
 from npu_assets.boards.interface import Array
 from npu_assets.boards.onnx import graphs, model_file
 from npu_assets.boards.samples import Sample
@@ -24,6 +23,7 @@ from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import prefer_packages_of
 from npu_assets.qnn.compiler import compile_options
 from npu_assets.qnn.provider import PROVIDER, session_options
+from npu_runner.scoring.sqnr import to_decibels
 
 _ASSIGNMENT = {"session.record_ep_graph_assignment_info": "1"}
 _MARGIN_DB = 10
@@ -33,9 +33,7 @@ def measure_sqnr_db(right: Array, found: Array) -> float:
     """Return the SQNR of `found` against the reference `right`, in dB."""
     with np.errstate(all="ignore"):
         noise = np.square(found.astype(float) - right).sum()
-        return float(
-            load_script("board_scores").decibels(np.square(right, dtype=float).sum(), noise)
-        )
+        return to_decibels(np.square(right, dtype=float).sum(), noise)
 
 
 def _run(path: Path, chip: Chip, samples: Sequence[Sample]) -> tuple[list[str], list[list[Array]]]:

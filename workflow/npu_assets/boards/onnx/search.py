@@ -81,7 +81,7 @@ class Search:
         path = self._folder / "tried.onnx"
         model_file.save_model(self.model(raised), path, apart=True)
         run = partial(model_file.run, model_file.cpu_session(path))
-        strain = float(max(self._trials.holding.score(run, self._listed)[0].strains()))
+        strain = float(max(self._trials.holding.score(run, self._listed)[0].list_strains()))
         print(f"With {len(raised)} operators raised, {strain:.2f} of the allowed error")
         return strain
 
@@ -91,7 +91,7 @@ class Search:
 
             def harm(units: range) -> float:
                 score = self._trials.ranking.score(partial(switchable.run, units), self._listed)[0]
-                return float(sum(score.strains()))
+                return float(sum(score.list_strains()))
 
             self._orders[level] = [
                 switchable.units[n] for n in rank_by_sensitivity(len(switchable.units), harm)
@@ -168,7 +168,7 @@ class Search:
         forced: Raised = self._calibration.raised
         recorded, aim = self._trials.emulating, _AIM
         samples = [
-            recorded.sample(self._listed, recording.WHOLE, number)[0]
+            recorded.load_sample(self._listed, recording.WHOLE, number)[0]
             for number in range(recorded.about["samples"])
         ]
         raised = self.search_on_cpu(forced, aim, beyond)
@@ -178,7 +178,8 @@ class Search:
             raised = self._accepted(raised, ladder, emulator)
             model = self.model(raised)
             results = iter(emulator.run(model, samples)[1])
-            if not recorded.score(lambda _, r=results: next(r), self._listed)[0].judge()[0]:
+            score, _ = recorded.score(lambda _: next(results), self._listed)  # noqa: B023
+            if not score.judge()[0]:
                 break
             ratios = emulator.measure_operator_sqnr(model, samples[0])
             names = find_faulty_operators(ratios, recorded.about["gates"]["min_sqnr_db"])

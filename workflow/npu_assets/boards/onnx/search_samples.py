@@ -2,29 +2,29 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from npu_assets.base.scripts import load_script
 from npu_assets.boards import recording
 from npu_assets.boards.evaluation import EMULATED_SAMPLES, GroupedSample, Reference
 from npu_assets.boards.onnx.record import open_reference
 from npu_assets.boards.onnx.source import Source
 from npu_assets.boards.sample_split import CalibrationSettings, spread_evenly
 from npu_assets.boards.samples import Sample
+from npu_runner.scoring.recorded import Recorded
 
 _RANKING_SAMPLES, _HOLDING_SAMPLES = 4, 64
 
 
 class Trials(NamedTuple):
-    """Trials are three folders of samples, each a `Recorded` of scripts/board_scores.py."""
+    """Trials are three folders of samples."""
 
-    ranking: Any
+    ranking: Recorded
     """A very few, on which each operator's harm is measured."""
-    holding: Any
+    holding: Recorded
     """Many, on which the limits must hold on the CPU."""
-    emulating: Any
+    emulating: Recorded
     """A few, on which they must hold on the emulator."""
 
 
@@ -54,11 +54,11 @@ def record_trials(
     def pick(count: int) -> Iterable[Sample]:
         return division.calibration.pick(spread_evenly(division.steering, count))
 
-    def save(name: str, samples: Iterable[GroupedSample]) -> Any:
+    def save(name: str, samples: Iterable[GroupedSample]) -> Recorded:
         groups = recording.save_samples(reference, samples, scratch / name, skipped)
         own = about.model_copy(update={"samples": len(groups), "groups": groups})
         recording.write_recording(scratch / name, own)
-        return load_script("board_scores").Recorded(scratch / name)
+        return Recorded(scratch / name)
 
     loudness = _group_by_energy(reference, pick(_HOLDING_SAMPLES))
     return Trials(

@@ -22,7 +22,7 @@ from npu_assets.qnn.sdk import compiler_files
 
 E = TypeVar("E", bound=BoardEntry, covariant=True)
 
-_CHECK_SCRIPTS = ("check_board.py", "board_scores.py")
+_CHECK_SCRIPTS = ("check_board.py",)
 _GATES = {"min_sqnr_db", "min_slice_sqnr_db", "min_equal", "min_cosine", "min_top1", "padding_mask"}
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npu_assets.base.errors import BuildError, did_you_mean
-from npu_assets.base.resources import ROOT
 from npu_assets.config.devices import KIT_PYTHONS, AdbDevice, AnyDevice, KitDevice, PythonDevice
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
@@ -32,7 +31,6 @@ class Kit:
     pythons: Sequence[str]
     performance_modes: Sequence[str]
     lock: Pinned
-    runner: Pinned
     python: str | None = None
     """The one Python version whose wheels are meant, if not all."""
 
@@ -73,5 +71,4 @@ def plan_kit(platform: str, lock: Path, default_mode: str, pins: Pinboard) -> Ki
         pythons=[python for python in KIT_PYTHONS if takes_any or python in asked],
         performance_modes=_choose_modes(devices, default_mode),
         lock=pins.hash(lock),
-        runner=pins.hash(ROOT / "scripts" / "run_kit.py"),
     )

@@ -21,7 +21,7 @@ E = TypeVar(
     "E", bound=LocalEntry | HubExportEntry | HubPrebuiltEntry | BinariesEntry, covariant=True
 )
 
-_CHECK_SCRIPTS = ("check_llm.py", "check_genie.py", "genie_dialog.py", "task_scoring.py")
+_CHECK_SCRIPTS = ("check_llm.py", "check_genie.py")
 
 
 def find_tools(pins: Pinboard) -> Tools:

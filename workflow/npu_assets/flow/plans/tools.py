@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from npu_assets.base.resources import ROOT
 from npu_assets.bundle.manifest import RUNTIMES, tool_versions
-from npu_assets.flow.fingerprint import parse_source
+from npu_assets.devices.check_scripts import RUNNER, SCRIPTS, list_runner_files
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import INTERPRETER, Pinboard
 from npu_assets.qnn.sdk import UTILITY
@@ -18,7 +17,7 @@ class Tools:
 
     pins: Pinboard
     check_scripts: tuple[str, ...]
-    """In scripts/: the check for the emulator and devices, then what it imports."""
+    """The names of the scripts in npu_runner/scripts/ that run a whole bundle of this kind."""
     utility: Pinned | None = None
     """The SDK's reader of context binaries for this host."""
     interpreter: str = INTERPRETER
@@ -41,13 +40,11 @@ class Tools:
         return self.pins.hash(self.sdk, self.sdk.glob(f"bin/*/{UTILITY}"))
 
     @cached_property
-    def device_scripts(self) -> list[Pinned]:
-        """The scripts that are copied to a device, identified by their bytes."""
-        names = (*self.check_scripts, "check_replay.py", "device_support.py", "device_agent.py")
-        return [self.pins.hash(ROOT / "scripts" / name) for name in names]
+    def runner(self) -> Pinned:
+        """The package npu_runner. It counts by its bytes, since a kit's result is tied to them."""
+        return self.pins.hash(RUNNER, list_runner_files())
 
     @cached_property
-    def scripts(self) -> list[Pinned]:
-        """The scripts that run on the emulator, identified by their code without comments."""
-        paths = [each.path for each in self.device_scripts if each.path.stem != "check_replay"]
-        return [Pinned(p, self.pins.stats.get(p, parse_source)["digest"], 0) for p in paths]
+    def device_scripts(self) -> list[Pinned]:
+        """The scripts that a device runs."""
+        return [self.pins.hash(SCRIPTS / name) for name in (*self.check_scripts, "check_replay.py")]

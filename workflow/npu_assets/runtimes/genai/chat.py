@@ -1,12 +1,13 @@
-"""A conversation with a twin or a bundle."""
+"""`chat` talks to a twin or a bundle through GenAI."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from npu_assets.base.errors import BuildError
-from npu_assets.runtimes.genai.generation import Model
+from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.chat_template import Message
+from npu_runner.sessions.genai import Model
 
 
 class Chat:
@@ -21,7 +22,7 @@ class Chat:
     @property
     def is_full(self) -> bool:
         """Whether the context has no room for another token."""
-        return len(self._session.tokens) >= self.model.capacity
+        return self._session.is_full
 
     def reply(self, prompt: str, max_tokens: int) -> Iterator[str]:
         """Yield the reply to `prompt` piece by piece."""
@@ -37,7 +38,7 @@ class Chat:
         known = self._session.tokens
         is_rewritten = len(known) >= len(tokens) or tokens[: len(known)] != known  # by the template
         if is_rewritten or (known and self.model.has_one_turn):
-            self._session = self.model.start(greedy=False)
+            self._session.reset()
         self._session.append(tokens[len(self._session.tokens) :])
         stream, text = self._tokenizer.stream(), ""
         for token in self._session.generate(max_tokens):
@@ -49,4 +50,4 @@ class Chat:
 
 def start(folder: Path, system: str | None) -> Chat:
     """Load a twin or a bundle in GenAI, and begin a conversation with it."""
-    return Chat(Model(folder), system)
+    return Chat(load_model(folder), system)

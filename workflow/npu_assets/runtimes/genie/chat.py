@@ -1,24 +1,21 @@
-"""A conversation with a bundle, through Genie."""
+"""`chat` talks to a bundle through Genie."""
 
-import codecs
 import platform
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from queue import SimpleQueue
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.scripts import load_script
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.runtimes.genie.prompts import Prompts
 from npu_assets.text.chat_template import Message
+from npu_runner.sessions import genie
 
 
 class Chat:
     """A chat keeps its messages, and sends Genie only the text that its KV cache lacks."""
 
     def __init__(self, folder: Path, system: str | None = None) -> None:
-        model, genie = read_manifest(folder).model, load_script("genie_dialog")
+        model = read_manifest(folder).model
         emulator = platform.machine() == "x86_64"
         if emulator and model["weight_sharing"]:
             raise BuildError(
@@ -26,27 +23,20 @@ class Chat:
                 " Build it with `weight_sharing: false`."
             )
         self.capacity: int = model["context_length"]
-        self.is_full = False
         self._longest_prompt: int = self.capacity - model["prompt_window"] + 1
         self._prompts = Prompts(folder, model["eos_token_ids"], dated=True)
         self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self._known: str | None = None
         """What Genie holds, if its last reply came to an end."""
         try:
-            self._dialog = genie.Dialog(folder, genie.read_config(folder, emulator=emulator))
+            self._session = genie.GenieSession(folder, genie.read_config(folder, emulator=emulator))
         except (RuntimeError, OSError) as error:
             raise BuildError(f"{folder} does not load. {error} Try `npu-assets verify`.") from error
 
-    def _pieces(self, text: str, max_tokens: int) -> Iterator[bytes]:
-        pieces: SimpleQueue[bytes | None] = SimpleQueue()
-        with ThreadPoolExecutor(1) as pool:
-            asked = pool.submit(self._dialog.say, text, max_tokens, pieces.put)
-            asked.add_done_callback(lambda _: pieces.put(None))
-            yield from filter(None, iter(pieces.get, None))
-        try:
-            self.is_full = not asked.result()
-        except RuntimeError as error:
-            raise BuildError(str(error)) from error
+    @property
+    def is_full(self) -> bool:
+        """Whether the context has no room for another token."""
+        return self._session.is_full
 
     def reply(self, prompt: str, max_tokens: int) -> Iterator[str]:
         """Yield the reply to `prompt` piece by piece."""
@@ -63,10 +53,14 @@ class Chat:
         goes_on = self._known and whole.startswith(self._known)
         rest = self._prompts.after_eos(whole[len(self._known or "") :]) if goes_on else None
         if not rest:
-            self._dialog.reset()
+            self._session.reset()
+        self._session.append(rest or whole)
         said = []
-        for piece in codecs.iterdecode(self._pieces(rest or whole, max_tokens), "utf-8", "replace"):
-            said.append(piece)
-            yield piece
+        try:
+            for piece in self._session.generate(max_tokens):
+                said.append(piece)
+                yield piece
+        except RuntimeError as error:
+            raise BuildError(str(error)) from error
         self._known = whole + "".join(said) if len(said) < max_tokens else None
         self._messages = [*messages, {"role": "assistant", "content": "".join(said)}]

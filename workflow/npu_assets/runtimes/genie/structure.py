@@ -11,7 +11,6 @@ import numpy as np
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
-from npu_assets.base.scripts import load_script
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.llm.arrange import list_contexts
@@ -22,20 +21,21 @@ from npu_assets.qnn.readback import Binaries
 from npu_assets.runtimes.genie.genie_config import BACKEND, CONFIG
 from npu_assets.runtimes.genie.graphs import find_graph_faults
 from npu_assets.runtimes.genie.rope import from_genie
+from npu_runner.sessions import genie
 
 _TABLE_TOLERANCE = 1e-4
 
 
 def _is_accepted(config: dict[str, Any]) -> bool:
     try:
-        load_script("genie_dialog").parse(config)
+        genie.parse_config(config)
     except RuntimeError:
         return False
     return True
 
 
 def _acceptance(config: dict[str, Any]) -> Check:
-    if not load_script("genie_dialog").is_installed():
+    if not genie.is_installed():
         return not_run("genie_config", LEVEL, "This host's onnxruntime-qnn holds no Genie.")
     with tempfile.TemporaryFile() as log:
         is_accepted = isolated(partial(_is_accepted, config), f"Reading {CONFIG}", log=log)

@@ -1,7 +1,8 @@
-"""The far end of a device connection: it reports facts, receives files and runs check scripts.
+"""The agent is the far end of a connection. It reports facts, receives files and runs checks.
 
 The host pipes this file into a bare `python`, then sends one JSON request a line. Names, paths and
-prompts travel as data, so no shell ever sees them. It runs on Python 3.8, to report one too old.
+prompts travel as data, so no shell ever sees them. This file therefore imports only the standard
+library, and it runs on Python 3.8 so as to report one that is too old.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _CHIP_FILES = ("/sys/devices/soc0/machine", "/proc/device-tree/compatible")
 _running: list[subprocess.Popen[bytes]] = []
 
 
-def _chip_names() -> list[str]:
+def _read_chip_names() -> list[str]:
     names = []
     if sys.platform == "win32":
         import winreg
@@ -45,7 +46,7 @@ def _chip_names() -> list[str]:
     return [name.strip() for name in names if name.strip()]
 
 
-def _missing_libraries() -> list[str]:
+def _find_missing_libraries() -> list[str]:
     """Name the system's libraries that the wheels need, do not bring, and would not find here."""
     needed = "msvcp140.dll" if sys.platform == "win32" else "libatomic.so.1"
     try:
@@ -56,9 +57,9 @@ def _missing_libraries() -> list[str]:
 
 
 def probe(packages: list[str]) -> dict[str, Any]:
-    """What this machine is, found without loading any of the runtime's libraries."""
+    """Describe this machine without loading any of the runtime's libraries."""
     versions = {}
-    facts: dict[str, Any] = {"platform": sysconfig.get_platform(), "chip": _chip_names()}
+    facts: dict[str, Any] = {"platform": sysconfig.get_platform(), "chip": _read_chip_names()}
     for package in packages:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
@@ -69,12 +70,12 @@ def probe(packages: list[str]) -> dict[str, Any]:
             versions["qairt"] = re.findall(r"qnn_version\W+([\d.]+)", info.read_text())[0]
         skels = (re.fullmatch(r"libQnnHtpV(\d+)Skel\.so", p.name) for p in info.parent.rglob("*"))
         facts["skels"] = sorted({int(found[1]) for found in skels if found})
-        facts["missing_libraries"] = _missing_libraries()
+        facts["missing_libraries"] = _find_missing_libraries()
     versions["python"] = ".".join(map(str, sys.version_info[:3]))
     return {**facts, "versions": versions}
 
 
-def sha256(path: Path) -> str | None:
+def hash_file(path: Path) -> str | None:
     """Return a file's SHA-256, or None if it cannot be read."""
     digest = hashlib.sha256()
     with suppress(OSError), path.open("rb") as file:
@@ -137,7 +138,7 @@ def run_script(
         }
 
 
-def _hold(path: Path) -> IO[bytes]:
+def _acquire_lock(path: Path) -> IO[bytes]:
     """Wait for a lock that lasts as long as the returned file is open."""
     file = path.open("ab")
     while True:
@@ -164,7 +165,7 @@ class Agent:
         """Wait until no other job uses this device. All later requests stay in one subfolder."""
         self._root = Path(folder).expanduser().resolve() / f"npu-assets-{name}"
         self._root.mkdir(parents=True, exist_ok=True)
-        self._lock = _hold(self._root.with_name("npu-assets.lock"))
+        self._lock = _acquire_lock(self._root.with_name("npu-assets.lock"))
         return {}
 
     def compare(self, files: dict[str, str]) -> dict[str, Any]:
@@ -175,7 +176,7 @@ class Agent:
             if path.is_dir() and not path.is_symlink():
                 with suppress(OSError):
                     path.rmdir()
-            elif name in files and sha256(path) == files[name]:
+            elif name in files and hash_file(path) == files[name]:
                 kept.add(name)
             else:
                 path.unlink()
@@ -203,32 +204,32 @@ class Agent:
 
 def serve() -> None:
     """Answer the host's requests over standard input and output."""
-    speaking = threading.Lock()
+    sending = threading.Lock()
 
-    def say(message: dict[str, Any]) -> None:
-        with speaking:
+    def send(message: dict[str, Any]) -> None:
+        with sending:
             sys.stdout.buffer.write(f"\n{MARK}{json.dumps(message)}\n".encode())
             sys.stdout.buffer.flush()
 
-    def beat() -> None:
+    def send_heartbeats() -> None:
         """Show the host that the line is alive; once it is not, free the device."""
         with suppress(OSError, ValueError):
             while True:
-                say({})
+                send({})
                 time.sleep(0.5)
         for child in _running:
             _stop(child)
         os._exit(1)
 
-    threading.Thread(target=beat, daemon=True).start()
+    threading.Thread(target=send_heartbeats, daemon=True).start()
     agent = Agent()
     while line := sys.stdin.buffer.readline():
         request = json.loads(line)
         try:
-            say({"reply": getattr(agent, request.pop("do"))(**request)})
+            send({"reply": getattr(agent, request.pop("do"))(**request)})
         except OSError as error:
             with suppress(OSError):
-                say({"error": str(error)})
+                send({"error": str(error)})
             break
     os._exit(0)
 

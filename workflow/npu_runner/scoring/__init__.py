@@ -1,0 +1,1 @@
+"""The host and the device judge results with this same code. It imports no runtime."""

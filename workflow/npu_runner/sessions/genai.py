@@ -1,0 +1,182 @@
+"""This driver runs a twin or a bundle in ONNX Runtime GenAI, a step at a time."""
+
+import gc
+import json
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnxruntime_genai as og
+import onnxruntime_qnn
+
+from npu_runner.normalization import normalize
+from npu_runner.sessions.genai_config import Pipeline
+from npu_runner.sessions.interface import Logits, Session
+from npu_runner.sessions.qnn import NPU_ONLY_OPTIONS, PROVIDER
+
+# The outputs of a pipeline's stages from which the logits of a whole window are read.
+_STORED_LOGITS, _LOGITS_ENCODING = "logits", "logits_encoding"
+_DEQUANTIZED_LOGITS, _LAST_ROW = "logits_dequantized", "last_row"
+
+
+@cache
+def register_provider() -> None:
+    """Make the QNN provider known to GenAI. A bundle needs it, and a twin does not."""
+    og.register_execution_provider_library(PROVIDER, onnxruntime_qnn.get_library_path())
+
+
+class Model:
+    """A model is a twin or a bundle that is loaded in GenAI.
+
+    With `emulated`, the folder's options that need a real NPU are overridden.
+    """
+
+    def __init__(self, folder: Path, pipeline: Pipeline, *, emulated: bool = False) -> None:
+        self.folder, self.pipeline, self._emulated = folder, pipeline, emulated
+        self.window, self.capacity, self.eos = pipeline.window, pipeline.capacity, pipeline.eos
+        self.has_one_turn = pipeline.uses_shared_memory and not emulated
+        """Whether GenAI refuses a second prompt in a conversation."""
+        self._model: og.Model | None = self._load()
+        self._is_used = False
+
+    def _load(self) -> og.Model:
+        config = og.Config(str(self.folder))
+        if self._emulated:
+            for name in NPU_ONLY_OPTIONS:
+                config.set_provider_option("QNN", name, "0")
+            config.clear_decoder_provider_options_hardware_device_type("QNN")
+            config.clear_decoder_provider_options_hardware_device_id("QNN")
+            config.clear_decoder_provider_options_hardware_vendor_id("QNN")
+        return og.Model(config)
+
+    def start(self, *, greedy: bool = True) -> "GenaiSession":
+        """Start a conversation. Unless it is `greedy`, it samples as the folder's config says."""
+        return GenaiSession(self, greedy=greedy)
+
+    def create_generator(self, *, greedy: bool) -> og.Generator:
+        """Return GenAI's own object for a new conversation, which a session drives."""
+        if self.pipeline.releases_stages and self._is_used:
+            self.close()  # a new generator crashes on a released stage
+            self._model = self._load()
+        self._is_used = True
+        params = og.GeneratorParams(self._model)
+        if greedy:
+            params.set_search_options(do_sample=False, repetition_penalty=1.0)
+        return og.Generator(self._model, params)
+
+    def close(self) -> None:
+        """Free the model. Once its sessions are closed too, its stages write their profiles."""
+        self._model = None
+        gc.collect()
+
+
+class GenaiSession(Session[Sequence[int], int]):
+    """This session takes and yields token ids, and can show the logits at every position."""
+
+    def __init__(self, model: Model, *, greedy: bool) -> None:
+        self.model, self._greedy = model, greedy
+        self._generator: og.Generator = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Start a new conversation."""
+        self.close()  # so that two KV caches are never held at once
+        self._generator = self.model.create_generator(greedy=self._greedy)
+        self.tokens: list[int] = []
+        """The tokens that the model was given or has chosen, except for any EOS that it chose."""
+        self._is_behind = False
+        """GenAI runs a chosen token only when it needs the logits, and an append skips that."""
+
+    def close(self) -> None:
+        """Free the conversation's KV cache."""
+        self._generator = None
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the context has no room for another token."""
+        return len(self.tokens) >= self.model.capacity
+
+    def append(self, tokens: Sequence[int], /) -> None:
+        """Feed `tokens` through the prompt graphs."""
+        if self._is_behind:
+            self.logits()
+        self._generator.append_tokens(np.array(tokens, np.int32))
+        self.tokens += tokens
+
+    def logits(self) -> Logits:
+        """Return the logits of the next token."""
+        self._is_behind = False
+        return np.array(self._generator.get_logits(), np.float32).reshape(-1)
+
+    def score(self, tokens: Sequence[int]) -> Logits:
+        """Append `tokens`, and return the logits that follow each of them."""
+        rows = []
+        for start in range(0, len(tokens), self.model.window):
+            window = tokens[start : start + self.model.window]
+            self.append(window)
+            rows.append(self._read_last_rows(len(window)))
+        return np.concatenate(rows)
+
+    def _read_last_rows(self, count: int) -> Logits:
+        read = self._generator.get_output
+        if count == 1 or self.model.pipeline.pads_windows:
+            return np.array(read(_DEQUANTIZED_LOGITS)[0, :count])
+        end = read(_LAST_ROW)[0] + 1
+        scale, zero_point = read(_LOGITS_ENCODING)
+        stored = read(_STORED_LOGITS)[0, end - count : end]
+        return np.asarray((stored - zero_point) * scale, np.float32)
+
+    def _choose(self) -> int | None:
+        self._generator.generate_next_token()
+        token = int(self._generator.get_next_tokens()[0])
+        if token in self.model.eos:  # an EOS never enters the cache
+            self._is_behind = False
+            return None
+        self._is_behind = True
+        self.tokens.append(token)
+        return token
+
+    def generate(self, max_tokens: int) -> Iterator[int]:
+        """Yield tokens up to an EOS, `max_tokens` or the end of the context."""
+        for _ in range(min(max_tokens, self.model.capacity - len(self.tokens))):
+            if (token := self._choose()) is None:
+                return
+            yield token
+
+    def force(self, token: int) -> None:
+        """Have the model choose `token`, which then goes through the token graphs."""
+        certain = np.zeros((1, 1, self.model.pipeline.vocab_size), np.float32)
+        certain[..., token] = 1e6
+        self._generator.set_logits(certain)
+        self._choose()
+
+    def force_reply(self, tokens: Sequence[int]) -> Logits:
+        """Force each of `tokens`. Return the logits before the first of them, and after each."""
+        rows = [self.logits()]
+        for token in tokens:
+            self.force(token)
+            rows.append(self.logits())
+        return np.stack(rows)
+
+
+class StockTokenizer:
+    """This is GenAI's own tokenizer, used as the program in a bundle's README uses it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = og.Tokenizer(str(folder))
+        self._settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+
+    def encode_question(self, prompt: str) -> list[int]:
+        """Tokenise a prompt, as a user's message if there is a chat template."""
+        if template := self._settings.get("chat_template"):
+            messages = json.dumps([{"role": "user", "content": prompt}], ensure_ascii=False)
+            prompt = self._tokenizer.apply_chat_template(
+                messages, template_str=template, add_generation_prompt=True
+            )
+        prompt = normalize(prompt, self._settings.get("unicode_normalization"))
+        return [int(token) for token in self._tokenizer.encode(prompt)]
+
+    def create_stream(self) -> og.TokenizerStream:
+        """Return a decoder that takes one token at a time."""
+        return self._tokenizer.create_stream()
