@@ -12,7 +12,7 @@ from npu_assets.boards.litert import packages
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.tflite import DENSIFY, read_tflite
 from npu_assets.bundle.manifest import read_manifest, write_manifest
-from npu_assets.validate.structure_level import structure_checks
+from npu_assets.validate.structure_level import run_structure_checks
 from support.board_rig import (
     LITE,
     assert_metadata_is_kept,
@@ -98,7 +98,7 @@ def test_a_binary_that_is_not_the_compiled_models_fails_the_structure_check(boar
     data[data.index((bundle / "model.bin").read_bytes()) + 5000] ^= 1
     (bundle / "model_npu.tflite").write_bytes(data)
     write_manifest(bundle, read_manifest(bundle))
-    (failed,) = (check for check in structure_checks(bundle) if check.status == "failed")
+    (failed,) = (check for check in run_structure_checks(bundle) if check.status == "failed")
     assert failed.detail == "model.bin is not the binary inside model_npu.tflite."
 
 

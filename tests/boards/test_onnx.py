@@ -12,7 +12,7 @@ from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.onnx.model_file import cpu_session
 from npu_assets.bundle.headline import findings
 from npu_assets.bundle.results import read_report
-from npu_assets.validate.structure_level import structure_checks
+from npu_assets.validate.structure_level import run_structure_checks
 from support.board_rig import (
     CNN,
     IMAGE,
@@ -188,7 +188,7 @@ def test_a_manifest_that_misdescribes_the_models_fails(boards, tmp_path, change,
     manifest = manifest_of(bundle)
     change(manifest["model"])
     (bundle / "manifest.json").write_text(json.dumps(manifest))
-    (failed,) = (check for check in structure_checks(bundle) if check.status == "failed")
+    (failed,) = (check for check in run_structure_checks(bundle) if check.status == "failed")
     assert fault in failed.detail
 
 

@@ -11,7 +11,7 @@ from npu_assets.bundle.manifest import Target
 from npu_assets.config.chips import find_chip
 from npu_assets.config.load import load_config
 from npu_assets.config.runtime import PerformanceMode
-from npu_assets.devices.advice import with_advice
+from npu_assets.devices.advice import add_advice
 from npu_assets.devices.readiness import Facts, check_readiness, find_named_chips
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans import make_plan
@@ -20,7 +20,7 @@ from npu_runner.sensors import read_temperature_c
 from support.projects import TOY
 
 
-def runtime_of(**runtime):
+def find_runtime(**runtime):
     return load_config(overrides={"models": {"m": TOY | {"runtime": runtime}}}).models["m"].runtime
 
 
@@ -45,7 +45,7 @@ def runtime_of(**runtime):
 )
 def test_a_wrong_runtime_setting_names_the_true_one(runtime, words):
     with pytest.raises(BuildError, match=r"models\.m\.runtime") as error:
-        runtime_of(**runtime)
+        find_runtime(**runtime)
     assert words in str(error.value)
 
 
@@ -67,14 +67,14 @@ def test_genais_settings_are_refused_where_they_would_do_nothing():
     ],
 )
 def test_linux_chips_avoid_burst_unless_it_is_asked_for(chip, default):
-    assert runtime_of(device_id=0).for_chip(find_chip(chip)).htp_performance_mode == default
-    asked = runtime_of(htp_performance_mode="burst")
+    assert find_runtime(device_id=0).for_chip(find_chip(chip)).htp_performance_mode == default
+    asked = find_runtime(htp_performance_mode="burst")
     assert asked.for_chip(find_chip(chip)).htp_performance_mode == "burst"
 
 
 def test_every_performance_mode_is_taken_in_any_case():
     for mode in get_args(PerformanceMode):
-        options = runtime_of(htp_performance_mode=mode.upper()).provider_options()
+        options = find_runtime(htp_performance_mode=mode.upper()).provider_options()
         assert options == {"backend_type": "htp", "htp_performance_mode": mode}
 
 
@@ -139,14 +139,14 @@ def test_versions_compare_as_numbers(version, status):
 @pytest.mark.parametrize("code", [1002, 1008, 5000, 5005, 30010])
 @pytest.mark.parametrize("form", ["Error code: {}", "err {}", "with error 0x{:x}", "Error: {}."])
 def test_qnn_errors_become_advice_once(code, form):
-    advised = with_advice(form.format(code), log=form.format(code))
+    advised = add_advice(form.format(code), log=form.format(code))
     assert advised.count(f"QNN error {code}: ") == 1
-    assert with_advice(advised) == advised
+    assert add_advice(advised) == advised
 
 
 def test_other_numbers_get_no_advice():
     text = "Read 5000 bytes; error 10020; status 1002.5"
-    assert with_advice(text) == text
+    assert add_advice(text) == text
 
 
 def test_the_npus_own_sensor_gives_the_temperature(tmp_path):

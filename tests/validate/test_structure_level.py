@@ -13,7 +13,7 @@ from npu_assets.bundle.manifest import find_file_faults, read_manifest, write_ma
 from npu_assets.cli import main
 from npu_assets.qnn import binary_checks
 from npu_assets.runtimes import structure
-from npu_assets.validate.structure_level import structure_checks
+from npu_assets.validate.structure_level import run_structure_checks
 
 WRAPPER = "token_2_of_3_qnn_ctx.onnx"
 
@@ -46,7 +46,9 @@ def edit_json(path, change):
 def failures(bundle, **limits):
     """What fails once the manifest vouches for the files as they are."""
     write_manifest(bundle, read_manifest(bundle))
-    return {c.name: c.detail for c in structure_checks(bundle, **limits) if c.status == "failed"}
+    return {
+        c.name: c.detail for c in run_structure_checks(bundle, **limits) if c.status == "failed"
+    }
 
 
 def test_a_moved_bundle_verifies(bundle, capsys):

@@ -12,7 +12,7 @@ import yaml
 from npu_assets.base.files import read_json, write_json
 from npu_assets.bundle.manifest import read_manifest, write_manifest
 from npu_assets.devices.check_scripts import run_on_emulator
-from npu_assets.validate.structure_level import structure_checks
+from npu_assets.validate.structure_level import run_structure_checks
 from npu_runner.scripts import check_genie
 from support.projects import TOY, hashes
 
@@ -71,7 +71,9 @@ def test_the_card_leads_with_the_runtime_that_suits_the_chip(built, phone):
     ],
 )
 def test_a_planted_fault_fails_the_structure_level(phone, tmp_path, change, check, words):
-    failed = [c for c in structure_checks(edited(phone, tmp_path, change)) if c.status == "failed"]
+    failed = [
+        c for c in run_structure_checks(edited(phone, tmp_path, change)) if c.status == "failed"
+    ]
     assert [found.name for found in failed] == [check] and words in failed[0].detail
 
 

@@ -1,1 +1,1 @@
-"""Validation on devices: transports, recordings and kits."""
+"""This package validates bundles on devices, through transports, recordings and kits."""

@@ -1,4 +1,4 @@
-"""The `adb` transport: graphs replayed on Android by the QAIRT SDK's qnn-net-run."""
+"""The `adb` transport replays graphs on Android, with the QAIRT SDK's qnn-net-run."""
 
 import re
 import shlex
@@ -14,7 +14,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.tools import run_tool
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AdbDevice
-from npu_assets.devices.advice import with_advice
+from npu_assets.devices.advice import add_advice
 from npu_assets.devices.cases import Tensors
 from npu_assets.devices.check_scripts import Run, quote_last_output
 from npu_assets.devices.job import Job
@@ -46,7 +46,7 @@ class AdbTransport(Transport):
         self._versions = {"qairt": release} if release else {}
         self.address = "adb"  # a device with no serial may be any other, so all take turns
 
-    def _adb(self, activity: str, *words: str | Path, timeout: float | None = None) -> str:
+    def _run_adb(self, activity: str, *words: str | Path, timeout: float | None = None) -> str:
         device, limit = self._device, timeout or self._device.timeout
         start = [device.adb or "adb", *(["-s", device.serial] if device.serial else [])]
         remedy = "Install Android's platform tools, or set the device's `adb`."
@@ -57,19 +57,19 @@ class AdbTransport(Transport):
                 f"{activity} did not finish in time. Check the device, or its timeouts."
             )
         if done.status:
-            raise BuildError(with_advice(f"{activity} failed.{quote_last_output(said)}", said))
+            raise BuildError(add_advice(f"{activity} failed.{quote_last_output(said)}", said))
         return said
 
-    def _shell(self, activity: str, script: str, timeout: float | None = None) -> str:
+    def _run_shell(self, activity: str, script: str, timeout: float | None = None) -> str:
         root = shlex.quote(self._root)
-        return self._adb(
+        return self._run_adb(
             activity, "shell", f"mkdir -p {root} && cd {root} && {script}", timeout=timeout
         )
 
     def probe(self, packages: Sequence[str]) -> Facts:
         """Ask the device for its processor and chip. The runtime is the SDK's."""
         script = "uname -m && getprop ro.soc.model"
-        said = self._adb(
+        said = self._run_adb(
             "Reaching the device", "shell", script, timeout=self._device.connect_timeout
         )
         # The first use of adb starts its server, which says so in lines that begin with a star.
@@ -78,21 +78,23 @@ class AdbTransport(Transport):
         return Facts(platform=f"android-{machine}", chip=chip, versions=self._versions)
 
     def _send(self, paths: Mapping[str, Path], hashes: Mapping[str, str]) -> None:
-        def differing() -> list[str]:
-            listing = self._shell("Comparing files", "(sha256sum -- * 2>/dev/null; true)")
+        def list_differing() -> list[str]:
+            listing = self._run_shell("Comparing files", "(sha256sum -- * 2>/dev/null; true)")
             found = dict(line.split("  ", 1)[::-1] for line in listing.splitlines() if "  " in line)
             if stale := [name for name in found if found[name] != hashes.get(name)]:
-                self._shell("Removing old files", f"rm -f -- {shlex.join(stale)}")
+                self._run_shell("Removing old files", f"rm -f -- {shlex.join(stale)}")
             return [name for name in paths if found.get(name) != hashes[name]]
 
-        if not (missing := differing()):
+        if not (missing := list_differing()):
             return
-        free = int(self._shell("Reading the free space", "df -Pk .").splitlines()[-1].split()[3])
+        free = int(
+            self._run_shell("Reading the free space", "df -Pk .").splitlines()[-1].split()[3]
+        )
         require_space(sum(paths[name].stat().st_size for name in missing), free << 10, self._root)
         for name in progress.track(missing, "Sending files"):
-            self._adb(f"Sending {name}", "push", paths[name].resolve(), f"{self._root}/{name}")
+            self._run_adb(f"Sending {name}", "push", paths[name].resolve(), f"{self._root}/{name}")
             self.sent_bytes += paths[name].stat().st_size
-        if damaged := differing():
+        if damaged := list_differing():
             raise BuildError(f"{damaged[0]} arrived damaged. Check the cable, and run again.")
 
     def _run_graph(
@@ -107,21 +109,21 @@ class AdbTransport(Transport):
                 inputs[tensor.name].tofile(case / f"{number}.raw")
             line = " ".join(f"{t.name}:=case/{n}.raw" for n, t in enumerate(graph.inputs))
             (case / "list.txt").write_text(f"{line}\n", encoding="utf-8")
-            self._shell("Clearing the last graph's files", "rm -rf case out")
-            self._adb("Sending inputs", "push", case, f"{self._root}/case")
+            self._run_shell("Clearing the last graph's files", "rm -rf case out")
+            self._run_adb("Sending inputs", "push", case, f"{self._root}/case")
             words = [
                 *("timeout", f"{self._device.timeout:g}", "./qnn-net-run"),
                 *("--backend", "libQnnHtp.so", "--retrieve_context", f"./{binary}"),
                 *("--input_list", lists, "--output_dir", "out"),
                 *("--use_native_input_files", "--use_native_output_files"),
             ]
-            self._shell(
+            self._run_shell(
                 f"qnn-net-run on {title}",
                 "chmod +x qnn-net-run && mkdir out &&"
                 f' LD_LIBRARY_PATH="$PWD" ADSP_LIBRARY_PATH="$PWD" {shlex.join(words)}',
                 self._device.timeout + self._device.connect_timeout,
             )
-            self._adb("Fetching outputs", "pull", f"{self._root}/out", case.with_name("out"))
+            self._run_adb("Fetching outputs", "pull", f"{self._root}/out", case.with_name("out"))
             written = {_sanitize_name(p.stem): p for p in files.members(case.with_name("out"))}
             outputs = {}
             for tensor in graph.outputs:

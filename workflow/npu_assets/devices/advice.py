@@ -1,4 +1,4 @@
-"""QNN's error numbers, as advice."""
+"""A failure that holds one of QNN's error numbers gets advice added."""
 
 import re
 
@@ -20,7 +20,7 @@ _CODE = re.compile(
 )
 
 
-def with_advice(fault: str, log: str = "") -> str:
+def add_advice(fault: str, log: str = "") -> str:
     """Return `fault`, with advice for each known QNN error number in it or in `log`."""
     text = f"{fault}\n{log}"
     codes = (int(code, 16 if "x" in code.lower() else 10) for code in _CODE.findall(text))

@@ -1,4 +1,4 @@
-"""The `local` and `ssh` transports: one pipe to npu_runner's agent, run by the far Python."""
+"""The `local` and `ssh` transports use one pipe to npu_runner's agent, in the far Python."""
 
 import json
 import os
@@ -91,7 +91,7 @@ class AgentTransport(Transport):
             raise BuildError(f"Cannot start {words[0]}: {error.strerror}. {fix}") from error
         return self._process
 
-    def _lost(self, how: str, activity: str) -> BuildError:
+    def _explain_loss(self, how: str, activity: str) -> BuildError:
         self._errors.seek(0)
         said = quote_last_output(self._errors.read().decode(errors="replace"))
         if self._answered:
@@ -107,7 +107,7 @@ class AgentTransport(Transport):
             )
         return BuildError(f"Cannot reach the device: it {how}. {fix}{said}")
 
-    def _reply(self, data: bytes) -> dict[str, Any] | None:
+    def _parse_reply(self, data: bytes) -> dict[str, Any] | None:
         """Take in `data`. Heartbeats, and whatever a login script prints, are passed over."""
         *lines, self._received = (self._received + data).split(b"\n")
         for line in lines:
@@ -145,12 +145,14 @@ class AgentTransport(Transport):
                 if not (data := os.read(receiving, _CHUNK)):
                     with suppress(subprocess.TimeoutExpired):
                         process.wait(_GRACE_SECONDS)
-                    raise self._lost("closed the connection", activity)
-                if (reply := self._reply(data)) is not None:
+                    raise self._explain_loss("closed the connection", activity)
+                if (reply := self._parse_reply(data)) is not None:
                     return reply
                 heard = time.monotonic() if self._answered else heard
             if time.monotonic() - heard > self._device.connect_timeout:
-                raise self._lost(f"was silent for {self._device.connect_timeout:g} s", activity)
+                raise self._explain_loss(
+                    f"was silent for {self._device.connect_timeout:g} s", activity
+                )
             if self._answered and time.monotonic() - started > self._device.timeout + grace:
                 raise BuildError(
                     f"Gave up {activity} after {self._device.timeout:g} s. Raise the device's"

@@ -1,4 +1,4 @@
-"""The device level: reach a device, see that it suits the bundle, and run the checks there."""
+"""The device level reaches a device, sees that it suits the bundle, and runs the checks there."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from npu_assets.bundle.manifest import MANIFEST, Target
 from npu_assets.bundle.results import Check, judged
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AdbDevice, AnyDevice, HubDevice, KitDevice
-from npu_assets.devices.advice import with_advice
+from npu_assets.devices.advice import add_advice
 from npu_assets.devices.agent import AgentTransport
 from npu_assets.devices.check_scripts import convert_findings
 from npu_assets.devices.job import Job, add_tasks
@@ -34,7 +34,7 @@ def _connect(device: AnyDevice, chip: Chip, sdk: Path | None, scratch: Path) -> 
     return KitTransport(device) if isinstance(device, KitDevice) else AgentTransport(device)
 
 
-def _failed(checks: Sequence[Check]) -> bool:
+def _has_failure(checks: Sequence[Check]) -> bool:
     return any(check.status == "failed" for check in checks)
 
 
@@ -68,7 +68,7 @@ def reach(
     return result
 
 
-def _lock(transport: Transport) -> Path:
+def _locate_lock(transport: Transport) -> Path:
     """Return the path of the device's lock, which all this user's projects share.
 
     Devices with Python hold a lock of their own too, against other hosts.
@@ -77,24 +77,24 @@ def _lock(transport: Transport) -> Path:
     return cache / "npu-assets" / f"device-{files.digest(transport.address)}.lock"
 
 
-def _checks(transport: Transport, job: Job, result: DeviceResult) -> Iterator[Check]:
+def _run_checks(transport: Transport, job: Job, result: DeviceResult) -> Iterator[Check]:
     manifest = job.manifest
     _require_loadable(result.emulator, bool(manifest.model.get("weight_sharing")))
-    with files.locked(_lock(transport)):
+    with files.locked(_locate_lock(transport)):
         result.facts = transport.probe(job.packages)
         wanted = job.packages if transport.has_python else ()
         ready = list(
             check_readiness(result.facts, manifest.chip, wanted, manifest.runtime, result.emulator)
         )
         yield from ready
-        if _failed(ready):
+        if _has_failure(ready):
             return
         found = []
         for run in transport.run(job):
             new = convert_findings(run, LEVEL, "emulated" if result.emulator else "device")
             found += new
             yield from new
-    if not _failed(found) and not any(c.evidence and c.status == "passed" for c in found):
+    if not _has_failure(found) and not any(c.evidence and c.status == "passed" for c in found):
         raise BuildError("No check showed that the NPU gave right results.")
 
 
@@ -131,11 +131,11 @@ def check(
     try:
         with closing(_connect(device, chip, sdk, output.parent)) as transport:
             try:
-                for found in _checks(transport, job, result):
+                for found in _run_checks(transport, job, result):
                     result.add(found)
             finally:
                 result.sent_bytes = transport.sent_bytes
     except BuildError as error:
-        fault = with_advice(str(error))
+        fault = add_advice(str(error))
         result.add(judged("run" if result.facts else "reach", LEVEL, [fault], ""))
     result.write(output)

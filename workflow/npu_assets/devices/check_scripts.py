@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from npu_assets.base.isolation import describe_exit
 from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.config.validation import Evidence
-from npu_assets.devices.advice import with_advice
+from npu_assets.devices.advice import add_advice
 from npu_runner import agent
 from npu_runner.checks.harness import NOT_TIMED
 
@@ -87,7 +87,7 @@ def convert_findings(run: Run, level: str, evidence: Evidence) -> list[Check]:
         if evidence != "device":
             check.metrics.pop("speed", None)
         if check.status == "failed":
-            check.detail = with_advice(check.detail, run.log)
+            check.detail = add_advice(check.detail, run.log)
     return checks
 
 

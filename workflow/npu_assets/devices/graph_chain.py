@@ -1,4 +1,4 @@
-"""Taking a prompt through a language model one graph at a time, with the CPU stages on this host.
+"""A prompt goes through a language model one graph at a time, with the CPU stages on this host.
 
 The prompt graphs get a whole window. The token graphs then get its last token again, over the
 cache of the others, so both must arrive at the same logits.
@@ -105,14 +105,14 @@ def _extract_npu_graph(path: Path, stage: Stage) -> bytes:
             kept.append(node)
             needed.update(node.input)
 
-    def declared(tensors: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
+    def declare(tensors: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
         kind = onnx.helper.np_dtype_to_tensor_dtype
         return [
             onnx.helper.make_tensor_value_info(t.name, kind(np.dtype(t.dtype)), t.shape)
             for t in tensors
         ]
 
-    sides = declared(stage.graph.inputs), declared(stage.graph.outputs)
+    sides = declare(stage.graph.inputs), declare(stage.graph.outputs)
     weights = [tensor for tensor in graph.initializer if tensor.name in needed]
     graph.CopyFrom(onnx.helper.make_graph(kept[::-1], graph.name, *sides, weights))
     return bytes(model.SerializeToString())

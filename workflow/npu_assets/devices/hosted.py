@@ -1,4 +1,4 @@
-"""The `hub` transport: graphs replayed on a device that AI Hub hosts, one inference job each."""
+"""The `hub` transport replays graphs on a device that AI Hub hosts, one inference job each."""
 
 import hashlib
 import time
@@ -76,7 +76,7 @@ class HubTransport(Transport):
         newest = {"qairt": self._offered[-1]} if self._offered else {}
         return Facts(platform=HOSTED, chip=[*chips, self._name], versions=newest)
 
-    def _model(self, job: Job, binary: str) -> Any:
+    def _upload_model(self, job: Job, binary: str) -> Any:
         """Upload a binary. An upload of the same hash is used again while AI Hub has it."""
         hub, digest = self._hub, job.manifest.files[binary].sha256
         if digest not in self._models and (known := self._uploads.record.jobs.get(digest)):
@@ -106,7 +106,7 @@ class HubTransport(Transport):
         data = {tensor.name: [inputs[tensor.name]] for tensor in graph.inputs}
         content = [hashlib.sha256(values[0].tobytes()).hexdigest() for values in data.values()]
         label = files.digest([self._name, job.manifest.files[binary].sha256, options, content])
-        model = self._model(job, binary)
+        model = self._upload_model(job, binary)
         send = partial(self._hub.client.submit_inference_job, model, self._target, data)
         title = f"{job.manifest.name} {name}"
         return self._hub.submit(self._jobs, label, title, lambda unique: send(unique, options))

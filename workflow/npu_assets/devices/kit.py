@@ -1,4 +1,4 @@
-"""Kits: a job with its wheels, for a machine that cannot be reached, and its result read back."""
+"""A kit carries a job and its wheels to a machine that is out of reach, and a result back."""
 
 import sys
 from collections.abc import Iterator, Sequence

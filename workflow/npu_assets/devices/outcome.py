@@ -1,4 +1,4 @@
-"""The result of a validation on one device, kept as reports/<name>/devices/<device>.json."""
+"""The result of a validation on one device is kept as reports/<name>/devices/<device>.json."""
 
 from pathlib import Path
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Whether a device can run a bundle at all, judged by what it says of itself."""
+"""What a device says of itself decides whether it can run a bundle at all."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -55,7 +55,7 @@ def _is_older(version: str, needed: str) -> bool:
     return numbers < parse_release(needed)[: len(numbers) or None]
 
 
-def _chip_check(facts: Facts, target: Target) -> Check:
+def _check_chip(facts: Facts, target: Target) -> Check:
     if not (chips := find_named_chips(facts.chip)):
         said = f" It says: {', '.join(facts.chip)}." if facts.chip else ""
         return not_run("chip", LEVEL, f"The device names no chip that is in the chip table.{said}")
@@ -67,7 +67,7 @@ def _chip_check(facts: Facts, target: Target) -> Check:
     return judged("chip", LEVEL, [] if fits else [fault], f"It has the NPU of {target.name}.")
 
 
-def _library_faults(facts: Facts, target: Target) -> Iterator[str]:
+def _find_library_faults(facts: Facts, target: Target) -> Iterator[str]:
     for library in facts.missing_libraries:
         yield f"The device lacks {library}. Install {_PACKAGE_OF.get(library, 'it')} there."
     if facts.skels and target.hexagon not in facts.skels:
@@ -78,7 +78,7 @@ def _library_faults(facts: Facts, target: Target) -> Iterator[str]:
         )
 
 
-def _runtime_check(
+def _check_runtime(
     facts: Facts, target: Target, packages: Sequence[str], oldest: Mapping[str, str]
 ) -> Check:
     oldest = {"python": OLDEST_PYTHON, **oldest}
@@ -94,7 +94,7 @@ def _runtime_check(
         faults.append("AI Hub offers no newer one. Build with its release as `qairt_version`.")
     elif faults:
         faults.append("Use a newer QAIRT there, or binaries from an older one.")
-    faults += _library_faults(facts, target)
+    faults += _find_library_faults(facts, target)
     listed = ", ".join(f"{name} {version}" for name, version in facts.versions.items())
     if not (faults or listed):
         return not_run("runtime", LEVEL, "The device does not say which runtime it has.")
@@ -118,10 +118,10 @@ def check_readiness(
         )
         yield judged("npu", LEVEL, [fault], "")
         return
-    chip = _chip_check(facts, target)
+    chip = _check_chip(facts, target)
     if not (emulator and chip.status == "not_run"):
         yield chip
-    yield _runtime_check(facts, target, packages, oldest)
+    yield _check_runtime(facts, target, packages, oldest)
 
 
 def require_space(needed: int, free: int, folder: str) -> None:

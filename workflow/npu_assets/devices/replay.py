@@ -1,4 +1,4 @@
-"""Checks for devices with no Python, on which this host runs one graph at a time."""
+"""On a device with no Python, this host runs one graph at a time and judges the outputs."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

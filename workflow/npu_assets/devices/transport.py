@@ -1,4 +1,4 @@
-"""What all the ways to a device have in common."""
+"""Every way to a device has this interface."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence

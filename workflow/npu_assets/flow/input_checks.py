@@ -24,7 +24,7 @@ def _check_tokenizer(plan: LlmPlan[Any], checkpoint: Path, scratch: Path) -> Non
     from npu_assets.text import calibration_tokens, tokenizer_files
     from npu_assets.text.tokenizer import Tokenizer
     from npu_assets.validate import tasks
-    from npu_assets.validate.twin_level import evaluation_pieces
+    from npu_assets.validate.twin_level import encode_evaluation_text
 
     folder = scratch / "tokenizer"
     tokenizer_files.write(checkpoint=checkpoint, output=folder)
@@ -46,7 +46,7 @@ def _check_tokenizer(plan: LlmPlan[Any], checkpoint: Path, scratch: Path) -> Non
             output=scratch / "tokens.json",
         )
         if "twin" not in plan.skipped:
-            evaluation_pieces(Tokenizer(folder), plan.evaluation.path)
+            encode_evaluation_text(Tokenizer(folder), plan.evaluation.path)
 
 
 def _check_shape(plan: LlmPlan[Any], folder: Path, *, weights: bool) -> None:

@@ -13,7 +13,7 @@ from npu_assets.bundle.results import Check, Report, read_report, verdict_of
 from npu_assets.report import figures
 from npu_assets.report.html import write_html
 from npu_assets.report.task_scores import find_poor_score
-from npu_assets.runtimes.titles import TITLES, runtime_of
+from npu_assets.runtimes.titles import TITLES, find_runtime
 
 _LEVELS = {
     "structure": "Do the files fit together and suit the chip?",
@@ -73,7 +73,7 @@ def _ladder(checks: Sequence[Check], emulators: Sequence[str], kind: str) -> Ite
 def _runtimes(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str, str, str]]:
     """Yield each runtime's title, the verdict that it earns alone, and what that rests on."""
     for name in manifest.runtimes:
-        own = [c for c in checks if runtime_of(c) == name and c.level not in ("twin", "policy")]
+        own = [c for c in checks if find_runtime(c) == name and c.level not in ("twin", "policy")]
         own = [check for check in own if not check.name.endswith("/replay")]  # no runtime's
         verdict = verdict_of(own)
         telling = (c for c in own if c.status == "failed" or c.evidence == verdict)

@@ -1,1 +1,1 @@
-"""What the runtimes of a language model share: one table, one bundle, one set of checks."""
+"""The runtimes of a language model share one table, one bundle and one set of checks."""

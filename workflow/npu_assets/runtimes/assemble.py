@@ -1,4 +1,4 @@
-"""The assemble step: one folder with all that a language model's bundle holds."""
+"""The assemble step gathers all that a language model's bundle holds into one folder."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -24,7 +24,7 @@ from npu_assets.text import token_ids
 from npu_assets.text.generation_defaults import choose_sampling
 
 
-def _needs(build_id: str, runtimes: Sequence[str], tools: Mapping[str, str]) -> dict[str, str]:
+def _list_needs(build_id: str, runtimes: Sequence[str], tools: Mapping[str, str]) -> dict[str, str]:
     """Genie needs only a QAIRT as new as the compiler. The wrappers need the checked provider."""
     needs = {**list_runtime_needs(build_id), "onnxruntime-genai": tools["onnxruntime-genai"]}
     return {name: v for name, v in needs.items() if name == "qairt" or "genai" in runtimes}
@@ -87,7 +87,7 @@ def assemble(
         chip=target,
         qairt_build=network.build_id,
         tools=tools,
-        runtime=_needs(network.build_id, runtimes, tools),
+        runtime=_list_needs(network.build_id, runtimes, tools),
         networks=[network.to_record()],
         model={
             "runtimes": runtimes,

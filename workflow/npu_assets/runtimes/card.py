@@ -1,4 +1,4 @@
-"""A language model's card. It leads with the runtime that suits the chip."""
+"""A language model's card leads with the runtime that suits the chip."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from npu_assets.text.vocabulary import NORMALIZATION
 _EXAMPLE_TOKENS = 256
 
 
-def _c_literal(text: str) -> str:
+def _quote_for_c(text: str) -> str:
     """Write text as a C string literal that is also safe in Markdown's fences and tables."""
     plain = set(range(32, 127)) - set(b'"\\`?')
     shown = (chr(b) if b in plain else "\\n" if b == 10 else f"\\{b:03o}" for b in text.encode())
@@ -59,9 +59,9 @@ def write_card(folder: Path, manifest: Manifest, chip: Chip, checkpoint: Path) -
         markers=markers and ascii(f"({markers})").replace("`", "\\x60"),
         sampling=_describe_sampling(manifest.model.get("sampling", {})),
         unsupported=find_unsupported_settings(checkpoint),
-        dated_opening=dated_opening and _c_literal(dated_opening),
-        trimmed=Trimmed(*(list(map(_c_literal, side)) for side in trimmed)),
-        around=Format(*map(_c_literal, around)),
+        dated_opening=dated_opening and _quote_for_c(dated_opening),
+        trimmed=Trimmed(*(list(map(_quote_for_c, side)) for side in trimmed)),
+        around=Format(*map(_quote_for_c, around)),
         shared=bool(manifest.model.get("weight_sharing")),
         low_memory=runtime.low_memory,
         one_turn=runtime.enable_htp_shared_memory_allocator,

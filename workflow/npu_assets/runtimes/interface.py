@@ -1,4 +1,4 @@
-"""What every runtime of a language model provides."""
+"""Every runtime of a language model provides this interface."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from npu_assets.qnn.readback import Binaries
 
 
 class Chat(Protocol):
-    """A conversation with a twin or a bundle."""
+    """A chat is a conversation in text with a twin or a bundle, on top of a runtime's `Session`."""
 
     capacity: int
 
@@ -26,7 +26,7 @@ class Chat(Protocol):
 
 @dataclass(frozen=True)
 class LlmRuntime:
-    """One runtime. Its files are written by its own rules, in rules/assemble.smk."""
+    """This describes one runtime. Its own rules, in rules/assemble.smk, write its files."""
 
     config: str
     """A folder that has this file is for the runtime."""

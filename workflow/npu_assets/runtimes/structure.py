@@ -1,4 +1,4 @@
-"""Structure checks on a language model's bundle: of its binaries, then for each runtime."""
+"""A language model's structure checks cover its binaries, and then each runtime's files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from npu_assets.bundle.results import Check, judged, not_run
 from npu_assets.llm.arrange import arrange
 from npu_assets.llm.consistency import find_link_faults
 from npu_assets.qnn.binary_checks import LEVEL, check_binaries, check_memory, read_back
-from npu_assets.runtimes.genai.cache import cache_bytes
+from npu_assets.runtimes.genai.cache import count_cache_bytes
 from npu_assets.runtimes.table import RUNTIMES
 
 
@@ -28,4 +28,4 @@ def check_llm_structure(
         yield from RUNTIMES[name].check_structure(bundle, manifest, network, binaries)
     for name, reason in manifest.model.get("without", {}).items():
         yield not_run(f"{name}_config", LEVEL, f"The bundle goes without. {reason}")
-    yield check_memory(bundle, manifest, binaries, cache_bytes(network), max_memory_mb)
+    yield check_memory(bundle, manifest, binaries, count_cache_bytes(network), max_memory_mb)

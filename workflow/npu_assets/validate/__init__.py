@@ -1,1 +1,1 @@
-"""The checks that gate publishing, and their report."""
+"""The checks of this package gate publishing."""

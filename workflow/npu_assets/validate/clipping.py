@@ -1,4 +1,4 @@
-"""Counting the activations that pass their static 16-bit range, on text that was not calibrated on.
+"""This counts the activations that pass their static 16-bit range, on text not calibrated on.
 
 At 4 bits the weights' own error can hide clipping from a limit on the KL divergence. The 8-bit KV
 cache is not counted: it is meant to clip its rarest values, which buys precision for all others.
@@ -31,7 +31,7 @@ _HEAD_ROWS = 4096
 
 @dataclass
 class Clipping:
-    """What one text does to the activation ranges."""
+    """This records what one text does to the activation ranges."""
 
     count: int = 0
     """The number of values outside their range."""
@@ -51,7 +51,7 @@ class Clipping:
 
 @dataclass
 class _LayerProbe:
-    """Holds one sequence's activations in one layer against their ranges, and changes none."""
+    """This holds one sequence's activations in one layer against their ranges, and changes none."""
 
     clipping: Clipping
     layer: int

@@ -1,4 +1,4 @@
-"""The check_traffic step: the bytes that a local model reads for a token, which set its speed."""
+"""The check_traffic step adds up the bytes that a model reads for a token, which set its speed."""
 
 from pathlib import Path
 from statistics import fmean

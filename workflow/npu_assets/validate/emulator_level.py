@@ -1,4 +1,4 @@
-"""The emulator level: Qualcomm's kernels on every graph of a bundle, run by the device's script."""
+"""The emulator level runs the device's check scripts on Qualcomm's x86 kernels."""
 
 import math
 import platform

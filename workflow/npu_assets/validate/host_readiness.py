@@ -1,4 +1,4 @@
-"""Whether this host can build, and what to do where it cannot."""
+"""This tells whether the host can build, and what to do where it cannot."""
 
 import ctypes
 import os
@@ -97,11 +97,11 @@ def observe(folder: Path) -> Host:
     )
 
 
-def _dotted(version: tuple[int, ...]) -> str:
+def _format_version(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
 
 
-def _platform(found: Host) -> Iterator[Finding]:
+def _assess_platform(found: Host) -> Iterator[Finding]:
     if found.machine == "x86_64":
         yield Finding("ok", "processor", "x86-64" + (", under WSL" if found.wsl else ""))
     elif found.machine == "aarch64":
@@ -116,10 +116,10 @@ def _platform(found: Host) -> Iterator[Finding]:
     else:
         yield Finding("problem", "processor", f"{found.machine} has no compiler. Use x86-64.")
     if found.glibc and found.glibc >= _OLDEST_GLIBC:
-        yield Finding("ok", "glibc", _dotted(found.glibc))
+        yield Finding("ok", "glibc", _format_version(found.glibc))
     else:
-        has = _dotted(found.glibc) if found.glibc else "none"
-        needs = f"Qualcomm's compiler needs {_dotted(_OLDEST_GLIBC)}"
+        has = _format_version(found.glibc) if found.glibc else "none"
+        needs = f"Qualcomm's compiler needs {_format_version(_OLDEST_GLIBC)}"
         yield Finding("problem", "glibc", f"{has}. {needs}: use Ubuntu 22.04, Debian 12 or later.")
     if found.has_libatomic:
         yield Finding("ok", "libatomic", "installed")
@@ -127,12 +127,14 @@ def _platform(found: Host) -> Iterator[Finding]:
         fix = "Install it: `sudo apt-get install libatomic1`."
         yield Finding("problem", "libatomic", f"QNN needs libatomic.so.1, which is missing. {fix}")
     if (3, 11) <= found.python < (3, 14):
-        yield Finding("ok", "python", _dotted(found.python))
+        yield Finding("ok", "python", _format_version(found.python))
     else:
-        yield Finding("problem", "python", f"{_dotted(found.python)}. Use 3.11, 3.12 or 3.13.")
+        yield Finding(
+            "problem", "python", f"{_format_version(found.python)}. Use 3.11, 3.12 or 3.13."
+        )
 
 
-def _amount(topic: str, has: float, least: float, ample: float, remedy: str) -> Finding:
+def _assess_amount(topic: str, has: float, least: float, ample: float, remedy: str) -> Finding:
     words = f"{has / _GB:.0f} GB"
     if has >= ample:
         return Finding("ok", topic, words)
@@ -141,7 +143,7 @@ def _amount(topic: str, has: float, least: float, ample: float, remedy: str) -> 
     return Finding("problem", topic, f"{words}; any build needs {least / _GB:.0f}. {remedy}")
 
 
-def _folder(found: Host) -> Iterator[Finding]:
+def _assess_folder(found: Host) -> Iterator[Finding]:
     if found.hard_links is None:
         yield Finding("problem", "folder", "This folder cannot be written. Build in another.")
     elif found.wsl and found.file_system in _WINDOWS_DRIVES:
@@ -175,10 +177,10 @@ def assess(found: Host) -> list[Finding]:
     )
     more_disk = "Free some space; `npu-assets prune` drops stale work."
     return [
-        *_platform(found),
-        _amount("memory", found.memory, _LEAST_MEMORY, _LARGE_MODEL_MEMORY, more_memory),
-        _amount("free disk", found.free_disk, _LEAST_DISK, _LARGE_MODEL_DISK, more_disk),
-        *_folder(found),
+        *_assess_platform(found),
+        _assess_amount("memory", found.memory, _LEAST_MEMORY, _LARGE_MODEL_MEMORY, more_memory),
+        _assess_amount("free disk", found.free_disk, _LEAST_DISK, _LARGE_MODEL_DISK, more_disk),
+        *_assess_folder(found),
     ]
 
 

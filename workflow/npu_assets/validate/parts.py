@@ -1,4 +1,4 @@
-"""Running the graphs of one part alone: against the float model, and on the emulator.
+"""The graphs of one part run alone here: against the float model, and on the emulator.
 
 A part gets the float model's hidden state, so a fault shows in the part that has it, however
 much or little of it reaches the logits.
@@ -76,7 +76,7 @@ def _count_parts(graphs: Path) -> int:
 
 
 class Part:
-    """The prompt and token graphs of part `number`, which counts from 1."""
+    """This runs the prompt and token graphs of part `number`, which counts from 1."""
 
     def __init__(self, graphs: Path, checkpoint: Path, number: int) -> None:
         self._decoder = read_decoder(checkpoint)
@@ -89,7 +89,9 @@ class Part:
         self.layers = len(prompt.layers)
         self.context = max((mask.shape[-1] for mask in prompt.find_inputs("mask")), default=0)
 
-    def _positional(self, port: Port, start: int, count: int, context: int) -> NDArray[Any]:
+    def _make_positional_input(
+        self, port: Port, start: int, count: int, context: int
+    ) -> NDArray[Any]:
         if port.role == "mask":
             places = np.concatenate([np.arange(context - count), start + np.arange(count)])
             is_filled = (places < start) | (np.arange(context) >= context - count)
@@ -110,7 +112,7 @@ class Part:
                 feed[state.read.name] = _make_kv_cache(state.read, earlier)
             for port in stage.inputs:
                 if port.is_positional:
-                    real = self._positional(port, start, count, self.context)
+                    real = self._make_positional_input(port, start, count, self.context)
                     feed[port.name] = _quantize(real, port)
                 elif not port.state:
                     feed[port.name] = _quantize(given[start : start + count], port)

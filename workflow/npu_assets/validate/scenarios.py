@@ -1,4 +1,4 @@
-"""The ways of feeding a model that have broken pipelines, played with forced tokens."""
+"""Scenarios replay, with forced tokens, the ways of feeding a model that have broken pipelines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

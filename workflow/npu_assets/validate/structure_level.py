@@ -1,4 +1,4 @@
-"""The structure level: all that can be checked of a bundle without running it."""
+"""The structure level checks all that can be known of a bundle without running it."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -17,7 +17,7 @@ _BY_KIND: dict[str, Callable[[Path, Manifest, int | None, Path | None], Iterable
 }
 
 
-def structure_checks(
+def run_structure_checks(
     bundle: Path, max_memory_mb: int | None = None, sdk: Path | None = None
 ) -> list[Check]:
     """Check a bundle's hashes and then, if they match, the contents that its kind has."""
@@ -39,7 +39,7 @@ def structure_checks(
 def verify_bundle(path: Path, sdk: Path | None, show: Callable[[str], object] = str) -> list[Check]:
     """Check a bundle's folder or archive, `show` the results, and raise if any check fails."""
     with opened(path) as folder:
-        checks = structure_checks(folder, sdk=sdk)
+        checks = run_structure_checks(folder, sdk=sdk)
     show("\n".join(f"{check.status:8}{check.name}: {check.detail}" for check in checks))
     if failed := [check.detail for check in checks if check.status == "failed"]:
         raise BuildError(f"{path} is not sound. {' '.join(failed)}")
@@ -50,4 +50,4 @@ def check_structure(
     *, bundle: Path, max_memory_mb: int | None, sdk: Path | None, output: Path
 ) -> None:
     """Write the structure level's checks of a bundle."""
-    write_checks(output, structure_checks(bundle, max_memory_mb, sdk))
+    write_checks(output, run_structure_checks(bundle, max_memory_mb, sdk))

@@ -1,4 +1,4 @@
-"""The user's tasks: posing them as tokens, then the float model's answers, then the twin's."""
+"""The user's tasks are posed as tokens, and answered by the float model and then by the twin."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -33,7 +33,7 @@ def _tokenize_task(tokenizer: Tokenizer, place: str, task: Task, context: int | 
     opening = [] if tokenizer.original else tokenizer.opening
     tokens = tokenizer.encode(text[: context and context * _CHARACTERS_A_TOKEN])
 
-    def continued(choice: str) -> list[int]:
+    def encode_choice(choice: str) -> list[int]:
         """Tokenise a choice as it follows the prompt. With no template, a space comes first."""
         spaced = choice if tokenizer.original or text[-1:].isspace() else f" {choice.lstrip()}"
         whole = tokenizer.encode(text + spaced)
@@ -44,7 +44,7 @@ def _tokenize_task(tokenizer: Tokenizer, place: str, task: Task, context: int | 
     case["digest"] = files.digest([task.model_dump(exclude={"prompt", "messages"}), task.chat])
     case |= task.model_dump(include={"contains", "equals", "choices"}, exclude_none=True)
     if task.choices:
-        case |= {"answer": task.answer, "choice_tokens": list(map(continued, task.choices))}
+        case |= {"answer": task.answer, "choice_tokens": list(map(encode_choice, task.choices))}
     needed = len(opening + tokens) + max(map(len, case.get("choice_tokens", [[0]])))
     if context and needed >= context:
         raise BuildError(
@@ -62,7 +62,7 @@ def pose(*, tasks: Path, tokenizer: Path, context_length: int | None, output: Pa
     files.write_json(output, {"format_version": 1, "cases": cases})
 
 
-def _batches(cases: Sequence[Case]) -> Iterator[list[Case]]:
+def _split_batches(cases: Sequence[Case]) -> Iterator[list[Case]]:
     batch: list[Case] = []
     size = 0
     for case in cases:
@@ -99,14 +99,14 @@ def answer_in_float(
     document, encoder = files.read_json(posed), GenaiTokenizer(tokenizer)
     written = [case for case in document["cases"] if "choices" not in case]
     written.sort(key=lambda case: case["max_tokens"])
-    for batch in track(list(_batches(written)), "Answering in float"):
+    for batch in track(list(_split_batches(written)), "Answering in float"):
         prompts, longest = [case["tokens"] for case in batch], batch[-1]["max_tokens"]
         replies = generate_greedily(
             checkpoint, prompts, longest, read_token_ids(tokenizer).eos, context_length
         )
         for case, reply in zip(batch, replies, strict=True):
             case["float"] = encoder.decode(reply[: case["max_tokens"]])
-    for batch in _batches([case for case in document["cases"] if "choices" in case]):
+    for batch in _split_batches([case for case in document["cases"] if "choices" in case]):
         _choose_in_float(checkpoint, batch, context_length)
     files.write_json(output, document)
 

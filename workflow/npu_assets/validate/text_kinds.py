@@ -1,4 +1,4 @@
-"""The twin against the float model on other scripts, emoji and repeats, each judged by itself.
+"""The twin is held to the float model on other scripts, emoji and repeats, each by itself.
 
 Activation ranges are static, so a build can be right on English prose and clip on anything else.
 A mean over all texts would hide that.

@@ -1,4 +1,4 @@
-"""The twin level: the quantised pipeline, run by GenAI on the CPU, against the float model."""
+"""The twin level runs the quantised pipeline in GenAI on the CPU, against the float model."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ _SAMPLE_PROMPT, _SAMPLE_TOKENS = "What is the capital of France?", 12
 Tokens = list[int]
 
 
-def evaluation_pieces(tokenizer: Tokenizer, text: Path) -> list[Tokens]:
+def encode_evaluation_text(tokenizer: Tokenizer, text: Path) -> list[Tokens]:
     """Return the tokens of a text's start, or of a .jsonl file's first examples."""
     if is_jsonl(text):
         pieces, count = [], 0
@@ -78,11 +78,13 @@ def _cut_windows(pieces: list[Tokens], opening: Tokens, size: int) -> list[Token
 def _check_held_out(scored: list[Tokens], calibration: Path, *, chats: bool) -> Check:
     """Chats share their system prompt, so one counts as seen only if its end is."""
 
-    def runs(sequence: Tokens) -> set[tuple[int, ...]]:
+    def list_runs(sequence: Tokens) -> set[tuple[int, ...]]:
         return set(zip(*(sequence[i:] for i in range(_OVERLAP_TOKENS)), strict=False))
 
-    seen = set().union(*map(runs, files.read_json(calibration)["sequences"]))
-    is_seen = any(runs(piece[-_OVERLAP_TOKENS:] if chats else piece) & seen for piece in scored)
+    seen = set().union(*map(list_runs, files.read_json(calibration)["sequences"]))
+    is_seen = any(
+        list_runs(piece[-_OVERLAP_TOKENS:] if chats else piece) & seen for piece in scored
+    )
     fault = "The evaluation text was used for calibration. Set validation.text to other text."
     subject = "No example's last" if chats else "No run of"
     success = f"{subject} {_OVERLAP_TOKENS} tokens are also in the calibration data."
@@ -181,7 +183,11 @@ def check(
 ) -> None:
     """Write the twin level's checks. `brief` plays one scenario and asks only `answers`."""
     model, tokenizer = load_model(twin), GenaiTokenizer(twin)
-    pieces, context, opening = evaluation_pieces(tokenizer, text), model.capacity, tokenizer.opening
+    pieces, context, opening = (
+        encode_evaluation_text(tokenizer, text),
+        model.capacity,
+        tokenizer.opening,
+    )
     texts = _cut_windows(pieces, opening, min(_TEXT_WINDOW, context - 1))
     kinds = encode_text_kinds(tokenizer, context - 1)
     tokens = [token for piece in pieces for token in piece if token not in model.eos]

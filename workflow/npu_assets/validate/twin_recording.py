@@ -1,4 +1,4 @@
-"""The record step: a short conversation with the twin, for the emulator and devices to match."""
+"""The record step keeps a short conversation with the twin, for emulator and devices to match."""
 
 from pathlib import Path
 

@@ -1,1 +1,1 @@
-"""The ONNX Runtime GenAI pipeline around a set of context binaries."""
+"""This package builds the ONNX Runtime GenAI pipeline around a set of context binaries."""

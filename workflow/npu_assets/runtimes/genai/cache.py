@@ -1,4 +1,4 @@
-"""The KV cache, which GenAI owns and the wrappers update in place.
+"""GenAI owns the KV cache, and the wrappers update it in place.
 
 Attention does not care for the order of slots, so nothing ever slides: token i is in slot i. Token
 graphs take a cache of context - 1 slots and prompt graphs one of context - window, and a graph can
@@ -28,7 +28,7 @@ AddGraph = Callable[[Builder, Mapping[str, str]], None]
 
 
 class Buffer(NamedTuple):
-    """One of GenAI's cache buffers, as [1, rows, 1, length] bytes."""
+    """This is one of GenAI's cache buffers, as [1, rows, 1, length] bytes."""
 
     pair: int
     side: int
@@ -56,7 +56,7 @@ class Buffer(NamedTuple):
         return builder.op("TensorScatter", self.past, new, at, axis=3, out=result)
 
 
-def _slot_bytes(network: DecoderNetwork, kind: StateKind) -> int:
+def _count_slot_bytes(network: DecoderNetwork, kind: StateKind) -> int:
     """Return the bytes that one slot takes in each row of a buffer.
 
     A graph takes keys as [heads, 1, head size, slots], and values as [heads, 1, slots, size].
@@ -64,29 +64,31 @@ def _slot_bytes(network: DecoderNetwork, kind: StateKind) -> int:
     return 1 if kind == "key" else network.head_size
 
 
-def _pairs_of_a_kind(network: DecoderNetwork) -> int:
+def _count_pairs_of_a_kind(network: DecoderNetwork) -> int:
     return -(-network.layers // 2)
 
 
 def locate_buffer(network: DecoderNetwork, kind: StateKind, layer: int, *, prompt: bool) -> Buffer:
     """Return the buffer with a layer's keys or values, for the prompt or the token graphs."""
     group = STATE_KINDS.index(kind) + (len(STATE_KINDS) if prompt else 0)
-    width = _slot_bytes(network, kind)
+    width = _count_slot_bytes(network, kind)
     slots = network.context - (network.window if prompt else 1)
     rows = network.kv_heads * network.head_size // width
-    return Buffer(group * _pairs_of_a_kind(network) + layer // 2, layer % 2, rows, slots * width)
+    return Buffer(
+        group * _count_pairs_of_a_kind(network) + layer // 2, layer % 2, rows, slots * width
+    )
 
 
 def locate_position_buffers(network: DecoderNetwork, length: int) -> tuple[Buffer, Buffer]:
     """Return two more buffers of `length` bytes, for the position processor's state."""
-    pair = 4 * _pairs_of_a_kind(network)
+    pair = 4 * _count_pairs_of_a_kind(network)
     return Buffer(pair, 0, 1, length), Buffer(pair, 1, 1, length)
 
 
-def cache_bytes(network: DecoderNetwork) -> int:
+def count_cache_bytes(network: DecoderNetwork) -> int:
     """Return the size of all buffers that hold keys and values."""
     slots = 2 * network.context - network.window - 1
-    return 4 * _pairs_of_a_kind(network) * network.kv_heads * network.head_size * slots
+    return 4 * _count_pairs_of_a_kind(network) * network.kv_heads * network.head_size * slots
 
 
 def add_slots(builder: Builder, network: DecoderNetwork, new: str, unseen: tuple[str, str]) -> None:
@@ -94,10 +96,10 @@ def add_slots(builder: Builder, network: DecoderNetwork, new: str, unseen: tuple
     for kind in STATE_KINDS:
         for name, slot in zip((_NEW, _UNSEEN_FROM, _UNSEEN_TO), (new, *unseen), strict=True):
             result = builder.output(name.format(kind), "int64", (1,))
-            builder.op("Mul", slot, _slot_bytes(network, kind), out=result)
+            builder.op("Mul", slot, _count_slot_bytes(network, kind), out=result)
 
 
-def _slots_taken(network: DecoderNetwork, stage: Stage) -> Iterator[str]:
+def _list_slots_taken(network: DecoderNetwork, stage: Stage) -> Iterator[str]:
     names = (_NEW, _UNSEEN_FROM, _UNSEEN_TO) if stage in network.prompt else (_NEW,)
     return (name.format(kind) for name in names for kind in STATE_KINDS if stage.layers)
 
@@ -117,7 +119,7 @@ def _read_cache(builder: Builder, network: DecoderNetwork, state: StateId, *, pr
 def wrap_with_cache(network: DecoderNetwork, stage: Stage, add_graph: AddGraph) -> Builder:
     """Return a model that hands the cache to the nodes of `add_graph`, and stores what they add."""
     builder, fed = Builder(stage.name), {}
-    for name in _slots_taken(network, stage):
+    for name in _list_slots_taken(network, stage):
         builder.input(name, "int64", (1,))
     is_prompt = stage in network.prompt
     for port in stage.inputs:
@@ -143,7 +145,7 @@ def wrap_with_cache(network: DecoderNetwork, stage: Stage, add_graph: AddGraph) 
     return builder
 
 
-def stage_interface(network: DecoderNetwork, stage: Stage) -> tuple[list[str], list[str]]:
+def list_stage_ports(network: DecoderNetwork, stage: Stage) -> tuple[list[str], list[str]]:
     """Return the inputs and outputs of the model that `wrap_with_cache` makes for `stage`."""
     graph = wrap_with_cache(network, stage, lambda builder, fed: None).graph
     return [value.name for value in graph.input], [value.name for value in graph.output]

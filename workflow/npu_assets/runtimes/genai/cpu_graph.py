@@ -1,4 +1,4 @@
-"""An NPU graph, rewritten to give the same numbers quickly on a CPU.
+"""An NPU graph is rewritten here to give the same numbers quickly on a CPU.
 
 As it stands it unpacks every weight and the whole cache for each token. Here products take packed
 weights, values move as integers, and attention stops at the last slot that the mask lets through.
@@ -47,13 +47,13 @@ class _Rewriter:
         self._digits: dict[str, str] = {}
         self.nodes: list[onnx.NodeProto] = []
 
-    def _op(self, kind: str, *inputs: Any, out: str = "", **attributes: Any) -> str:
+    def _add_node(self, kind: str, *inputs: Any, out: str = "", **attributes: Any) -> str:
         name = out or f"{self._graph.name}_cpu_{len(self.nodes)}"
-        given = [x if isinstance(x, str) else self._small(np.asarray(x)) for x in inputs]
+        given = [x if isinstance(x, str) else self._add_constant(np.asarray(x)) for x in inputs]
         self.nodes.append(helper.make_node(kind, given, [name], **attributes))
         return name
 
-    def _small(self, values: NDArray[Any]) -> str:
+    def _add_constant(self, values: NDArray[Any]) -> str:
         return self._store.add(f"{values.dtype}{values.shape}{values.tobytes().hex()}", values)
 
     def _read(self, name: str) -> NDArray[Any]:
@@ -64,7 +64,7 @@ class _Rewriter:
         masks = sorted((p for p in self._inputs if p.role == "mask"), key=lambda p: p.prefix)
         if not masks:
             return
-        op = self._op
+        op = self._add_node
         *_, window, context = masks[0].shape
         past, ends = context - window, []
         places = self._store.add(f"places_{past}", np.arange(1, past + 1, dtype=np.float32))
@@ -82,7 +82,7 @@ class _Rewriter:
                 new = op("Slice", port.name, [past], [context], [3])
                 self._renamed[port.name] = op("Concat", cached, new, axis=3)
 
-    def _four_bits(self, x: str, weights: onnx.NodeProto, out: str) -> None:
+    def _multiply_int4(self, x: str, weights: onnx.NodeProto, out: str) -> None:
         """Multiply `x` by 4-bit weights with MatMulNBits, which takes them packed."""
         name, scale = weights.input[:2]
         inputs, outputs = self._constants[name].dims
@@ -95,14 +95,14 @@ class _Rewriter:
             self._store.add(f"{name}_packed", packed)
             self._store.add(f"{name}_scales", np.broadcast_to(scales, packed.shape[:2]))
         sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": block, "domain": CONTRIB}
-        self._op("MatMulNBits", x, f"{name}_packed", f"{name}_scales", out=out, **sizes)
+        self._add_node("MatMulNBits", x, f"{name}_packed", f"{name}_scales", out=out, **sizes)
 
-    def _eight_bits(self, x: onnx.NodeProto, weights: onnx.NodeProto, out: str) -> None:
+    def _multiply_int8(self, x: onnx.NodeProto, weights: onnx.NodeProto, out: str) -> None:
         """Multiply `x` by 8-bit weights exactly, in integers.
 
         A 16-bit input goes in as three digits, too small to saturate any CPU's sums.
         """
-        op, (name, scale) = self._op, weights.input[:2]
+        op, (name, scale) = self._add_node, weights.input[:2]
         source = x.input[0]
         if source not in self._digits:
             shifted = op(
@@ -128,9 +128,9 @@ class _Rewriter:
             if not (weights := self._constants.get(makers[1].input[0])):
                 return False
             if weights.data_type == TensorProto.INT4:
-                self._four_bits(node.input[0], makers[1], node.output[0])
+                self._multiply_int4(node.input[0], makers[1], node.output[0])
             else:
-                self._eight_bits(makers[0], makers[1], node.output[0])
+                self._multiply_int8(makers[0], makers[1], node.output[0])
             return True
         if (
             node.op_type == "QuantizeLinear"
@@ -140,27 +140,27 @@ class _Rewriter:
             sources = [self._makers.get(name) for name in move.input]
             if all(made.input[1:] == node.input[1:] for made in sources if made):
                 pairs = zip(sources, move.input, strict=True)
-                self._op(
+                self._add_node(
                     move.op_type, *(m.input[0] if m else n for m, n in pairs), out=node.output[0]
                 )
                 self.nodes[-1].attribute.extend(move.attribute)
                 return True
         return False
 
-    def _needed(self) -> Iterator[onnx.NodeProto]:
+    def _list_needed_nodes(self) -> Iterator[onnx.NodeProto]:
         wanted = {value.name for value in self._graph.output}
         for node in reversed(self.nodes):
             if node.output[0] in wanted:
                 wanted.update(node.input)
                 yield node
 
-    def result(self) -> onnx.GraphProto:
+    def build_graph(self) -> onnx.GraphProto:
         self._trim()
         for node in self._graph.node:
             node.input[:] = [self._renamed.get(name, name) for name in node.input]
             if not self._rewrite(node):
                 self.nodes.append(node)
-        nodes = list(self._needed())[::-1]
+        nodes = list(self._list_needed_nodes())[::-1]
         used = dict.fromkeys(name for node in nodes for name in node.input)
         for name in (name for name in used if name in self._constants):
             if name not in self._store.tensors:
@@ -174,4 +174,4 @@ def rewrite_for_cpu(
     graph: onnx.GraphProto, inputs: Sequence[Port], folder: Path, store: InitializerStore
 ) -> onnx.GraphProto:
     """Rewrite `graph`, which is used up. `folder` has its weights, and `store` gets them anew."""
-    return _Rewriter(graph, inputs, folder, store).result()
+    return _Rewriter(graph, inputs, folder, store).build_graph()

@@ -1,4 +1,4 @@
-"""genai_config.json: how ONNX Runtime GenAI runs the stages."""
+"""genai_config.json tells ONNX Runtime GenAI how to run the stages."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +23,7 @@ def name_token_ids(ids: TokenIds) -> dict[str, Any]:
     return {f"{role}_token_id": value for role, value in ids.model_dump().items()}
 
 
-def _cpu_stage(path: Path) -> dict[str, Any]:
+def _describe_cpu_stage(path: Path) -> dict[str, Any]:
     graph = onnx.load(path).graph
     return {
         "filename": path.name,
@@ -33,14 +33,14 @@ def _cpu_stage(path: Path) -> dict[str, Any]:
     }
 
 
-def _pipeline(network: DecoderNetwork, cpu_stages: Path) -> dict[str, Any]:
+def _make_pipeline(network: DecoderNetwork, cpu_stages: Path) -> dict[str, Any]:
     """Return the stages, in the order in which they run."""
     pipeline = {
-        "position_processor": _cpu_stage(cpu_stages / stages.POSITIONS_FILE),
-        "quantizer": _cpu_stage(cpu_stages / stages.QUANTIZER_FILE),
+        "position_processor": _describe_cpu_stage(cpu_stages / stages.POSITIONS_FILE),
+        "quantizer": _describe_cpu_stage(cpu_stages / stages.QUANTIZER_FILE),
     }
     for stage in network.stages:
-        inputs, outputs = cache.stage_interface(network, stage)
+        inputs, outputs = cache.list_stage_ports(network, stage)
         pipeline[stage.name] = {
             "filename": stage.wrapper,
             "inputs": inputs,
@@ -51,7 +51,9 @@ def _pipeline(network: DecoderNetwork, cpu_stages: Path) -> dict[str, Any]:
     head = network.prompt[-1]
     if not head.layers:
         pipeline[head.name] |= _LAST_WINDOW_ONLY
-    pipeline["dequantizer"] = _cpu_stage(cpu_stages / stages.DEQUANTIZER_FILE) | _LAST_WINDOW_ONLY
+    pipeline["dequantizer"] = (
+        _describe_cpu_stage(cpu_stages / stages.DEQUANTIZER_FILE) | _LAST_WINDOW_ONLY
+    )
     # The provider pools the graphs that no session claims, and then cannot load their binary again.
     never = {"inputs": [], "outputs": [], "run_on_prompt": False, "run_on_token_gen": False}
     return pipeline | {stage.name: {"filename": stage.wrapper, **never} for stage in network.unused}
@@ -87,7 +89,7 @@ def make_genai_config(
             "slide_key_value_cache": False,
             "slide_inputs": False,  # GenAI would pad, and count the padding as tokens
         },
-        "pipeline": [_pipeline(network, cpu_stages)],
+        "pipeline": [_make_pipeline(network, cpu_stages)],
     }
     model = {
         "type": "decoder-pipeline",
@@ -109,7 +111,7 @@ def set_sampling(config: dict[str, Any], sampling: Sampling) -> None:
     config["search"] = search
 
 
-def _session(runtime: Runtime) -> dict[str, Any]:
+def _make_session_options(runtime: Runtime) -> dict[str, Any]:
     options: dict[str, Any] = runtime.provider_options()
     if wanted := runtime.device_filtering_options:
         options["device_filtering_options"] = wanted.model_dump(exclude_none=True)
@@ -132,7 +134,9 @@ def write_config(
 ) -> None:
     """Write a bundle's genai_config.json, with the entry's provider options and sampling."""
     network = read_network(layout)
-    config = make_genai_config(network, read_token_ids(tokenizer), stages, _session(runtime))
+    config = make_genai_config(
+        network, read_token_ids(tokenizer), stages, _make_session_options(runtime)
+    )
     set_sampling(config, choose_sampling(runtime.sampling, read_default_sampling(tokenizer)))
     if runtime.low_memory:
         _release_prompt_graphs(network, config["model"]["decoder"]["pipeline"][0])

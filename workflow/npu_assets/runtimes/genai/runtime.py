@@ -1,4 +1,4 @@
-"""ONNX Runtime GenAI behind the interface that all runtimes share."""
+"""This puts ONNX Runtime GenAI behind the interface that all runtimes share."""
 
 from npu_assets.runtimes.genai import chat
 from npu_assets.runtimes.genai.genai_config import CONFIG

@@ -1,4 +1,4 @@
-"""The CPU stages around the graphs: position processor, quantizer and dequantizer.
+"""Three CPU stages surround the graphs: the position processor, quantizer and dequantizer.
 
 GenAI pads nothing here. It runs the pipeline once for each window of an append, but every time
 with the whole append, and its own count of past tokens is not to be trusted. So the position

@@ -1,4 +1,4 @@
-"""Structure checks on the files with which GenAI runs a bundle."""
+"""These structure checks cover the files with which GenAI runs a bundle."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +24,7 @@ from npu_assets.text.chat_template import Conversation
 _QUESTION, _REPLY = "Which way is north?", "Follow the compass."
 
 
-def _pipeline_faults(
+def _find_pipeline_faults(
     bundle: Path, pipeline: dict[str, Any], network: DecoderNetwork, binaries: Binaries
 ) -> Iterator[str]:
     for stage in pipeline.values():
@@ -41,10 +41,10 @@ def _pipeline_faults(
     wanted = [stage.wrapper for stage in network.stages]
     if [stage["filename"] for stage in pipeline.values() if stage["filename"] in wanted] != wanted:
         yield f"{CONFIG} does not run every graph in the order of their tensors."
-    yield from _early_stages(pipeline)
+    yield from _find_early_stages(pipeline)
 
 
-def _early_stages(pipeline: dict[str, Any]) -> Iterator[str]:
+def _find_early_stages(pipeline: dict[str, Any]) -> Iterator[str]:
     links = {name for stage in pipeline.values() for name in stage["outputs"]}
     for phase in ("run_on_prompt", "run_on_token_gen"):
         made: set[str] = set()
@@ -57,7 +57,7 @@ def _early_stages(pipeline: dict[str, Any]) -> Iterator[str]:
             made.update(stage["outputs"])
 
 
-def _chat_check(tokenizer: GenaiTokenizer, eos: list[int]) -> Check:
+def _check_chat_template(tokenizer: GenaiTokenizer, eos: list[int]) -> Check:
     if not tokenizer.template:
         return not_run("chat_template", LEVEL, "The checkpoint has no chat template.")
     try:
@@ -85,11 +85,11 @@ def check_genai_structure(
         model = files.read_json(bundle / CONFIG)["model"]
         pipeline, eos = model["decoder"]["pipeline"][0], model["eos_token_id"]
         is_first_format = model["decoder"]["sliding_window"].get("slide_inputs", True)
-        faults = list(_pipeline_faults(bundle, pipeline, network, binaries))
+        faults = list(_find_pipeline_faults(bundle, pipeline, network, binaries))
     except (LookupError, TypeError, AttributeError) as error:
         raise BuildError(f"{CONFIG} is damaged ({error!r}).") from error
     success = f"All {len(pipeline)} stages load, and refer to their files by bare names."
     yield judged("wrappers", LEVEL, faults, success, metrics={"pipeline": list(pipeline)})
     tokenizer = GenaiTokenizer(bundle, dated=True)
-    yield _chat_check(tokenizer, eos)
+    yield _check_chat_template(tokenizer, eos)
     yield from check_fidelity(tokenizer, strict=not is_first_format)  # those passed without them

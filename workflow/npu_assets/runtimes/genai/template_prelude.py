@@ -1,4 +1,4 @@
-"""What goes before a rewritten chat template: the variables and functions that GenAI lacks.
+"""A prelude defines the variables and functions that a chat template needs and GenAI lacks.
 
 The macros work in Jinja too. They tell the engines apart by the length of "é": in GenAI a string is
 a row of UTF-8 bytes.

@@ -1,4 +1,4 @@
-"""A chat template in words that GenAI's engine reads as Jinja reads the original."""
+"""A chat template is rewritten so that GenAI's engine reads it as Jinja reads the original."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +18,7 @@ _STRIPPED_SIDES = {"strip": "true, true", "lstrip": "true, false", "rstrip": "fa
 _JSON_OPTIONS = ("ensure_ascii", "indent", "separators", "sort_keys")
 
 
-def _group_end(tokens: list[Token], at: int, step: int) -> int:
+def _find_group_end(tokens: list[Token], at: int, step: int) -> int:
     """Return the index of the bracket that answers the one at `at`."""
     depth = 0
     while True:
@@ -32,7 +32,7 @@ def _group_end(tokens: list[Token], at: int, step: int) -> int:
         at += step
 
 
-def _operand_length(tokens: list[Token], at: int, step: int, within: str = ".|+-~*") -> int:
+def _measure_operand(tokens: list[Token], at: int, step: int, within: str = ".|+-~*") -> int:
     """Count the tokens from `at` on, in either direction, that the operators `within` join."""
     first = at
     while 0 <= at < len(tokens):
@@ -40,7 +40,7 @@ def _operand_length(tokens: list[Token], at: int, step: int, within: str = ".|+-
         if kind == "name" and text in _KEYWORDS and tokens[at - 1][1] != ".":
             break
         if kind == "operator" and text in (_OPENING if step > 0 else _CLOSING):
-            at = _group_end(tokens, at, step)
+            at = _find_group_end(tokens, at, step)
         elif kind == "operator" and text not in within:
             break
         at += step
@@ -61,7 +61,7 @@ def _rewrite_replace_calls(tokens: list[Token]) -> list[Token]:
     for at in range(len(tokens)):
         match [text if kind == "operator" else (kind, text) for kind, text in tokens[at : at + 7]]:
             case [".", ("name", "replace"), "(", ("string", old), ",", (_, new), ")"] if old[2:]:
-                first = at - _operand_length(tokens, at - 1, -1, ".")
+                first = at - _measure_operand(tokens, at - 1, -1, ".")
                 joined = f"({_join_tokens(tokens[first:at])}.split({old}) | join({new}))"
                 rest = tokens[at + 7 :]
                 return _rewrite_replace_calls([*tokens[:first], ("done", joined), *rest])
@@ -78,8 +78,8 @@ def _rewrite_in_operators(tokens: list[Token]) -> list[Token]:
             continue
         negated = tokens[at - 1] == ("name", "not")
         operator = at - 1 if negated else at
-        first = operator - _operand_length(tokens, operator - 1, -1)
-        end = at + 1 + _operand_length(tokens, at + 1, 1)
+        first = operator - _measure_operand(tokens, operator - 1, -1)
+        end = at + 1 + _measure_operand(tokens, at + 1, 1)
         sought, among = _join_tokens(tokens[first:operator]), _join_tokens(tokens[at + 1 : end])
         if sought and among:
             within = f"(({sought}) == '' or (({among}).split({sought}) | length) > 1)"
@@ -92,7 +92,9 @@ def _rewrite_in_operators(tokens: list[Token]) -> list[Token]:
     return tokens
 
 
-def _as_macro_call(tokens: list[Token], first: int, at: int, macro: str, fixed: str) -> list[Token]:
+def _make_macro_call(
+    tokens: list[Token], first: int, at: int, macro: str, fixed: str
+) -> list[Token]:
     """Turn `operand.name(…)` or `operand | name(…)` into `macro(operand, fixed, …)`.
 
     The operand starts at `first`, and the dot or bar is at `at`.
@@ -103,27 +105,27 @@ def _as_macro_call(tokens: list[Token], first: int, at: int, macro: str, fixed: 
     return [*tokens[:first], ("name", macro), ("operator", "("), *arguments, *tokens[at + 3 :]]
 
 
-def _with_json_options_renamed(tokens: list[Token], opening: int) -> list[Token]:
+def _rename_json_options(tokens: list[Token], opening: int) -> list[Token]:
     """In GenAI a macro's parameter outlives the call, so `indent` would hide the filter."""
     renamed = list(tokens)
-    for at in range(opening, _group_end(tokens, opening, 1)):
+    for at in range(opening, _find_group_end(tokens, opening, 1)):
         if tokens[at][1] in _JSON_OPTIONS and tokens[at + 1][1] == "=":
             renamed[at] = ("name", f"json_{tokens[at][1]}")
     return renamed
 
 
-def _with_macro_calls(tokens: list[Token]) -> list[Token]:
+def _insert_macro_calls(tokens: list[Token]) -> list[Token]:
     """Send `strip` and its kin, and `tojson` with arguments, to the prelude's macros."""
     for at in range(1, len(tokens) - 3):
         mark, name, bracket, argument = (text for _, text in tokens[at : at + 4])
         if (mark, bracket) == (".", "(") and name in _STRIPPED_SIDES:
-            first = at - _operand_length(tokens, at - 1, -1, ".")
+            first = at - _measure_operand(tokens, at - 1, -1, ".")
             sides = _STRIPPED_SIDES[name]
-            return _with_macro_calls(_as_macro_call(tokens, first, at, "strip_text", sides))
+            return _insert_macro_calls(_make_macro_call(tokens, first, at, "strip_text", sides))
         if (mark, name, bracket) == ("|", "tojson", "(") and argument != ")":
-            first = at - _operand_length(tokens, at - 1, -1, ".|")
-            renamed = _with_json_options_renamed(tokens, at + 2)
-            return _with_macro_calls(_as_macro_call(renamed, first, at, "to_json", ""))
+            first = at - _measure_operand(tokens, at - 1, -1, ".|")
+            renamed = _rename_json_options(tokens, at + 2)
+            return _insert_macro_calls(_make_macro_call(renamed, first, at, "to_json", ""))
     return tokens
 
 
@@ -134,10 +136,10 @@ def _requote(literal: str) -> str:
 
 
 def _mend_tag(tokens: list[Token]) -> list[Token]:
-    return _rewrite_in_operators(_rewrite_replace_calls(_with_macro_calls(tokens)))
+    return _rewrite_in_operators(_rewrite_replace_calls(_insert_macro_calls(tokens)))
 
 
-def _pieces(template: str, mend: Callable[[list[Token]], list[Token]]) -> Iterator[str]:
+def _split_template(template: str, mend: Callable[[list[Token]], list[Token]]) -> Iterator[str]:
     """Text becomes literals, since GenAI trims no whitespace around tags as Jinja is told to."""
     inside: list[Token] = []
     for _, kind, text in ENVIRONMENT.lex(template):
@@ -155,14 +157,14 @@ def _pieces(template: str, mend: Callable[[list[Token]], list[Token]]) -> Iterat
 
 def needs_prelude(template: str, tokens: Mapping[str, str]) -> bool:
     """Tell whether the template uses a variable or function that GenAI lacks or gets wrong."""
-    body = "".join(_pieces(without_generation_tags(template), _with_macro_calls))
+    body = "".join(_split_template(without_generation_tags(template), _insert_macro_calls))
     return bool(write_prelude(body, tokens))
 
 
 def rewrite_template(template: str, tokens: Mapping[str, str]) -> str:
     """Rewrite a template for GenAI. `tokens` are the special tokens that it gets by name."""
-    body = "\n".join(_pieces(without_generation_tags(template), _mend_tag))
-    prelude = _pieces(write_prelude(body, tokens), list)
+    body = "\n".join(_split_template(without_generation_tags(template), _mend_tag))
+    prelude = _split_template(write_prelude(body, tokens), list)
     return "\n".join([_KEEP_TOOLS, *prelude, body])
 
 

@@ -1,4 +1,4 @@
-"""Whether GenAI turns conversations into text, and text into ids, as the checkpoint means them."""
+"""GenAI must turn conversations into text, and text into ids, as the checkpoint means them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
@@ -99,7 +99,7 @@ def find_prompt_differences(tokenizer: GenaiTokenizer) -> list[Difference | None
     return _compare_ids(tokenizer, filter(None, texts), basic=False)
 
 
-def _id_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
+def _find_id_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
     added = [token.content for token in tokenizer.own.get_added_tokens_decoder().values()]
     half = _MOST_ADDED_TOKENS // 2
     marked = (f"{t}\nHi {t} there{t}you" for t in dict.fromkeys(added[:half] + added[-half:]))
@@ -133,6 +133,6 @@ def check_fidelity(tokenizer: GenaiTokenizer, *, strict: bool) -> Iterator[Check
         yield not_run("template_rendering", _LEVEL, "Jinja renders none of the conversations.")
     try:
         success = "GenAI gives the ids of the checkpoint's own tokenizer for {} varied texts."
-        yield _judge_differences("token_ids", _id_differences(tokenizer), success, strict)
+        yield _judge_differences("token_ids", _find_id_differences(tokenizer), success, strict)
     except BuildError as error:
         yield not_run("token_ids", _LEVEL, str(error))

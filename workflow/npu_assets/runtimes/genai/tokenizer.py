@@ -1,4 +1,4 @@
-"""What stock GenAI makes of a folder's tokenizer files and chat template."""
+"""This shows what stock GenAI makes of a folder's tokenizer files and chat template."""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from npu_assets.text.vocabulary import NORMALIZATION, normalize
 
 
 class GenaiTokenizer(Tokenizer):
-    """A `Tokenizer` with GenAI's own beside it. `template` is the one that GenAI is given."""
+    """This `Tokenizer` has GenAI's own beside it. `template` is the one that GenAI is given."""
 
     def __init__(self, folder: Path, *, dated: bool = False) -> None:
         super().__init__(folder, dated=dated)

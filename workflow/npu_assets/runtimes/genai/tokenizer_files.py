@@ -1,4 +1,4 @@
-"""The bundle_tokenizer step: the tokenizer files, reworded where GenAI would misread them."""
+"""The bundle_tokenizer step rewords the tokenizer files where GenAI would misread them."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -33,18 +33,18 @@ def _choose_template(tokenizer: GenaiTokenizer) -> str:
     if all(text is None for text in wanted):  # it may not even be Jinja
         return original
 
-    def differing(template: str) -> set[str]:
+    def find_differing(template: str) -> set[str]:
         return {d.case for d in find_template_differences(tokenizer, template).values() if d}
 
     # No set of conversations meets all that a prelude mends, such as every argument of `trim`.
     is_lacking = needs_prelude(original, tokens)
-    if not (is_lacking or differing(original)):
+    if not (is_lacking or find_differing(original)):
         return original
     other = rewrite_template(original, tokens)
     if [render(other, said, tokens) for said in each] != wanted:
         return original
-    left = differing(other)
-    return other if not left or left < differing(original) else original
+    left = find_differing(other)
+    return other if not left or left < find_differing(original) else original
 
 
 def _drop_space_after_markers(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The twin step: the bundle's pipeline, with a graph for the CPU in the place of its binary."""
+"""The twin step writes the bundle's pipeline with a CPU graph in the place of each binary."""
 
 from collections.abc import Mapping
 from functools import partial

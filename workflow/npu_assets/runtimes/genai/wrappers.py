@@ -1,4 +1,4 @@
-"""The wrap step: for each graph, its EPContext node between the nodes that keep the cache."""
+"""The wrap step puts each graph's EPContext node between the nodes that keep the KV cache."""
 
 from collections.abc import Mapping
 from functools import partial

@@ -1,1 +1,1 @@
-"""All that is particular to Genie, the runtime of Qualcomm's that phones use."""
+"""This package holds all that is particular to Genie, Qualcomm's runtime for phones."""

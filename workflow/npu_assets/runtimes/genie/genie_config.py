@@ -1,4 +1,4 @@
-"""The genie_config step: the files with which Genie runs the binaries, or why it cannot."""
+"""The genie_config step writes the files with which Genie runs the binaries, or why it cannot."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,14 +27,14 @@ _IDLE_CONTEXTS = " Without Genie only one context is used, so compiling the othe
 _RPC_LATENCY = 100
 
 
-def _versioned(**values: Any) -> dict[str, Any]:
+def _add_version(**values: Any) -> dict[str, Any]:
     return {"version": 1, **{key.replace("_", "-"): value for key, value in values.items()}}
 
 
-def _sampler(sampling: Sampling, network: DecoderNetwork) -> dict[str, Any]:
-    sampler = _versioned(greedy=True, temp=0.0, top_k=1)  # with `greedy` alone it samples
+def _make_sampler(sampling: Sampling, network: DecoderNetwork) -> dict[str, Any]:
+    sampler = _add_version(greedy=True, temp=0.0, top_k=1)  # with `greedy` alone it samples
     if sampling.is_random:
-        sampler = _versioned(
+        sampler = _add_version(
             temp=sampling.temperature or 1.0,
             top_k=min(sampling.top_k or DEFAULT_TOP_K, network.vocab_size),
             top_p=sampling.top_p or 1.0,
@@ -42,13 +42,13 @@ def _sampler(sampling: Sampling, network: DecoderNetwork) -> dict[str, Any]:
     if sampling.random_seed is not None:
         sampler["seed"] = sampling.random_seed
     if factor := sampling.repetition_penalty:
-        sampler["token-penalty"] = _versioned(
+        sampler["token-penalty"] = _add_version(
             penalize_last_n=network.context, repetition_penalty=factor
         )
     return sampler
 
 
-def _dialog(
+def _make_dialog(
     network: DecoderNetwork,
     binaries: Sequence[str],
     ropes: Sequence[Mapping[str, Any]],
@@ -57,25 +57,27 @@ def _dialog(
     tokenizer: str,
 ) -> dict[str, Any]:
     """Threads, cores and polling are as in the configs that AI Hub writes."""
-    htp = _versioned(use_mmap=True, spill_fill_bufsize=0, mmap_budget=0, poll=True, cpu_mask="0xe0")
+    htp = _add_version(
+        use_mmap=True, spill_fill_bufsize=0, mmap_budget=0, poll=True, cpu_mask="0xe0"
+    )
     htp |= {"kv-dim": network.head_size, "allow-async-init": False}
     rope = ropes if ropes[1:] else ropes[0]
-    model = _versioned(
-        type="binary", binary=_versioned(ctx_bins=binaries), positional_encoding=rope
+    model = _add_version(
+        type="binary", binary=_add_version(ctx_bins=binaries), positional_encoding=rope
     )
-    backend = _versioned(type="QnnHtp", QnnHtp=htp, extensions=BACKEND)
+    backend = _add_version(type="QnnHtp", QnnHtp=htp, extensions=BACKEND)
     # Genie would put a BOS before every turn. The prompt format has it once.
     tokens = {"bos_token": -1, "eos_token": ids.eos}
-    return _versioned(
+    return _add_version(
         type="basic",
-        context=_versioned(size=network.context, n_vocab=network.vocab_size, **tokens),
-        sampler=_sampler(sampling, network),
-        tokenizer=_versioned(path=tokenizer),
-        engine=_versioned(n_threads=3, backend=backend, model=model),
+        context=_add_version(size=network.context, n_vocab=network.vocab_size, **tokens),
+        sampler=_make_sampler(sampling, network),
+        tokenizer=_add_version(path=tokenizer),
+        engine=_add_version(n_threads=3, backend=backend, model=model),
     )
 
 
-def _backend(chip: Chip, runtime: Runtime, shared: bool) -> dict[str, Any]:
+def _make_backend(chip: Chip, runtime: Runtime, shared: bool) -> dict[str, Any]:
     latency = _RPC_LATENCY if runtime.rpc_control_latency is None else runtime.rpc_control_latency
     core = {"perf_profile": runtime.htp_performance_mode, "rpc_control_latency": latency}
     device = {"soc_model": chip.soc_model, "dsp_arch": f"v{chip.hexagon}"}
@@ -134,7 +136,7 @@ def write_config(
         return
     ids, words = read_token_ids(tokenizer), _write_tokenizer(tokenizer, output)
     sampling = choose_sampling(runtime.sampling, read_default_sampling(tokenizer))
-    dialog = _dialog(network, sorted(binaries), ropes, ids, sampling, words)
+    dialog = _make_dialog(network, sorted(binaries), ropes, ids, sampling, words)
     files.write_json(output / CONFIG, {"dialog": dialog})
     shared = any(binary.shares_weights for binary in binaries.values())
-    files.write_json(output / BACKEND, _backend(chip, runtime, shared))
+    files.write_json(output / BACKEND, _make_backend(chip, runtime, shared))

@@ -1,4 +1,4 @@
-"""Whether Genie can order a set of graphs, which it does by their names, and feed them."""
+"""Genie orders a set of graphs by their names, and must be able to feed each of them."""
 
 from collections.abc import Iterator
 
@@ -12,12 +12,12 @@ from npu_assets.qnn.readback import Binaries
 from npu_assets.qnn.tensor_names import SLIDING
 
 
-def _cache_encodings(network: DecoderNetwork) -> dict[str, str]:
+def _list_cache_encodings(network: DecoderNetwork) -> dict[str, str]:
     inputs = (port for stage in network.token for port in stage.find_inputs("state"))
     return {port.name: port.encoding for port in inputs}
 
 
-def _context_faults(network: DecoderNetwork, longest: DecoderNetwork) -> Iterator[str]:
+def _find_context_faults(network: DecoderNetwork, longest: DecoderNetwork) -> Iterator[str]:
     yield from find_link_faults(network)
     for window, stages in ((network.window, network.prompt), (1, network.token)):
         for number, stage in enumerate(stages, 1):
@@ -34,7 +34,7 @@ def _context_faults(network: DecoderNetwork, longest: DecoderNetwork) -> Iterato
         yield f"No graph takes {name_port('rope_cos')}."
     elif cos.encoding != network.get_port("rope_sin").encoding:
         yield f"{cos.name} and {name_port('rope_sin')} are encoded differently."
-    if _cache_encodings(network) != _cache_encodings(longest):
+    if _list_cache_encodings(network) != _list_cache_encodings(longest):
         yield f"The contexts {network.context} and {longest.context} encode the cache differently."
 
 
@@ -50,6 +50,6 @@ def find_graph_faults(binaries: Binaries) -> Iterator[str]:
                 return
     for context in list_contexts(binaries):
         try:
-            yield from _context_faults(arrange(binaries, context), arrange(binaries))
+            yield from _find_context_faults(arrange(binaries, context), arrange(binaries))
         except BuildError as error:
             yield str(error)

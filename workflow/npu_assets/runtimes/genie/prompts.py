@@ -1,4 +1,4 @@
-"""The text that Genie is sent. It applies no chat template, and feeds a reply's EOS by itself."""
+"""Genie is sent formatted text. It applies no chat template, and feeds a reply's EOS by itself."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ _OTHER_DAY = datetime(2031, 11, 23, 14, 35, 46)
 
 
 class Format(NamedTuple):
-    """What goes around a user's message."""
+    """A format is the text that goes around a user's message."""
 
     first: str
     later: str
@@ -36,13 +36,13 @@ class Format(NamedTuple):
 
 
 class Trimmed(NamedTuple):
-    """The characters that go from the start of a user's message, and from its end."""
+    """These characters go from the start of a user's message, and from its end."""
 
     start: list[str]
     end: list[str]
 
 
-def _turns(*texts: str) -> list[Message]:
+def _make_turns(*texts: str) -> list[Message]:
     return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
 
 
@@ -61,7 +61,7 @@ class Prompts:
         )
         self._ends = [end for end in map(self.tokenizer.id_to_token, eos) if end]
 
-    def _with_opening(self, text: str) -> str:
+    def _add_opening(self, text: str) -> str:
         """SentencePiece puts a space before plain text, but not after a BOS that is spelled out."""
 
         def encode(whole: str) -> list[int]:
@@ -75,7 +75,7 @@ class Prompts:
     def whole(self, messages: Sequence[Message]) -> str:
         """Render a whole conversation, up to where the model's reply starts."""
         if not self._template:
-            return self._with_opening("\n".join(message["content"] for message in messages))
+            return self._add_opening("\n".join(message["content"] for message in messages))
         return render_chat(
             self._template, Conversation("", messages), self._tokens, dated=self._dated
         )
@@ -86,8 +86,10 @@ class Prompts:
 
     def format(self) -> Format:
         """Return the text around a user's messages, on the fixed day."""
-        first, _, after = self.whole(_turns(_FIRST)).partition(_FIRST)
-        between = self.whole(_turns(_FIRST, _REPLY, _NEXT)).partition(_REPLY)[2].partition(_NEXT)[0]
+        first, _, after = self.whole(_make_turns(_FIRST)).partition(_FIRST)
+        between = (
+            self.whole(_make_turns(_FIRST, _REPLY, _NEXT)).partition(_REPLY)[2].partition(_NEXT)[0]
+        )
         later = self.after_eos(between.lstrip(" "))
         return Format(first, between if later is None else later, after)
 
@@ -95,7 +97,7 @@ class Prompts:
         """Return the text before the first message as a format for strftime, if it holds a date."""
 
         def opening(strftime_now: Callable[[str], str]) -> str:
-            said = Conversation("", _turns(_FIRST))
+            said = Conversation("", _make_turns(_FIRST))
             text = render_or_raise(self._template or "", said, self._tokens, strftime_now)
             return text.partition(_FIRST)[0]
 
@@ -111,8 +113,8 @@ class Prompts:
         """Return the characters that the template removes from the ends of a user's message."""
         arguments = re.findall(r"(?:trim|strip)\s*\(([^)]*)", self._template or "")
         candidates = dict.fromkeys(WHITE_SPACE + "".join(arguments))
-        plain = self.whole(_turns(_FIRST))
+        plain = self.whole(_make_turns(_FIRST))
         return Trimmed(
-            start=[char for char in candidates if self.whole(_turns(char + _FIRST)) == plain],
-            end=[char for char in candidates if self.whole(_turns(_FIRST + char)) == plain],
+            start=[char for char in candidates if self.whole(_make_turns(char + _FIRST)) == plain],
+            end=[char for char in candidates if self.whole(_make_turns(_FIRST + char)) == plain],
         )

@@ -1,4 +1,4 @@
-"""A checkpoint's RoPE settings in Genie's words, and back. Genie computes the tables itself."""
+"""Genie computes the RoPE tables itself, so a checkpoint's settings are put into its words."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _KEYS = {
 }
 
 
-def _longrope(rope: Mapping[str, Any], gain: float, context: int) -> dict[str, Any]:
+def _convert_longrope(rope: Mapping[str, Any], gain: float, context: int) -> dict[str, Any]:
     """Return LongRoPE's settings in Genie's form.
 
     One list of factors serves every context. Genie works the gain out from `factor`.
@@ -29,7 +29,7 @@ def _longrope(rope: Mapping[str, Any], gain: float, context: int) -> dict[str, A
     return {"factor": stretch, _ORIGINAL: original, "short_factor": factors, "long_factor": factors}
 
 
-def _yarn(rope: Mapping[str, Any], gain: float, size: int) -> dict[str, Any]:
+def _convert_yarn(rope: Mapping[str, Any], gain: float, size: int) -> dict[str, Any]:
     """Genie multiplies `attn-factor` by YaRN's usual gain."""
     original = rope.get(_ORIGINAL) or rope["max_position_embeddings"]
     factor = rope["factor"] or rope["max_position_embeddings"] / original
@@ -39,27 +39,27 @@ def _yarn(rope: Mapping[str, Any], gain: float, size: int) -> dict[str, Any]:
     own = {
         "dim": size,
         "extrapolation_factor": 1.0,
-        "attn_factor": round(gain / _yarn_attention_factor(factor), 6),
+        "attn_factor": round(gain / _compute_yarn_attention_factor(factor), 6),
     }
     return {"factor": factor, _ORIGINAL: original, **ramp, **own}
 
 
-def _yarn_attention_factor(factor: float) -> float:
+def _compute_yarn_attention_factor(factor: float) -> float:
     return 1 + 0.1 * math.log(factor)
 
 
 def to_genie(rope: Rope, context: int) -> dict[str, Any]:
     """Return RoPE settings as Genie's `positional-encoding`, or refuse what it cannot express."""
-    encoding = _encoding(rope.settings, rope.tables(1)[0], context)
+    encoding = _make_encoding(rope.settings, rope.tables(1)[0], context)
     return {"prefix": rope.prefix, **encoding} if rope.prefix else encoding
 
 
-def _encoding(rope: Mapping[str, Any], cos: Floats, context: int) -> dict[str, Any]:
+def _make_encoding(rope: Mapping[str, Any], cos: Floats, context: int) -> dict[str, Any]:
     kind = rope["rope_type"]
     if kind == "longrope":
-        scaling = _longrope(rope, float(cos[0, 0]), context)
+        scaling = _convert_longrope(rope, float(cos[0, 0]), context)
     elif kind == "yarn":
-        scaling = _yarn(rope, float(cos[0, 0]), 2 * cos.shape[1])
+        scaling = _convert_yarn(rope, float(cos[0, 0]), 2 * cos.shape[1])
     elif kind in _KEYS:
         scaling = {key: rope[key] for key in _KEYS[kind]}
     else:
@@ -76,7 +76,7 @@ def from_genie(encoding: Mapping[str, Any]) -> Rope:
     """Return the RoPE settings that one of Genie's `positional-encoding` blocks stands for."""
     given = {"rope-theta": encoding["rope-theta"], **encoding.get("rope-scaling", {})}
     if given.get("rope-type") == "yarnrope":
-        gain = given["attn-factor"] * _yarn_attention_factor(given["factor"])
+        gain = given["attn-factor"] * _compute_yarn_attention_factor(given["factor"])
         given |= {"rope-type": "yarn", "attention-factor": gain}
     worded = {key.replace("-", "_"): value for key, value in given.items()}
     settings = rope_settings({"rope_parameters": worded})

@@ -1,4 +1,4 @@
-"""Genie behind the interface that all runtimes share."""
+"""This puts Genie behind the interface that all runtimes share."""
 
 from npu_assets.runtimes.genie import chat
 from npu_assets.runtimes.genie.genie_config import CONFIG

@@ -1,4 +1,4 @@
-"""Structure checks on Genie's files. Genie reports few of these faults, and crashes at some."""
+"""These checks cover Genie's files. Genie reports few of their faults, and crashes at some."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ def _is_accepted(config: dict[str, Any]) -> bool:
     return True
 
 
-def _acceptance(config: dict[str, Any]) -> Check:
+def _check_acceptance(config: dict[str, Any]) -> Check:
     if not genie.is_installed():
         return not_run("genie_config", LEVEL, "This host's onnxruntime-qnn holds no Genie.")
     with tempfile.TemporaryFile() as log:
@@ -45,7 +45,7 @@ def _acceptance(config: dict[str, Any]) -> Check:
     return judged("genie_config", LEVEL, faults, f"Genie accepts {CONFIG}.")
 
 
-def _stated_faults(
+def _find_config_faults(
     bundle: Path,
     dialog: Mapping[str, Any],
     manifest: Manifest,
@@ -68,7 +68,7 @@ def _stated_faults(
             yield f"{CONFIG} refers to '{name}', which is no file here."
 
 
-def _rope_faults(encodings: Any, manifest: Manifest, network: DecoderNetwork) -> Iterator[str]:
+def _find_rope_faults(encodings: Any, manifest: Manifest, network: DecoderNetwork) -> Iterator[str]:
     listed = encodings if isinstance(encodings, list) else [encodings]
     given = {rope.prefix: rope for rope in map(from_genie, listed)}
     for wanted in (Rope(**stated) for stated in manifest.model["ropes"]):
@@ -90,11 +90,11 @@ def check_genie_structure(
 ) -> Iterator[Check]:
     """Check that Genie accepts its config, and that it fits the graphs and the model's RoPE."""
     config = files.read_json(bundle / CONFIG)
-    yield _acceptance(config)
+    yield _check_acceptance(config)
     try:
-        faults = list(_stated_faults(bundle, config["dialog"], manifest, network, binaries))
+        faults = list(_find_config_faults(bundle, config["dialog"], manifest, network, binaries))
         encoding = config["dialog"]["engine"]["model"]["positional-encoding"]
-        rope = list(_rope_faults(encoding, manifest, network))
+        rope = list(_find_rope_faults(encoding, manifest, network))
     except (LookupError, TypeError, AttributeError) as error:
         raise BuildError(f"{CONFIG} or {BACKEND} is damaged ({error!r}).") from error
     contexts = ", ".join(map(str, list_contexts(binaries)))
