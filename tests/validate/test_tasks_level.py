@@ -26,7 +26,8 @@ def write(path, *lines):
 
 
 def in_float(built, folder, *lines):
-    given = {"tokenizer": built / "twins/toy", "context_length": 64}
+    [tokenizer] = (built / "build/bundle_tokenizer").glob("[!.]*")
+    given = {"tokenizer": tokenizer, "context_length": 64}
     tasks.pose(tasks=write(folder / "t.jsonl", *lines), **given, output=folder / "posed")
     output = folder / "float"
     tasks.answer_in_float(posed=folder / "posed", checkpoint=built / "toy", **given, output=output)
