@@ -19,7 +19,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.tables import format_table
 from npu_assets.bundle.ownership import replacing
 from npu_assets.config.load import load_config
 from npu_assets.config.settings import bare_name
@@ -37,8 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_configfile_option(parser)
 
 
-def _bundles(typed: str, configfiles: list[Path]) -> list[str]:
-    """An entry with several chips stands for all of its bundles."""
+def _list_bundles(typed: str, configfiles: list[Path]) -> list[str]:
+    """Return the bundles that a name stands for, one for each chip of its entry."""
     name = bare_name(typed)
     if Path("reports", name, "validation.json").is_file():
         return [name]
@@ -47,6 +46,7 @@ def _bundles(typed: str, configfiles: list[Path]) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     """Write the comparison page, then print its table and the task answers that differ."""
+    from npu_assets.base.tables import format_table
     from npu_assets.report.comparison import (
         find_differing_answers,
         keep_comparable,
@@ -58,7 +58,9 @@ def run(args: argparse.Namespace) -> int:
 
     if args.page.is_dir() or not args.page.name:
         raise BuildError(f"{args.page} is a folder. Name a file, as {args.page / 'compare.html'}.")
-    names = dict.fromkeys(name for typed in args.names for name in _bundles(typed, args.configfile))
+    names = dict.fromkeys(
+        name for typed in args.names for name in _list_bundles(typed, args.configfile)
+    )
     builds = keep_comparable([read_build(name) for name in names])
     with replacing(args.page) as draft:
         write_comparison(builds, draft)

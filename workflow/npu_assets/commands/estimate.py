@@ -18,7 +18,6 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from npu_assets.base.tables import format_table
 from npu_assets.config.load import load_config
 from npu_assets.flow.launch import add_configfile_option
 
@@ -44,7 +43,7 @@ def _format_with_range(row: dict[str, Any], key: str, digits: int) -> str:
     return f"{row[key]:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def _speed_rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
+def _make_speed_rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
     for each in found:
         for row in each["speed"]:
             rate = _format_with_range(row, "tokens_per_s", digits=1)
@@ -54,6 +53,7 @@ def _speed_rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
 
 def run(args: argparse.Namespace) -> int:
     """Print each entry's sizes and build cost, and its speed where published figures cover it."""
+    from npu_assets.base.tables import format_table
     from npu_assets.report.estimates import estimates
 
     found = [asdict(each) for each in estimates(load_config(args.configfile), args.names)]
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     sizes = ([each["name"], *(f"{each[key]:,.0f}" for key in _COLUMNS)] for each in found)
     print(format_table([["Estimates", *_COLUMNS.values()], *sizes]))
-    if rows := list(_speed_rows(found)):
+    if rows := list(_make_speed_rows(found)):
         print("\nSpeed is an estimate for Qualcomm's runtime, from its published figures.")
         print("The first token comes after one prompt window, of 128 tokens in those figures.")
         print(format_table([["", "Context", "Tokens/s (range)", "First token, ms (range)"], *rows]))
