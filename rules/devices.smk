@@ -44,7 +44,7 @@ rule board_replay:
     params:
         settings(),
     shell:
-        step("boards.replay_cases:write")
+        step("boards.replay_cases:write_cases")
 
 
 rule check_device:

@@ -73,7 +73,7 @@ rule qairt_model_library:
     params:
         settings("sdk=toolchain", unkeyed="python=entry.qairt_python"),
     shell:
-        step("boards.qairt.chain:model_library")
+        step("boards.qairt.chain:build_model_library")
 
 
 rule qairt_context:
@@ -91,4 +91,4 @@ rule qairt_context:
     params:
         settings("chip sdk=toolchain", unkeyed="python=entry.qairt_python"),
     shell:
-        step("boards.qairt.chain:context")
+        step("boards.qairt.chain:generate_context")

@@ -3,13 +3,13 @@
 from types import SimpleNamespace
 
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.onnx.search import Search, rank_by_sensitivity
+from npu_assets.boards.onnx.storage import open_model
 from support.board_rig import (
     CNN,
     IMAGE,
@@ -87,10 +87,10 @@ def test_auto_leaves_a_robust_model_at_eight_bits(bench):
 def test_auto_keeps_eight_bits_that_hold_where_sixteen_gain_nothing(narrow, wide, raises, tmp_path):
     write_cnn(tmp_path / "net.onnx")
     opened = SimpleNamespace(
-        model=onnx.load(tmp_path / "net.onnx"), interface=SimpleNamespace(model_dump=dict)
+        model=open_model(tmp_path / "net.onnx"), interface=SimpleNamespace(model_dump=dict)
     )
     search = Search(opened, None, True, None, tmp_path)
-    search.strain = lambda raised: wide if raised else narrow
+    search.measure_strain = lambda raised: wide if raised else narrow
     assert bool(search.search_on_cpu({}, 0.8, None)) == raises
 
 

@@ -11,7 +11,7 @@ from npu_assets.boards.all_samples import check_all_samples
 from npu_assets.boards.evaluation import EvaluationSettings, Reference
 from npu_assets.boards.gates import Gates
 from npu_assets.boards.interface import Interface
-from npu_assets.boards.onnx.model_file import cpu_session
+from npu_assets.boards.onnx.cpu import open_cpu_session
 from npu_assets.boards.onnx.prepare import prepare
 from npu_assets.boards.onnx.record import record
 from npu_assets.boards.onnx.search import search
@@ -44,7 +44,7 @@ def numbers_of(samples):
 def test_no_sample_that_is_called_fresh_has_steered(tmp_path_factory, calibration, data):
     folder = tmp_path_factory.getbasetemp()
     paths = save(folder / "calibration.npz", calibration), data and save(folder / "data.npz", data)
-    steering = numbers_of(CalibrationSettings(paths[0], data=paths[1]).samples([X], "w8a8"))
+    steering = numbers_of(CalibrationSettings(paths[0], data=paths[1]).read_samples([X], "w8a8"))
     chosen, origin = EvaluationSettings(1000, paths[1], paths[0]).choose_for_devices(
         COPYING, "w8a8", ()
     )
@@ -57,9 +57,9 @@ def test_no_sample_that_is_called_fresh_has_steered(tmp_path_factory, calibratio
 
 
 def test_copies_do_not_change_which_samples_are_held_out(tmp_path):
-    division = split_samples(save(tmp_path / "x.npz", np.repeat(range(8), 4)), None, [X], None)
-    assert numbers_of(division.evaluation.pick(division.fresh)) == [2, 6]
-    assert numbers_of(division.calibration.pick(division.steering)) == [0, 1, 3, 4, 5, 7]
+    split = split_samples(save(tmp_path / "x.npz", np.repeat(range(8), 4)), None, [X], None)
+    assert numbers_of(split.evaluation.pick(split.fresh)) == [2, 6]
+    assert numbers_of(split.calibration.pick(split.steering)) == [0, 1, 3, 4, 5, 7]
 
 
 def test_the_emulators_few_come_from_all_over_the_data(tmp_path):
@@ -70,14 +70,14 @@ def test_the_emulators_few_come_from_all_over_the_data(tmp_path):
 
 def check_with_flips(folder, count, flipped):
     """Of a quantised classifier that gets the samples with these numbers wrong."""
-    division = split_samples(save(folder / "x.npz", range(1, count + 1)), None, [X], None)
+    split = split_samples(save(folder / "x.npz", range(1, count + 1)), None, [X], None)
     gates = Gates(outputs=[{"min_top1": 0.9}], is_excerpt=True)
     about = Recording(samples=8, origin="", reference="float", gates=gates)
 
     def run(sample):
         return [sample[0][:, ::-1] if sample[0][0, 0] - 1 in flipped else sample[0]]
 
-    return check_all_samples(COPYING, COPYING.model, run, division, about, "emulator")
+    return check_all_samples(COPYING, COPYING.model, run, split, about, "emulator")
 
 
 def test_every_sample_counts_against_a_model_and_only_fresh_ones_for_it(tmp_path):
@@ -173,7 +173,7 @@ def test_auto_meets_its_limit_on_fresh_samples_of_varied_sizes(tmp_path, seed):
     search(**common, prepared=prepared, recorded=recorded, **settings, output=found)
     right, got = (
         np.reshape([session.run(None, {"x": x[None]}) for x in samples[64:]], (100, -1))
-        for session in map(cpu_session, (tmp_path / "net.onnx", found / "model.qdq.onnx"))
+        for session in map(open_cpu_session, (tmp_path / "net.onnx", found / "model.qdq.onnx"))
     )
     signal, noise = np.square(right).sum(axis=1), np.square(got - right).sum(axis=1)
     assert np.sum(10 * np.log10(signal / noise) < 27) <= 5

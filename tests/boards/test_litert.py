@@ -17,6 +17,7 @@ from support.board_rig import (
     LITE,
     assert_metadata_is_kept,
     download_wheel,
+    list_partitions,
     manifest_of,
     normal,
     write_tflite,
@@ -34,6 +35,7 @@ def test_the_bundle_holds_the_plain_and_the_compiled_model(boards, litert):
         *("example.py", "gstreamer.sh", "README.md", "manifest.json"),
     }
     assert_metadata_is_kept(bundle)
+    assert list_partitions(bundle) == [(1, 1)]
     assert read_tflite(bundle / "model_npu.tflite").signature_inputs[0].name == "x"
     manifest = manifest_of(bundle)
     assert manifest["model"]["portable"]["inputs"][0]["dtype"] == "int16"
@@ -90,6 +92,7 @@ def test_partial_offload_is_counted_and_fails_unless_allowed(bench, litert):
     assert_metadata_is_kept(bundle)
     assert "the CPU runs 1 of 8 operators" in checks["offload"]["detail"]
     assert checks["partition_0"]["status"] == "passed"
+    assert len(list_partitions(bundle)) == checks["offload"]["metrics"]["partitions"]
 
 
 def test_a_binary_that_is_not_the_compiled_models_fails_the_structure_check(boards, tmp_path):

@@ -10,9 +10,9 @@ from onnx.reference import ReferenceEvaluator
 
 from npu_assets.base.onnx_graph import CONTRIB, Builder
 from npu_assets.base.ort_messages import plain
-from npu_assets.boards.onnx import graphs, quantizer
+from npu_assets.boards.onnx import graphs, quantizer, storage
+from npu_assets.boards.onnx.cpu import open_cpu_session
 from npu_assets.boards.onnx.emulator import Emulator
-from npu_assets.boards.onnx.model_file import cpu_session
 from npu_assets.boards.onnx.source import Source
 from npu_assets.config.chips import find_chip
 from support.board_rig import nearness, normal
@@ -41,7 +41,7 @@ def worst_db(folder, precision, right=None):
         model = quantizer.quantize_to_qdq(model, found, True)
     on_cpu, [got] = Emulator(find_chip("iq-9075"), None, folder).run(model, SAMPLES[:1])
     assert not on_cpu
-    right = right or cpu_session(folder / "net.onnx").run(None, {"x": SAMPLES[0][0]})
+    right = right or open_cpu_session(folder / "net.onnx").run(None, {"x": SAMPLES[0][0]})
     return min(nearness(*pair) for pair in zip(right, got, strict=True))
 
 
@@ -123,16 +123,17 @@ def hard_swishes(folder):
 def test_hard_swish_is_right_as_one_operator_or_as_two(tmp_path, precision):
     hard_swishes(tmp_path)
     model = Source("net.onnx", {}).load_simplified(tmp_path, tmp_path).model
-    assert {n.name for n in model.graph.node if n.op_type == "HardSwish"} == {"one", "pair"}
+    assert {n.name for n in model.graph if n.op_type == "HardSwish"} == {"one", "pair"}
     assert worst_db(tmp_path, precision) > (40 if precision == "fp16" else 25)
 
 
 def test_an_operator_that_is_wrong_only_when_merged_is_found(tmp_path):
     model, emulator = hard_swishes(tmp_path), Emulator(find_chip("iq-9075"), None, tmp_path)
-    graphs.name_nodes(model.graph)
     model.graph.node.remove(model.graph.node[-2])  # the other output's
     del model.graph.output[0]
-    order = [node.name for node in model.graph.node if node.name != "one"]
+    model = storage.from_proto(model)
+    graphs.name_nodes(model.graph)
+    order = [node.name for node in model.graph if node.name != "one"]
     assert min(emulator.measure_operator_sqnr(model, SAMPLES[0]).values()) > 40
     assert emulator.find_fusion_fault(model, SAMPLES[0], order, 30)[0] == "pair"
 
@@ -140,7 +141,7 @@ def test_an_operator_that_is_wrong_only_when_merged_is_found(tmp_path):
 def test_the_parts_of_an_operator_bear_its_name(tmp_path):
     net, x = start()
     finish(net, tmp_path, net.op("Mish", x, name="mine"))
-    nodes = Source("net.onnx", {}).load_simplified(tmp_path, tmp_path).model.graph.node
+    nodes = Source("net.onnx", {}).load_simplified(tmp_path, tmp_path).model.graph
     assert len(nodes) > 1
     assert all(node.name.startswith("mine (part of a Mish)") for node in nodes)
 
@@ -200,7 +201,9 @@ def test_a_runtime_error_keeps_its_cause_and_loses_its_source_code(tmp_path):
     net.op("Reshape", x, net.input("size", "int64", [1]), out=net.output("y", "float32", None))
     net.save(tmp_path / "net.onnx")
     with pytest.raises(Exception, match="onnxruntime::") as raised:
-        cpu_session(tmp_path / "net.onnx").run(None, {"x": SAMPLES[0][0], "size": np.array([7])})
+        open_cpu_session(tmp_path / "net.onnx").run(
+            None, {"x": SAMPLES[0][0], "size": np.array([7])}
+        )
     said = plain(raised.value)
     assert "cannot be reshaped" in said
     assert not any(noise in said for noise in ("::", ".h:", "ONNXRuntimeError"))

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from npu_assets.base.onnx_graph import Builder
-from npu_assets.boards.onnx.model_file import cpu_session
+from npu_assets.boards.onnx.cpu import open_cpu_session
 from npu_assets.bundle.headline import findings
 from npu_assets.bundle.results import read_report
 from npu_assets.validate.structure_level import run_structure_checks
@@ -18,6 +18,7 @@ from support.board_rig import (
     IMAGE,
     assert_metadata_is_kept,
     computation_of,
+    list_partitions,
     manifest_of,
     normal,
     write_attention,
@@ -41,6 +42,7 @@ def test_the_bundle_holds_every_form_of_the_model(boards):
     assert types_of(boards / "assets/cnn") == {"image": "float32", "logits": "float32"}
     assert "NOT COMPILED OR RUN" in (boards / "assets/cnn/example.cpp").read_text()
     assert_metadata_is_kept(boards / "assets/cnn")
+    assert list_partitions(boards / "assets/cnn") == [(1, 1)]
     report = boards.report("cnn")
     checks = {check["name"]: check for check in report["checks"]}
     assert (report["verdict"], checks["example"]["status"]) == ("emulated", "passed")
@@ -106,7 +108,9 @@ def test_external_data_does_not_change_what_is_quantised(bench, boards):
     write_cnn(bench / "net.onnx", external=True)
     prepared = bench.step(CNN, "prepare_onnx")
     assert (prepared / "model.qdq.onnx.data").exists()
-    apart, inline = (cpu_session(p / "model.qdq.onnx") for p in (prepared, boards / "assets/cnn"))
+    apart, inline = (
+        open_cpu_session(p / "model.qdq.onnx") for p in (prepared, boards / "assets/cnn")
+    )
     feed = {"image": normal(1, *IMAGE)}
     assert np.array_equal(apart.run(None, feed), inline.run(None, feed))
 
@@ -119,6 +123,7 @@ def test_refused_operators_are_named_and_stay_on_the_cpu_only_if_allowed(bench):
     bundle, checks = bench.passes({**CNN, "allow_cpu_fallback": True})
     assert checks["offload"]["metrics"]["cpu_operators"] == {"Softsign": 1}
     assert checks["offload"]["metrics"]["partitions"] == 2
+    assert list_partitions(bundle) == [(1, 1), (1, 1)]
     assert_metadata_is_kept(bundle)
     assert "1 Softsign" in (bundle / "README.md").read_text()
     (other := bench / "elsewhere").mkdir()
@@ -163,7 +168,7 @@ def test_a_hidden_position_stays_hidden_however_high_it_scores(bench):
     prepared = bench.step(encoder(bench, 30), "prepare_onnx")
     assert -5000 < json.loads((prepared / "ranges.json").read_text())["mask_floor"] < -500
     feed = {"ids": np.arange(8)[None], "mask": np.array([[1, 0, 0, 0, 0, 0, 0, 0]])}
-    states = cpu_session(prepared / "model.qdq.onnx").run(None, feed)[0][0]
+    states = open_cpu_session(prepared / "model.qdq.onnx").run(None, feed)[0][0]
     assert np.allclose(states, states[0], atol=0.01)  # all positions see the first one alone
 
 

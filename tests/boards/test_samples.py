@@ -102,7 +102,7 @@ def test_an_archive_is_read_one_sample_at_a_time(tmp_path):
     np.savez_compressed(
         tmp_path / "many.npz", x=np.arange(400, dtype="f").repeat(25_000).reshape(400, -1)
     )
-    samples = CalibrationSettings(tmp_path / "many.npz").samples([tensor(1, 25_000)], "w8a8")
+    samples = CalibrationSettings(tmp_path / "many.npz").read_samples([tensor(1, 25_000)], "w8a8")
     tracemalloc.start()
     count = sum(1 for _ in samples)
     peak = tracemalloc.get_traced_memory()[1]

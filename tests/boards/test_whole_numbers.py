@@ -11,8 +11,9 @@ from npu_assets.boards.interface import to_real, to_stored
 from npu_assets.boards.litert import prepare as litert_prepare
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.tflite import read_tflite
+from npu_assets.boards.onnx.cpu import open_cpu_session
 from npu_assets.boards.onnx.emulator import Emulator
-from npu_assets.boards.onnx.model_file import cpu_session, read_model
+from npu_assets.boards.onnx.model_file import read_model
 from npu_assets.boards.onnx.prepare import prepare
 from npu_assets.boards.onnx.source import Source
 from npu_assets.boards.sample_split import CalibrationSettings
@@ -66,8 +67,8 @@ def test_whole_numbers_come_out_whole_by_any_way(tmp_path, precision):
     prepare(folder=tmp_path, **given, precision=precision, output=tmp_path / "prepared")
     model, x = read_model(tmp_path / "prepared/model.qdq.onnx")[0], normal(*SHAPE, seed=1)
     [emulated] = Emulator(find_chip("iq-9075"), None, tmp_path).run(model, [[x]])[1]
-    on_cpu = cpu_session(tmp_path / "prepared/model.qdq.onnx").run(None, {"x": x})
-    right = cpu_session(tmp_path / "net.onnx").run(None, {"x": x})
+    on_cpu = open_cpu_session(tmp_path / "prepared/model.qdq.onnx").run(None, {"x": x})
+    right = open_cpu_session(tmp_path / "net.onnx").run(None, {"x": x})
     for outputs in (on_cpu, emulated):
         for name, wanted, found in zip(names, right, outputs, strict=True):
             assert np.allclose(found[2], found[2].astype(int), rtol=1e-6), name

@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.litert import packages
+from npu_assets.qnn.metadata import read_metadata
 from support.projects import Project, outputs_in
 
 IMAGE = (3, 8, 8)
@@ -241,6 +242,19 @@ def computation_of(content):
 
 def manifest_of(bundle):
     return json.loads((bundle / "manifest.json").read_text())
+
+
+def list_partitions(bundle):
+    """The numbers of inputs and outputs of each listed graph, which a binary must hold."""
+    [network] = manifest_of(bundle)["networks"]
+    counts = []
+    for record in network["phases"]["inference"]:
+        held = read_metadata((bundle / record["binary"]).with_suffix(".json")).graphs
+        [graph] = (graph for graph in held if graph.name == record["graph"])
+        for side in ("inputs", "outputs"):
+            assert record[side] == [{"name": t.name, "role": "data"} for t in getattr(graph, side)]
+        counts.append((len(graph.inputs), len(graph.outputs)))
+    return counts
 
 
 def download_wheel(requirement, folder):

@@ -19,14 +19,14 @@ _ENOUGH_SAMPLES = 32
 _ADVICE = "Try a higher precision or more varied calibration data."
 
 
-def _every_sample(division: SampleSplit) -> Iterator[tuple[bool, Sample]]:
+def _pick_every_sample(split: SampleSplit) -> Iterator[tuple[bool, Sample]]:
     """Yield each sample once, after whether the reported figures come from it."""
-    yield from ((True, sample) for sample in division.evaluation.pick(division.judged))
-    if division.fresh:
-        yield from ((False, sample) for sample in division.calibration.pick(division.steering))
+    yield from ((True, sample) for sample in split.evaluation.pick(split.judged))
+    if split.fresh:
+        yield from ((False, sample) for sample in split.calibration.pick(split.steering))
 
 
-def _as_real(arrays: Sequence[Array], tensors: Sequence[Tensor]) -> list[Array]:
+def _dequantize(arrays: Sequence[Array], tensors: Sequence[Tensor]) -> list[Array]:
     return [to_real(*pair) for pair in zip(arrays, tensors, strict=True)]
 
 
@@ -34,7 +34,7 @@ def check_all_samples(
     reference: Reference,
     portable: Interface,
     run: Callable[[Sample], list[Array]],
-    division: SampleSplit,
+    split: SampleSplit,
     recording: Recording,
     level: str,
 ) -> Check:
@@ -45,14 +45,14 @@ def check_all_samples(
     gates = recording.gates.model_dump(mode="json")
     names = [tensor.name for tensor in portable.outputs]
     fresh, overall = Score(names, gates), Score(names, gates | {"is_excerpt": False})
-    count, digest = len(division.judged), hashlib.sha256()
-    total = len(division.fresh) + len(division.steering)
+    count, digest = len(split.judged), hashlib.sha256()
+    total = len(split.fresh) + len(split.steering)
     steps = progress.track(range(total), "running every sample")
-    for _, (is_reported, sample) in zip(steps, _every_sample(division), strict=True):
-        given = _as_real(sample, reference.model.inputs)
-        wanted = _as_real(reference.run(sample), reference.model.outputs)
+    for _, (is_reported, sample) in zip(steps, _pick_every_sample(split), strict=True):
+        given = _dequantize(sample, reference.model.inputs)
+        wanted = _dequantize(reference.run(sample), reference.model.outputs)
         stored = [to_stored(*pair) for pair in zip(given, portable.inputs, strict=True)]
-        found = _as_real(run(stored), portable.outputs)
+        found = _dequantize(run(stored), portable.outputs)
         mask = None if recording.mask_input is None else given[recording.mask_input]
         ties = {f"out_{n}": stack for n, stack in reference.near_ties(sample).items()}
         overall.add(wanted, found, mask, ties)
@@ -60,7 +60,7 @@ def check_all_samples(
             fresh.add(wanted, found, mask, ties)
             add_to_digest(digest, given)
     low, findings, metrics = fresh.judge()
-    on = f"on {count} {division.origin}"
+    on = f"on {count} {split.origin}"
     if not low:
         low = overall.judge()[0]
         if low:
@@ -74,7 +74,7 @@ def check_all_samples(
         success += " More samples would give surer figures."
     metrics |= {
         "sample_count": count,
-        "origin": division.origin,
+        "origin": split.origin,
         "samples_sha256": digest.hexdigest(),
     }
     return judged("all_samples", level, [*faults, _ADVICE] if low else [], success, metrics=metrics)

@@ -8,14 +8,15 @@ from typing import Any
 
 from onnxruntime_qnn.build_and_package_info import qnn_version
 
+from npu_assets.base.versions import parse_release
 from npu_assets.boards.all_samples import check_all_samples
 from npu_assets.boards.evaluation import EvaluationSettings
 from npu_assets.boards.gates import RANDOM
 from npu_assets.boards.interface import Array, is_quantized_here, parse_contents
 from npu_assets.boards.litert import record as litert_record
 from npu_assets.boards.litert.interpreter import Runner
-from npu_assets.boards.onnx import model_file
 from npu_assets.boards.onnx import record as onnx_record
+from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
 from npu_assets.boards.onnx.diagnosis import DiagnosisSettings, diagnose
 from npu_assets.boards.onnx.source import Source
 from npu_assets.boards.recording import read_recording
@@ -29,16 +30,12 @@ from npu_runner.scripts import check_board
 LEVEL = "emulator"
 
 
-def _release(version: str) -> list[int]:
-    return [int(number) for number in version.split(".")[:2]]
-
-
 def find_obstacle(manifest: Manifest) -> str | None:
     """Return why this host cannot emulate the bundle, or None if it can."""
     if platform.machine() != "x86_64":
         return "The emulator needs an x86-64 host."
     needed = manifest.runtime.get("qairt", qnn_version)
-    if _release(needed) > _release(qnn_version):
+    if parse_release(needed)[:2] > parse_release(qnn_version)[:2]:
         return f"The binary needs QAIRT {needed}, and the emulator is {qnn_version}."
     return None
 
@@ -62,14 +59,14 @@ def _check_on_the_cpu(
         reference, _ = onnx_record.open_reference(
             source, path.parent, recording.gates, precision, scratch
         )
-        run = partial(model_file.run, model_file.cpu_session(bundle / portable.file))
+        run = partial(run_session, open_cpu_session(bundle / portable.file))
     else:
         assert environment
         reference = litert_record.open_reference(environment, path, scratch)
         run = Runner(environment, bundle / portable.file)
-    division = evaluating.divide(reference.inputs, precision)
-    assert division
-    return [check_all_samples(reference, portable, run, division, recording, LEVEL)]
+    split = evaluating.split(reference.inputs, precision)
+    assert split
+    return [check_all_samples(reference, portable, run, split, recording, LEVEL)]
 
 
 def check(

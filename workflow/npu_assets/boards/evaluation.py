@@ -22,7 +22,7 @@ _EMULATED_CLASSIFICATIONS = 32
 _PIXEL_PEAK = 128
 
 GroupedSample = tuple[str, Sample]
-"""A sample, after the name of the group that it is judged with."""
+"""This is a sample, after the name of the group that it is judged with."""
 
 
 class Reference(NamedTuple):
@@ -30,10 +30,10 @@ class Reference(NamedTuple):
 
     model: Interface
     inputs: Sequence[Tensor]
-    """By the names that samples have."""
+    """These have the names that samples use."""
     run: Callable[[Sample], list[Array]]
     near_ties: Callable[[Sample], Mapping[int, Array]] = lambda _: {}
-    """For each output that a choice leads to, a stack of what it could be in a near tie."""
+    """This gives a stack of the values that each output could take in a near tie."""
 
 
 def _is_defined(reference: Reference, sample: Sample, skipped: Collection[str]) -> bool:
@@ -44,7 +44,7 @@ def _is_defined(reference: Reference, sample: Sample, skipped: Collection[str]) 
     return all(tensor.name in skipped or np.isfinite(values).all() for tensor, values in pairs)
 
 
-def _span_within(peak: float) -> Range:
+def _guess_input_range(peak: float) -> Range:
     """Return the input range that a calibrated peak suggests. Centred pixels end near 150."""
     if peak <= _PIXEL_PEAK:
         return random_inputs.UNIT
@@ -59,32 +59,34 @@ class EvaluationSettings(NamedTuple):
     """These settings say where an entry's evaluation samples come from."""
 
     limit: int | None
-    """The most to run on the emulator and on devices."""
+    """At most this many samples run on the emulator and on devices."""
     data: Path | None = None
     calibration: Path | None = None
     preprocessing: Preprocessing | None = None
     ranges: Path | None = None
 
-    def divide(self, inputs: Sequence[Tensor], precision: str) -> SampleSplit | None:
+    def split(self, inputs: Sequence[Tensor], precision: str) -> SampleSplit | None:
         """Return which samples steered the build and which are fresh, or None if there are none."""
         if self.calibration and is_quantized_here(precision):
-            division = split_samples(self.calibration, self.data, inputs, self.preprocessing)
+            split = split_samples(self.calibration, self.data, inputs, self.preprocessing)
             if self.ranges and not self.data:  # which samples an earlier build saw is not known
-                return division._replace(origin="calibration samples, which may have set `ranges`")
-            return division
+                return split._replace(origin="calibration samples, which may have set `ranges`")
+            return split
         if not (path := self.data or self.calibration):
             return None
         samples = Samples(path, inputs, self.preprocessing)
         origin = "samples of validation.data" if self.data else "samples that calibrated nothing"
         return SampleSplit(samples, [], samples, range(len(samples)), origin)
 
-    def _random(
+    def _draw_random(
         self, reference: Reference, precision: str, skipped: Collection[str]
     ) -> Iterator[GroupedSample]:
         count = self.limit or EMULATED_SAMPLES
         if self.ranges and is_quantized_here(precision):  # they show what the inputs are like
             peaks = read_peaks(self.ranges)
-            spans = [_span_within(peaks.get(tensor.name, 0)) for tensor in reference.model.inputs]
+            spans = [
+                _guess_input_range(peaks.get(tensor.name, 0)) for tensor in reference.model.inputs
+            ]
             yield from (("", s) for s in random_inputs.draw_samples(reference.inputs, count, spans))
             return
         is_any_defined = False
@@ -99,12 +101,12 @@ class EvaluationSettings(NamedTuple):
         self, reference: Reference, precision: str, skipped: Collection[str]
     ) -> tuple[Iterator[GroupedSample], str]:
         """Return the samples for the emulator and for devices, and what to call them."""
-        if not (division := self.divide(reference.inputs, precision)):
-            return self._random(reference, precision, skipped), RANDOM
-        if self.data or not division.steering:  # or else calibration has said it
-            division.evaluation.say_what_is_left_out()
+        if not (split := self.split(reference.inputs, precision)):
+            return self._draw_random(reference, precision, skipped), RANDOM
+        if self.data or not split.steering:  # or else calibration has said it
+            split.evaluation.say_what_is_left_out()
         # Where nothing was quantised, no run on the CPU can add to the emulator's few decisions.
         needs_more = not is_quantized_here(precision) and _gives_one_vector(reference.model)
         count = self.limit or (_EMULATED_CLASSIFICATIONS if needs_more else EMULATED_SAMPLES)
-        chosen = division.evaluation.pick(spread_evenly(division.judged, count))
-        return (("", sample) for sample in chosen), division.origin
+        chosen = split.evaluation.pick(spread_evenly(split.judged, count))
+        return (("", sample) for sample in chosen), split.origin

@@ -39,7 +39,7 @@ def is_integer_tensor(tensor: Tensor) -> bool:
     return tensor.scale is None and np.dtype(tensor.dtype).kind in "iub"
 
 
-def _layouts(
+def _find_layouts(
     outputs: Sequence[Tensor], traced: Sequence[Whole | None], folder: Path
 ) -> list[Layout | None]:
     """Locate the whole numbers in each output.
@@ -74,18 +74,18 @@ class Gates(BaseModel):
     min_equal: float | None = None
     padding_mask: str | None = None
     by_name: dict[str, dict[str, float]] = Field(default_factory=dict, exclude=True)
-    """The entry's `validation.outputs`."""
+    """This is the entry's `validation.outputs`."""
     outputs: list[dict[str, float]] = Field(default_factory=list)
-    """The limits of each output, once completed. One with none is left out."""
+    """`fill_defaults` puts each output's limits here. One with none is left out."""
     layouts: list[Layout | None] = Field(default_factory=list)
-    """Where each output has whole numbers, once completed."""
+    """`fill_defaults` records here where each output has whole numbers."""
     is_excerpt: bool = False
-    """Whether the samples are a few of those that are judged, or stand in for real ones.
+    """This says that the samples are a few of those that are judged, or stand in for real ones.
 
     A share of few decisions then fails only if chance cannot explain how low it is.
     """
     by_spread: bool = True
-    """A trained model answers all noise alike, so then slices are held to their size."""
+    """A slice's error counts against its spread, or for random samples against its size."""
 
     @property
     def skipped(self) -> list[str]:
@@ -127,7 +127,7 @@ class Gates(BaseModel):
                 " `validation.emulator: false`."
             )
 
-    def least_db(self, precision: str) -> float:
+    def get_min_sqnr_db(self, precision: str) -> float:
         """Return the minimum SQNR in dB: the entry's own, or the default for the precision."""
         return self.min_sqnr_db or _MIN_SQNR_DB[precision]
 
@@ -143,9 +143,9 @@ class Gates(BaseModel):
 
         `folder` holds the recorded samples.
         """
-        layouts = _layouts(outputs, traced, folder)
+        layouts = _find_layouts(outputs, traced, folder)
         self.check_names(outputs, [t.name for t, own in zip(outputs, layouts, strict=True) if own])
-        least = self.least_db(precision)
+        least = self.get_min_sqnr_db(precision)
         defaults = {
             "min_sqnr_db": least,
             "min_slice_sqnr_db": min(_MIN_SLICE_SQNR_DB, least / 2),
@@ -155,11 +155,13 @@ class Gates(BaseModel):
         given = self.model_dump(include={*defaults, "min_cosine"}, exclude_none=True)
         common = {key: limit or None for key, limit in (defaults | given).items()}
 
-        def limits(number: int, tensor: Tensor) -> dict[str, float]:
-            chosen = common | {"min_equal": None} | ({"min_top1": None} if number else {})
-            layout = layouts[number]
+        def choose_limits(number: int, tensor: Tensor) -> dict[str, float]:
             if tensor.name in self.by_name:
                 return {**self.by_name[tensor.name]}
+            chosen = common | {"min_equal": None}
+            if number > 0:
+                chosen["min_top1"] = None
+            layout = layouts[number]
             if layout and layout.labels and common["min_equal"]:
                 chosen = {} if layout.is_all_labels else chosen
                 chosen["min_equal"] = common["min_equal"]
@@ -170,7 +172,7 @@ class Gates(BaseModel):
         return self.model_copy(
             update={
                 **common,
-                "outputs": [limits(*pair) for pair in enumerate(outputs)],
+                "outputs": [choose_limits(*pair) for pair in enumerate(outputs)],
                 "layouts": layouts,
                 "is_excerpt": origin == RANDOM
                 or (self.is_excerpt and is_quantized_here(precision)),

@@ -98,8 +98,8 @@ class Images:
             fitted = np.broadcast_to(fitted, (self._height, self._width, self._channels))
         return fitted[..., ::-1] if self._how.channels == "bgr" else fitted
 
-    def _as_integers(self, path: Path, pixels: Array) -> Array:
-        """An input of plain integers gets the pixels as they are, or 16-bit ones as bytes."""
+    def _convert_to_integers(self, path: Path, pixels: Array) -> Array:
+        """Return the pixels as they are, or 16-bit ones scaled to bytes for a uint8 input."""
         fitted, limits = self._fit(pixels), np.iinfo(self._tensor.dtype)
         if pixels.dtype == np.uint16 and limits.dtype == np.uint8:
             fitted = fitted / 257
@@ -110,7 +110,7 @@ class Images:
             )
         return np.asarray(np.rint(fitted.astype(np.float64)))
 
-    def _as_reals(self, path: Path, pixels: Array) -> Array:
+    def _normalize(self, path: Path, pixels: Array) -> Array:
         how = self._how
         if not (divisor := how.divide_by or _WHITE.get(pixels.dtype.name)):
             raise BuildError(
@@ -140,7 +140,11 @@ class Images:
                     f"{each} pixels, so no one scale suits both. Save all at one depth, or remove"
                     " preprocessing.divide_by if it is set."
                 )
-            yield self._as_reals(path, pixels) if takes_reals else self._as_integers(path, pixels)
+            yield (
+                self._normalize(path, pixels)
+                if takes_reals
+                else self._convert_to_integers(path, pixels)
+            )
 
     def __iter__(self) -> Iterator[Array]:
         prepared = self._prepare_pictures()

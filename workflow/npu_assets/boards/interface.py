@@ -17,10 +17,10 @@ from npu_assets.qnn.metadata import Tensor
 
 Array = NDArray[Any]
 AS_IS = "as-is"
-"""The precision of a model that came quantised."""
+"""This is the precision of a model that came quantised."""
 PREPARED = "prepared.json"
 METADATA = "metadata.pb"
-"""Beside a prepared ONNX model: the source's metadata, which no compiler needs."""
+"""This file beside a prepared ONNX model has the source's metadata, which no compiler needs."""
 BINARY = "model.bin"
 
 
@@ -38,7 +38,7 @@ class Offload(BaseModel):
     partitions: int = 1
     npu_operators: int | None = None
     cpu_operators: dict[str, int] = Field(default_factory=dict)
-    """How many there are of each type."""
+    """This counts them by type."""
 
     def describe_cpu_operators(self) -> str:
         """Describe the operators that fall back to the CPU, for a message."""
@@ -48,7 +48,7 @@ class Offload(BaseModel):
         return f"{count}{total} operators ({kinds})"
 
 
-def _absent_if_empty() -> Any:
+def _omit_if_empty() -> Any:
     return Field(default_factory=dict, exclude_if=lambda value: not value)
 
 
@@ -56,15 +56,15 @@ class Contents(BaseModel):
     """This is the `model` block of the manifest of an ONNX or LiteRT bundle."""
 
     portable: Interface
-    """The model that any runtime can load."""
+    """Any runtime can load this model."""
     compiled: Interface
     offload: Offload
-    raised: dict[str, dict[str, str]] = _absent_if_empty()
-    """For each precision above the base one, the operators that have it: their types by name."""
-    operators: dict[str, int] = _absent_if_empty()
-    """Where some are raised: how many operators have each precision."""
-    cast_ends: dict[str, str] = _absent_if_empty()
-    """The types of the inputs and outputs that the CPU converts from or to float32."""
+    raised: dict[str, dict[str, str]] = _omit_if_empty()
+    """For each precision above the base one, this maps its operators' names to their types."""
+    operators: dict[str, int] = _omit_if_empty()
+    """If some are raised, this counts the operators of each precision."""
+    cast_ends: dict[str, str] = _omit_if_empty()
+    """These are the types of the inputs and outputs that the CPU casts from or to float32."""
 
 
 class Prepared(BaseModel):
@@ -72,11 +72,11 @@ class Prepared(BaseModel):
 
     precision: str
     model: Interface
-    raised: dict[str, dict[str, str]] = _absent_if_empty()
-    operators: dict[str, int] = _absent_if_empty()
-    cast_ends: dict[str, str] = _absent_if_empty()
+    raised: dict[str, dict[str, str]] = _omit_if_empty()
+    operators: dict[str, int] = _omit_if_empty()
+    cast_ends: dict[str, str] = _omit_if_empty()
     whole_outputs: list[int] = Field(default_factory=list)
-    """The places of the outputs that may hold whole numbers."""
+    """These are the indices of the outputs that may hold whole numbers."""
 
 
 def read_prepared(folder: Path) -> Prepared:
@@ -128,7 +128,7 @@ def describe_tensors(tensors: Sequence[Tensor]) -> str:
     return ", ".join(f"'{t.name}' ({t.dtype} {list(t.shape)})" for t in tensors)
 
 
-def _letters(name: str) -> str:
+def _to_c_name(name: str) -> str:
     return re.sub(r"\W", "_", name, flags=re.ASCII).lstrip("_")
 
 
@@ -137,7 +137,7 @@ def find_compiled_tensor(tensor: Tensor, compiled: Sequence[Tensor]) -> Tensor |
 
     Qualcomm's converters make C names of them.
     """
-    alike = [other for other in compiled if _letters(other.name) == _letters(tensor.name)]
+    alike = [other for other in compiled if _to_c_name(other.name) == _to_c_name(tensor.name)]
     found = next((other for other in alike if other.name == tensor.name), next(iter(alike), None))
     if found and tensor.shape and found.shape != tensor.shape:
         raise BuildError(

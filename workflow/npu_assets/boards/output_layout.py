@@ -19,48 +19,48 @@ class Layout(BaseModel):
     axis: int
     whole: list[int]
     labels: list[int]
-    """Those of the whole slices that must be equal, and not merely near."""
+    """These of the whole slices must be equal, and not merely near."""
     is_all_labels: bool
     ranking_axis: int | None = None
-    """The axis along which a TopK has put them in order."""
+    """A TopK has put them in order along this axis."""
 
 
-def _recorded(folder: Path, key: str) -> Iterator[Array]:
+def _read_recorded(folder: Path, key: str) -> Iterator[Array]:
     for path in folder.glob("model_*.npz"):
         with np.load(path) as arrays:
             yield np.atleast_1d(arrays[key]).astype(np.float64)
 
 
-def _others(values: Array, axis: int) -> tuple[int, ...]:
+def _list_other_axes(values: Array, axis: int) -> tuple[int, ...]:
     return tuple(other for other in range(values.ndim) if other != axis)
 
 
-def _best_axis(is_whole: Array, is_used: Array) -> int:
+def _choose_axis(is_whole: Array, is_used: Array) -> int:
     """Return the axis whose whole slices hold most. Rows of padding are zeros, and hold nothing."""
 
-    def held(axis: int) -> tuple[int, int]:
-        slices = is_whole.all(axis=_others(is_whole, axis), keepdims=True)
+    def count_held(axis: int) -> tuple[int, int]:
+        slices = is_whole.all(axis=_list_other_axes(is_whole, axis), keepdims=True)
         return int((slices & is_used).sum()), -is_whole.shape[axis]
 
-    return max(range(is_whole.ndim), key=held)
+    return max(range(is_whole.ndim), key=count_held)
 
 
 def _is_full_sort(folder: Path, key: str, axis: int) -> bool:
     """Return whether every index is always there, so that a check in any order could never fail."""
-    rows = (np.sort(np.moveaxis(values, axis, -1)) for values in _recorded(folder, key))
+    rows = (np.sort(np.moveaxis(values, axis, -1)) for values in _read_recorded(folder, key))
     return all((each == np.arange(each.shape[-1])).all() for each in rows)
 
 
 def find_layout(folder: Path, key: str, whole: Whole) -> Layout | None:
     """Find the slices of a recorded output that are whole in every sample, if any are."""
-    first = next(_recorded(folder, key))
+    first = next(_read_recorded(folder, key))
     is_whole, low, high = np.ones(first.shape, bool), first, first
-    for values in _recorded(folder, key):
+    for values in _read_recorded(folder, key):
         is_whole &= values == np.rint(values)
         low, high = np.minimum(low, values), np.maximum(high, values)
     is_used = (low != 0) | (high != 0)
-    axis = _best_axis(is_whole, is_used)
-    others = _others(first, axis)
+    axis = _choose_axis(is_whole, is_used)
+    others = _list_other_axes(first, axis)
     are_whole = is_whole.all(axis=others)
     if not are_whole.all():
         are_whole &= is_used.any(axis=others)  # a dead channel is no label

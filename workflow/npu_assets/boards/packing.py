@@ -1,6 +1,6 @@
 """ONNX and LiteRT bundles share these steps, which write the binary, card and manifest."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,18 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import METADATA, PREPARED, Contents
 from npu_assets.bundle.card import render
-from npu_assets.bundle.manifest import Manifest, Target, write_manifest
+from npu_assets.bundle.manifest import (
+    GraphRecord,
+    Manifest,
+    NetworkRecord,
+    PortRecord,
+    Target,
+    write_manifest,
+)
 from npu_assets.config.chips import Chip
 from npu_assets.config.model_files import LICENCES, matching
 from npu_assets.qnn.inspect import describe
-from npu_assets.qnn.metadata import Metadata, parse_metadata
+from npu_assets.qnn.metadata import Metadata, Tensor, parse_metadata
 from npu_assets.qnn.readback import find_chip_faults
 
 
@@ -49,10 +56,24 @@ def add_binary(folder: Path, binary: Path, chip: Chip, sdk: Path | None = None) 
     return metadata
 
 
+def _list_ports(tensors: Sequence[Tensor]) -> list[PortRecord]:
+    return [PortRecord(name=tensor.name, role="data") for tensor in tensors]
+
+
+def describe_graph(binary: str, metadata: Metadata, name: str) -> GraphRecord:
+    """Return what a manifest says of one graph of a binary. All its ports carry plain data."""
+    for graph in metadata.graphs:
+        if graph.name == name:
+            inputs, outputs = _list_ports(graph.inputs), _list_ports(graph.outputs)
+            return GraphRecord(binary=binary, graph=name, inputs=inputs, outputs=outputs)
+    raise BuildError(f"{binary} does not hold the graph {name}. Try another compiler or chip.")
+
+
 def finish_bundle(
     folder: Path,
     label: Label,
     contents: Contents,
+    graphs: Sequence[GraphRecord],
     *,
     kind: str,
     settings: Mapping[str, Any],
@@ -62,7 +83,10 @@ def finish_bundle(
     templates: Iterable[Path],
     values: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write the model card, a file from each of `templates`, and the manifest."""
+    """Write the model card, a file from each of `templates`, and the manifest.
+
+    `graphs` are the model's NPU partitions, in the order in which they run.
+    """
     manifest = Manifest(
         kind=kind,
         name=label.name,
@@ -73,6 +97,7 @@ def finish_bundle(
         tools=tools,
         runtime=runtime,
         model=contents.model_dump(mode="json"),
+        networks=[NetworkRecord(name="model", phases={"inference": list(graphs)})],
     )
     for template in (*templates, Path(__file__).with_suffix(".README.md.j2")):
         render(template, folder, manifest, contents=contents, **(values or {}))

@@ -31,13 +31,13 @@ def _open(path: Path, page: int = 0) -> Iterator[ImageFile.ImageFile]:
 
 
 def _keep_netpbm_values(image: ImageFile.ImageFile) -> None:
-    """Pillow would rescale a PGM or PPM file whose values take two bytes."""
+    """Keep Pillow from rescaling a PGM or PPM file whose values take two bytes."""
     for number, tile in enumerate(image.tile):
         if tile.codec_name == "ppm" and isinstance(tile.args, tuple) and tile.args[-1] > 255:
             image.tile[number] = tile._replace(codec_name="raw", args=f"{image.mode};16B")
 
 
-def _raw_mode(image: ImageFile.ImageFile) -> str:
+def _get_raw_mode(image: ImageFile.ImageFile) -> str:
     """Return Pillow's name for the layout of a pixel in the file, such as RGB;16B."""
     arguments = image.tile[0].args if image.tile else None
     return str(arguments[0] if isinstance(arguments, tuple) else arguments)
@@ -52,7 +52,7 @@ def _decode_as(path: Path, page: int, raw_mode: str) -> Array:
 
 
 def _decode_16_bit_colour(path: Path, page: int, raw_mode: str) -> Array:
-    """Pillow keeps the high byte of each value. In the other byte order, that is the low one."""
+    """Decode in both byte orders, since Pillow keeps only the high byte of each value."""
     if raw_mode == _GREY_AND_ALPHA:
         pixel_bytes = _decode_as(path, page, "RGBA")
         high, low = pixel_bytes[..., :1], pixel_bytes[..., 1:2]
@@ -90,7 +90,7 @@ def read_picture(path: Path, page: int = 0) -> Array:
     """
     with _open(path, page) as image:
         _refuse_unusual_tiff(image, path)
-        raw_mode = _raw_mode(image)
+        raw_mode = _get_raw_mode(image)
         if image.mode.startswith(("I", "F")):
             is_uint16 = image.mode.startswith("I;16") or raw_mode == "I;16B"
             grey = np.asarray(ImageOps.exif_transpose(image), np.uint16 if is_uint16 else None)

@@ -25,8 +25,11 @@ def _is_float(tensor: Tensor) -> bool:
 
 
 def _draw(generator: np.random.Generator, tensor: Tensor, span: Range, exposure: Range) -> Array:
-    """Floats lie in `span`. Bytes and quantised types fill their type, and other integers are 0 or
-    1, as ids and masks can be, unless they are shaped like a picture."""
+    """Draw values for one input.
+
+    Floats lie in `span`, and bytes and quantised types fill their type. Other integers are 0 or 1,
+    as ids and masks can be, unless they are shaped like a picture.
+    """
     dtype = np.dtype(tensor.dtype)
     if _is_float(tensor):
         shares = generator.uniform(*exposure, tensor.shape)
@@ -48,8 +51,8 @@ def draw_samples(
         yield [_draw(generator, tensor, span, UNIT) for tensor, span in pairs]
 
 
-def _usual_spans(inputs: Sequence[Tensor]) -> dict[str, list[Range]]:
-    """Each usual range for all float inputs; then each input as pixels, beside small others."""
+def _list_usual_ranges(inputs: Sequence[Tensor]) -> dict[str, list[Range]]:
+    """Give all float inputs each usual range, and then each one alone the range of pixels."""
     floats = list(filter(_is_float, inputs))
     if not floats:
         return {"": [UNIT] * len(inputs)}
@@ -69,7 +72,7 @@ def _usual_spans(inputs: Sequence[Tensor]) -> dict[str, list[Range]]:
 
 def draw_in_usual_ranges(inputs: Sequence[Tensor], count: int) -> Iterator[tuple[str, Sample]]:
     """Yield about `count` samples, and at least one for each range, with that range's name."""
-    generator, usual = np.random.default_rng(0), _usual_spans(inputs)
+    generator, usual = np.random.default_rng(0), _list_usual_ranges(inputs)
     for name, spans in usual.items():
         for number in range(math.ceil(count / len(usual))):
             exposure = _EXPOSURES[number % len(_EXPOSURES)]

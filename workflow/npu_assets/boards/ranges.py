@@ -35,9 +35,9 @@ class Calibration(BaseModel):
     precision: str
     ranges: dict[str, tuple[FiniteFloat, FiniteFloat]]
     mask_floor: float | None = Field(default=None, lt=0, allow_inf_nan=False)
-    """What an attention mask adds to a hidden position."""
+    """An attention mask adds this to the score of a masked position."""
     raised: dict[str, Level] = Field(default_factory=dict, exclude_if=lambda names: not names)
-    """The operators that have more than the base precision."""
+    """These operators have more than the base precision."""
 
 
 def estimate_headroom(peaks: Sequence[float]) -> float:

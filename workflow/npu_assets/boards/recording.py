@@ -18,7 +18,7 @@ from npu_assets.qnn.metadata import Tensor
 
 RECORDING = "recording.json"
 WHOLE = "model"
-"""The name of the data for the whole model, as against that for one partition."""
+"""This names the data for the whole model, as against that for one partition."""
 
 _TIE_STEPS, _TIE_STEP_DB = 16, 2
 _MASK_GAP = 16
@@ -30,7 +30,7 @@ class Partition(BaseModel):
     binary: str
     graph: str
     wrapper: Interface
-    """A model in this folder that runs it."""
+    """This model in the recording's folder runs it."""
     data: str
 
 
@@ -45,7 +45,7 @@ class Recording(BaseModel):
     format_version: int = 1
     samples: int
     groups: list[str] = Field(default_factory=list)
-    """The group of each sample. Every group must meet the limits by itself."""
+    """This gives the group of each sample. Every group must meet the limits by itself."""
     origin: str
     reference: str
     gates: Gates
@@ -114,8 +114,8 @@ def read_inputs(folder: Path, number: int, inputs: Sequence[Tensor]) -> Sample:
         return [to_stored(arrays[f"in_{n}"], tensor) for n, tensor in enumerate(inputs)]
 
 
-def _spread(scores: Array) -> float:
-    """Masked scores lie far from all others, and that gap is no part of it."""
+def _measure_spread(scores: Array) -> float:
+    """Return the scores' standard deviation, without the gap between masked and other scores."""
     values = np.sort(scores[np.isfinite(scores)].astype(float), axis=None)
     if values.size > 2:
         low, high = np.split(values, [np.diff(values).argmax() + 1])
@@ -127,7 +127,7 @@ def _spread(scores: Array) -> float:
 def draw_tie_noise(scores: Sequence[Array], least_db: float) -> Iterator[list[Array]]:
     """Yield noise for each array of scores, in both signs, from the SQNR limit downwards."""
     generator = np.random.default_rng(0)
-    spreads = list(map(_spread, scores))
+    spreads = list(map(_measure_spread, scores))
     for step in range(_TIE_STEPS):
         share = 10 ** (-(least_db + step * _TIE_STEP_DB) / 20)
         noise = [

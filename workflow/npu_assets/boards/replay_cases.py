@@ -19,7 +19,7 @@ from npu_assets.devices.cases import Case, write_recording
 from npu_assets.qnn.metadata import Tensor, read_metadata
 
 
-def _strongest(paths: Sequence[Path], keys: Sequence[str]) -> Path:
+def _choose_strongest(paths: Sequence[Path], keys: Sequence[str]) -> Path:
     """Choose the sample whose weakest tensor has the most energy.
 
     A sample with an output of nearly zero, or mostly padding, would fail on noise alone.
@@ -32,7 +32,7 @@ def _strongest(paths: Sequence[Path], keys: Sequence[str]) -> Path:
     return paths[int(shares.min(axis=1).argmax())]
 
 
-def _stored(
+def _read_stored(
     path: Path, side: str, listed: Sequence[Tensor], compiled: Sequence[Tensor]
 ) -> dict[str, Array]:
     with np.load(path) as arrays:
@@ -43,7 +43,7 @@ def _stored(
         }
 
 
-def _cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]:
+def _make_cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]:
     model = parse_contents(read_manifest(bundle)).portable
     whole = Partition(binary=BINARY, graph="", wrapper=model, data=WHOLE)
     for part in recording.partitions or [whole]:
@@ -53,9 +53,9 @@ def _cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]
         keys = [f"out_{number}" for number in range(len(part.wrapper.outputs))]
         if part.data == WHOLE and recording.mask_input is not None:
             keys = [f"in_{recording.mask_input}"]
-        path = _strongest(paths, keys)
-        inputs = _stored(path, "in", part.wrapper.inputs, graph.inputs)
-        outputs = _stored(path, "out", part.wrapper.outputs, graph.outputs)
+        path = _choose_strongest(paths, keys)
+        inputs = _read_stored(path, "in", part.wrapper.inputs, graph.inputs)
+        outputs = _read_stored(path, "out", part.wrapper.outputs, graph.outputs)
         ignored = []
         if part.data == WHOLE:
             tied, limits = find_tied_outputs(recorded), recording.gates.outputs
@@ -69,10 +69,10 @@ def _cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[Case]
         yield Case(part.data, part.binary, graph, inputs, outputs, ignored)
 
 
-def write(*, bundle: Path, recorded: Path, output: Path) -> None:
+def write_cases(*, bundle: Path, recorded: Path, output: Path) -> None:
     """Write a replay case for each graph, with the lowest SQNR limit of any output."""
     recording = read_recording(recorded)
     assert recording.gates.min_sqnr_db
     own = [limits["min_sqnr_db"] for limits in recording.gates.outputs if "min_sqnr_db" in limits]
     least = min(own, default=recording.gates.min_sqnr_db)
-    write_recording(output, _cases(bundle, recorded, recording), least)
+    write_recording(output, _make_cases(bundle, recorded, recording), least)

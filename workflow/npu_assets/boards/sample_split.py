@@ -34,7 +34,7 @@ class SampleSplit(NamedTuple):
     evaluation: Samples
     fresh: Sequence[int]
     origin: str
-    """What to call the samples that are judged."""
+    """Reports call the evaluation samples by these words."""
 
     @property
     def judged(self) -> Sequence[int]:
@@ -51,7 +51,7 @@ def _number_distinct(samples: Samples) -> dict[bytes, int]:
     return numbers
 
 
-def _outside(numbers: Mapping[bytes, int], others: Mapping[bytes, int]) -> list[int]:
+def _list_unshared(numbers: Mapping[bytes, int], others: Mapping[bytes, int]) -> list[int]:
     return [number for digest, number in numbers.items() if digest not in others]
 
 
@@ -68,9 +68,9 @@ def split_samples(
     if data:
         evaluation, origin = Samples(data, inputs, preprocessing), "samples of validation.data"
         given = _number_distinct(evaluation)
-        if steering := _outside(own, given):
+        if steering := _list_unshared(own, given):
             return SampleSplit(samples, steering, evaluation, list(given.values()), origin)
-        if fresh := _outside(given, own):
+        if fresh := _list_unshared(given, own):
             return SampleSplit(samples, distinct, evaluation, fresh, origin)
     if fresh := [distinct[place] for place in choose_held_out(len(distinct))]:
         steering = sorted(set(distinct).difference(fresh))
@@ -85,10 +85,10 @@ class CalibrationSettings(NamedTuple):
     calibration: Path | None = None
     preprocessing: Preprocessing | None = None
     data: Path | None = None
-    """The evaluation samples, which must steer nothing."""
+    """These are the evaluation samples, which must steer nothing."""
     ranges: Path | None = None
 
-    def divide(self, inputs: Sequence[Tensor], precision: str) -> SampleSplit:
+    def split(self, inputs: Sequence[Tensor], precision: str) -> SampleSplit:
         """Return which samples may steer the build."""
         if not self.calibration:
             raise BuildError(
@@ -97,10 +97,10 @@ class CalibrationSettings(NamedTuple):
             )
         return split_samples(self.calibration, self.data, inputs, self.preprocessing)
 
-    def samples(self, inputs: Sequence[Tensor], precision: str) -> Iterator[Sample]:
+    def read_samples(self, inputs: Sequence[Tensor], precision: str) -> Iterator[Sample]:
         """Return the samples to calibrate on, one at a time."""
-        division = self.divide(inputs, precision)
-        division.calibration.say_what_is_left_out()
-        steps = progress.track(division.steering, "calibrating")
-        chosen = division.calibration.pick(division.steering)
+        split = self.split(inputs, precision)
+        split.calibration.say_what_is_left_out()
+        steps = progress.track(split.steering, "calibrating")
+        chosen = split.calibration.pick(split.steering)
         return (sample for _, sample in zip(steps, chosen, strict=True))

@@ -23,7 +23,7 @@ from npu_assets.config.model_files import sample_files
 from npu_assets.qnn.metadata import Tensor
 
 Sample = list[Array]
-"""An array for each input, in the input's own type and shape."""
+"""A sample has an array for each input, in the input's own type and shape."""
 
 _UNREADABLE_SAMPLES = (
     *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".jp2", ".jxl"),
@@ -35,26 +35,28 @@ _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error)
 
 @dataclass(frozen=True)
 class _Stored:
-    """A .npy file, alone or in an archive, which holds one sample or a stack of them."""
+    """This is a .npy file, alone or in an archive, with one sample or a stack of them."""
 
     label: str
     opener: Callable[[], AbstractContextManager[IO[bytes]]]
     tensor: Tensor
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
+    def _open(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
         try:
             with self.opener() as file:
-                old = np.lib.format.read_magic(file) == (1, 0)
-                read = np.lib.format.read_array_header_1_0
-                yield file, *(read if old else np.lib.format.read_array_header_2_0)(file)
+                if np.lib.format.read_magic(file) == (1, 0):
+                    header = np.lib.format.read_array_header_1_0(file)
+                else:
+                    header = np.lib.format.read_array_header_2_0(file)
+                yield file, *header
         except (*_DAMAGE, *_ZIP_DAMAGE) as error:
             raise BuildError(
                 f"{self.label} is not a whole NumPy array ({error}). Save it again."
             ) from error
 
     def __len__(self) -> int:
-        with self._opened() as (_, shape, _, dtype):
+        with self._open() as (_, shape, _, dtype):
             self._check_type(dtype)
         wanted = self.tensor.shape
         if shape == wanted or (wanted[:1] == (1,) and shape == wanted[1:]):
@@ -85,7 +87,7 @@ class _Stored:
 
     def __iter__(self) -> Iterator[Array]:
         count, size = len(self), math.prod(self.tensor.shape)
-        with self._opened() as (file, shape, by_columns, dtype):
+        with self._open() as (file, shape, by_columns, dtype):
             if by_columns:  # samples are interleaved, so there is no reading them one by one
                 whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F").ravel()
             for number in range(count):
@@ -93,9 +95,9 @@ class _Stored:
                     values = whole[number * size : (number + 1) * size]
                 else:
                     values = np.frombuffer(file.read(size * dtype.itemsize), dtype, size)
-                yield self._converted(values.reshape(self.tensor.shape), number)
+                yield self._convert(values.reshape(self.tensor.shape), number)
 
-    def _converted(self, values: Array, number: int) -> Array:
+    def _convert(self, values: Array, number: int) -> Array:
         place = f"Sample {number} of {self.label}"
         if values.dtype.kind != "f":
             stored = values.astype(self.tensor.dtype)
@@ -110,16 +112,16 @@ class _Stored:
 
 
 @contextmanager
-def _member(archive: Path, name: str) -> Iterator[IO[bytes]]:
+def _open_member(archive: Path, name: str) -> Iterator[IO[bytes]]:
     with zipfile.ZipFile(archive) as opened, opened.open(name) as file:
         yield file
 
 
-def _loose(path: Path, tensor: Tensor) -> _Stored:
+def _locate_file(path: Path, tensor: Tensor) -> _Stored:
     return _Stored(str(path), lambda: path.open("rb"), tensor)
 
 
-def _in_archive(path: Path, inputs: Sequence[Tensor]) -> list[list[_Stored]]:
+def _locate_in_archive(path: Path, inputs: Sequence[Tensor]) -> list[list[_Stored]]:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.removesuffix(".npy"): name for name in archive.namelist()}
@@ -137,12 +139,12 @@ def _in_archive(path: Path, inputs: Sequence[Tensor]) -> list[list[_Stored]]:
                 f" Name an array after each input: {describe_tensors(inputs)}."
             )
     return [
-        [_Stored(f"'{t.name}' in {path}", partial(_member, path, members[t.name]), t)]
+        [_Stored(f"'{t.name}' in {path}", partial(_open_member, path, members[t.name]), t)]
         for t in inputs
     ]
 
 
-def _distinct(found: Sequence[Path]) -> list[Path]:
+def _drop_aliases(found: Sequence[Path]) -> list[Path]:
     """Keep one name for each file of a folder that links lead to more than once."""
     by_place: dict[Path, Path] = {}
     for file in found:
@@ -150,17 +152,17 @@ def _distinct(found: Sequence[Path]) -> list[Path]:
     return list(by_place.values())
 
 
-def _arrays_by_input(path: Path, found: list[Path], inputs: Sequence[Tensor]) -> list[list[Path]]:
+def _group_by_input(path: Path, found: list[Path], inputs: Sequence[Tensor]) -> list[list[Path]]:
     if len(inputs) == 1:
-        return [_distinct(found)]
+        return [_drop_aliases(found)]
     homes = [path / tensor.name.lstrip("/") for tensor in inputs]
 
-    def home_of(file: Path) -> Path | None:
+    def find_home(file: Path) -> Path | None:
         return next((p for p in (file.with_suffix(""), *file.parents) if p in homes), None)
 
     columns = []
     for tensor, home in zip(inputs, homes, strict=True):
-        mine = _distinct([file for file in found if home_of(file) == home])
+        mine = _drop_aliases([file for file in found if find_home(file) == home])
         if not mine:
             hint = did_you_mean(tensor.name, (item.stem for item in path.iterdir()))
             raise BuildError(
@@ -171,11 +173,11 @@ def _arrays_by_input(path: Path, found: list[Path], inputs: Sequence[Tensor]) ->
     return columns
 
 
-def _with_suffix(found: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
+def _select_by_suffix(found: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
     return [file for file in found if file.suffix.lower() in suffixes]
 
 
-def _unmatched(others: Sequence[Path], samples: Sequence[Path]) -> list[Path]:
+def _drop_companions(others: Sequence[Path], samples: Sequence[Path]) -> list[Path]:
     """Drop each file that lies beside a sample of its name, as a trainer's cache does."""
     names = {file.with_suffix("") for file in samples}
     return [file for file in others if file.with_suffix("") not in names]
@@ -185,18 +187,20 @@ def _sort_out(
     path: Path, found: Sequence[Path], *, expects_pictures: bool
 ) -> tuple[list[Path], list[Path]]:
     """Return the arrays or else the pictures. Whatever may be a further sample is refused."""
-    arrays, pictures = _with_suffix(found, [".npy"]), _with_suffix(found, images.SUFFIXES)
+    arrays, pictures = _select_by_suffix(found, [".npy"]), _select_by_suffix(found, images.SUFFIXES)
     if arrays and pictures:
         if not expects_pictures:
             pictures = []
-        elif further := _unmatched(arrays, pictures):
+        elif further := _drop_companions(arrays, pictures):
             raise BuildError(
                 f"{path} holds both arrays ({further[0].name}) and images ({pictures[0].name})."
                 " Move the arrays out, or remove `preprocessing` if they are the samples."
             )
         else:
             arrays = []
-    if unread := _unmatched(_with_suffix(found, _UNREADABLE_SAMPLES), arrays or pictures):
+    if unread := _drop_companions(
+        _select_by_suffix(found, _UNREADABLE_SAMPLES), arrays or pictures
+    ):
         raise BuildError(
             f"{unread[0]} looks like a sample, but only .npy files and common images are read from"
             " a folder. Convert such files or move them out; name a .npz file by itself."
@@ -217,13 +221,13 @@ class Samples:
     ) -> None:
         self._columns: Sequence[Sequence[_Stored | images.Images]]
         self.left_out: list[Path] = []
-        """The files of a folder that are no samples, such as labels."""
+        """These files of a folder are no samples, but labels or the like."""
         if path.is_dir():
             self._read_folder(path, inputs, preprocessing)
         elif path.suffix.lower() == ".npy" and len(inputs) == 1:
-            self._columns = [[_loose(path, inputs[0])]]
+            self._columns = [[_locate_file(path, inputs[0])]]
         else:
-            self._columns = _in_archive(path, inputs)
+            self._columns = _locate_in_archive(path, inputs)
         counts = [sum(map(len, column)) for column in self._columns]
         if len(set(counts)) > 1 or not counts[0]:
             each = ", ".join(f"{n} for '{t.name}'" for n, t in zip(counts, inputs, strict=True))
@@ -236,12 +240,12 @@ class Samples:
         found = sample_files(path)
         arrays, pictures = _sort_out(path, found, expects_pictures=preprocessing is not None)
         if pictures:
-            prepared = images.Images(path, _distinct(pictures), inputs, preprocessing)
+            prepared = images.Images(path, _drop_aliases(pictures), inputs, preprocessing)
             columns, self._columns = [prepared.paths_in_use], [[prepared]]
         else:
-            columns = _arrays_by_input(path, arrays, inputs)
+            columns = _group_by_input(path, arrays, inputs)
             pairs = zip(inputs, columns, strict=True)
-            self._columns = [[_loose(file, tensor) for file in own] for tensor, own in pairs]
+            self._columns = [[_locate_file(file, tensor) for file in own] for tensor, own in pairs]
         self.left_out = sorted(set(found).difference(*columns))
 
     def say_what_is_left_out(self) -> None:

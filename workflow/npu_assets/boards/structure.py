@@ -8,10 +8,7 @@ from onnx import helper
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import BINARY, Contents, Interface, parse_contents
-from npu_assets.boards.litert import tflite
-from npu_assets.boards.onnx.graphs import is_ours
-from npu_assets.boards.onnx.model_file import list_external_files
-from npu_assets.boards.onnx.whole_outputs import SNAPPING
+from npu_assets.boards.onnx.protos import ADDED, DEQUANTIZE, QUANTIZE, SNAPPING, list_external_files
 from npu_assets.bundle.manifest import MANIFEST, Manifest
 from npu_assets.bundle.results import Check, judged
 from npu_assets.qnn.binary_checks import (
@@ -33,8 +30,8 @@ def _read(bundle: Path, manifest: Manifest, sdk: Path | None) -> tuple[Contents,
     return contents, read_back(bundle, names, sdk)
 
 
-def _offload_check(manifest: Manifest, contents: Contents, partitions: int, on_cpu: bool) -> Check:
-    """`partitions` and `on_cpu` are read from the compiled model itself."""
+def _check_offload(manifest: Manifest, contents: Contents, partitions: int, on_cpu: bool) -> Check:
+    """Hold the manifest to `partitions` and `on_cpu`, which come from the compiled model."""
     offload, name, faults = contents.offload, contents.compiled.file, []
     if (partitions, on_cpu) != (offload.partitions, bool(offload.cpu_operators)):
         faults.append(f"{name} is not divided between NPU and CPU as {MANIFEST} says.")
@@ -51,8 +48,8 @@ def _offload_check(manifest: Manifest, contents: Contents, partitions: int, on_c
     return judged("offload", LEVEL, faults, success, metrics=offload.model_dump())
 
 
-def _tensor_faults(graph: onnx.GraphProto, listed: Interface) -> Iterator[str]:
-    def summary(values: Sequence[onnx.ValueInfoProto]) -> list[object]:
+def _find_tensor_faults(graph: onnx.GraphProto, listed: Interface) -> Iterator[str]:
+    def summarize(values: Sequence[onnx.ValueInfoProto]) -> list[object]:
         return [
             (
                 value.name,
@@ -63,12 +60,12 @@ def _tensor_faults(graph: onnx.GraphProto, listed: Interface) -> Iterator[str]:
         ]
 
     for values, tensors in ((graph.input, listed.inputs), (graph.output, listed.outputs)):
-        if summary(values) != [(t.name, t.dtype, t.shape) for t in tensors]:
+        if summarize(values) != [(t.name, t.dtype, t.shape) for t in tensors]:
             yield f"The tensors of {listed.file} are not those that {MANIFEST} lists."
             return
 
 
-def _model_faults(
+def _find_model_faults(
     bundle: Path, manifest: Manifest, listed: Interface, binaries: Binaries
 ) -> list[str]:
     path = bundle / listed.file
@@ -83,15 +80,15 @@ def _model_faults(
         embeds = values.get("embed_mode", 1) and values.get("main_context", 1)
         if embeds and values.get("ep_cache_context") != (bundle / BINARY).read_bytes():
             faults.append(f"The binary inside {listed.file} is not {BINARY}.")
-    return [*faults, *_tensor_faults(graph, listed)]
+    return [*faults, *_find_tensor_faults(graph, listed)]
 
 
-def _converts_an_end(node: onnx.NodeProto) -> bool:
+def _converts_io(node: onnx.NodeProto) -> bool:
     """Return whether we added the node only to cast or round an input or output."""
-    return is_ours(node) and node.op_type in ("Cast", *SNAPPING)
+    return node.name.startswith(ADDED) and node.op_type in ("Cast", *SNAPPING)
 
 
-def onnx_checks(
+def check_onnx_bundle(
     bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
 ) -> Iterator[Check]:
     """Check an ONNX bundle's binaries, models, NPU offload and memory, without running it."""
@@ -100,22 +97,24 @@ def onnx_checks(
     faults = [
         fault
         for listed in (contents.portable, contents.compiled)
-        for fault in _model_faults(bundle, manifest, listed, binaries)
+        for fault in _find_model_faults(bundle, manifest, listed, binaries)
     ]
     yield judged("models", LEVEL, faults, "Both models load, and have the listed tensors.")
     if not faults:
         nodes = onnx.load(bundle / contents.compiled.file, load_external_data=False).graph.node
-        kinds = [node.op_type for node in nodes if not _converts_an_end(node)]
-        glue = () if contents.offload.cpu_operators else ("QuantizeLinear", "DequantizeLinear")
+        kinds = [node.op_type for node in nodes if not _converts_io(node)]
+        glue = () if contents.offload.cpu_operators else (QUANTIZE, DEQUANTIZE)
         on_cpu = bool(set(kinds) - {"EPContext", *glue})
-        yield _offload_check(manifest, contents, kinds.count("EPContext"), on_cpu)
+        yield _check_offload(manifest, contents, kinds.count("EPContext"), on_cpu)
     yield check_memory(bundle, manifest, binaries, 0, max_memory_mb)
 
 
-def litert_checks(
+def check_litert_bundle(
     bundle: Path, manifest: Manifest, max_memory_mb: int | None, sdk: Path | None
 ) -> Iterator[Check]:
     """Check a LiteRT bundle's binaries, models, NPU offload and memory, without running it."""
+    from npu_assets.boards.litert import tflite  # slow to import
+
     contents, binaries = _read(bundle, manifest, sdk)
     yield from check_binaries(bundle, manifest, binaries)
     plain = tflite.read_tflite(bundle / contents.portable.file)
@@ -134,5 +133,5 @@ def litert_checks(
     success = "Both models have the listed tensors, and the compiled one holds these binaries."
     yield judged("models", LEVEL, faults, success)
     partitions = len(compiled.dispatches)
-    yield _offload_check(manifest, contents, partitions, len(compiled.operators) > partitions)
+    yield _check_offload(manifest, contents, partitions, len(compiled.operators) > partitions)
     yield check_memory(bundle, manifest, binaries, 0, max_memory_mb)

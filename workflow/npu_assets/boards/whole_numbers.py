@@ -22,14 +22,14 @@ class Operator(NamedTuple):
 
     role: Role
     inputs: Sequence[str]
-    """Those whose values can reach the outputs, so without shapes, axes and indices."""
+    """These are the inputs whose values can reach the outputs, so no shapes, axes or indices."""
     outputs: Sequence[str]
     choices: int | None = None
-    """For `choose`: how many there are to choose from, if that is known."""
+    """A `choose` operator chooses among this many, if that is known."""
     ranking_length: int | None = None
-    """For a TopK: its k."""
+    """This is the k of a TopK."""
     picker: str = ""
-    """For `look_up`: the tensor that picks among the inputs' values."""
+    """In a `look_up` operator, this tensor picks among the inputs' values."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Whole:
     """This records what is known of the whole numbers among a tensor's values."""
 
     are_labels: bool
-    """Whether all come from a choice, such as ArgMax, and none from rounding a quantity."""
+    """This says that all come from a choice, such as ArgMax, and none from rounding."""
     largest: float = 0
-    """The greatest value that they can take on any input, or 0 if that is not known."""
+    """This is the greatest value that they can take on any input, or 0 if that is not known."""
     ranking_length: int | None = None
-    """The k of the TopK that put them in order, if one did."""
+    """This is the k of the TopK that put them in order, if one did."""
     is_count: bool = False
-    """Whether it is a sum of flags, as of the detections above a threshold, or those flags."""
+    """This marks a sum of flags, as of the detections above a threshold, and those flags."""
 
 
 ConstantLookup = Callable[[str], Array | None]
@@ -54,7 +54,7 @@ def _is_whole(values: Array | None) -> bool:
 
 
 def _has_whole(values: Array) -> bool:
-    """Zeros do not count, since every scale keeps them."""
+    """Return whether any value is whole. Zeros do not count, since every scale keeps them."""
     return bool(((values == np.rint(values)) & (values != 0)).any())
 
 
@@ -66,8 +66,8 @@ def _join(parts: Sequence[Whole]) -> Whole:
     )
 
 
-def _after_arithmetic(role: Role, parts: Sequence[Whole], operand: Array | None) -> Whole | None:
-    """`operand` is the operator's constant, if it has one."""
+def _trace_arithmetic(role: Role, parts: Sequence[Whole], operand: Array | None) -> Whole | None:
+    """Follow whole numbers through arithmetic. `operand` is the constant, if there is one."""
     joined = _join(parts)
     if len(parts) == 2:
         return None if role == "divide" else replace(joined, largest=0)
@@ -88,15 +88,15 @@ def _after_arithmetic(role: Role, parts: Sequence[Whole], operand: Array | None)
     return replace(joined, largest=largest if joined.largest else 0)
 
 
-def _after_look_up(tables: Sequence[Array | None], index: Whole | None) -> Whole | None:
-    """A constant table of whole numbers, such as one from class indices to a data set's ids."""
+def _trace_look_up(tables: Sequence[Array | None], index: Whole | None) -> Whole | None:
+    """Follow a look-up in a constant table, such as from class indices to a data set's ids."""
     if not all(map(_is_whole, tables)):
         return None
     largest = max(float(np.abs(table).max()) for table in tables if table is not None)
     return replace(index or Whole(are_labels=False), largest=largest)
 
 
-def _result(
+def _trace_operator(
     operator: Operator, known: Mapping[str, Whole], constant: ConstantLookup
 ) -> Whole | None:
     parts = [known[name] for name in operator.inputs if name in known]
@@ -108,7 +108,7 @@ def _result(
     if operator.role == "look_up":
         index = known.get(operator.picker)
         if not parts:
-            return _after_look_up([constant(name) for name in others], index)
+            return _trace_look_up([constant(name) for name in others], index)
         ranking_length = index.ranking_length if index else None
         return replace(_join(parts), ranking_length=ranking_length or parts[0].ranking_length)
     if not parts:
@@ -118,7 +118,7 @@ def _result(
     if operator.role == "sum":
         is_of_flags = parts[0].are_labels and parts[0].largest == 1
         return Whole(are_labels=False, is_count=True) if is_of_flags else None
-    return _after_arithmetic(operator.role, parts, constant(others[0]) if others else None)
+    return _trace_arithmetic(operator.role, parts, constant(others[0]) if others else None)
 
 
 def trace_whole_numbers(
@@ -133,7 +133,7 @@ def trace_whole_numbers(
     """
     known = dict.fromkeys(integer_inputs, Whole(are_labels=False))
     for operator in operators:
-        if whole := _result(operator, known, constant):
+        if whole := _trace_operator(operator, known, constant):
             known |= dict.fromkeys(operator.outputs, whole)
     carriers = {name: known[name] for name in outputs if name in known}
     for operator in reversed(operators):

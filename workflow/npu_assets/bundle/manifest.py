@@ -1,4 +1,4 @@
-"""manifest.json: what a bundle holds, what it was made from, and what it needs to run."""
+"""manifest.json says what a bundle holds, what it was made from, and what it needs to run."""
 
 from collections.abc import Iterable
 from importlib import metadata
@@ -26,7 +26,7 @@ class FileRecord(BaseModel):
 
 
 class Target(BaseModel):
-    """The chip, with the figures that it had in the table when the bundle was made."""
+    """The target is the chip, with the figures that it had when the bundle was made."""
 
     name: str
     soc_model: int
@@ -39,22 +39,32 @@ class Target(BaseModel):
         return cls.model_validate(chip.model_dump())
 
 
+class PortRecord(BaseModel):
+    """A port is one input or output of a graph. The binary's JSON has its type and encoding."""
+
+    name: str
+    role: str
+
+
 class GraphRecord(BaseModel):
-    """One graph, by its name in the context binary that holds it."""
+    """A graph is identified by its context binary and its name there."""
 
     binary: str
     graph: str
+    inputs: list[PortRecord] = Field(default_factory=list, exclude_if=lambda ports: not ports)
+    """A language model's graphs list no ports, since their names give their roles."""
+    outputs: list[PortRecord] = Field(default_factory=list, exclude_if=lambda ports: not ports)
 
 
 class StateRecord(BaseModel):
-    """Something that one layer carries from one call to the next, such as its cached keys."""
+    """State is what one layer carries from one call to the next, such as its cached keys."""
 
     kind: str
     layer: NonNegativeInt
 
 
 class NetworkRecord(BaseModel):
-    """The graphs of one network, in the order in which each of its phases runs them."""
+    """A network lists its graphs in the order in which each of its phases runs them."""
 
     name: str
     phases: dict[str, list[GraphRecord]]
@@ -66,24 +76,24 @@ class Manifest(BaseModel):
 
     format_version: int = 1
     kind: str
-    """"llm", "onnx" or "litert"."""
+    """This is "llm", "onnx" or "litert"."""
     name: str
     source: dict[str, Any]
     settings: dict[str, Any]
     chip: Target
     qairt_build: str
     tools: dict[str, str]
-    """The packages that made the bundle, with their versions."""
+    """These are the packages that made the bundle, with their versions."""
     runtime: dict[str, str]
-    """The oldest version of each package, and of QAIRT, that can run it."""
+    """This is the oldest version of each package, and of QAIRT, that can run it."""
     model: dict[str, Any] = Field(default_factory=dict)
-    """Facts for whoever loads the bundle; they depend on `kind`."""
+    """These facts are for whoever loads the bundle, and depend on `kind`."""
     networks: list[NetworkRecord] = Field(default_factory=list)
     files: dict[str, FileRecord] = Field(default_factory=dict)
 
     @property
     def runtimes(self) -> list[str]:
-        """The runtimes that run the bundle, if it is a language model's."""
+        """These runtimes run the bundle, if it is a language model's."""
         return list(self.model.get("runtimes", ()))
 
 
@@ -92,7 +102,7 @@ def tool_versions(packages: Iterable[str]) -> dict[str, str]:
     return {"npu-assets": __version__, **{name: metadata.version(name) for name in packages}}
 
 
-def _names(folder: Path) -> list[str]:
+def _list_files(folder: Path) -> list[str]:
     names = (str(path.relative_to(folder)) for path in files.members(folder))
     return [name for name in names if name != MANIFEST]
 
@@ -101,7 +111,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write `manifest` into `folder`, with a record of every file that is there."""
     records = {
         name: FileRecord(sha256=files.sha256(folder / name), bytes=(folder / name).stat().st_size)
-        for name in _names(folder)
+        for name in _list_files(folder)
     }
     complete = manifest.model_copy(update={"files": records})
     files.write_json(folder / MANIFEST, complete.model_dump(mode="json"))
@@ -120,7 +130,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 def find_file_faults(folder: Path, manifest: Manifest) -> list[str]:
     """Describe every file that is missing, changed, or not in the manifest."""
-    present = _names(folder)
+    present = _list_files(folder)
     faults = [f"{name} is not in the manifest." for name in present if name not in manifest.files]
     for name, record in manifest.files.items():
         if name not in present:

@@ -134,7 +134,7 @@ def _check_board(plan: BoardPlan[Any], scratch: Path) -> None:
     check_fp16(precision, plan.chip)
     if precision not in (AS_IS, "fp16") and not plan.samples.ranges:
         samples = plan.samples.calibration.path if plan.samples.calibration else None
-        next(CalibrationSettings(samples, plan.entry.preprocessing).samples(inputs, precision))
+        next(CalibrationSettings(samples, plan.entry.preprocessing).read_samples(inputs, precision))
     if plan.samples.evaluation:
         Samples(plan.samples.evaluation.path, inputs, plan.entry.preprocessing)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from npu_assets.base.errors import BuildError
-from npu_assets.boards.structure import litert_checks, onnx_checks
+from npu_assets.boards.structure import check_litert_bundle, check_onnx_bundle
 from npu_assets.bundle.archive import opened
 from npu_assets.bundle.manifest import Manifest, find_file_faults, read_manifest
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
@@ -12,8 +12,8 @@ from npu_assets.runtimes.structure import check_llm_structure
 
 _BY_KIND: dict[str, Callable[[Path, Manifest, int | None, Path | None], Iterable[Check]]] = {
     "llm": check_llm_structure,
-    "onnx": onnx_checks,
-    "litert": litert_checks,
+    "onnx": check_onnx_bundle,
+    "litert": check_litert_bundle,
 }
 
 

@@ -25,20 +25,27 @@ def assemble(
     about, model = read_prepared(prepared), tflite.read_tflite(compiled / COMPILED)
     packing.start_bundle(output, prepared, checkpoint)
     files.link(compiled / COMPILED, output / COMPILED)
+    binaries = {}
     for binary, name in model.binary_names.items():
         extracted = output.with_name(name)
         extracted.write_bytes(binary)
-        build_id = packing.add_binary(output, extracted, label.chip).build_id
+        binaries[name] = packing.add_binary(output, extracted, label.chip)
+        build_id = binaries[name].build_id
+    graphs = []
+    for dispatch in model.dispatches:
+        name = model.binary_names[dispatch.binary]
+        graphs.append(packing.describe_graph(name, binaries[name], dispatch.graph))
     offload = Offload.model_validate(files.read_json(compiled / OFFLOAD))
     inputs = about.model.inputs
     packing.finish_bundle(
         output,
         label,
         Contents(portable=about.model, compiled=model.interface, offload=offload),
+        graphs,
         kind="litert",
         settings={"precision": about.precision},
         build_id=build_id,
-        tools=tool_versions(["onnxruntime-qnn"]) | packages.versions(environment),
+        tools=tool_versions(["onnxruntime-qnn"]) | packages.read_versions(environment),
         runtime=list_runtime_needs(build_id),
         templates=[
             Path(__file__).with_suffix(f".{name}.j2") for name in ("example.py", "gstreamer.sh")

@@ -20,7 +20,7 @@ COMPILED = "model_npu.tflite"
 OFFLOAD = "offload.json"
 
 
-def _offload(environment: Path, plain: tflite.Model, compiled: tflite.Model) -> Offload:
+def _count_offload(environment: Path, plain: tflite.Model, compiled: tflite.Model) -> Offload:
     packages.attach(environment)
     from ai_edge_litert.schema_py_generated import BuiltinOperator
 
@@ -71,7 +71,7 @@ def compile_model(
     source, target = prepared / about.model.file, output / COMPILED
     _apply_plugin(environment, source, chip, target)
     copy_associated_files(source, target)
-    offload = _offload(environment, tflite.read_tflite(source), tflite.read_tflite(target))
+    offload = _count_offload(environment, tflite.read_tflite(source), tflite.read_tflite(target))
     refusal = (
         f"The NPU of {chip.name} refuses {offload.describe_cpu_operators()} at precision"
         f" {about.precision}."

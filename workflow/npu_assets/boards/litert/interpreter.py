@@ -9,7 +9,7 @@ from npu_assets.boards.interface import Array
 from npu_assets.boards.litert import packages
 
 
-def _reason(error: Exception) -> str:
+def _summarize_error(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
@@ -36,8 +36,8 @@ class Runner:
             self._interpreter.allocate_tensors()
         except (RuntimeError, ValueError) as error:
             raise BuildError(
-                f"LiteRT cannot load {model.name}: {_reason(error)}. Convert the model again, with"
-                " builtin operators only."
+                f"LiteRT cannot load {model.name}: {_summarize_error(error)}. Convert the model"
+                " again, with builtin operators only."
             ) from None
         self._inputs = [tensor["index"] for tensor in self._interpreter.get_input_details()]
         self._outputs = [tensor["index"] for tensor in self._interpreter.get_output_details()]
@@ -50,11 +50,11 @@ class Runner:
             self._interpreter.invoke()
         except (RuntimeError, ValueError) as error:
             raise BuildError(
-                f"The model fails on a sample: {_reason(error)}. Check the data."
+                f"The model fails on a sample: {_summarize_error(error)}. Check the data."
             ) from None
-        return [self.tensor(index) for index in self._outputs]
+        return [self.read_tensor(index) for index in self._outputs]
 
-    def tensor(self, index: int) -> Array:
+    def read_tensor(self, index: int) -> Array:
         """Return the values that the tensor at this index had in the last run."""
         values: Array = self._interpreter.get_tensor(index)
         return values

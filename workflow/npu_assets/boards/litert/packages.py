@@ -15,7 +15,7 @@ def attach(environment: Path) -> None:
         sys.path.append(site)
 
 
-def versions(environment: Path) -> dict[str, str]:
+def read_versions(environment: Path) -> dict[str, str]:
     """Return the installed versions of LiteRT and its quantiser, for the manifest."""
     named = versions_in(environment)
     return {name: named[name] for name in ("ai-edge-litert", "ai-edge-quantizer")}

@@ -22,7 +22,7 @@ from npu_assets.boards.whole_numbers import align_range_to_integers
 PLAIN = "model.tflite"
 
 
-def _activations(model: Any) -> dict[str, int]:
+def _map_activations(model: Any) -> dict[str, int]:
     """Map the float activations' names to their indices, in the order of computation."""
     from ai_edge_litert.schema_py_generated import TensorType
 
@@ -95,18 +95,18 @@ def prepare(
     else:
         float_model = output.with_name("float.tflite")
         model = rewrite(environment, folder / file, float_model)
-        indices = _activations(model)
+        indices = _map_activations(model)
         if calibrating.ranges:
             found = read_ranges(calibrating.ranges, indices, precision)
         else:
-            samples = calibrating.samples(source.signature_inputs, precision)
+            samples = calibrating.read_samples(source.signature_inputs, precision)
             runner = Runner(environment, float_model, keep_all=True)
 
-            def tensors(sample: Sample) -> Iterator[tuple[str, Array]]:
+            def read_activations(sample: Sample) -> Iterator[tuple[str, Array]]:
                 runner(sample)
-                return ((name, runner.tensor(index)) for name, index in indices.items())
+                return ((name, runner.read_tensor(index)) for name, index in indices.items())
 
-            measured = measure_ranges(map(tensors, samples), precision)
+            measured = measure_ranges(map(read_activations, samples), precision)
             found = Calibration(precision=precision, ranges=measured)
         write_ranges(output, found)
         ranges = _keep_whole_numbers(model, found.ranges, precision)

@@ -23,7 +23,7 @@ from npu_assets.qnn.metadata import Tensor, read_metadata
 from npu_assets.qnn.wrap import make_plain_wrapper
 
 
-def _in_binary(tensors: Sequence[Tensor], compiled: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _find_in_binary(tensors: Sequence[Tensor], compiled: Sequence[Tensor]) -> tuple[Tensor, ...]:
     found = tuple(filter(None, (find_compiled_tensor(tensor, compiled) for tensor in tensors)))
     if len(found) != len(tensors) or set(found) != set(compiled):
         raise BuildError(
@@ -33,7 +33,7 @@ def _in_binary(tensors: Sequence[Tensor], compiled: Sequence[Tensor]) -> tuple[T
     return found
 
 
-def _partition(
+def _wrap_partition(
     bundle: Path, binary: str, name: str, sides: Interface, data: str, folder: Path
 ) -> recording.Partition:
     """Write a wrapper for the graph `name`, and list its tensors in the order of `sides`."""
@@ -41,8 +41,8 @@ def _partition(
     graph = next(graph for graph in metadata.graphs if graph.name == name)
     wrapper = Interface(
         file=f"{data}.onnx",
-        inputs=_in_binary(sides.inputs, graph.inputs),
-        outputs=_in_binary(sides.outputs, graph.outputs),
+        inputs=_find_in_binary(sides.inputs, graph.inputs),
+        outputs=_find_in_binary(sides.outputs, graph.outputs),
     )
     make_plain_wrapper(graph, binary, metadata.build_id, quantized_io=True).save(
         folder / wrapper.file
@@ -88,12 +88,14 @@ def record(
         pieces = {recording.WHOLE: compiled.interface}
     else:
         # XNNPACK folds a DEQUANTIZE of weights away, and leaves zeros in its output.
-        rewritten = output.with_name("wide")
+        rewritten = output.with_name("rewritten")
         rewrite(environment, bundle / contents.portable.file, rewritten)
         inner = Runner(environment, rewritten, keep_all=True)
     output.mkdir()
     partitions = [
-        _partition(bundle, compiled.binary_names[piece.binary], piece.graph, sides, name, output)
+        _wrap_partition(
+            bundle, compiled.binary_names[piece.binary], piece.graph, sides, name, output
+        )
         for piece, (name, sides) in zip(compiled.dispatches, pieces.items(), strict=True)
     ]
     precision = AS_IS if source.is_quantized else precision
@@ -105,7 +107,7 @@ def record(
             inner(recording.read_inputs(output, number, plain.interface.inputs))
             for name, sides in pieces.items():
                 tensors = (*sides.inputs, *sides.outputs)
-                values = [inner.tensor(plain.names.index(tensor.name)) for tensor in tensors]
+                values = [inner.read_tensor(plain.names.index(tensor.name)) for tensor in tensors]
                 recording.save_sample(output, name, number, sides, values)
     whole = find_whole_outputs(environment, folder / file)
     done = recording.Recording(

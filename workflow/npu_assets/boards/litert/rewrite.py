@@ -13,7 +13,7 @@ from npu_assets.boards.random_inputs import draw_samples
 
 
 def _name_tensors(model: Any) -> None:
-    """The quantiser tells tensors apart by name."""
+    """Give each tensor a unique name, since the quantiser tells them apart by it."""
     taken: set[bytes] = set()
     for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
         name = tensor.name or b"tensor"
@@ -36,7 +36,7 @@ def _densify(model: Any, source: Path, environment: Path) -> None:
             sparse, dense = graph.tensors[operator.inputs[0]], int(operator.outputs[0])
             sparse.sparsity, sparse.buffer = None, 0
             graph.tensors[dense].buffer = len(model.buffers)
-            model.buffers.append(BufferT(data=runner.tensor(dense).ravel().view(np.uint8)))
+            model.buffers.append(BufferT(data=runner.read_tensor(dense).ravel().view(np.uint8)))
             graph.operators.remove(operator)
 
 
@@ -66,7 +66,7 @@ def _unpack_weights(model: Any) -> None:
         model.buffers.append(schema.BufferT(data=values.ravel().view(np.uint8)))
 
 
-def _widen_weights(model: Any) -> None:
+def _convert_float16_weights(model: Any) -> None:
     """Store float16 weights as float32. Behind a DEQUANTIZE, they would pass for activations."""
     from ai_edge_litert import schema_py_generated as schema
 
@@ -79,9 +79,9 @@ def _widen_weights(model: Any) -> None:
             half = graph.tensors[operator.inputs[0]]
             data = model.buffers[half.buffer].data
             if half.type in floats and data is not None:
-                wide = np.frombuffer(data, floats[half.type]).astype(np.float32)
+                single = np.frombuffer(data, floats[half.type]).astype(np.float32)
                 graph.tensors[operator.outputs[0]].buffer = len(model.buffers)
-                model.buffers.append(schema.BufferT(data=wide.view(np.uint8)))
+                model.buffers.append(schema.BufferT(data=single.view(np.uint8)))
                 graph.operators.remove(operator)
         used = {int(n) for operator in graph.operators for n in operator.inputs}
         used |= set(map(int, graph.outputs))
@@ -110,6 +110,6 @@ def rewrite(environment: Path, source: Path, target: Path) -> Any:
     _densify(model, source, environment)
     if read_tflite(source).has_packed_weights:
         _unpack_weights(model)
-    _widen_weights(model)
+    _convert_float16_weights(model)
     flatbuffer_utils.write_model(model, str(target))
     return model

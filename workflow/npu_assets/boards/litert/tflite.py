@@ -1,68 +1,31 @@
-"""This module reads what the workflow needs of a .tflite file, without LiteRT's packages."""
+"""This module reads what the workflow needs of a .tflite file, without LiteRT's packages.
+
+So `verify` and `doctor` work where those were never installed.
+"""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import tflite as schema
 from flatbuffers import flexbuffers, number_types
-from flatbuffers.table import Table
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import BINARY, Interface
 from npu_assets.qnn.metadata import Tensor
 
-DISPATCH, DENSIFY = "DISPATCH_OP", 124
-_TYPES = {
-    0: "float32",
-    1: "float16",
-    2: "int32",
-    3: "uint8",
-    4: "int64",
-    6: "bool",
-    7: "int16",
-    9: "int8",
-    10: "float64",
-    12: "uint64",
-    15: "uint32",
-    16: "uint16",
-}
+DISPATCH = "DISPATCH_OP"
+DENSIFY: int = schema.BuiltinOperator.DENSIFY
+_NUMERIC = (
+    *("bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64"),
+)
+_TYPES = {getattr(schema.TensorType, name.upper()): name for name in _NUMERIC}
 _QUANTIZED = ("uint8", "int8", "int16", "uint16")
 _DAMAGE = (struct.error, LookupError, TypeError, ValueError, OverflowError, AssertionError)
-
-
-class _Table:
-    """A FlatBuffers table, whose fields go by their numbers in TensorFlow Lite's schema."""
-
-    def __init__(self, data: bytes, position: int) -> None:
-        self._data, self._table = data, Table(data, position)
-
-    def _offset(self, field: int) -> int:
-        return int(self._table.Offset(4 + 2 * field))
-
-    def number(self, field: int, flags: type) -> int:
-        return int(self._table.GetSlot(4 + 2 * field, 0, flags))
-
-    def array(self, field: int, dtype: str) -> np.ndarray:
-        if not (offset := self._offset(field)):
-            return np.empty(0, dtype)
-        size, start = self._table.VectorLen(offset), self._table.Vector(offset)
-        return np.frombuffer(self._data, dtype, size, start)
-
-    def text(self, field: int) -> str:
-        return self.array(field, "u1").tobytes().decode()
-
-    def child(self, field: int) -> "_Table | None":
-        offset = self._offset(field)
-        return (
-            _Table(self._data, self._table.Indirect(self._table.Pos + offset)) if offset else None
-        )
-
-    def children(self, field: int) -> list["_Table"]:
-        jumps = self.array(field, "<u4").tolist()
-        start = self._table.Vector(self._offset(field)) if jumps else 0
-        return [_Table(self._data, start + 4 * n + jump) for n, jump in enumerate(jumps)]
+_BUILTIN_CODE_SLOT = 10
 
 
 @dataclass(frozen=True)
@@ -85,18 +48,18 @@ class Model:
 
     interface: Interface
     operators: list[int | str]
-    """A builtin operator's code, or a custom one's name."""
+    """Each is a builtin operator's code, or a custom one's name."""
     dispatches: list[Dispatch]
     is_quantized: bool
-    """Whether any activation is."""
+    """This says whether any activation is quantised."""
     has_packed_weights: bool
-    """Whether it is a float model with integer weights, as `Optimize.DEFAULT` makes."""
+    """This is true of a float model with integer weights, as `Optimize.DEFAULT` makes."""
     is_dynamic: bool
     signatures: int
     aliases: dict[str, str]
-    """From the name of an input's tensor to the name that the signature gives it."""
+    """This maps the name of an input's tensor to the name that the signature gives it."""
     names: list[str]
-    """Those of all tensors, by index."""
+    """These are the names of all tensors, by index."""
 
     @property
     def signature_inputs(self) -> list[Tensor]:
@@ -115,71 +78,111 @@ class Model:
         return {binary: f"model_{number}.bin" for number, binary in enumerate(binaries)}
 
 
-def _encoding(table: _Table) -> dict[str, float | int]:
-    quantization = table.child(4)
-    if _TYPES.get(table.number(1, number_types.Int8Flags)) not in _QUANTIZED or not quantization:
-        return {}
-    scale, zero = quantization.array(2, "<f4"), quantization.array(3, "<i8")
-    if len(scale) != 1 or not scale[0]:
-        return {}
-    return {"scale": float(scale[0]), "zero_point": int(zero[0]) if len(zero) else 0}
+def _read_vector(read_item: Callable[[int], Any], length: int) -> list[Any]:
+    return [read_item(index) for index in range(length)]
 
 
-def _tensor(table: _Table) -> Tensor:
-    name, code = table.text(3), table.number(1, number_types.Int8Flags)
-    if code not in _TYPES:
+def _decode(text: bytes | None) -> str:
+    return (text or b"").decode()
+
+
+def _read_operator_code(code: schema.OperatorCode) -> int | str:
+    # LiteRT takes the greater of the two fields. `BuiltinCode()` ignores the newer one below 127,
+    # and a writer may have set only that.
+    newer = code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, number_types.Int32Flags)
+    return _decode(code.CustomCode()) or int(max(newer, code.DeprecatedBuiltinCode()))
+
+
+def _read_encoding(tensor: schema.Tensor) -> dict[str, float | int]:
+    quantization = tensor.Quantization()
+    if _TYPES.get(tensor.Type()) not in _QUANTIZED or not quantization:
+        return {}
+    if quantization.ScaleLength() != 1 or not quantization.Scale(0):
+        return {}
+    zero_point = quantization.ZeroPoint(0) if quantization.ZeroPointLength() else 0
+    return {"scale": quantization.Scale(0), "zero_point": zero_point}
+
+
+def _has_scale(tensor: schema.Tensor) -> bool:
+    quantization = tensor.Quantization()
+    return bool(quantization and quantization.ScaleLength() and quantization.ScaleAsNumpy().any())
+
+
+def _has_dynamic_shape(tensor: schema.Tensor) -> bool:
+    """Return whether any axis but the batch is dynamic."""
+    signature = _read_vector(tensor.ShapeSignature, tensor.ShapeSignatureLength())
+    return any(size < 0 for size in signature[1:])
+
+
+def _describe_tensor(tensor: schema.Tensor) -> Tensor:
+    name = _decode(tensor.Name())
+    if tensor.Type() not in _TYPES:
         raise BuildError(
             f"The model's '{name}' has a type that the NPU cannot handle. Convert the model with"
             " numeric tensors as inputs and outputs."
         )
-    known = {"name": name, "dtype": _TYPES[code], "shape": table.array(0, "<i4").tolist()}
-    return Tensor.model_validate(known | _encoding(table))
+    shape = _read_vector(tensor.Shape, tensor.ShapeLength())
+    fields = {"name": name, "dtype": _TYPES[tensor.Type()], "shape": shape}
+    return Tensor.model_validate(fields | _read_encoding(tensor))
+
+
+def _list_inputs(owner: Any, tensors: list[Any]) -> list[Any]:
+    """Return the input tensors of a subgraph or an operator, without omitted ones."""
+    indices = _read_vector(owner.Inputs, owner.InputsLength())
+    return [tensors[index] for index in indices if index >= 0]
+
+
+def _list_outputs(owner: Any, tensors: list[Any]) -> list[Any]:
+    indices = _read_vector(owner.Outputs, owner.OutputsLength())
+    return [tensors[index] for index in indices if index >= 0]
+
+
+def _read_dispatch(operator: schema.Operator, tensors: list[Any], data: bytes) -> Dispatch:
+    options = flexbuffers.Loads(bytes(operator.CustomOptionsAsNumpy()))
+    start, size = options["bytecode_offset"], options["bytecode_size"]
+    if not 0 < size <= len(data) - start:
+        raise ValueError("a context binary lies outside the file")
+    return Dispatch(
+        graph=options["name"],
+        inputs=tuple(map(_describe_tensor, _list_inputs(operator, tensors))),
+        outputs=tuple(map(_describe_tensor, _list_outputs(operator, tensors))),
+        binary=data[start : start + size],
+    )
+
+
+def _read_aliases(root: schema.Model, names: list[str]) -> dict[str, str]:
+    if not root.SignatureDefsLength():
+        return {}
+    signature = root.SignatureDefs(0)
+    entries = _read_vector(signature.Inputs, signature.InputsLength())
+    return {names[entry.TensorIndex()]: _decode(entry.Name()) for entry in entries}
 
 
 def _parse(data: bytes, file: str) -> Model:
-    root = _Table(data, struct.unpack_from("<I", data)[0])
-    codes: list[int | str] = [
-        code.text(1)
-        or max(code.number(0, number_types.Int8Flags), code.number(3, number_types.Int32Flags))
-        for code in root.children(1)
-    ]
-    graph = root.children(2)[0]
-    tensors, operators = graph.children(0), graph.children(3)
-    kinds = [codes[operator.number(0, number_types.Uint32Flags)] for operator in operators]
-
-    def listed(table: _Table, field: int) -> Iterator[_Table]:
-        return (tensors[index] for index in table.array(field, "<i4").tolist() if index >= 0)
-
-    def sides(table: _Table) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-        return tuple(map(_tensor, listed(table, 1))), tuple(map(_tensor, listed(table, 2)))
-
-    def dispatch(operator: _Table) -> Dispatch:
-        options = flexbuffers.Loads(operator.array(5, "u1").tobytes())
-        start, size = options["bytecode_offset"], options["bytecode_size"]
-        if not 0 < size <= len(data) - start:
-            raise ValueError("a context binary lies outside the file")
-        return Dispatch(options["name"], *sides(operator), data[start : start + size])
-
-    inputs, outputs = sides(graph)
+    root = schema.Model.GetRootAs(data)
+    codes = _read_vector(root.OperatorCodes, root.OperatorCodesLength())
+    graph = _read_vector(root.Subgraphs, root.SubgraphsLength())[0]
+    tensors = _read_vector(graph.Tensors, graph.TensorsLength())
+    operators = _read_vector(graph.Operators, graph.OperatorsLength())
+    kinds = [_read_operator_code(codes[operator.OpcodeIndex()]) for operator in operators]
+    inputs = tuple(map(_describe_tensor, _list_inputs(graph, tensors)))
+    outputs = tuple(map(_describe_tensor, _list_outputs(graph, tensors)))
     if not (inputs and outputs and operators):
         raise ValueError("it has no inputs, outputs or operators")
-    signatures = root.children(7)
-    is_quantized = any(_encoding(t) for operator in operators for t in listed(operator, 2))
-    scales = (own.array(2, "<f4") for tensor in tensors if (own := tensor.child(4)))
+    activations = (tensor for operator in operators for tensor in _list_outputs(operator, tensors))
+    is_quantized = any(map(_read_encoding, activations))
+    compiled = (op for op, kind in zip(operators, kinds, strict=True) if kind == DISPATCH)
+    names = [_decode(tensor.Name()) for tensor in tensors]
     return Model(
         interface=Interface(file=file, inputs=inputs, outputs=outputs),
         operators=kinds,
-        dispatches=[dispatch(op) for op, k in zip(operators, kinds, strict=True) if k == DISPATCH],
+        dispatches=[_read_dispatch(operator, tensors, data) for operator in compiled],
         is_quantized=is_quantized,
-        has_packed_weights=not is_quantized and any(scale.any() for scale in scales),
-        is_dynamic=any((tensor.array(7, "<i4")[1:] < 0).any() for tensor in listed(graph, 1)),
-        signatures=len(signatures),
-        aliases={
-            tensors[entry.number(1, number_types.Uint32Flags)].text(3): entry.text(0)
-            for signature in signatures[:1]
-            for entry in signature.children(0)
-        },
-        names=[tensor.text(3) for tensor in tensors],
+        has_packed_weights=not is_quantized and any(map(_has_scale, tensors)),
+        is_dynamic=any(map(_has_dynamic_shape, _list_inputs(graph, tensors))),
+        signatures=root.SignatureDefsLength(),
+        aliases=_read_aliases(root, names),
+        names=names,
     )
 
 
@@ -188,7 +191,8 @@ def read_tflite(path: Path) -> Model:
     data = path.read_bytes()
     if data[4:8] != b"TFL3":
         hint = "Use `source: onnx`" if path.suffix == ".onnx" else "Correct `path`"
-        hint = "Run `git lfs pull`" if data.startswith(b"version https://git-lfs") else hint
+        if data.startswith(b"version https://git-lfs"):
+            hint = "Run `git lfs pull`"
         raise BuildError(f"{path.name} is not a LiteRT model. {hint}.")
     try:
         return _parse(data, path.name)

@@ -32,7 +32,7 @@ _ROLES: dict[str, Role] = {
 
 
 class _Graph:
-    """The first subgraph of a model, with its tensors named by their indices."""
+    """This reads the first subgraph of a model, with its tensors named by their indices."""
 
     def __init__(self, model: Any) -> None:
         from ai_edge_litert.schema_py_generated import BuiltinOperator, TensorType
@@ -41,37 +41,37 @@ class _Graph:
         self._kinds = {code: name for name, code in vars(BuiltinOperator).items() if name.isupper()}
         self._types = {code: name for name, code in vars(TensorType).items() if name.isupper()}
 
-    def _shape(self, name: str) -> list[int]:
+    def _get_shape(self, name: str) -> list[int]:
         shape = self._tensors[int(name)].shape
         return [1] if shape is None or not len(shape) else list(map(int, shape))
 
-    def _type(self, name: str) -> str:
+    def _get_type(self, name: str) -> str:
         return str(self._types[self._tensors[int(name)].type]).lower()
 
     def is_integer(self, name: str) -> bool:
         encoding = self._tensors[int(name)].quantization
         has_scale = encoding is not None and encoding.scale is not None and len(encoding.scale)
-        return not has_scale and self._type(name).startswith(("int", "uint", "bool"))
+        return not has_scale and self._get_type(name).startswith(("int", "uint", "bool"))
 
-    def constant(self, name: str) -> Array | None:
+    def read_constant(self, name: str) -> Array | None:
         data = self._model.buffers[self._tensors[int(name)].buffer].data
-        if data is None or self._type(name) not in ("float32", "int32", "int64"):
+        if data is None or self._get_type(name) not in ("float32", "int32", "int64"):
             return None
-        return np.frombuffer(data, self._type(name))
+        return np.frombuffer(data, self._get_type(name))
 
-    def operators(self, operator: Any) -> Iterator[Operator]:
+    def classify(self, operator: Any) -> Iterator[Operator]:
         code = self._model.operatorCodes[operator.opcodeIndex]
         kind = self._kinds.get(max(code.builtinCode, code.deprecatedBuiltinCode), "")
         inputs, outputs = list(map(str, operator.inputs)), list(map(str, operator.outputs))
         if kind in ("ARG_MAX", "ARG_MIN"):
-            axis = self.constant(inputs[1])
-            choices = None if axis is None else self._shape(inputs[0])[int(axis[0])]
+            axis = self.read_constant(inputs[1])
+            choices = None if axis is None else self._get_shape(inputs[0])[int(axis[0])]
             yield Operator("choose", [], outputs, choices)
         elif kind == "TOPK_V2":
-            choices, length = self._shape(inputs[0])[-1], self._shape(outputs[1])[-1]
+            choices, length = self._get_shape(inputs[0])[-1], self._get_shape(outputs[1])[-1]
             yield Operator("choose", [], outputs[1:], choices, length)
         elif code.customCode == _DETECTION:  # boxes, classes, scores and their count
-            yield Operator("choose", [], outputs[1:2], None, self._shape(outputs[1])[-1])
+            yield Operator("choose", [], outputs[1:2], None, self._get_shape(outputs[1])[-1])
             yield Operator("round", [], outputs[3:])
         elif kind in _TESTS:
             yield Operator("choose", [], outputs, choices=1)
@@ -99,8 +99,8 @@ def find_whole_numbers(model: Any) -> dict[int, Whole]:
     """Return, by their indices, the tensors that carry whole numbers to an output."""
     graph, main = _Graph(model), model.subgraphs[0]
     carriers = trace_whole_numbers(
-        [each for operator in main.operators for each in graph.operators(operator)],
-        graph.constant,
+        [each for operator in main.operators for each in graph.classify(operator)],
+        graph.read_constant,
         filter(graph.is_integer, map(str, main.inputs)),
         list(map(str, main.outputs)),
     )

@@ -1,14 +1,12 @@
 """The assemble step bundles the portable model, the context binary and model_ctx.onnx."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import helper
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.onnx_graph import IR_VERSION
 from npu_assets.boards import packing
 from npu_assets.boards.interface import (
     BINARY,
@@ -20,11 +18,8 @@ from npu_assets.boards.interface import (
     find_compiled_tensor,
     read_prepared,
 )
-from npu_assets.boards.onnx.compile import PARTIAL, count_offload
-from npu_assets.boards.onnx.float_types import restore_io_types
-from npu_assets.boards.onnx.graphs import all_nodes
+from npu_assets.boards.onnx.compile import PARTIAL
 from npu_assets.boards.onnx.metadata import copy_metadata
-from npu_assets.boards.onnx.whole_outputs import snap_to_whole
 from npu_assets.bundle.manifest import tool_versions
 from npu_assets.fetch.environments import versions_in
 from npu_assets.qnn.metadata import Metadata, Tensor
@@ -36,7 +31,7 @@ _TOOLS = ("onnx", "onnxruntime", "onnxruntime-qnn")
 _MAX_EMBEDDED_BYTES = 2000 << 20
 
 
-def _sort(values: Any, names: Sequence[str]) -> None:
+def _sort_by_names(values: Any, names: Sequence[str]) -> None:
     values.sort(key=lambda value: names.index(value.name))
 
 
@@ -46,7 +41,7 @@ def _wrap_whole(
     graph = metadata.graphs[0]
     wrapper = make_plain_wrapper(graph, context, metadata.build_id, quantized_io=not float_io)
 
-    def exposed(tensor: Tensor, side: Sequence[Tensor]) -> Tensor:
+    def expose(tensor: Tensor, side: Sequence[Tensor]) -> Tensor:
         if (found := find_compiled_tensor(tensor, side)) is None:
             if side is graph.outputs:
                 raise BuildError(
@@ -60,53 +55,31 @@ def _wrap_whole(
             return Tensor(name=f"{found.name}_dq", dtype="float32", shape=found.shape)
         return found
 
-    inputs = tuple(exposed(tensor, graph.inputs) for tensor in model.inputs)
-    outputs = tuple(exposed(tensor, graph.outputs) for tensor in model.outputs)
+    inputs = tuple(expose(tensor, graph.inputs) for tensor in model.inputs)
+    outputs = tuple(expose(tensor, graph.outputs) for tensor in model.outputs)
     for values, tensors in ((wrapper.graph.input, inputs), (wrapper.graph.output, outputs)):
         names = [tensor.name for tensor in tensors]
         if unknown := [value.name for value in values if value.name not in names]:
             raise BuildError(f"The binary has a tensor '{unknown[0]}' that the model has not.")
-        _sort(values, names)
+        _sort_by_names(values, names)
     wrapper.save(path)
     return Interface(file=path.name, inputs=inputs, outputs=outputs)
 
 
-def _wrap_partial(model: onnx.ModelProto, metadata: Metadata, context: str | bytes) -> None:
-    """Point the provider's own model at the bundle's binary, in a version that all can read."""
-    graphs = {graph.name: graph for graph in metadata.graphs}
-    for node in model.graph.node:
-        if node.op_type == "EPContext":
-            values = {item.name: helper.get_attribute_value(item) for item in node.attribute}
-            values["embed_mode"] = int(isinstance(context, bytes))
-            is_first = values["main_context"]  # the others find their graphs in its context
-            values["ep_cache_context"] = context if is_first or isinstance(context, str) else b""
-            node.ClearField("attribute")
-            node.attribute.extend(helper.make_attribute(*item) for item in sorted(values.items()))
-            node.input[:] = [tensor.name for tensor in graphs[node.name].inputs]
-            node.output[:] = [tensor.name for tensor in graphs[node.name].outputs]
-    domains = {"", *(node.domain for node in all_nodes(model.graph))}
-    opsets = sorted((o.domain, o.version) for o in model.opset_import if o.domain in domains)
-    model.ClearField("opset_import")
-    model.opset_import.extend(helper.make_opsetid(*opset) for opset in opsets)
-    model.graph.initializer.sort(key=lambda tensor: tensor.name)
-    model.graph.value_info.sort(key=lambda value: value.name)
-    model.ir_version = IR_VERSION
+def _convert_io(
+    folder: Path, interface: Interface, io_types: dict[str, str], whole_outputs: Sequence[int] = ()
+) -> Interface:
+    inexact = [index for index in whole_outputs if interface.outputs[index].dtype == "float32"]
+    if not (io_types or inexact):
+        return interface
+    from npu_assets.boards.onnx.context_model import convert_io  # slow to import
+
+    return convert_io(folder, interface, io_types, inexact)
 
 
-def _with_ends(folder: Path, interface: Interface, ends: Mapping[str, str]) -> Interface:
-    path = folder / interface.file
-    model = onnx.load(path, load_external_data=False)
-    restored = restore_io_types(model, interface, ends)
-    path.write_bytes(model.SerializeToString())
-    return restored
-
-
-def _make_whole(path: Path, places: Sequence[int]) -> None:
-    model = onnx.load(path, load_external_data=False)
-    outputs = (model.graph.output[place] for place in places)
-    if floats := [v for v in outputs if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT]:
-        snap_to_whole(model.graph, floats)
-        path.write_bytes(model.SerializeToString())
+def _list_partitions(path: Path) -> list[str]:
+    nodes = onnx.load(path, load_external_data=False).graph.node
+    return [node.name for node in nodes if node.op_type == "EPContext"]
 
 
 def _restore_metadata(prepared: Path, path: Path) -> None:
@@ -141,21 +114,16 @@ def assemble(
     if (compiled / PARTIAL).exists():
         if float_io and has_quantized_io:
             raise BuildError("With CPU fallback, a model keeps its quantised tensors. Remove `io`.")
-        model = onnx.load(compiled / PARTIAL)
-        _wrap_partial(model, metadata, context)
-        path.write_bytes(model.SerializeToString())
-        interface, offload = (
-            about.model.model_copy(update={"file": path.name}),
-            count_offload(model),
-        )
+        from npu_assets.boards.onnx.context_model import wrap_partial  # slow to import
+
+        offload = wrap_partial(compiled / PARTIAL, metadata, context, path)
+        interface = about.model.model_copy(update={"file": path.name})
     else:
         interface, offload = _wrap_whole(metadata, context, about.model, float_io, path), Offload()
-    for file in (about.model.file, CONTEXT_MODEL):
+    portable = _convert_io(output, about.model, about.cast_ends)
+    interface = _convert_io(output, interface, about.cast_ends, about.whole_outputs)
+    for file in (portable.file, interface.file):
         _restore_metadata(prepared, output / file)
-    _make_whole(path, about.whole_outputs)
-    portable, ends = about.model, about.cast_ends
-    if ends:
-        portable, interface = (_with_ends(output, each, ends) for each in (portable, interface))
     wheels = versions_in(environment) if environment else {}  # they compile it, and check it
     examples = ("example.py", "example.cpp")
     packing.finish_bundle(
@@ -167,6 +135,7 @@ def assemble(
             offload=offload,
             **about.model_dump(include={"raised", "operators", "cast_ends"}),
         ),
+        [packing.describe_graph(BINARY, metadata, name) for name in _list_partitions(path)],
         kind="onnx",
         settings={"precision": about.precision},
         build_id=metadata.build_id,

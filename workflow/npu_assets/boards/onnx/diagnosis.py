@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import parse_contents
-from npu_assets.boards.onnx import graphs, model_file
+from npu_assets.boards.onnx import graphs, storage
 from npu_assets.boards.onnx.emulator import Emulator, find_faulty_operators, measure_sqnr_db
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR
 from npu_assets.boards.onnx.sensitivity import SwitchableModel
@@ -33,19 +33,19 @@ class DiagnosisSettings(NamedTuple):
     per_channel: bool
     chip: Chip
     is_ours: bool
-    """Whether the binary comes from the bundle's own portable model."""
+    """This says whether the binary comes from the bundle's own portable model."""
 
 
 class Diagnosis(NamedTuple):
     """A diagnosis explains a loss of accuracy, and names the operator at fault if there is one."""
 
     words: str
-    operator: onnx.NodeProto | None = None
+    operator: ir.Node | None = None
     ratios: dict[str, float] | None = None
-    """In dB, by operator."""
+    """These are the SQNRs in dB, by operator."""
 
 
-def _suggest_remedy(manifest: Manifest, lost_by: str, operator: onnx.NodeProto) -> str:
+def _suggest_remedy(manifest: Manifest, lost_by: str, operator: ir.Node) -> str:
     precision, may_fall_back = (manifest.settings[k] for k in ("precision", "allow_cpu_fallback"))
     fallback = "" if may_fall_back else " and `allow_cpu_fallback: true`"
     if precision == "auto" or operator.op_type == "If":
@@ -80,15 +80,17 @@ def _diagnose_quantization(
         return Diagnosis("It misses them before any rounding, once its operators are fused.")
     if count > len(switchable.units):
         return Diagnosis("No one operator is at fault.")
-    tensors = switchable.tensors(recorded.load_sample(model, WHOLE, 0)[0])
+    tensors = switchable.compare_tensors(recorded.load_sample(model, WHOLE, 0)[0])
     ratios = {name: measure_sqnr_db(*pair) for name, pair in tensors.items()}
     node, results = switchable.nodes[count - 1], switchable.units[count - 1]
-    read = graphs.map_consumers(opened.model.graph)[results[0]]
+    graph = opened.model.graph
+    consumers = graphs.map_consumers(graph)[graphs.map_values(graph)[results[0]]]
     place = graphs.describe_node(node) if node else f"the input '{results[0]}'"
     words = f"Rounding operators in turn, it first misses them at {place}"
     if own := [name for name in results if name in ratios]:
         name = min(own, key=ratios.__getitem__)
-        before = [ratios[given] for given in (node.input if node else ()) if given in ratios]
+        inputs = graphs.list_names(node.inputs) if node else []
+        before = [ratios[given] for given in inputs if given in ratios]
         words += f", which has {ratios[name]:.1f} dB against float"
         words += f" where what it reads has {min(before):.1f} dB" if before else ""
         peak, known = np.abs(tensors[name][0]).max(), np.abs(calibration.ranges.get(name, np.inf))
@@ -98,25 +100,22 @@ def _diagnose_quantization(
                 " calibrate on data like this"
             )
     by_operator = {
-        each.name: min(ratios[name] for name in names if name in ratios)
+        graphs.get_name(each): min(ratios[name] for name in names if name in ratios)
         for each, names in zip(switchable.nodes, switchable.units, strict=True)
         if each and ratios.keys() & names
     }
-    return Diagnosis(f"{words}.", node or next(iter(read), None), by_operator)
+    return Diagnosis(f"{words}.", node or next(iter(consumers), None), by_operator)
 
 
 def _diagnose_npu(bundle: Path, manifest: Manifest, recorded: Any, emulator: Emulator) -> Diagnosis:
     portable = parse_contents(manifest).portable
-    model = onnx.load(bundle / portable.file, load_external_data=False)
-    model_file.load_weights(model, bundle)
+    model = storage.open_model(bundle / portable.file)
+    storage.attach_weights(model, bundle)
     graphs.name_nodes(model.graph)
-    graphs.sort_nodes(model.graph)
     sample = recorded.load_sample(portable.model_dump(), WHOLE, 0)[0]
-    ratios, least_db = (
-        emulator.measure_operator_sqnr(model, sample),
-        recorded.about["gates"]["min_sqnr_db"],
-    )
-    nodes = {node.name: node for node in model.graph.node}
+    ratios = emulator.measure_operator_sqnr(model, sample)
+    least_db = recorded.about["gates"]["min_sqnr_db"]
+    nodes = {node.name: node for node in model.graph}
     if faulty := find_faulty_operators(ratios, least_db):
         name = faulty[0]
         node = nodes[name]

@@ -2,22 +2,22 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import onnxruntime
-from onnx import helper
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
-from npu_assets.base.onnx_graph import element_type
 from npu_assets.base.ort_messages import plain
 from npu_assets.boards.interface import Array
-from npu_assets.boards.onnx import graphs, model_file
+from npu_assets.boards.onnx import graphs, storage
+from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
+from npu_assets.boards.onnx.protos import ADDED
 from npu_assets.boards.samples import Sample
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import prefer_packages_of
@@ -45,7 +45,18 @@ def _run(path: Path, chip: Chip, samples: Sequence[Sample]) -> tuple[list[str], 
         raise BuildError(f"The compiler fails: {plain(error)}.") from None
     parts = session.get_provider_graph_assignment_info()
     left = [node.name for part in parts if part.ep_name != PROVIDER for node in part.get_nodes()]
-    return left, [model_file.run(session, sample) for sample in samples]
+    return left, [run_session(session, sample) for sample in samples]
+
+
+def _feed_operators(graph: ir.Graph, operators: Container[str], fed: Mapping[str, Array]) -> None:
+    """Make the named operators read new inputs of the graph, in place of the values in `fed`."""
+    values = graphs.map_values(graph)
+    inputs = {
+        values[name]: ir.val(f"{ADDED}{name}/fed", ir.DataType.from_numpy(array.dtype))
+        for name, array in fed.items()
+    }
+    graph.inputs.extend(inputs.values())
+    graphs.replace_inputs((node for node in graph if node.name in operators), inputs)
 
 
 class Emulator(NamedTuple):
@@ -56,42 +67,35 @@ class Emulator(NamedTuple):
     folder: Path
 
     def run(
-        self, model: onnx.ModelProto, samples: Sequence[Sample]
+        self, model: ir.Model, samples: Sequence[Sample]
     ) -> tuple[list[str], list[list[Array]]]:
         """Return the names of the nodes that stay on the CPU, and the outputs for each sample."""
-        copy = onnx.ModelProto()
-        copy.CopyFrom(model)
         path = self.folder.absolute() / "trial.onnx"
-        model_file.save_model(copy, path, apart=True)
+        storage.save_model(model.clone(), path, apart=True)
         job = partial(_run, path, self.chip, samples)
         return isolated(job, "The emulator", env=prefer_packages_of(self.environment))
 
-    def measure_operator_sqnr(self, model: onnx.ModelProto, sample: Sample) -> dict[str, float]:
+    def measure_operator_sqnr(self, model: ir.Model, sample: Sample) -> dict[str, float]:
         """Return each operator's SQNR on the emulator, against the CPU on the same inputs."""
         results = graphs.map_operator_outputs(model.graph)
-        computed = {value.name for value in model.graph.input}
-        for node in model.graph.node:
+        computed = set(model.graph.inputs)
+        for node in model.graph:
             if computed.intersection(graphs.list_consumed(node)):
-                computed.update(node.output)
-        own = [node for node in model.graph.node if node.name in results]
-        made = graphs.map_producers(model.graph)
-        taken = [
-            n for node in own for n in graphs.list_consumed(node) if n in computed and n in made
-        ]
-        given = [name for names in results.values() for name in names if name in computed]
-        names = list(dict.fromkeys([*taken, *given]))
-        [found] = self.run(graphs.copy_with_outputs(model, names), [sample])[1]
-        values, taken = dict(zip(names, found, strict=True)), list(dict.fromkeys(taken))
-        apart = graphs.copy_with_outputs(model, given)
-        fed = {n: f"{graphs.ADDED}{n}/fed" for n in taken}
-        graphs.redirect((node for node in apart.graph.node if node.name in results), fed)
-        for name in taken:
-            kind = element_type(values[name].dtype)
-            apart.graph.input.append(helper.make_tensor_value_info(fed[name], kind, None))
+                computed.update(node.outputs)
+        activations = set(graphs.list_names(value for value in computed if value.producer()))
+        operators = [node for node in model.graph if node.name in results]
+        consumed = dict.fromkeys(v for node in operators for v in graphs.list_consumed(node))
+        inputs = [name for name in graphs.list_names(consumed) if name in activations]
+        outputs = [name for names in results.values() for name in names if name in activations]
+        exposed = list(dict.fromkeys([*inputs, *outputs]))
+        [found] = self.run(graphs.copy_with_outputs(model, exposed), [sample])[1]
+        values = dict(zip(exposed, found, strict=True))
+        isolating = graphs.copy_with_outputs(model, outputs)
+        _feed_operators(isolating.graph, results, {name: values[name] for name in inputs})
         path = self.folder / "apart.onnx"
-        model_file.save_model(apart, path, apart=True)
-        feed = [*sample, *(values[name] for name in taken)]
-        right = dict(zip(given, model_file.run(model_file.cpu_session(path), feed), strict=True))
+        storage.save_model(isolating, path, apart=True)
+        feed = [*sample, *(values[name] for name in inputs)]
+        right = dict(zip(outputs, run_session(open_cpu_session(path), feed), strict=True))
         ratios = {
             operator: [
                 measure_sqnr_db(right[n], values[n])
@@ -103,7 +107,7 @@ class Emulator(NamedTuple):
         return {operator: min(each) for operator, each in ratios.items() if each}
 
     def find_fusion_fault(
-        self, model: onnx.ModelProto, sample: Sample, operators: Sequence[str], least_db: float
+        self, model: ir.Model, sample: Sample, operators: Sequence[str], least_db: float
     ) -> tuple[str, float] | None:
         """Find the operator at which the model, cut off there, suddenly loses SQNR.
 
@@ -112,16 +116,16 @@ class Emulator(NamedTuple):
         results, path = graphs.map_operator_outputs(model.graph), self.folder / "cut.onnx"
 
         @cache
-        def ratio(number: int) -> float:
+        def measure(number: int) -> float:
             cut = graphs.copy_with_outputs(model, results[operators[number]])
             [found] = self.run(cut, [sample])[1]
-            model_file.save_model(cut, path, apart=True)
-            right = model_file.run(model_file.cpu_session(path), sample)
+            storage.save_model(cut, path, apart=True)
+            right = run_session(open_cpu_session(path), sample)
             return min(map(measure_sqnr_db, right, found))
 
-        first = bisect_left(range(len(operators)), True, key=lambda n: ratio(n) < least_db)
-        is_sudden = 0 < first < len(operators) and ratio(first - 1) > ratio(first) + _MARGIN_DB
-        return (operators[first], ratio(first)) if is_sudden else None
+        first = bisect_left(range(len(operators)), True, key=lambda n: measure(n) < least_db)
+        is_sudden = 0 < first < len(operators) and measure(first - 1) > measure(first) + _MARGIN_DB
+        return (operators[first], measure(first)) if is_sudden else None
 
 
 def find_faulty_operators(ratios: dict[str, float], least_db: float) -> list[str]:

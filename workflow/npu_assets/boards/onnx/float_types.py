@@ -3,23 +3,23 @@
 from collections.abc import Collection, Mapping
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.onnx_graph import element_type
 from npu_assets.boards.interface import Interface
 from npu_assets.boards.onnx import graphs
+from npu_assets.boards.onnx.graphs import FLOAT
+from npu_assets.qnn.metadata import Tensor
 
-UNUSUAL = (TensorProto.DOUBLE, TensorProto.BFLOAT16)
+UNUSUAL = (ir.DataType.DOUBLE, ir.DataType.BFLOAT16)
 """ONNX Runtime has few kernels for these, and the NPU has none."""
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "stash_type")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MASK_FLOOR = -1e300
 
 
-def _convert(tensor: TensorProto, name: str) -> None:
-    values = numpy_helper.to_array(tensor).astype(np.float64)
+def _convert_tensor(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:
+    values = tensor.numpy().astype(np.float64)
     too_large = np.isfinite(values) & (np.abs(values) > _FLOAT32_MAX)
     if (too_large & (np.abs(values) < -_MASK_FLOOR)).any():
         raise BuildError(
@@ -27,62 +27,78 @@ def _convert(tensor: TensorProto, name: str) -> None:
             " takes. Rescale that part of the model."
         )
     values = np.where(too_large, np.sign(values) * _FLOAT32_MAX, values)  # they stood for infinity
-    tensor.CopyFrom(numpy_helper.from_array(values.astype(np.float32), tensor.name))
+    return ir.tensor(values.astype(np.float32), name=tensor.name)
 
 
-def to_float32(model: onnx.ModelProto, kinds: Collection[int]) -> dict[str, str]:
-    """Convert every tensor of the types in `kinds` to float32, in place.
+def _convert_attributes(node: ir.Node, dtypes: Collection[ir.DataType]) -> None:
+    for name, attribute in list(node.attributes.items()):
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.INT:
+            if name in _TYPE_ATTRIBUTES and attribute.value in dtypes:
+                node.attributes[name] = ir.AttrInt64(name, FLOAT)
+        elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in dtypes:
+            tensor = _convert_tensor(attribute.value, graphs.get_name(node.outputs[0]))
+            node.attributes[name] = ir.AttrTensor(name, tensor)
+
+
+def convert_to_float32(model: ir.Model, dtypes: Collection[ir.DataType]) -> dict[str, str]:
+    """Convert every tensor of the types in `dtypes` to float32, in place.
 
     Return the types that inputs and outputs had. NumPy has no bfloat16 to give back.
     """
-    ends = {
-        value.name: helper.tensor_dtype_to_np_dtype(kind).name
-        for value in (*model.graph.input, *model.graph.output)
-        if (kind := value.type.tensor_type.elem_type) in kinds and kind != TensorProto.BFLOAT16
+    io_types = {
+        graphs.get_name(value): value.dtype.numpy().name
+        for value in (*model.graph.inputs, *model.graph.outputs)
+        if value.dtype and value.dtype in dtypes and value.dtype != ir.DataType.BFLOAT16
     }
-    for graph in graphs.all_graphs(model.graph):
-        for value in (*graph.input, *graph.value_info, *graph.output):
-            if value.type.tensor_type.elem_type in kinds:
-                value.type.tensor_type.elem_type = TensorProto.FLOAT
-        for tensor in (tensor for tensor in graph.initializer if tensor.data_type in kinds):
-            _convert(tensor, tensor.name)
-    for function in model.functions:
-        function.ClearField("value_info")
-    for node in (*graphs.all_nodes(model.graph), *(n for f in model.functions for n in f.node)):
-        for attribute in node.attribute:
-            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in kinds:
-                attribute.i = TensorProto.FLOAT
-            elif attribute.HasField("t") and attribute.t.data_type in kinds:
-                _convert(attribute.t, node.output[0])
-    return ends
+    roots = [model.graph, *(function.graph for function in model.functions.values())]
+    for graph in (each for root in roots for each in (root, *root.subgraphs())):
+        for name, value in graphs.map_values(graph).items():
+            if value.dtype in dtypes:
+                value.dtype = FLOAT
+            if value.const_value is not None and value.const_value.dtype in dtypes:
+                value.const_value = _convert_tensor(value.const_value, name)
+        for node in graph:
+            _convert_attributes(node, dtypes)
+    return io_types
+
+
+def _cast_input(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
+    name, consumers = graphs.get_name(value), value.consumers()
+    inner = graphs.make_value_like(value, f"{name}_float32")
+    graphs.override_binary_name(consumers, name, graphs.get_name(inner))
+    graphs.replace_inputs(consumers, {value: inner})
+    value.type = ir.TensorType(dtype)
+    graphs.add_node(graph, "Cast", [value], inner, to=FLOAT)
+
+
+def _cast_output(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
+    outer = graphs.split_output(value, f"{value.name}_float32")
+    outer.type = ir.TensorType(dtype)
+    graphs.add_node(graph, "Cast", [value], outer, to=dtype)
 
 
 def restore_io_types(
-    model: onnx.ModelProto, interface: Interface, ends: Mapping[str, str]
+    model: ir.Model, interface: Interface, io_types: Mapping[str, str]
 ) -> Interface:
-    """Put a Cast at each of `ends` that is still float32, and return the new interface."""
-    graph, inputs = model.graph, {value.name for value in model.graph.input}
-    values = [
-        value
-        for value in (*graph.input, *graph.output)
-        if value.name in ends and value.type.tensor_type.elem_type == TensorProto.FLOAT
-    ]
-    inner = {value.name: f"{value.name}_float32" for value in values}
-    graphs.rename_inside(graph, inner)
-    for value in values:
-        graph.value_info.add(name=inner[value.name], type=value.type)
-        kind = value.type.tensor_type.elem_type = element_type(ends[value.name])
-        graph.node.append(
-            graphs.make_added_node("Cast", [value.name], inner[value.name], to=TensorProto.FLOAT)
-            if value.name in inputs
-            else graphs.make_added_node("Cast", [inner[value.name]], value.name, to=kind)
-        )
-    graphs.sort_nodes(graph)
-    sides = {
-        side: tuple(
-            tensor.model_copy(update={"dtype": ends[tensor.name]} if tensor.name in inner else {})
-            for tensor in getattr(interface, side)
-        )
-        for side in ("inputs", "outputs")
-    }
-    return interface.model_copy(update=sides)
+    """Cast each float32 input and output that `io_types` names, and return the new interface."""
+    graph, restored = model.graph, set()
+    for value in (*graph.inputs, *graph.outputs):
+        name = graphs.get_name(value)
+        if name in io_types and value.dtype == FLOAT:
+            dtype = ir.DataType.from_numpy(np.dtype(io_types[name]))
+            if value.is_graph_input():
+                _cast_input(graph, value, dtype)
+            else:
+                _cast_output(graph, value, dtype)
+            restored.add(name)
+    graph.sort()
+
+    def retype(tensor: Tensor) -> Tensor:
+        if tensor.name not in restored:
+            return tensor
+        return tensor.model_copy(update={"dtype": io_types[tensor.name]})
+
+    inputs, outputs = tuple(map(retype, interface.inputs)), tuple(map(retype, interface.outputs))
+    return Interface(file=interface.file, inputs=inputs, outputs=outputs)

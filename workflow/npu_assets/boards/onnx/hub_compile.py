@@ -4,7 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.base.migrations import EarlierCompile
 from npu_assets.base.seal import hashes_of, read_seal
 from npu_assets.boards.interface import BINARY, Prepared, check_fp16, read_prepared
@@ -29,8 +32,8 @@ def format_compile_options(about: Prepared) -> str:
     return " ".join(options)
 
 
-def _upload_form(prepared: Path, file: str, scratch: Path) -> Path:
-    """External data travels in a folder named *.onnx, which may hold nothing else."""
+def _stage_upload(prepared: Path, file: str, scratch: Path) -> Path:
+    """Return the model's file, or a folder named *.onnx that holds only it and its weights."""
     if not (prepared / f"{file}.data").exists():
         return prepared / file
     folder = scratch / "model.onnx"
@@ -40,8 +43,24 @@ def _upload_form(prepared: Path, file: str, scratch: Path) -> Path:
     return folder
 
 
-def _content(prepared: Path) -> dict[str, str]:
+def _hash_files(prepared: Path) -> dict[str, str]:
     return {path.name: files.sha256(path) for path in prepared.glob("*.onnx*")}
+
+
+def _is_same_model(first: Path, second: Path) -> bool:
+    """Compare two prepared models, which different releases may have serialised differently."""
+    first_hashes, second_hashes = _hash_files(first), _hash_files(second)
+    if first_hashes == second_hashes:
+        return True
+    if first_hashes.keys() != second_hashes.keys():
+        return False
+    from npu_assets.boards.onnx.storage import digest_model  # slow to import
+
+    name = min(first_hashes)  # the other file, if any, holds its weights
+    try:
+        return digest_model(first / name) == digest_model(second / name)
+    except (BuildError, DecodeError):  # what an earlier build left may be damaged
+        return False
 
 
 def compile_model(
@@ -60,10 +79,10 @@ def compile_model(
     `earlier` lists models that went there before, each with any journal of another name and its
     result.
     """
-    content = _content(prepared)
+    content = _hash_files(prepared)
     journal = JOURNALS / f"compile-{files.digest([content, chip.hub_device, options])}.json"
     for model_before, journal_before, result in earlier:
-        if _content(model_before) == content:
+        if _is_same_model(model_before, prepared):
             if journal_before and not journal.exists():
                 files.write_json(journal, files.read_json(journal_before))
             if (result / BINARY).is_file() and read_seal(result) in (None, hashes_of(result)):
@@ -75,7 +94,7 @@ def compile_model(
     assert chip.hub_device
     hub, record = Hub(), Journal(journal)
     device = hub.device(chip.hub_device)
-    model = str(_upload_form(prepared, about.model.file, output.parent))
+    model = str(_stage_upload(prepared, about.model.file, output.parent))
     wanted = f"{format_compile_options(about)} {options}".strip()
     job = hub.submit(
         record,

@@ -1,4 +1,7 @@
-"""This module preserves an ONNX file's metadata, such as its class names."""
+"""This module preserves an ONNX file's metadata, such as its class names.
+
+It works on protobufs, since onnx-ir would sort `metadata_props`.
+"""
 
 from typing import Any
 
@@ -19,11 +22,15 @@ def _copy_fields(source: Any, target: Any, *names: str) -> None:
         target.metadata_props.extend(source.metadata_props)
 
 
-def copy_metadata(source: onnx.ModelProto, target: onnx.ModelProto) -> None:
-    """Describe `target` as `source` is described. Their inputs and outputs pair up in order."""
+def _copy_descriptions(source: onnx.ModelProto, target: onnx.ModelProto) -> None:
     _copy_fields(source, target, *_MODEL_FIELDS)
     _copy_fields(source.graph, target.graph, "doc_string")
     target.graph.name = source.graph.name or target.graph.name
+
+
+def copy_metadata(source: onnx.ModelProto, target: onnx.ModelProto) -> None:
+    """Describe `target` as `source` is described. Their inputs and outputs pair up in order."""
+    _copy_descriptions(source, target)
     originals = (*source.graph.input, *source.graph.output)
     for original, value in zip(originals, (*target.graph.input, *target.graph.output), strict=True):
         _copy_fields(original, value, "doc_string")
@@ -35,7 +42,8 @@ def copy_metadata(source: onnx.ModelProto, target: onnx.ModelProto) -> None:
 
 def extract_metadata(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return a model that has only the metadata, the inputs and the outputs of this one."""
-    graph = onnx.GraphProto(input=model.graph.input, output=model.graph.output)
-    extract = onnx.ModelProto(graph=graph)
-    copy_metadata(model, extract)
+    constants = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in constants]
+    extract = onnx.ModelProto(graph=onnx.GraphProto(input=inputs, output=model.graph.output))
+    _copy_descriptions(model, extract)
     return extract

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 
-import onnx
+import onnx_ir as ir
 
 from npu_assets.boards.onnx import graphs
 from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
 from npu_assets.boards.ranges import Level, Range
 
 Raised = Mapping[str, Level]
-"""By the names of nodes."""
+"""This gives the precision of operators, by their names."""
 
 LADDER: tuple[Level, ...] = ("w8a8", "w8a16", "fp16", "cpu")
 _MOVING = {
@@ -27,41 +27,39 @@ def merge_highest(*plans: Raised) -> dict[str, Level]:
     return merged
 
 
-def raise_around(graph: onnx.GraphProto, tensors: Iterable[str], level: Level) -> dict[str, Level]:
+def raise_around(graph: ir.Graph, tensors: Iterable[str], level: Level) -> dict[str, Level]:
     """Assign `level` to the producers and consumers of these tensors.
 
-    A tensor keeps its bits only if its maker and all its readers have them.
+    A tensor keeps its bits only if its producer and all its consumers have them.
     """
-    made, read = graphs.map_producers(graph), graphs.map_consumers(graph)
-    nodes = (node for name in tensors for node in (made.get(name), *read[name]) if node)
-    return {node.name: level for node in nodes}
+    values, consumers = graphs.map_values(graph), graphs.map_consumers(graph)
+    nodes: list[ir.Node | None] = []
+    for name in tensors:
+        nodes += [values[name].producer(), *consumers[values[name]]]
+    return dict.fromkeys(graphs.list_names(nodes), level)
 
 
-def raise_mismatched_concats(
-    graph: onnx.GraphProto, ranges: Mapping[str, Range]
-) -> dict[str, Level]:
+def raise_mismatched_concats(graph: ir.Graph, ranges: Mapping[str, Range]) -> dict[str, Level]:
     """Assign 16 bits to each Concat of very different ranges that only feeds an output."""
-    outputs = {value.name for value in graph.output}
-    leading = set(outputs)
-    for node in reversed(graph.node):
-        if node.op_type in _MOVING and leading.intersection(node.output):
-            leading.update(node.input)
+    moving = [node for node in graph if node.op_type in _MOVING]
+    leading = set(graphs.list_names(graph.outputs))
+    for node in reversed(moving):
+        if leading.intersection(graphs.list_names(node.outputs)):
+            leading.update(graphs.list_names(node.inputs))
     joined: set[str] = set()
-    for node in graph.node:
-        spans = [span for name in node.input if (span := _span(ranges, name))]
-        is_join = node.op_type == "Concat" and spans and max(spans) > _UNLIKE * min(spans)
-        if node.op_type in _MOVING and (is_join or joined.intersection(node.input)):
-            joined.update(leading.intersection(node.output) & ranges.keys())
+    for node in moving:
+        inputs = graphs.list_names(node.inputs)
+        is_join = node.op_type == "Concat" and _are_unlike(ranges[n] for n in inputs if n in ranges)
+        if is_join or joined.intersection(inputs):
+            joined.update(leading.intersection(graphs.list_names(node.outputs), ranges))
     return raise_around(graph, sorted(joined), "w8a16")
 
 
-def raise_whole_number_carriers(
-    graph: onnx.GraphProto, ranges: Mapping[str, Range]
-) -> dict[str, Level]:
+def raise_whole_number_carriers(graph: ir.Graph, ranges: Mapping[str, Range]) -> dict[str, Level]:
     """Return the operators that bring whole numbers to an output as floats, at 16 bits."""
     return raise_around(graph, sorted(find_whole_numbers(graph).keys() & ranges.keys()), "w8a16")
 
 
-def _span(ranges: Mapping[str, Range], name: str) -> float:
-    low, high = ranges.get(name, (0, 0))
-    return high - low
+def _are_unlike(ranges: Iterable[Range]) -> bool:
+    spans = [high - low for low, high in ranges if high != low]
+    return bool(spans) and max(spans) > _UNLIKE * min(spans)

@@ -1,12 +1,11 @@
 """These passes rewrite pads, crops and pools, which the compiler fuses incorrectly."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
-from onnx.external_data_helper import uses_external_data
+import onnx_ir as ir
 
+from npu_assets.boards.interface import Array
 from npu_assets.boards.onnx import graphs
 
 _CROPS = {"Slice", "Split"}
@@ -15,111 +14,121 @@ _FOLDED = {"Relu", "Clip", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 _FENCED = {"AveragePool": {"Pad", *_CROPS}, "GlobalAveragePool": {"Pad"}, "ReduceMean": {"Pad"}}
 
 
-def _shapes(graph: onnx.GraphProto) -> dict[str, list[int]]:
-    values = (*graph.input, *graph.value_info, *graph.output)
-    return {v.name: [axis.dim_value for axis in v.type.tensor_type.shape.dim] for v in values}
+def _is_static(shape: list[int]) -> bool:
+    return bool(shape) and all(shape)
 
 
-def _is_constant(pad: onnx.NodeProto) -> bool:
-    return bool(graphs.attributes_of(pad).get("mode", b"constant") == b"constant")
+def _has_constant_mode(pad: ir.Node) -> bool:
+    return pad.attributes.get_string("mode", "constant") == "constant"
 
 
-def pad_pools(graph: onnx.GraphProto) -> None:
+def pad_pools(graph: ir.Graph) -> None:
     """Replace an AveragePool's ceil_mode with explicit padding.
 
     The NPU averages a window that hangs over the edge wrongly, but not one over padding.
     """
-    shapes = {name: shape[2:] for name, shape in _shapes(graph).items()}
-    for node in (node for node in graph.node if node.op_type == "AveragePool"):
-        given = graphs.attributes_of(node)
-        before, after = (np.array(shapes.get(name, [0])) for name in (*node.input, *node.output))
-        pads = np.reshape(given.get("pads", [0] * 2 * len(given["kernel_shape"])), (2, -1))
-        is_plain = given.get("auto_pad", b"NOTSET") == b"NOTSET" and before.all() and after.all()
-        if given.get("ceil_mode") and is_plain and before.size:
-            window = (np.array(given["kernel_shape"]) - 1) * given.get("dilations", 1) + 1
-            over = (after - 1) * given.get("strides", 1) + window - before - pads.sum(axis=0)
-            if (over > 0).any() and not (given.get("count_include_pad") and pads.any()):
-                pads[1] += np.maximum(over, 0)
-                given |= {"pads": pads.ravel().tolist(), "ceil_mode": 0, "count_include_pad": 0}
-                node.ClearField("attribute")
-                node.attribute.extend(helper.make_attribute(*item) for item in given.items())
+    for pool in (node for node in graph if node.op_type == "AveragePool"):
+        given = graphs.get_attributes(pool)
+        if not given.get("ceil_mode") or given.get("auto_pad", "NOTSET") != "NOTSET":
+            continue
+        before = graphs.get_shape(graphs.get_input(pool))[2:]
+        after = graphs.get_shape(pool.outputs[0])[2:]
+        if not (_is_static(before) and _is_static(after)):
+            continue
+        kernel = np.array(given["kernel_shape"])
+        pads = np.reshape(given.get("pads", [0] * 2 * len(kernel)), (2, -1))
+        window = (kernel - 1) * given.get("dilations", 1) + 1
+        reach = (np.array(after) - 1) * given.get("strides", 1) + window
+        overhang = reach - before - pads.sum(axis=0)
+        if (overhang > 0).any() and not (given.get("count_include_pad") and pads.any()):
+            pads[1] += np.maximum(overhang, 0)
+            pool.attributes.add(ir.AttrInt64s("pads", pads.ravel().tolist()))
+            pool.attributes.add(ir.AttrInt64("ceil_mode", 0))
+            pool.attributes.add(ir.AttrInt64("count_include_pad", 0))
 
 
-def normalize_pads(graph: onnx.GraphProto) -> None:
+def _move_crop_to_slice(graph: ir.Graph, pad: ir.Node, pads: Array) -> None:
+    """Add a Slice that does the work of the negative amounts in `pads`."""
+    x, y = graphs.get_input(pad), pad.outputs[0]
+    stem, label = y.name, f"{graphs.label_node(pad)} (a Pad's cropping)"
+    crops = np.minimum(pads, 0)
+    starts, ends = -crops[0], graphs.get_shape(x) + crops[1]
+    if _has_constant_mode(pad):  # it pads first, since the crop may reach into the border
+        ends += np.maximum(pads, 0).sum(axis=0)
+    bounds = [
+        graphs.add_initializer(graph, f"{stem}/starts", starts),
+        graphs.add_initializer(graph, f"{stem}/ends", ends),
+    ]
+    if _has_constant_mode(pad):
+        result = graphs.split_value(y, f"{stem}/padded")
+        y.shape = None
+        graphs.add_node(graph, "Slice", [y, *bounds], result, label)
+    else:
+        cropped = graphs.add_node(graph, "Slice", [x, *bounds], f"{stem}/cropped", label)
+        pad.replace_input_with(0, cropped)
+
+
+def normalize_pads(graph: ir.Graph) -> None:
     """Give each Pad an amount for every axis, and leave cropping to a Slice."""
-    constants, shapes = {t.name: t for t in graph.initializer}, _shapes(graph)
-    for node in [node for node in graph.node if node.op_type == "Pad"]:
-        x, amounts, value, axes = (*node.input, "", "")[:4]
-        if not axes:
-            node.input[:] = filter(None, node.input)
-        shape = shapes.get(x) or [0]
-        if not (all(shape) and constants.keys() >= {amounts, axes} - {""}):
+    for pad in [node for node in graph if node.op_type == "Pad"]:
+        _, given_amounts, fill, given_axes = (*pad.inputs, None, None, None)[:4]
+        if not given_axes:
+            graphs.set_inputs(pad, [value for value in pad.inputs if value])
+        shape = graphs.get_shape(graphs.get_input(pad))
+        amounts = graphs.read_constant(given_amounts)
+        axes = graphs.read_constant(given_axes) if given_axes else np.arange(len(shape))
+        if not _is_static(shape) or amounts is None or axes is None:
             continue
         pads = np.zeros((2, len(shape)), np.int64)
-        chosen = numpy_helper.to_array(constants[axes]) if axes else slice(None)
-        pads[:, chosen] = numpy_helper.to_array(constants[amounts]).reshape(2, -1)
-        if not axes and pads.min() >= 0:
+        pads[:, axes] = amounts.reshape(2, -1)
+        if not given_axes and pads.min() >= 0:
             continue
-        crops, name = np.minimum(pads, 0), node.output[0]
-        made = {f"{name}/pads": (pads - crops).ravel()}
-        if crops.any():
-            bounds = {f"{name}/starts": -crops[0], f"{name}/ends": shape + crops[1]}
-            if _is_constant(node):  # then the crop may reach into the border
-                bounds[f"{name}/ends"] += (pads - crops).sum(axis=0)
-                node.output[0] = f"{name}/padded"
-                graph.node.append(graphs.make_added_node("Slice", [node.output[0], *bounds], name))
-            else:
-                cropped = f"{name}/cropped"
-                graph.node.append(graphs.make_added_node("Slice", [x, *bounds], cropped))
-                x = cropped
-            graph.node[-1].name = f"{node.name or name} (a Pad's cropping)"
-            made |= bounds
-        graph.initializer.extend(numpy_helper.from_array(made[key], key) for key in made)
-        node.input[:] = [x, f"{name}/pads", *filter(None, [value])]
-    graphs.sort_nodes(graph)
+        name = f"{pad.outputs[0].name}/pads"
+        growth = graphs.add_initializer(graph, name, np.maximum(pads, 0).ravel())
+        if pads.min() < 0:
+            _move_crop_to_slice(graph, pad, pads)
+        graphs.set_inputs(pad, [value for value in (pad.inputs[0], growth, fill) if value])
+    graph.sort()
 
 
-def add_borders(graph: onnx.GraphProto) -> None:
+def add_borders(graph: ir.Graph) -> None:
     """Pad with zeros, then add the border. The NPU cuts a Pad's value to its input's range."""
-    constants = {t.name: t for t in graph.initializer if not uses_external_data(t)}
-    shapes = _shapes(graph)
-    for node in [node for node in graph.node if node.op_type == "Pad" and len(node.input) == 3]:
-        shape = shapes.get(node.input[0]) or [0]
-        if _is_constant(node) and all(shape) and constants.keys() >= set(node.input[1:]):
-            pads, value = (numpy_helper.to_array(constants[name]) for name in node.input[1:])
-            if value.dtype == np.float32 and 0 < abs(value.item()) < 1e30:
-                pads, result = pads.reshape(2, -1).T, node.output[0]
-                inside = np.zeros(np.where(pads.any(axis=1), shape, 1), np.float32)
-                border = np.pad(inside, pads, constant_values=value.item())
-                graph.initializer.append(numpy_helper.from_array(border, f"{result}/border"))
-                node.input[2:], node.output[0] = [], f"{result}/zeros"
-                graph.node.append(
-                    graphs.make_added_node("Add", [node.output[0], f"{result}/border"], result)
-                )
-                graph.node[-1].name = f"{node.name or result} (a Pad's value)"
-    graphs.sort_nodes(graph)
+    for pad in [node for node in graph if node.op_type == "Pad" and len(node.inputs) == 3]:
+        shape = graphs.get_shape(graphs.get_input(pad))
+        amounts, fill = map(graphs.read_constant, pad.inputs[1:])
+        if not (_has_constant_mode(pad) and _is_static(shape)) or amounts is None or fill is None:
+            continue
+        if fill.dtype == np.float32 and 0 < abs(fill.item()) < 1e30:
+            pads, y = amounts.reshape(2, -1).T, pad.outputs[0]
+            inside = np.zeros(np.where(pads.any(axis=1), shape, 1), np.float32)
+            values = np.pad(inside, pads, constant_values=fill.item())
+            border = graphs.add_initializer(graph, f"{y.name}/border", values)
+            label = f"{graphs.label_node(pad)} (a Pad's value)"
+            pad.resize_inputs(2)
+            result = graphs.split_value(y, f"{y.name}/zeros")
+            graphs.add_node(graph, "Add", [y, border], result, label)
+    graph.sort()
 
 
-def _folded_into(name: str, makers: Mapping[str, onnx.NodeProto]) -> Iterator[str]:
-    """The kinds of operator that lead to a value, as far back as the compiler may see through."""
-    while maker := makers.get(name):
-        kind = maker.op_type
-        yield kind
-        if kind not in _FOLDED | _CROPS and (kind, len(maker.input)) != ("Concat", 1):
+def _trace_producers(value: ir.Value) -> Iterator[str]:
+    """Yield the operator types that lead to a value, as far back as the compiler may fold them."""
+    while producer := value.producer():
+        yield producer.op_type
+        is_lone_concat = producer.op_type == "Concat" and len(producer.inputs) == 1
+        if producer.op_type not in _FOLDED | _CROPS and not is_lone_concat:
             return
-        name = maker.input[0]
+        value = graphs.get_input(producer)
 
 
-def fence_pools(graph: onnx.GraphProto) -> None:
+def fence_pools(graph: ir.Graph) -> None:
     """Put Max(x, x) between a Pad or a crop and an average, so that they stay apart.
 
     Folded together, they count the wrong values, read the wrong ones, or crash.
     """
-    makers = graphs.map_producers(graph)
-    for pool in [node for node in graph.node if node.op_type in _FENCED]:
-        x = pool.input[0]
-        if _FENCED[pool.op_type].intersection(_folded_into(x, makers)):
-            pool.input[0] = f"{pool.output[0]}/fenced"
-            graph.node.append(graphs.make_added_node("Max", [x, x], pool.input[0]))
-            graph.node[-1].name = f"{pool.name or pool.output[0]} (an average's input)"
-    graphs.sort_nodes(graph)
+    for pool in [node for node in graph if node.op_type in _FENCED]:
+        x = graphs.get_input(pool)
+        if _FENCED[pool.op_type].intersection(_trace_producers(x)):
+            label = f"{graphs.label_node(pool)} (an average's input)"
+            fenced = graphs.add_node(graph, "Max", [x, x], f"{pool.outputs[0].name}/fenced", label)
+            pool.replace_input_with(0, fenced)
+    graph.sort()

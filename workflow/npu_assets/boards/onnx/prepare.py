@@ -4,16 +4,15 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-import onnx
+import numpy as np
+import onnx_ir as ir
 
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
-from npu_assets.base.onnx_graph import element_type
 from npu_assets.boards.interface import AS_IS, METADATA, PREPARED, Prepared
-from npu_assets.boards.onnx import control_flow, mixed_precision, model_file
-from npu_assets.boards.onnx.graphs import DEQUANTIZE, QUANTIZE, keep_only
+from npu_assets.boards.onnx import control_flow, graphs, mixed_precision, model_file, storage
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
-from npu_assets.boards.onnx.model_file import encoding_of
+from npu_assets.boards.onnx.protos import DEQUANTIZE, QUANTIZE
 from npu_assets.boards.onnx.source import LoadedModel, Source
 from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
 from npu_assets.boards.ranges import RANGES, Calibration, Level, read_ranges, write_ranges
@@ -22,34 +21,41 @@ from npu_assets.boards.sample_split import CalibrationSettings
 _MAX_INLINE_BYTES = 1 << 30
 
 
-def quantize_io(model: onnx.ModelProto) -> None:
+def _find_shared_dtype(nodes: list[ir.Node], op_type: str) -> ir.DataType | None:
+    """Return the quantised type of these nodes, if all are `op_type` with the same encoding."""
+    if not nodes or any(node.op_type != op_type for node in nodes):
+        return None
+    first, *others = map(model_file.read_encoding, nodes)
+    if not first or any(other != first for other in others):
+        return None
+    return ir.DataType.from_numpy(np.dtype(first.get("dtype", "uint8")))
+
+
+def quantize_io(graph: ir.Graph) -> None:
     """Remove the Q after each input and the DQ before each output. Names stay as they are."""
-    graph, nodes = model.graph, list(model.graph.node)
-    renamed: dict[str, str] = {}
-    dropped, inputs = [], {value.name for value in graph.input}
-    for value in (*graph.input, *graph.output):
-        is_input = value.name in inputs
-        edge = [node for node in nodes if value.name in (*node.input, *node.output)]
-        encodings = [
-            encoding_of(model, node)
-            if node.op_type == (QUANTIZE if is_input else DEQUANTIZE)
-            else None
-            for node in edge
-        ]
-        if edge and encodings[0] and all(other == encodings[0] for other in encodings):
-            inner = [node.output[0] if is_input else node.input[0] for node in edge]
-            if renamed.keys().isdisjoint(inner):
-                value.type.tensor_type.elem_type = element_type(encodings[0].get("dtype", "uint8"))
-                renamed |= dict.fromkeys(inner, value.name)
-                dropped += edge
-    keep_only(graph.node, [node for node in nodes if node not in dropped])
-    keep_only(graph.value_info, [v for v in graph.value_info if v.name not in renamed])
-    for names in (side for node in graph.node for side in (node.input, node.output)):
-        names[:] = [renamed.get(name, name) for name in names]
+    consumers = graphs.map_consumers(graph)
+    for value in graph.inputs:
+        quantizers = consumers[value]
+        dtype = _find_shared_dtype(quantizers, QUANTIZE)
+        if dtype and not any(node.outputs[0].is_graph_output() for node in quantizers):
+            value.type = ir.TensorType(dtype)
+            for node in quantizers:
+                node.outputs[0].replace_all_uses_with(value)
+            graph.remove(quantizers, safe=True)
+    for value in list(graph.outputs):
+        dequantizer = value.producer()
+        if dequantizer is None or consumers[value]:
+            continue
+        if dtype := _find_shared_dtype([dequantizer], DEQUANTIZE):
+            codes = graphs.get_input(dequantizer)
+            if not (codes.is_graph_input() or codes.is_graph_output()):
+                codes.name, codes.type, codes.shape = value.name, ir.TensorType(dtype), value.shape
+                value.replace_all_uses_with(codes, replace_graph_outputs=True)
+                graph.remove(dequantizer, safe=True)
 
 
-def _calibrated(
-    model: onnx.ModelProto,
+def _calibrate(
+    model: ir.Model,
     masks: Masks,
     calibrating: CalibrationSettings,
     precision: str,
@@ -61,13 +67,13 @@ def _calibrated(
         raise BuildError("The model has no float tensors to quantise. Use `precision: fp16`.")
     if calibrating.ranges:
         found = read_ranges(calibrating.ranges, names, precision)
-        for name in sorted(found.raised.keys() - {node.name for node in model.graph.node}):
+        for name in sorted(found.raised.keys() - graphs.list_names(model.graph)):
             raise BuildError(
                 f"{calibrating.ranges} raises '{name}', which is no operator of this model. Remove"
                 " `ranges`."
             )
     else:
-        chosen = partial(calibrating.samples, model_file.input_tensors(model), precision)
+        chosen = partial(calibrating.read_samples, model_file.describe_inputs(model), precision)
         found = quantizer.calibrate(model, masks, chosen, precision, scratch)
     if precision != "w8a16":
         found.raised = mixed_precision.merge_highest(
@@ -81,7 +87,7 @@ def _calibrated(
 def _describe(opened: LoadedModel, precision: str) -> Prepared:
     graph = opened.model.graph
     carriers = find_whole_numbers(graph)
-    whole_outputs = [number for number, value in enumerate(graph.output) if value.name in carriers]
+    whole_outputs = [index for index, value in enumerate(graph.outputs) if value.name in carriers]
     return Prepared(precision=precision, model=opened.interface, whole_outputs=whole_outputs)
 
 
@@ -98,13 +104,16 @@ def write_quantized(
     about = _describe(opened, calibration.precision)
     if calibration.raised or calibration.precision == "auto":
         base: Level = "w8a16" if calibration.precision == "w8a16" else "w8a8"
-        nodes = [(calibration.raised.get(n.name, base), n) for n in opened.model.graph.node]
-        counts = Counter(level for level, _ in nodes)
+        levels = {
+            node: calibration.raised.get(graphs.get_name(node), base) for node in opened.model.graph
+        }
+        counts = Counter(levels.values())
         about.operators = {
             level: counts[level] for level in mixed_precision.LADDER if counts[level]
         }
-        for level, node in (pair for pair in nodes if pair[0] != base):
-            about.raised.setdefault(level, {})[node.name] = node.op_type
+        for node, level in levels.items():
+            if level != base:
+                about.raised.setdefault(level, {})[graphs.get_name(node)] = node.op_type
     write_ranges(output, calibration)
     model = quantizer.quantize_to_qdq(opened.model, calibration, per_channel)
     _write(opened._replace(model=model), about, quantized_io, output)
@@ -114,14 +123,15 @@ def _write(opened: LoadedModel, about: Prepared, quantized_io: bool, output: Pat
     if quantized_io:
         if about.precision == "fp16":
             raise BuildError("`io: quantized` needs a quantised model. Set `calibration`.")
-        quantize_io(opened.model)
+        quantize_io(opened.model.graph)
     (output / METADATA).write_bytes(opened.metadata.SerializeToString())
     name = "model.onnx" if about.precision == "fp16" else "model.qdq.onnx"
-    about.model, about.cast_ends = model_file.interface_of(opened.model, name), opened.ends
+    about.model = model_file.describe_interface(opened.model, name)
+    about.cast_ends = opened.io_types
     files.write_json(output / PREPARED, about.model_dump(mode="json"))
-    size = sum(tensor.ByteSize() for tensor in opened.model.graph.initializer)
+    size = sum(tensor.nbytes for tensor in opened.model.graph.initializers.tensors())
     apart = opened.was_apart or size > _MAX_INLINE_BYTES
-    model_file.save_model(opened.model, output / name, apart=apart)
+    storage.save_model(opened.model, output / name, apart=apart)
 
 
 def prepare(
@@ -149,7 +159,7 @@ def prepare(
         progress.say(f"  {source.file} is already quantised, and is taken as it is")
         precision = AS_IS
     elif precision != "fp16":
-        found = _calibrated(model, masks, calibrating, precision, scratch)
+        found = _calibrate(model, masks, calibrating, precision, scratch)
         found.raised |= dict.fromkeys(on_cpu, "cpu")
         masks.set_floor(model, found.mask_floor or FLOAT_FLOOR)
         write_quantized(opened, found, per_channel, quantized_io, output)

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+import onnx_ir as ir
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
-from npu_assets.boards.onnx import control_flow, graphs
-from npu_assets.boards.onnx.clips import find_clip_limits
+from npu_assets.boards.onnx import control_flow, graphs, storage
+from npu_assets.boards.onnx.clips import find_limits
 from npu_assets.boards.onnx.constants import NORMS, WEIGHTED, unshare_constants
+from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
 from npu_assets.boards.onnx.masks import Masks
 from npu_assets.boards.onnx.mixed_precision import Raised
-from npu_assets.boards.onnx.model_file import cpu_session, run, save_model
 from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
 from npu_assets.boards.ranges import Calibration, Range, measure_ranges, widen_range
 from npu_assets.boards.samples import Sample
@@ -28,27 +28,25 @@ _WITH_OWN_RANGE = (*WEIGHTED, "Add", "Div", "Mul", "Sub")
 _UINT16_STEPS = 65535
 
 
-def list_activations(model: onnx.ModelProto) -> list[str]:
+def list_activations(model: ir.Model) -> list[str]:
     """Return the float tensors that need a range, in the order of their computation."""
-    graph = model.graph
-    values = (*graph.input, *graph.value_info, *graph.output)
-    floats = {v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
-    names = [*(v.name for v in graph.input), *(name for n in graph.node for name in n.output)]
-    return [name for name in names if name in floats]
+    values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
+    return graphs.list_names(value for value in values if graphs.get_dtype(value) == graphs.FLOAT)
 
 
 def _measure_activations(
-    model: onnx.ModelProto, samples: Iterable[Sample], precision: str, folder: Path
+    model: ir.Model, samples: Iterable[Sample], precision: str, folder: Path
 ) -> dict[str, Range]:
-    """Memory holds one sample's activations, however many samples there are."""
-    names = list_activations(model)
-    save_model(graphs.copy_with_outputs(model, names), folder / "exposed.onnx", apart=True)
-    session = cpu_session(folder / "exposed.onnx")
-    return measure_ranges((zip(names, run(session, s), strict=True) for s in samples), precision)
+    """Measure the ranges with only one sample's activations in memory at a time."""
+    names, path = list_activations(model), folder / "exposed.onnx"
+    storage.save_model(graphs.copy_with_outputs(model, names), path, apart=True)
+    session = open_cpu_session(path)
+    activations = (zip(names, run_session(session, sample), strict=True) for sample in samples)
+    return measure_ranges(activations, precision)
 
 
 def calibrate(
-    model: onnx.ModelProto,
+    model: ir.Model,
     masks: Masks,
     samples: Callable[[], Iterable[Sample]],
     precision: str,
@@ -67,7 +65,7 @@ def calibrate(
 
 
 def _bound_ranges(
-    graph: onnx.GraphProto, ranges: Mapping[str, Range], whole_numbers: Mapping[str, Whole]
+    graph: ir.Graph, ranges: Mapping[str, Range], whole_numbers: Mapping[str, Whole]
 ) -> dict[str, tuple[Any, Any]]:
     """Fit the activation ranges to Clip limits and to whole numbers.
 
@@ -75,10 +73,15 @@ def _bound_ranges(
 
     One that holds whole numbers has 16 bits, and a step on each of them.
     """
-    limits, made, found = find_clip_limits(graph), graphs.map_producers(graph), {}
-    for name in limits:  # the compiler folds a run of them into the last one's range
-        if (given := made[name].input[0]) in limits:
-            limits[name] = tuple(np.clip(limits[given], *limits[name]))
+    limits: dict[str, tuple[float, float]] = {}
+    for node in graph:
+        if own := find_limits(node):
+            # The compiler folds a run of Clips into the last one's range.
+            earlier = limits.get(graphs.get_name(node.inputs[0]))
+            limits[graphs.get_name(node.outputs[0])] = (
+                tuple(np.clip(earlier, *own)) if earlier else own
+            )
+    found = {}
     for name, ends in ranges.items():
         low, high = np.clip(ends, *limits.get(name, (-np.inf, np.inf)))
         if name in whole_numbers:
@@ -87,19 +90,22 @@ def _bound_ranges(
     return found
 
 
-def _find_foldable_clips(graph: onnx.GraphProto, raised: Raised) -> set[str]:
+def _find_foldable_clips(graph: ir.Graph, raised: Raised) -> set[str]:
     """Return the outputs of the Relus and Clips whose work a range can do.
 
     Every range holds zero, and some operators have a fixed one or pass on their input's.
     """
-    made, read, found = graphs.map_producers(graph), graphs.map_consumers(graph), set()
-    for name, (low, high) in find_clip_limits(graph).items():
-        given = made[name].input[0]
-        maker = made.get(given)
-        if maker and maker.op_type in _WITH_OWN_RANGE and len(read[given]) == 1:
-            is_alike = raised.get(maker.name) == raised.get(made[name].name)
-            if low <= 0 <= high and is_alike:
-                found.add(name)
+    consumers, found = graphs.map_consumers(graph), set()
+    for clip in graph:
+        limits = find_limits(clip)
+        if not (limits and limits[0] <= 0 <= limits[1]):
+            continue
+        x = graphs.get_input(clip)
+        producer = x.producer()
+        if producer and producer.op_type in _WITH_OWN_RANGE and len(consumers[x]) == 1:
+            is_alike = raised.get(graphs.get_name(producer)) == raised.get(graphs.get_name(clip))
+            if is_alike:
+                found.add(graphs.get_name(clip.outputs[0]))
     return found
 
 
@@ -110,7 +116,7 @@ class _Quantizer(QDQQuantizer):  # type: ignore[misc]
         return output in self.droppable and super().try_replacing_upstream_output(upstream, output)
 
     def adjust_tensor_ranges(self) -> None:
-        """A value that a Clip reads gets the Clip's range, which would cut an output too."""
+        """Keep the range of an output that a Clip reads, which would get the Clip's own."""
         names = (value.name for value in self.model.graph().output)
         own = {name: self.tensors_range[name] for name in names if name in self.tensors_range}
         clipped = {node.input[0] for node in self.model.nodes() if node.op_type in ("Clip", "Relu")}
@@ -120,90 +126,103 @@ class _Quantizer(QDQQuantizer):  # type: ignore[misc]
 
 
 def _make_uint16_overrides(
-    graph: onnx.GraphProto, raised: Raised, uint16_ranges: Mapping[str, tuple[Any, Any]]
+    graph: ir.Graph, raised: Raised, uint16_ranges: Mapping[str, tuple[Any, Any]]
 ) -> dict[str, dict[str, Any]]:
     """Return overrides for 16 bits in an 8-bit model.
 
-    A tensor has its maker's type, and is converted for the readers that have the other.
+    A tensor has its producer's type, and is converted for the consumers that have the other.
     """
 
-    def kind(name: str, is_uint16: bool) -> dict[str, Any]:
+    def make_override(name: str, is_uint16: bool) -> dict[str, Any]:
         limits = dict(zip(("rmin", "rmax"), uint16_ranges[name], strict=True)) if is_uint16 else {}
         return {"quant_type": QuantType.QUInt16 if is_uint16 else QuantType.QUInt8, **limits}
 
-    made, read = graphs.map_producers(graph), graphs.map_consumers(graph)
-    quantised = {node.name for node in graph.node if not _stays_float(node, raised)}
+    values, consumers = graphs.map_values(graph), graphs.map_consumers(graph)
+    quantised = {node for node in graph if not _stays_float(node, raised)}
+    uint16_nodes = {node for node in quantised if node.name in raised}
     found: dict[str, dict[str, Any]] = {}
     for name in uint16_ranges:
-        readers = {node.name: node.name in raised for node in read[name] if node.name in quantised}
-        maker = made[name].name if name in made else ""
-        is_uint16 = maker in raised if maker in quantised else any(readers.values())
-        if others := {reader for reader, wants in readers.items() if wants != is_uint16}:
-            converted = kind(name, not is_uint16) | {"recv_nodes": others}
-            found[name] = kind(name, is_uint16) | {"convert": converted}
+        producer, readers = values[name].producer(), quantised.intersection(consumers[values[name]])
+        if producer in quantised:
+            is_uint16 = producer in uint16_nodes
+        else:
+            is_uint16 = bool(readers & uint16_nodes)
+        others = readers - uint16_nodes if is_uint16 else readers & uint16_nodes
+        if others:
+            converted = make_override(name, not is_uint16)
+            converted["recv_nodes"] = set(graphs.list_names(others))
+            found[name] = make_override(name, is_uint16) | {"convert": converted}
         elif is_uint16:
-            found[name] = kind(name, is_uint16)
-    for tensor in (t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT):
-        for node in read[tensor.name][:1]:
-            if node.name in raised and node.name in quantised and node.op_type not in WEIGHTED:
-                found[tensor.name] = {"quant_type": QuantType.QUInt16}
+            found[name] = make_override(name, is_uint16)
+    for name, value in graph.initializers.items():
+        if graphs.is_float_initializer(value) and consumers[value]:
+            first = consumers[value][0]
+            if first in uint16_nodes and first.op_type not in WEIGHTED:
+                found[name] = {"quant_type": QuantType.QUInt16}
     return found
 
 
-def _exact_constants(
-    graph: onnx.GraphProto, whole_numbers: Mapping[str, Whole]
+def _make_whole_number_overrides(
+    graph: ir.Graph, whole_numbers: Mapping[str, Whole]
 ) -> dict[str, dict[str, Any]]:
     """Return overrides that keep a table of ids, or an offset to them, whole."""
     overrides = {}
-    for tensor in graph.initializer:
-        if tensor.name in whole_numbers and tensor.data_type == onnx.TensorProto.FLOAT:
-            values = numpy_helper.to_array(tensor)
+    for name, tensor in graph.initializers.tensor_items():
+        if name in whole_numbers and tensor.dtype == graphs.FLOAT:
+            values = tensor.numpy()
             measured = float(values.min()), float(values.max())
-            low, high = align_range_to_integers(measured, whole_numbers[tensor.name], _UINT16_STEPS)
+            low, high = align_range_to_integers(measured, whole_numbers[name], _UINT16_STEPS)
             limits = {"rmin": np.array(low, np.float32), "rmax": np.array(high, np.float32)}
-            overrides[tensor.name] = {"quant_type": QuantType.QUInt16, "symmetric": False, **limits}
+            overrides[name] = {"quant_type": QuantType.QUInt16, "symmetric": False, **limits}
     return overrides
 
 
-def _stays_float(node: onnx.NodeProto, raised: Raised) -> bool:
-    is_raised = raised.get(node.name) in ("fp16", "cpu")
-    return is_raised or node.op_type == "Cast" or bool(graphs.subgraphs(node))
+def _make_norm_overrides(graph: ir.Graph) -> dict[str, dict[str, Any]]:
+    """Return overrides for the weights of norms, which the NPU takes only as unsigned numbers."""
+    weights = (graphs.get_input(node, 1) for node in graph if node.op_type in NORMS)
+    return {
+        graphs.get_name(value): {"quant_type": QuantType.QUInt8, "symmetric": False}
+        for value in weights
+        if value.is_initializer()
+    }
+
+
+def _stays_float(node: ir.Node, raised: Raised) -> bool:
+    is_raised = raised.get(graphs.get_name(node)) in ("fp16", "cpu")
+    return is_raised or node.op_type == "Cast" or bool(graphs.list_subgraphs(node))
+
+
+def _strip_weights(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Return only the names that `get_qnn_qdq_config` needs, since it fails over 2 GB."""
+    names = [onnx.TensorProto(name=tensor.name) for tensor in proto.graph.initializer]
+    graph = onnx.GraphProto(node=proto.graph.node, initializer=names)
+    return onnx.ModelProto(opset_import=proto.opset_import, graph=graph)
 
 
 def quantize_to_qdq(
-    floats: onnx.ModelProto, calibration: Calibration, per_channel: bool, *, whole: bool = False
-) -> onnx.ModelProto:
+    floats: ir.Model, calibration: Calibration, per_channel: bool, *, whole: bool = False
+) -> ir.Model:
     """Return a QDQ copy of the float model.
 
     With `whole`, no operator is folded away or wrapped for the CPU.
     """
     logging.getLogger().setLevel(logging.ERROR)
-    model, ranges, raised = onnx.ModelProto(), calibration.ranges, calibration.raised
-    model.CopyFrom(floats)
-    graph = model.graph
+    storage.free_dropped_copies(floats)  # a search calls this many times
+    model = floats.clone()
+    graph, ranges, raised = model.graph, calibration.ranges, calibration.raised
     unshare_constants(graph, raised)
-    constants = {tensor.name for tensor in graph.initializer}
     whole_numbers = find_whole_numbers(graph)
-    overrides = {  # the NPU takes a norm's gain only as unsigned numbers
-        node.input[1]: {"quant_type": QuantType.QUInt8, "symmetric": False}
-        for node in graph.node
-        if node.op_type in NORMS and node.input[1] in constants
-    }
+    overrides = _make_norm_overrides(graph)
     if raised and calibration.precision != "w8a16":
         uint16_ranges = {name: widen_range(*ends, "w8a16") for name, ends in ranges.items()}
         uint16_ranges = uint16_ranges if calibration.precision == "auto" else ranges
         overrides |= _make_uint16_overrides(
             graph, raised, _bound_ranges(graph, uint16_ranges, whole_numbers)
         )
-    overrides |= _exact_constants(graph, whole_numbers)
+    overrides |= _make_whole_number_overrides(graph, whole_numbers)
+    proto = storage.to_proto(model)
     config = get_qnn_qdq_config(
-        onnx.ModelProto(  # it measures the model, which fails over 2 GB; names are all it needs
-            opset_import=model.opset_import,
-            graph=onnx.GraphProto(
-                node=graph.node,
-                initializer=[onnx.TensorProto(name=t.name) for t in graph.initializer],
-            ),
-        ),
+        _strip_weights(proto),
         None,
         activation_type=_ACTIVATIONS[calibration.precision],
         weight_type=QuantType.QInt8,
@@ -212,7 +231,7 @@ def quantize_to_qdq(
         add_qtype_converts=False,
     )
     quantizer = _Quantizer(
-        model,
+        proto,
         per_channel,
         reduce_range=False,
         weight_qType=config.weight_type,
@@ -221,18 +240,17 @@ def quantize_to_qdq(
             CalibrationMethod.MinMax, _bound_ranges(graph, ranges, whole_numbers)
         ),
         nodes_to_quantize=[],
-        nodes_to_exclude=[node.name for node in graph.node if _stays_float(node, raised)],
+        nodes_to_exclude=[node.name for node in graph if _stays_float(node, raised)],
         op_types_to_quantize=config.op_types_to_quantize,
         extra_options=config.extra_options,
     )
-    quantizer.droppable = (
-        () if whole else _find_foldable_clips(graph, raised) - whole_numbers.keys()
-    )
+    if not whole:
+        quantizer.droppable = _find_foldable_clips(graph, raised) - whole_numbers.keys()
     quantizer.quantize_model()
     quantizer.model.topological_sort()
-    result: onnx.ModelProto = quantizer.model.model
+    result = storage.from_proto(quantizer.model.model)
     control_flow.follow_quantizer(floats.graph, result.graph)
-    graphs.sort_nodes(result.graph)
+    result.graph.sort()
     if not whole:
         control_flow.keep_on_cpu(result, [name for name in raised if raised[name] == "cpu"])
     return result

@@ -3,14 +3,14 @@
 from functools import partial
 from pathlib import Path
 
-import onnx
-from onnx import helper
+import onnx_ir as ir
 
 from npu_assets.boards import recording
 from npu_assets.boards.evaluation import EvaluationSettings, Reference
 from npu_assets.boards.gates import Gates
 from npu_assets.boards.interface import AS_IS
-from npu_assets.boards.onnx import graphs, model_file
+from npu_assets.boards.onnx import graphs, model_file, storage
+from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
 from npu_assets.boards.onnx.near_ties import NearTies
 from npu_assets.boards.onnx.source import Source
 from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
@@ -20,30 +20,29 @@ from npu_assets.boards.whole_numbers import Whole
 
 def open_reference(
     source: Source, folder: Path, gates: Gates, precision: str, scratch: Path
-) -> tuple[Reference, onnx.ModelProto]:
+) -> tuple[Reference, ir.Model]:
     """Return the user's own graph, in which no fault of a rewrite can hide, ready to run."""
     opened, session = source.load(folder, scratch)
-    least_db = gates.least_db(AS_IS if model_file.is_quantized(opened.model) else precision)
-    run = partial(model_file.run, session, is_made_up=not source.samples)
+    least_db = gates.get_min_sqnr_db(AS_IS if model_file.is_quantized(opened.model) else precision)
+    run = partial(run_session, session, is_made_up=not source.samples)
     near_ties = NearTies(opened.model, least_db, scratch)
     return Reference(opened.interface, opened.interface.inputs, run, near_ties), opened.model
 
 
-def _declare_rankings(model: onnx.ModelProto, sample: Sample, scratch: Path) -> None:
+def _declare_rankings(model: ir.Model, sample: Sample, scratch: Path) -> None:
     """Give each TopK's indices the shape that a run gives them, since k may be computed."""
-    if names := [node.output[1] for node in model.graph.node if node.op_type == "TopK"]:
+    if rankings := [node.outputs[1] for node in model.graph if node.op_type == "TopK"]:
         path = scratch / "rankings.onnx"
-        path.write_bytes(graphs.copy_with_outputs(model, names).SerializeToString())
-        results = model_file.run(model_file.cpu_session(path), sample)
-        for name, indices in zip(names, results, strict=True):
-            value = helper.make_tensor_value_info(name, onnx.TensorProto.INT64, indices.shape)
-            model.graph.value_info.append(value)
+        storage.save_model(graphs.copy_with_outputs(model, graphs.list_names(rankings)), path)
+        results = run_session(open_cpu_session(path), sample)
+        for value, indices in zip(rankings, results, strict=True):
+            value.type, value.shape = ir.TensorType(ir.DataType.INT64), ir.Shape(indices.shape)
 
 
-def _whole_outputs(model: onnx.ModelProto, sample: Sample, scratch: Path) -> list[Whole | None]:
+def _find_whole_outputs(model: ir.Model, sample: Sample, scratch: Path) -> list[Whole | None]:
     _declare_rankings(model, sample, scratch)
     carriers = find_whole_numbers(model.graph)
-    return [carriers.get(value.name) for value in model.graph.output]
+    return [carriers.get(name) for name in graphs.list_names(model.graph.outputs)]
 
 
 def record(
@@ -62,7 +61,7 @@ def record(
     precision = AS_IS if as_is else precision
     chosen, origin = evaluating.choose_for_devices(reference, precision, gates.skipped)
     groups = recording.save_samples(reference, chosen, output, gates.skipped)
-    whole = _whole_outputs(model, recording.read_inputs(output, 0, inputs), output.parent)
+    whole = _find_whole_outputs(model, recording.read_inputs(output, 0, inputs), output.parent)
     done = recording.Recording(
         samples=len(groups),
         groups=groups,

@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import onnx
+import onnx_ir as ir
 
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.boards import recording
 from npu_assets.boards.interface import AS_IS, read_prepared
-from npu_assets.boards.onnx import mixed_precision, model_file
-from npu_assets.boards.onnx.compile import find_refused_operators
+from npu_assets.boards.onnx import graphs, mixed_precision, storage
+from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
 from npu_assets.boards.onnx.emulator import Emulator, find_faulty_operators
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR
 from npu_assets.boards.onnx.mixed_precision import LADDER, Raised, merge_highest, raise_around
+from npu_assets.boards.onnx.offload import find_refused_operators
 from npu_assets.boards.onnx.prepare import write_quantized
 from npu_assets.boards.onnx.quantizer import quantize_to_qdq
 from npu_assets.boards.onnx.search_samples import Trials, record_trials
@@ -70,94 +71,98 @@ class Search:
         """Return the calibration with these operators raised."""
         return self._calibration.model_copy(update={"raised": dict(sorted(raised.items()))})
 
-    def model(self, raised: Raised, *, whole: bool = False) -> onnx.ModelProto:
+    def quantize(self, raised: Raised, *, whole: bool = False) -> ir.Model:
         """Quantise the float model with these operators raised."""
         return quantize_to_qdq(
             self._floats, self.with_raised(raised), self._per_channel, whole=whole
         )
 
-    def strain(self, raised: Raised) -> float:
+    def measure_strain(self, raised: Raised) -> float:
         """Return the worst error on the CPU, as a share of what its limit allows."""
         path = self._folder / "tried.onnx"
-        model_file.save_model(self.model(raised), path, apart=True)
-        run = partial(model_file.run, model_file.cpu_session(path))
+        storage.save_model(self.quantize(raised), path, apart=True)
+        run = partial(run_session, open_cpu_session(path))
         strain = float(max(self._trials.holding.score(run, self._listed)[0].list_strains()))
         print(f"With {len(raised)} operators raised, {strain:.2f} of the allowed error")
         return strain
 
-    def _order(self, level: Level, raised: Raised) -> list[list[str]]:
+    def _rank_units(self, level: Level, raised: Raised) -> list[list[str]]:
         if level not in self._orders:
-            switchable = SwitchableModel(self._floats, self.model(raised, whole=True), self._folder)
+            switchable = SwitchableModel(
+                self._floats, self.quantize(raised, whole=True), self._folder
+            )
 
-            def harm(units: range) -> float:
+            def measure_harm(units: range) -> float:
                 score = self._trials.ranking.score(partial(switchable.run, units), self._listed)[0]
                 return float(sum(score.list_strains()))
 
             self._orders[level] = [
-                switchable.units[n] for n in rank_by_sensitivity(len(switchable.units), harm)
+                switchable.units[n]
+                for n in rank_by_sensitivity(len(switchable.units), measure_harm)
             ]
         return self._orders[level]
 
-    def _fewest(self, base: Raised, level: Level, aim: float, rest: Raised) -> Raised:
+    def _raise_fewest(self, base: Raised, level: Level, aim: float, rest: Raised) -> Raised:
         """Add to `base` the fewest units at `level` that meet `aim`, with the others at `rest`."""
-        order = self._order(level, rest)
+        order = self._rank_units(level, rest)
 
-        def first(count: int) -> Raised:
+        def raise_first(count: int) -> Raised:
             tensors = (name for unit in order[:count] for name in unit)
             return merge_highest(base, raise_around(self._floats.graph, tensors, level))
 
         def holds(count: int) -> bool:
-            return self.strain(merge_highest(rest, first(count))) <= aim
+            return self.measure_strain(merge_highest(rest, raise_first(count))) <= aim
 
-        return first(bisect_left(range(len(order)), True, key=holds))
+        return raise_first(bisect_left(range(len(order)), True, key=holds))
 
     def search_on_cpu(self, base: Raised, aim: float, beyond: Level | None) -> Raised:
         """Raise the fewest operators that bring the error on the CPU within `aim`.
 
         `beyond` is what there is above 16 bits.
         """
-        if (own := self.strain(base)) <= aim:
+        if (own := self.measure_strain(base)) <= aim:
             return base
-        all_16_bit: Raised = {node.name: "w8a16" for node in self._floats.graph.node}
-        best, enough = (
-            self.strain(merge_highest(base, all_16_bit)),
-            max(aim, 1 if aim == _AIM else 0),
-        )
+        all_16_bit: Raised = dict.fromkeys(graphs.list_names(self._floats.graph), "w8a16")
+        best = self.measure_strain(merge_highest(base, all_16_bit))
+        enough = 1 if aim == _AIM else aim  # at the first aim, the limits themselves will do
         if own <= min(best, enough):  # more bits can even lose a near tie, by chance
             return base
         if best > enough:
             if not beyond:
                 return merge_highest(base, all_16_bit)
-            base, best = self._fewest(base, beyond, aim, all_16_bit), aim
-        return self._fewest(base, "w8a16", max(aim, best), self._calibration.raised)
+            base, best = self._raise_fewest(base, beyond, aim, all_16_bit), aim
+        return self._raise_fewest(base, "w8a16", max(aim, best), self._calibration.raised)
 
-    def _moved(self, raised: Raised, names: Sequence[str], ladder: Sequence[Level]) -> Raised:
+    def _raise_one_step(
+        self, raised: Raised, names: Sequence[str], ladder: Sequence[Level]
+    ) -> Raised:
         """Raise the named operators by one step of precision."""
-        plans, nodes = [raised], {node.name: node for node in self._floats.graph.node}
+        plans, nodes = [raised], {node.name: node for node in self._floats.graph}
         for name in (name for name in names if name in nodes):
             now = LADDER.index(raised.get(name, "w8a8"))
-            for level in [level for level in ladder if LADDER.index(level) > now][:1]:
-                others = raise_around(self._floats.graph, nodes[name].output, level)
-                plans.append(others if level == "fp16" else {name: level})
+            level = next((level for level in ladder if LADDER.index(level) > now), None)
+            if level == "fp16":
+                outputs = graphs.list_names(nodes[name].outputs)
+                plans.append(raise_around(self._floats.graph, outputs, level))
+            elif level:
+                plans.append({name: level})
         return merge_highest(*plans)
 
-    def _accepted(self, raised: Raised, ladder: Sequence[Level], emulator: Emulator) -> Raised:
+    def _raise_refused(self, raised: Raised, ladder: Sequence[Level], emulator: Emulator) -> Raised:
         """Raise the operators that the NPU takes only at a higher precision."""
 
-        def left(plan: Raised) -> set[str]:
-            model = self.model(plan)
-            return {
-                node.name
-                for node in find_refused_operators(emulator.run(model, [])[0], model.graph)
-            }
+        def find_refused(plan: Raised) -> set[str]:
+            model = self.quantize(plan)
+            on_cpu = emulator.run(model, [])[0]
+            return set(graphs.list_names(find_refused_operators(on_cpu, model.graph)))
 
-        tried, names = raised, left(raised)
+        tried, names = raised, find_refused(raised)
         steps = [level for level in ladder if level != "cpu"]
         for _ in steps:
             if not names:
                 break
-            tried = self._moved(tried, sorted(names), steps)
-            still = left(tried)
+            tried = self._raise_one_step(tried, sorted(names), steps)
+            still = find_refused(tried)
             if len(still) < len(names):
                 raised, names = tried, still
         return raised
@@ -172,11 +177,11 @@ class Search:
             for number in range(recorded.about["samples"])
         ]
         raised = self.search_on_cpu(forced, aim, beyond)
-        if not (emulator and self.strain(raised) <= 1):
+        if not (emulator and self.measure_strain(raised) <= 1):
             return raised
         for _ in range(_MOST_ROUNDS):
-            raised = self._accepted(raised, ladder, emulator)
-            model = self.model(raised)
+            raised = self._raise_refused(raised, ladder, emulator)
+            model = self.quantize(raised)
             results = iter(emulator.run(model, samples)[1])
             score, _ = recorded.score(lambda _: next(results), self._listed)  # noqa: B023
             if not score.judge()[0]:
@@ -184,7 +189,7 @@ class Search:
             ratios = emulator.measure_operator_sqnr(model, samples[0])
             names = find_faulty_operators(ratios, recorded.about["gates"]["min_sqnr_db"])
             print(f"The emulator misses the limits. At fault: {', '.join(names) or 'none'}")
-            moved = self._moved(raised, names, ladder)
+            moved = self._raise_one_step(raised, names, ladder)
             if moved == raised and not names:
                 aim /= 4
                 moved = self.search_on_cpu(raised, aim, beyond)

@@ -21,21 +21,21 @@ class Trials(NamedTuple):
     """Trials are three folders of samples."""
 
     ranking: Recorded
-    """A very few, on which each operator's harm is measured."""
+    """Each operator's sensitivity is measured on these very few."""
     holding: Recorded
-    """Many, on which the limits must hold on the CPU."""
+    """The limits must hold on these many, on the CPU."""
     emulating: Recorded
-    """A few, on which they must hold on the emulator."""
+    """They must hold on these few, on the emulator."""
 
 
 def _group_by_energy(reference: Reference, samples: Iterable[Sample]) -> list[str]:
-    """Rounding noise is the same for all, so a few loud samples would hide what the quiet lose."""
+    """Split the samples at their median output energy, so that strong ones hide no error."""
     energies = [
         sum(np.square(np.nan_to_num(values), dtype=float).sum() for values in reference.run(sample))
         for sample in samples
     ]
     median = np.median(energies)
-    return ["quiet samples" if energy < median else "loud samples" for energy in energies]
+    return ["weak outputs" if energy < median else "strong outputs" for energy in energies]
 
 
 def record_trials(
@@ -47,12 +47,12 @@ def record_trials(
 ) -> Trials:
     """Record the float model on samples that calibration saw, with the limits of `about`."""
     reference, _ = open_reference(source, folder, about.gates, "auto", scratch)
-    division = calibrating.divide(reference.inputs, "auto")
+    split = calibrating.split(reference.inputs, "auto")
     pairs = zip(reference.model.outputs, about.gates.outputs, strict=True)
     skipped = [tensor.name for tensor, limits in pairs if not limits]
 
     def pick(count: int) -> Iterable[Sample]:
-        return division.calibration.pick(spread_evenly(division.steering, count))
+        return split.calibration.pick(spread_evenly(split.steering, count))
 
     def save(name: str, samples: Iterable[GroupedSample]) -> Recorded:
         groups = recording.save_samples(reference, samples, scratch / name, skipped)
@@ -60,9 +60,9 @@ def record_trials(
         recording.write_recording(scratch / name, own)
         return Recorded(scratch / name)
 
-    loudness = _group_by_energy(reference, pick(_HOLDING_SAMPLES))
+    groups_by_energy = _group_by_energy(reference, pick(_HOLDING_SAMPLES))
     return Trials(
         ranking=save("ranking", (("", sample) for sample in pick(_RANKING_SAMPLES))),
-        holding=save("holding", zip(loudness, pick(_HOLDING_SAMPLES), strict=True)),
+        holding=save("holding", zip(groups_by_energy, pick(_HOLDING_SAMPLES), strict=True)),
         emulating=save("emulating", (("", sample) for sample in pick(EMULATED_SAMPLES))),
     )

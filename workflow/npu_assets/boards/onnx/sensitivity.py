@@ -4,14 +4,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
 from npu_assets.boards.interface import Array
-from npu_assets.boards.onnx import graphs, model_file
-from npu_assets.boards.onnx.graphs import ADDED, make_added_node
-
-_SWITCHES = f"{ADDED}switches"
+from npu_assets.boards.onnx import graphs, storage
+from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
+from npu_assets.boards.onnx.protos import ADDED, DEQUANTIZE
 
 
 class SwitchableModel:
@@ -21,67 +19,72 @@ class SwitchableModel:
     order.
     """
 
-    def __init__(self, floats: onnx.ModelProto, whole: onnx.ModelProto, folder: Path) -> None:
-        """`whole` has every node of `floats`, and is changed."""
-        graph, self._model, self._folder = whole.graph, whole, folder
-        inputs, own = [value.name for value in floats.graph.input], list(floats.graph.node)
+    def __init__(self, floats: ir.Model, whole: ir.Model, folder: Path) -> None:
+        """Add the switches to `whole`, a QDQ model that has every node of `floats`."""
+        self._model, self._folder = whole, folder
+        inputs = graphs.list_names(floats.graph.inputs)
         self.units: list[list[str]] = [[name] for name in inputs]
-        """The tensors that each makes."""
-        self.units += [list(filter(None, node.output)) for node in own]
-        self.nodes: list[onnx.NodeProto | None] = [*[None] * len(inputs), *own]
-        self.values = {name: name for name in inputs}
-        """What each of those tensors is called here."""
-        unit_of = {name: number for number, names in enumerate(self.units) for name in names}
-        nodes, made = {node.name: node for node in graph.node}, graphs.map_producers(graph)
-        for node in own:
-            self.values |= zip(node.output, nodes[node.name].output, strict=True)
-        exact, constants = dict(self.values), {t.name: t for t in floats.graph.initializer}
-        switched: dict[tuple[str, int], str] = {}
+        """These are the tensors that each unit makes."""
+        self.units += [graphs.list_names(node.outputs) for node in floats.graph]
+        self.nodes: list[ir.Node | None] = [*[None] * len(inputs), *floats.graph]
+        self._unit_of = {name: unit for unit, names in enumerate(self.units) for name in names}
+        counterparts = {node.name: node for node in whole.graph}
+        # By the name of a float tensor: its value before quantisation, and after its switch.
+        self._exact = dict(zip(inputs, whole.graph.inputs, strict=True))
+        for node in floats.graph:
+            names = map(graphs.get_name, node.outputs)
+            self._exact.update(zip(names, counterparts[node.name].outputs, strict=True))
+        self._visible = dict(self._exact)
+        self._switched: dict[tuple[ir.Value, int], ir.Value] = {}
+        self._switches = ir.val(f"{ADDED}switches", ir.DataType.BOOL)
+        whole.graph.inputs.append(self._switches)
+        for unit, node in enumerate(floats.graph, len(inputs)):
+            counterpart = counterparts[node.name]
+            pairs = zip(counterpart.inputs, node.inputs, strict=True)
+            for index, (rounded, original) in enumerate(pairs):
+                if rounded and original:
+                    counterpart.replace_input_with(index, self._add_switch(rounded, original, unit))
+        outputs = zip(whole.graph.outputs, floats.graph.outputs, strict=True)
+        results = [self._add_switch(rounded, original, 0) for rounded, original in outputs]
+        whole.graph.sort()
+        self._session = self._open_session(results, "switched.onnx")
 
-        def switch(rounded: str, name: str, reader: int) -> str:
-            if rounded not in made or made[rounded].op_type != graphs.DEQUANTIZE:
-                return rounded
-            if name not in exact:
-                graph.initializer.append(constants[name])
-                graph.initializer[-1].name = exact[name] = f"{ADDED}exact/{name}"
-            unit = unit_of.get(name, reader)
-            key = rounded, unit
-            if key not in switched:
-                new = switched[key] = self.values[name] = f"{ADDED}switched{len(switched)}"
-                graph.initializer.append(numpy_helper.from_array(np.array(unit), f"{new}/unit"))
-                graph.node.append(
-                    make_added_node("Gather", [_SWITCHES, f"{new}/unit"], f"{new}/on")
-                )
-                graph.node.append(
-                    make_added_node("Where", [f"{new}/on", rounded, exact[name]], new)
-                )
-            return switched[key]
+    def _add_switch(self, rounded: ir.Value, original: ir.Value, consumer: int) -> ir.Value:
+        """Return a value that is `rounded` while its unit is quantised, and exact otherwise."""
+        graph, name, producer = self._model.graph, graphs.get_name(original), rounded.producer()
+        if producer is None or producer.op_type != DEQUANTIZE:
+            return rounded
+        if name not in self._exact:
+            assert original.const_value is not None
+            exact_name = f"{ADDED}exact/{name}"
+            self._exact[name] = graphs.add_initializer(graph, exact_name, original.const_value)
+        unit = self._unit_of.get(name, consumer)  # a constant belongs to its consumer's unit
+        if (rounded, unit) not in self._switched:
+            stem = f"{ADDED}switched{len(self._switched)}"
+            index = graphs.add_initializer(graph, f"{stem}/unit", np.array(unit))
+            is_on = graphs.add_node(graph, "Gather", [self._switches, index], f"{stem}/on")
+            switched = graphs.add_node(graph, "Where", [is_on, rounded, self._exact[name]], stem)
+            self._switched[rounded, unit] = self._visible[name] = switched
+        return self._switched[rounded, unit]
 
-        for number, node in enumerate(own, len(inputs)):
-            pairs = zip(nodes[node.name].input, node.input, strict=True)
-            nodes[node.name].input[:] = [switch(*pair, number) for pair in pairs]
-        results = [switch(value.name, value.name, 0) for value in floats.graph.output]
-        graph.input.append(helper.make_tensor_value_info(_SWITCHES, onnx.TensorProto.BOOL, None))
-        self._session = self._opened(results, "switched.onnx")
+    def _open_session(self, outputs: Sequence[ir.Value], file: str) -> object:
+        copy = graphs.copy_with_outputs(self._model, graphs.list_names(outputs))
+        storage.save_model(copy, self._folder / file, apart=True)
+        return open_cpu_session(self._folder / file)
 
-    def _opened(self, outputs: Sequence[str], file: str) -> object:
-        copy = graphs.copy_with_outputs(self._model, outputs)
-        model_file.save_model(copy, self._folder / file, apart=True)
-        return model_file.cpu_session(self._folder / file)
-
-    def _switches(self, rounding: Collection[int]) -> Array:
+    def _set_switches(self, rounding: Collection[int]) -> Array:
         return np.isin(np.arange(len(self.units)), list(rounding))
 
     def run(self, rounding: Collection[int], sample: Sequence[Array]) -> list[Array]:
         """Run a sample with only the units in `rounding` quantised."""
-        return model_file.run(self._session, [*sample, self._switches(rounding)])
+        return run_session(self._session, [*sample, self._set_switches(rounding)])
 
-    def tensors(self, sample: Sequence[Array]) -> dict[str, tuple[Array, Array]]:
+    def compare_tensors(self, sample: Sequence[Array]) -> dict[str, tuple[Array, Array]]:
         """Return each float tensor twice: exact, and with all units quantised."""
         names = [name for unit in self.units for name in unit]
-        session = self._opened([self.values[name] for name in names], "exposed.onnx")
-        choices = self._switches(()), self._switches(range(len(self.units)))
-        runs = [model_file.run(session, [*sample, switches]) for switches in choices]
+        session = self._open_session([self._visible[name] for name in names], "exposed.onnx")
+        choices = self._set_switches(()), self._set_switches(range(len(self.units)))
+        runs = [run_session(session, [*sample, switches]) for switches in choices]
         return {
             name: (exact, rounded)
             for name, exact, rounded in zip(names, *runs, strict=True)

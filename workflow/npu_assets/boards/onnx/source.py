@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
+import onnx_ir as ir
 
 from npu_assets.boards.interface import Interface
-from npu_assets.boards.onnx import float_types, model_file, packed_weights, versions
+from npu_assets.boards.onnx import float_types, model_file, static_shapes, storage, versions
+from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
 from npu_assets.boards.onnx.masks import FLOAT_FLOOR, Masks
-from npu_assets.boards.onnx.metadata import extract_metadata
+from npu_assets.boards.onnx.packed_weights import unpack_weights
 from npu_assets.boards.random_inputs import draw_samples
 from npu_assets.boards.samples import Samples
 from npu_assets.config.boards import Preprocessing, Shapes
@@ -17,16 +19,16 @@ from npu_assets.config.boards import Preprocessing, Shapes
 class LoadedModel(NamedTuple):
     """This is a loaded model with static shapes, and what must be restored from its file later."""
 
-    model: onnx.ModelProto
+    model: ir.Model
     interface: Interface
-    ends: dict[str, str]
-    """The types that float32 inputs and outputs have in the user's file, where they differ."""
+    io_types: dict[str, str]
+    """These are the types that float32 inputs and outputs had in the user's file."""
     was_apart: bool
-    """Whether the file has external data."""
+    """This says whether the file has external data."""
     metadata: onnx.ModelProto
-    """The file's own, which rewriting and quantising would lose."""
+    """This is the file's own metadata, which rewriting and quantising would lose."""
     masks: Masks | None = None
-    """Set in a simplified float model."""
+    """Only a simplified float model has these."""
 
 
 class Source(NamedTuple):
@@ -35,7 +37,7 @@ class Source(NamedTuple):
     file: str
     shapes: Shapes
     samples: Path | None = None
-    """The first of them shows the outputs' shapes, since an input may give a size."""
+    """The first sample shows the outputs' shapes, since an input may give a size."""
     preprocessing: Preprocessing | None = None
     keeps_half: bool = False
     """A model that is to run as fp16 may have float16 tensors."""
@@ -45,39 +47,38 @@ class Source(NamedTuple):
 
         Its large weights stay in `scratch`.
         """
-        model, was_apart = model_file.read_model(folder / self.file)
-        metadata = extract_metadata(model)
-        model_file.fix_inputs(model, self.shapes)
-        keeps_half = self.keeps_half or model_file.is_quantized(model)
-        kinds: list[int] = list(float_types.UNUSUAL)
-        if not keeps_half:
-            kinds.append(onnx.TensorProto.FLOAT16)
-        ends = float_types.to_float32(model, kinds)
+        model, was_apart, metadata = model_file.read_model(folder / self.file)
+        static_shapes.fix_inputs(model, self.shapes)
+        dtypes: list[ir.DataType] = list(float_types.UNUSUAL)
+        if not (self.keeps_half or model_file.is_quantized(model)):
+            dtypes.append(ir.DataType.FLOAT16)
+        io_types = float_types.convert_to_float32(model, dtypes)
         path = scratch / "static.onnx"
-        model_file.save_model(model, path, apart=True)
-        model = versions.make_loadable(onnx.load(path, load_external_data=False), self.file)
-        inputs = model_file.input_tensors(model)
-        path.write_bytes(model.SerializeToString())
-        session = model_file.cpu_session(path)
+        storage.save_model(model, path, apart=True)
+        model = versions.make_loadable(storage.open_model(path), self.file)
+        storage.free_dropped_copies(model)
+        inputs = model_file.describe_inputs(model)
+        storage.save_model(model, path)
+        session = open_cpu_session(path)
         given = Samples(self.samples, inputs, self.preprocessing) if self.samples else None
         first = next(iter(given or draw_samples(inputs, 1)))
-        model_file.fix_outputs(model, model_file.run(session, first, is_made_up=not given))
-        interface = model_file.interface_of(model, self.file)
-        return LoadedModel(model, interface, ends, was_apart, metadata), session
+        static_shapes.fix_outputs(model, run_session(session, first, is_made_up=not given))
+        interface = model_file.describe_interface(model, self.file)
+        return LoadedModel(model, interface, io_types, was_apart, metadata), session
 
     def load_simplified(self, folder: Path, scratch: Path) -> LoadedModel:
-        """Load the model with all its weights, and simplify it unless it is already quantised."""
+        """Load the model, attach its weights in `scratch`, and simplify it unless it is QDQ."""
         opened = self.load(folder, scratch)[0]
         model = opened.model
         if model_file.is_quantized(model):
-            model_file.load_weights(model, scratch)
+            storage.attach_weights(model, scratch)
             return opened
         from npu_assets.boards.onnx import simplify  # slow to import
 
         if not self.keeps_half:
-            packed_weights.unpack(model, scratch)
+            unpack_weights(model, scratch)
         model = simplify.simplify_model(model, scratch)
-        model_file.load_weights(model, scratch)
+        storage.attach_weights(model, scratch)
         masks = Masks(model)
         masks.set_floor(model, FLOAT_FLOOR)
         return opened._replace(model=model, masks=masks)

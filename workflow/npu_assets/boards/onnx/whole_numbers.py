@@ -1,17 +1,13 @@
 """This module says which ONNX operators make whole numbers, and which pass them on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
-from onnx.external_data_helper import uses_external_data
+import onnx_ir as ir
 
 from npu_assets.boards.interface import Array
 from npu_assets.boards.onnx import graphs
 from npu_assets.boards.whole_numbers import Operator, Role, Whole, trace_whole_numbers
-
-Shapes = Mapping[str, Sequence[int]]
 
 _TESTS = (
     *("And", "Equal", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "Not"),
@@ -33,28 +29,32 @@ _ROLES: dict[str, Role] = {
 }
 
 
-def _kind(element_type: int) -> str:
-    return str(helper.tensor_dtype_to_np_dtype(element_type).kind)
+def _is_integer(value: ir.Value) -> bool:
+    dtype = graphs.get_dtype(value)
+    return dtype is not None and dtype.numpy().kind in "iub"
 
 
-def _choice(node: onnx.NodeProto, shapes: Shapes) -> Operator:
-    axis = graphs.attributes_of(node).get("axis", -1 if node.op_type == "TopK" else 0)
-    scores, indices = shapes.get(node.input[0]), shapes.get(node.output[-1])
-    length = indices[axis] if indices and node.op_type == "TopK" else None
-    return Operator("choose", [], node.output[-1:], scores[axis] if scores else None, length)
+def _describe_choice(node: ir.Node) -> Operator:
+    is_top_k = node.op_type == "TopK"
+    axis = node.attributes.get_int("axis", -1 if is_top_k else 0)
+    scores, indices = graphs.get_shape(graphs.get_input(node)), graphs.get_shape(node.outputs[-1])
+    choices = scores[axis] if scores else None
+    length = indices[axis] if indices and is_top_k else None
+    return Operator("choose", [], graphs.list_names(node.outputs[-1:]), choices, length)
 
 
-def _operators(node: onnx.NodeProto, shapes: Shapes, integers: set[str]) -> Iterator[Operator]:
-    kind, inputs, outputs = node.op_type, list(node.input), list(node.output)
-    attributes = graphs.attributes_of(node) if kind in ("Cast", "Resize") else {}
+def _classify_node(node: ir.Node) -> Iterator[Operator]:
+    kind, attributes = node.op_type, graphs.get_attributes(node)
+    inputs, outputs = list(map(graphs.get_name, node.inputs)), graphs.list_names(node.outputs)
+    cast_to = ir.DataType(attributes["to"]).numpy().kind if kind == "Cast" else None
     if kind in ("ArgMax", "ArgMin", "TopK"):
-        yield _choice(node, shapes)
-    elif kind in _TESTS or (kind == "Cast" and _kind(attributes["to"]) == "b"):
+        yield _describe_choice(node)
+    elif kind in _TESTS or cast_to == "b":
         yield Operator("choose", [], outputs, choices=1)
     elif kind in ("NonMaxSuppression", "NonZero"):
         yield Operator("choose", [], outputs)
     elif kind == "Cast":
-        is_rounding = _kind(attributes["to"]) in "iu" or inputs[0] in integers
+        is_rounding = cast_to in ("i", "u") or _is_integer(graphs.get_input(node))
         yield Operator("round" if is_rounding else "move", inputs, outputs)
     elif kind in ("Gather", "GatherElements", "GatherND"):
         yield Operator("look_up", inputs[:1], outputs, picker=inputs[1])
@@ -62,7 +62,7 @@ def _operators(node: onnx.NodeProto, shapes: Shapes, integers: set[str]) -> Iter
         yield Operator("look_up", inputs[1:], outputs, picker=inputs[0])
     elif kind in ("ScatterElements", "ScatterND"):
         yield Operator("move", [inputs[0], inputs[2]], outputs)
-    elif kind in _MOVING_ONE or (kind == "Resize" and attributes.get("mode") in (None, b"nearest")):
+    elif kind in _MOVING_ONE or (kind == "Resize" and attributes.get("mode") in (None, "nearest")):
         yield Operator("move", inputs[:1], outputs)
     elif kind in ("CumSum", "ReduceSum"):
         yield Operator("sum", inputs[:1], outputs)
@@ -70,29 +70,17 @@ def _operators(node: onnx.NodeProto, shapes: Shapes, integers: set[str]) -> Iter
         yield Operator(_ROLES[kind], inputs, outputs)
 
 
-def _constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-            constants[node.output[0]] = node.attribute[0].t
-    return {name: tensor for name, tensor in constants.items() if not uses_external_data(tensor)}
+def find_whole_numbers(graph: ir.Graph) -> dict[str, Whole]:
+    """Return the tensors that carry whole numbers to an output."""
+    values = graphs.map_values(graph)
 
-
-def find_whole_numbers(graph: onnx.GraphProto) -> dict[str, Whole]:
-    """Return the tensors that carry whole numbers to an output. The nodes must be in order."""
-    types = {v.name: v.type.tensor_type for v in (*graph.input, *graph.value_info, *graph.output)}
-    shapes = {name: [axis.dim_value for axis in own.shape.dim] for name, own in types.items()}
-    integers = {n for n, own in types.items() if own.elem_type and _kind(own.elem_type) in "iub"}
-    constants = _constants(graph)
-
-    def constant(name: str) -> Array | None:
-        if name not in constants or constants[name].data_type == onnx.TensorProto.STRING:
-            return None
-        return np.asarray(numpy_helper.to_array(constants[name]), np.float32)
+    def read_constant(name: str) -> Array | None:
+        constant = graphs.read_constant(values.get(name))
+        return None if constant is None else np.asarray(constant, np.float32)
 
     return trace_whole_numbers(
-        [operator for node in graph.node for operator in _operators(node, shapes, integers)],
-        constant,
-        (value.name for value in graph.input if value.name in integers),
-        [value.name for value in graph.output],
+        [operator for node in graph for operator in _classify_node(node)],
+        read_constant,
+        graphs.list_names(value for value in graph.inputs if _is_integer(value)),
+        graphs.list_names(graph.outputs),
     )

@@ -3,12 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import AS_IS, BINARY, check_fp16, read_prepared
-from npu_assets.boards.onnx.versions import opset_of
 from npu_assets.boards.qairt import programs
 from npu_assets.boards.sample_split import CalibrationSettings
 from npu_assets.config.chips import Chip
@@ -37,7 +35,7 @@ def write_inputs(
     inputs = about.model.inputs
     if spaced := [tensor.name for tensor in inputs if len(tensor.name.split()) != 1]:
         raise BuildError(f"The SDK cannot read the input name '{spaced[0]}'. Remove its spaces.")
-    samples = calibrating.samples(inputs, precision)
+    samples = calibrating.read_samples(inputs, precision)
     with (output / INPUT_LIST).open("w", encoding="utf-8") as listing:
         for number, sample in enumerate(samples):
             words = []
@@ -48,7 +46,9 @@ def write_inputs(
             print(*words, file=listing)
 
 
-def _calibration_flags(inputs: Path, precision: str, per_channel: bool, folder: Path) -> list[str]:
+def _make_calibration_flags(
+    inputs: Path, precision: str, per_channel: bool, folder: Path
+) -> list[str]:
     if not (inputs / INPUT_LIST).exists():
         return []
     (folder / "inputs").symlink_to(inputs.absolute())
@@ -86,14 +86,16 @@ def convert(
     if route == "dlc":
         command = ["qairt-converter", *flags]
     else:
-        flags += _calibration_flags(inputs, precision, per_channel, scratch)
+        flags += _make_calibration_flags(inputs, precision, per_channel, scratch)
         if precision == AS_IS:
             flags.append("--float_fallback")  # take the model's own encodings, with no samples
         command = ["qnn-onnx-converter", *flags, "--preserve_io", "layout"]
     try:
         programs.run(sdk, python, command, scratch, result)
     except BuildError as error:
-        opset = opset_of(onnx.load(prepared / about.model.file, load_external_data=False))
+        from npu_assets.boards.onnx import storage, versions  # slow to import
+
+        opset = versions.find_opset(storage.open_model(prepared / about.model.file))
         if opset <= _NEWEST_OPSET:
             raise
         raise BuildError(
@@ -115,14 +117,14 @@ def quantize(
     """Quantise the DLC file on the raw samples, or pass it on if there are none."""
     output.mkdir()
     source, result = converted.absolute() / _DLC, output.absolute() / _DLC
-    if flags := _calibration_flags(inputs, precision, per_channel, output.parent):
+    if flags := _make_calibration_flags(inputs, precision, per_channel, output.parent):
         command: list[str | Path] = ["qairt-quantizer", "--input_dlc", source]
         programs.run(sdk, python, [*command, "--output_dlc", result, *flags], output.parent, result)
     else:
         files.link(source, result)
 
 
-def model_library(*, sdk: Path, python: Path | None, converted: Path, output: Path) -> None:
+def build_model_library(*, sdk: Path, python: Path | None, converted: Path, output: Path) -> None:
     """Compile the converter's C++ source and weights into a model library for this host."""
     output.mkdir()
     source, target = converted.absolute(), output.absolute()
@@ -133,7 +135,7 @@ def model_library(*, sdk: Path, python: Path | None, converted: Path, output: Pa
     programs.run(sdk, python, command, output.parent, target / _LIBRARY)
 
 
-def htp_settings(chip: Chip) -> dict[str, object]:
+def make_htp_settings(chip: Chip) -> dict[str, object]:
     """Return the HTP backend's settings for the chip."""
     return {
         "graphs": [{"graph_names": [_GRAPH], "O": 3, "vtcm_mb": chip.vtcm_mb}],
@@ -141,14 +143,16 @@ def htp_settings(chip: Chip) -> dict[str, object]:
     }
 
 
-def context(*, sdk: Path, python: Path | None, model: Path, chip: Chip, output: Path) -> None:
+def generate_context(
+    *, sdk: Path, python: Path | None, model: Path, chip: Chip, output: Path
+) -> None:
     """Generate the context binary from a DLC file or a model library.
 
     The backend-extension file and the HTP settings that it names stay beside the binary.
     """
     output.mkdir()
     model, target = model.absolute(), output.absolute()
-    files.write_json(target / "htp.json", htp_settings(chip))
+    files.write_json(target / "htp.json", make_htp_settings(chip))
     extension = {
         "shared_library_path": str(library(sdk, EXTENSIONS)),
         "config_file_path": "htp.json",

@@ -11,8 +11,8 @@ from npu_assets.base.tools import run_tool
 from npu_assets.qnn.sdk import HOST
 
 
-def _variables(sdk: Path, python: Path | None) -> dict[str, str]:
-    """As the SDK's envsetup.sh leaves them. Its scripts take the first Python on the PATH."""
+def _make_variables(sdk: Path, python: Path | None) -> dict[str, str]:
+    """Do as the SDK's envsetup.sh does. Its scripts take the first Python on the PATH."""
     own = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None
     inherited = [part for part in os.get_exec_path() if Path(part) != own]
     paths: dict[str, list[object]] = {
@@ -34,7 +34,7 @@ def run(
     words = [str(word) for word in (sdk / "bin" / HOST / program, *command[1:])]
     print(shlex.join(words), flush=True)
     unpack = "Unpack the SDK again, so that its programs are executable."
-    done = run_tool(words, unpack, cwd=folder, env=_variables(sdk, python))
+    done = run_tool(words, unpack, cwd=folder, env=_make_variables(sdk, python))
     if done.status or not (result.is_file() and result.stat().st_size):
         remedy = "See its messages in the log, or remove `compiler` to use the built-in one."
         if "ModuleNotFoundError" in done.last_words or "ImportError" in done.last_words:
