@@ -8,7 +8,7 @@ from npu_assets.base import files
 from support.projects import TOY, Project
 from support.toys import write_toy
 
-pytest_plugins = ["support.device_fixtures", "support.hub_fixtures"]
+pytest_plugins = ["support.device_fixtures", "support.hub_fixtures", "support.smollm2"]
 
 # Tests start hundreds of short processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -18,18 +18,18 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "opt_in(name): runs if NPU_ASSETS_OPT_IN lists the name")
+    config.addinivalue_line("markers", "opt_in(name): runs if NPU_ASSETS_OPT_IN has it, or `all`")
 
 
-def pytest_collection_modifyitems(items):
-    """The one real model takes longest, so it starts first and the rest runs beside it."""
-    items.sort(key=lambda item: item.path.name != "test_smollm2.py")
+def pytest_itemcollected(item):
+    if "samples" in item.fixturenames:
+        item.add_marker(pytest.mark.opt_in("samples"))
 
 
 def pytest_runtest_setup(item):
     asked = os.environ.get("NPU_ASSETS_OPT_IN", "").split(",")
     for mark in item.iter_markers("opt_in"):
-        if mark.args[0] not in asked:
+        if mark.args[0] not in asked and "all" not in asked:
             pytest.skip(f"opt in with NPU_ASSETS_OPT_IN={mark.args[0]}")
 
 

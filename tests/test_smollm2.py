@@ -12,39 +12,36 @@ from npu_assets.quantize import quantizer, ranges
 from npu_assets.validate import twin_level
 from support.llm_rig import twin_of
 
+pytestmark = pytest.mark.opt_in("smollm2")
 QUESTIONS = ["--prompt", "What is the capital of France?", "--prompt", "And of Italy?"]
 
 
-def test_the_shipped_entry_builds_and_its_twin_talks(project, tmp_path):
-    output = project.build("assets/smollm2_135m", "twins/smollm2_135m", cores=4, timeout=2400)
-    assert "smollm2_135m: verdict emulated-recompile" in output
-    checks = {check["name"]: check for check in project.report("smollm2_135m")["checks"]}
+def test_the_shipped_entry_builds_and_its_twin_talks(smollm2, project):
+    assert "smollm2_135m: verdict emulated-recompile" in (smollm2 / "output.txt").read_text()
+    checks = {check["name"]: check for check in smollm2.report("smollm2_135m")["checks"]}
     assert {check["status"] for check in checks.values()} == {"passed"}
     assert checks["agreement"]["evidence"] == checks["genie_agreement"]["evidence"]
     assert checks["quality"]["metrics"]["positions"] >= 512
     kinds = checks["text_kinds"]["metrics"]["kinds"]
     assert len(kinds) == 11 and max(kind["kl"] for kind in kinds.values()) <= 0.015
     assert checks["quality"]["metrics"]["kl"] <= 0.0036
-    [estimate] = npu_assets.estimate("smollm2_135m", workdir=project.folder)
-    size = sum(path.stat().st_size for path in (project / "assets/smollm2_135m").iterdir())
+    [estimate] = npu_assets.estimate("smollm2_135m", workdir=smollm2.folder)
+    size = sum(path.stat().st_size for path in (smollm2 / "assets/smollm2_135m").iterdir())
     real = size / 1e6, checks["memory"]["metrics"]["total_bytes"] / 1e6
     assert (estimate.bundle_mb, estimate.memory_mb) == pytest.approx(real, rel=0.05)
-    config = json.loads((project / "assets/smollm2_135m/genai_config.json").read_text())["model"]
+    config = json.loads((smollm2 / "assets/smollm2_135m/genai_config.json").read_text())["model"]
     assert config["eos_token_id"] == [2] and config["context_length"] == 1024
 
-    twin = shutil.move(project / "twins/smollm2_135m", tmp_path / "elsewhere")
+    twin = shutil.copytree(smollm2 / "twins/smollm2_135m", project / "elsewhere")
     first, second = project.cli("chat", twin, *QUESTIONS, "--max-tokens", 9).splitlines()
     assert "Paris" in first and "Rome" in second
 
 
-@pytest.mark.opt_in("smollm2")
 @pytest.mark.parametrize("runtime", ["genai", "genie"])
-def test_the_unshared_bundle_talks_on_the_emulator_from_another_folder(project, tmp_path, runtime):
-    unchecked = {"twin": False, "emulator": False}
-    project.configure({"smollm2_135m": {"weight_sharing": False, "validation": unchecked}})
-    project.build("assets/smollm2_135m", timeout=3600)
-    bundle = shutil.move(project / "assets/smollm2_135m", tmp_path / "elsewhere")
-    shutil.rmtree(project / "build")
+def test_the_unshared_bundle_talks_on_the_emulator_from_another_folder(
+    unshared_smollm2, project, runtime
+):
+    bundle = shutil.copytree(unshared_smollm2 / "assets/smollm2_135m", project / "elsewhere")
     output = project.cli(
         "chat", bundle, *QUESTIONS, "--max-tokens=9", "--runtime", runtime, timeout=3600
     )
@@ -52,11 +49,9 @@ def test_the_unshared_bundle_talks_on_the_emulator_from_another_folder(project, 
     assert "Paris" in first and "Rome" in second, output
 
 
-@pytest.mark.opt_in("ranges")
-def test_ranges_from_english_alone_fail_validation(project, tmp_path, monkeypatch):
-    project.build("twins/smollm2_135m", "--until", "calibration_tokens", timeout=2400)
-    [checkpoint] = (path.parent for path in project.folder.glob("build/fetch/*/config.json"))
-    [tokens] = project.folder.glob("build/calibration_tokens/[!.]*.json")
+def test_ranges_from_english_alone_fail_validation(smollm2, tmp_path, monkeypatch):
+    [checkpoint] = (path.parent for path in smollm2.folder.glob("build/fetch/*/config.json"))
+    [tokens] = smollm2.folder.glob("build/calibration_tokens/[!.]*.json")
     english = json.loads(tokens.read_text())["sequences"][:16]
     monkeypatch.setattr(ranges, "_GATED_HEADROOM", ranges.HEADROOM)
     monkeypatch.setattr(quantizer, "isolated", lambda calibrate, *_, **__: calibrate())

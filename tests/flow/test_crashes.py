@@ -1,100 +1,131 @@
 """After kill -9 or a full disk, the last good bundle is whole and a plain rerun finishes."""
 
+import itertools
+import json
 import os
-import random
 import shlex
 import shutil
 import signal
 import subprocess
 import time
 
+import psutil
 import pytest
 
 from npu_assets.bundle.manifest import find_file_faults, read_manifest
-from support.projects import TOY, hashes
+from support.projects import REPOSITORY, TOY, Project, hashes
 
 QUICK = {**TOY, "validation": {"twin": False, "emulator": False}}
 RECONFIGURED = {**QUICK, "runtime": {"htp_performance_mode": "balanced"}}
-RECALIBRATED = {**QUICK, "calibration": "text.txt"}
-TEXT = " ".join(f"Line {i} is about the number {i * i}." for i in range(40))
 
-# Each point is a path whose appearance shows that the build has come that far.
-POINTS = [
-    (RECALIBRATED, "build/quantize/.*.partial"),
-    (RECALIBRATED, "build/write_graphs/.*.partial"),
-    (RECALIBRATED, "build/compile/*/.*.partial"),
-    (RECALIBRATED, "build/inspect/.*.partial"),
-    (RECONFIGURED, "build/.running"),
-    (RECONFIGURED, "logs/genai_config/*"),
-    (RECONFIGURED, "build/genai_config/*.json"),
-    (RECONFIGURED, "build/assemble/.*.partial"),
-    (RECONFIGURED, "build/assemble/[!.]*"),
-    (RECONFIGURED, "build/check_structure/.*.partial"),
-    (RECONFIGURED, "build/summarize/*.json"),
-    (RECONFIGURED, "reports/toy/.*.partial"),
-    (RECONFIGURED, "build/gate/*.json"),
-    (RECONFIGURED, "assets/.toy.partial"),
-    (RECONFIGURED, "assets/.toy.partial/toy/*.bin"),
-    (RECONFIGURED, "assets/.toy.partial/toy/manifest.json"),
-    (RECONFIGURED, "build/archive/.*.partial"),
-    (RECONFIGURED, "dist/.*.partial"),
-    (RECONFIGURED, "build/publish/*.json"),
+# In the order of a build: a rule, and a path whose appearance shows that its step has come that
+# far. A draft lies in a `.partial` folder until its step swaps it in.
+KILL_POINTS = [
+    ("", "build/.running"),
+    ("quantize", "build/quantize/.*.partial/*/layer_0.safetensors"),
+    ("write_graphs", "build/write_graphs/.*.partial/*/*.onnx"),
+    ("compile", "build/compile/*/.*.partial/*/*.bin"),
+    ("inspect", "build/inspect/.*.partial/*"),
+    ("genai_config", "logs/genai_config/*"),
+    ("genai_config", "build/genai_config/*.json"),
+    ("assemble", "build/assemble/.*.partial/*/*.bin"),
+    ("assemble", "build/assemble/[!.]*"),
+    ("check_structure", "build/check_structure/.*.partial/*.json"),
+    ("summarize", "build/summarize/*.json"),
+    ("gate", "reports/toy/.*.partial/*"),
+    ("gate", "build/gate/*.json"),
+    ("publish", "assets/.toy.partial"),
+    ("publish", "assets/.toy.partial/toy/*.bin"),
+    ("publish", "assets/.toy.partial/toy/manifest.json"),
+    ("publish", "build/publish/*.json"),
+    ("archive", "build/archive/.*.partial/*.tar"),
+    ("publish", "dist/.*.partial/*.tar"),
 ]
-
-
-def configure(project, entry):
-    (project / "text.txt").write_text(TEXT)
-    project.configure({"toy": entry})
 
 
 def is_whole(bundle):
     return not find_file_faults(bundle, read_manifest(bundle))
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.fixture(scope="module")
-def undisturbed(built, once):
-    """The folder in which `entry` was built with no crash."""
+def reconfigured(built, once):
+    """A project, never to be changed, whose bundle differs from that of `built`."""
 
-    def folder_of(entry):
-        def make(folder):
-            project = built.copy(folder)
-            configure(project, entry)
-            project.build("dist/toy.tar")
+    def make(folder):
+        project = built.copy(folder)
+        project.configure({"toy": RECONFIGURED})
+        project.build("dist/toy.tar")
 
-        return once(f"undisturbed-{entry is RECALIBRATED}", make)
-
-    return folder_of
+    return Project(once("reconfigured", make))
 
 
-def kill_at(project, pattern, chance):
-    """Kill the build's whole group, or Snakemake alone, just after `pattern` gets a new match."""
-    known = set(project.folder.glob(pattern))
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    command = project.command("dist/toy.tar")
-    build = subprocess.Popen(command, cwd=project.folder, start_new_session=True, **quiet)
-    # Some points pass within a millisecond. The new archive is the last chance to strike.
-    last = (project / "dist/toy.tar").stat().st_ino
-    while build.poll() is None and (project / "dist/toy.tar").stat().st_ino == last:
-        if set(project.folder.glob(pattern)) - known:
-            time.sleep(chance.choice([0, chance.uniform(0, 0.02)]))
-            break
-        time.sleep(0.0005 if pattern.startswith(("assets", "dist", "reports")) else 0.01)
-    chance.choice([os.killpg, os.killpg, os.kill])(build.pid, signal.SIGKILL)
-    assert build.wait() == -signal.SIGKILL
+def forget_work(project):
+    """Remove all results, so that the next build runs every step."""
+    for folder in project.folder.glob("build/[!.]*"):
+        shutil.rmtree(folder)
+    shutil.rmtree(project / "logs")
 
 
-@pytest.mark.parametrize(("entry", "pattern"), POINTS, ids=[pattern for _, pattern in POINTS])
-def test_kill(rebuilt, undisturbed, entry, pattern):
-    wanted = undisturbed(entry)
-    before, after = hashes(rebuilt / "assets/toy"), hashes(wanted / "assets/toy")
+def halt_at(project, target, rule, pattern):
+    """Start a build. Return it, and the id of the process that has halted at the point."""
+    known = [str(path) for path in project.folder.glob(pattern)]
+    hook = {
+        "PYTHONPATH": str(REPOSITORY / "tests/support/breakpoint"),
+        "BREAKPOINT": json.dumps([rule, pattern, known]),
+    }
+    with (project / "output").open("w") as output:
+        build = subprocess.Popen(
+            project.command(target, brief=True),
+            cwd=project.folder,
+            env=os.environ | hook,
+            start_new_session=True,
+            stdout=output,
+            stderr=output,
+        )
+    halted = project / "halted"
+    wait_until(lambda: halted.exists() or build.poll() is not None)
+    assert halted.exists(), f"never reached {pattern}: {(project / 'output').read_text()}"
+    pid = int(halted.read_text())
+    halted.unlink()
+    return build, pid
+
+
+def test_a_build_killed_in_the_middle_of_each_step_goes_on(built, reconfigured, tmp_path):
+    """Each run but the first resumes a killed one, and comes a little further."""
+    project = reconfigured.copy(tmp_path / "project")
+    before, after = hashes(project / "assets/toy"), hashes(built / "assets/toy")
     assert before != after
-    configure(rebuilt, entry)
-    kill_at(rebuilt, pattern, random.Random(pattern))
-    assert hashes(rebuilt / "assets/toy") in (before, after)
-    rebuilt.build("dist/toy.tar")
-    assert hashes(rebuilt / "assets/toy") == after
-    assert hashes(rebuilt / "dist") == hashes(wanted / "dist")
-    assert rebuilt.report("toy")["verdict"] == "structure-only"
+    project.configure({"toy": QUICK})
+    forget_work(project)
+    whole_group_or_snakemake_alone = itertools.cycle([os.killpg, os.killpg, os.kill])
+    for (rule, pattern), kill in zip(KILL_POINTS, whole_group_or_snakemake_alone, strict=False):
+        target = "dist/toy.tar" if rule == "archive" or "dist" in pattern else "assets/toy"
+        build, halted = halt_at(project, target, rule, pattern)
+        assert not has_ended(halted), pattern
+        kill(build.pid, signal.SIGKILL)
+        assert build.wait() == -signal.SIGKILL
+        wait_until(lambda pid=halted: has_ended(pid))
+        assert list(project.folder.glob(pattern)), f"the step went on after {pattern}"
+        assert hashes(project / "assets/toy") in (before, after), pattern
+        assert hashes(project / "dist")["toy.tar"] == hashes(reconfigured / "dist")["toy.tar"]
+    project.build("dist/toy.tar")
+    assert hashes(project / "assets/toy") == after
+    assert hashes(project / "dist") == hashes(built / "dist")
+    assert project.report("toy")["verdict"] == "structure-only"
 
 
 @pytest.mark.parametrize(
@@ -103,7 +134,7 @@ def test_kill(rebuilt, undisturbed, entry, pattern):
     ids=["ctrl-c", "sigterm to all", "sigterm"],
 )
 def test_an_interrupted_build_says_how_to_go_on(rebuilt, send, number):
-    configure(rebuilt, RECALIBRATED)
+    rebuilt.configure({"toy": {**QUICK, "calibration_tokens": 512}})
     build = subprocess.Popen(
         rebuilt.command("assets/toy", brief=True),
         cwd=rebuilt.folder,
@@ -121,13 +152,13 @@ def test_an_interrupted_build_says_how_to_go_on(rebuilt, send, number):
 
 
 @pytest.mark.parametrize("room", ["bundle / 2", "16", "0"])
-def test_full_disk(rebuilt, undisturbed, tmp_path, room):
+def test_full_disk(rebuilt, reconfigured, tmp_path, room):
     """On a real, small file system, with room for the work but not its copy, or with none."""
     private = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
     probe = [*private, "mount -t tmpfs none /mnt"]
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("this host allows no private mount")
-    configure(rebuilt, RECONFIGURED)
+    rebuilt.configure({"toy": RECONFIGURED})
     before = hashes(rebuilt / "assets/toy")
     build = shlex.join(map(str, rebuilt.command("dist/toy.tar", brief=True)))
     script = f"""
@@ -144,4 +175,4 @@ def test_full_disk(rebuilt, undisturbed, tmp_path, room):
     assert "The disk is full" in said.splitlines()[-1] and "Traceback" not in said, said
     assert said.count("error:") == 1, said
     assert hashes(tmp_path / "after_failure") == before and is_whole(tmp_path / "after_failure")
-    assert hashes(tmp_path / "after_rerun") == hashes(undisturbed(RECONFIGURED) / "assets/toy")
+    assert hashes(tmp_path / "after_rerun") == hashes(reconfigured / "assets/toy")

@@ -177,13 +177,10 @@ def test_renamed_binaries_give_the_same_logits(built, project):
 
 @emulated
 @pytest.mark.opt_in("smollm2")
-def test_smollm2s_renamed_binaries_give_the_same_logits(project):
-    unchecked = {"twin": False, "emulator": False}
-    project.configure({"smollm2_135m": {"weight_sharing": False, "validation": unchecked}})
-    project.build("assets/smollm2_135m", timeout=3600)
-    (checkpoint,) = (project / "build/fetch").glob("[!.]*")
+def test_smollm2s_renamed_binaries_give_the_same_logits(unshared_smollm2, project):
+    (checkpoint,) = (unshared_smollm2 / "build/fetch").glob("[!.]*")
     answer = {"prompt": "What is the capital of France?", "contains": "Paris", "max_tokens": 8}
-    original = project / "assets/smollm2_135m"
+    original = unshared_smollm2 / "assets/smollm2_135m"
     output = hand_back(project, original, checkpoint, validation={"answers": [answer]})
     assert "back: verdict emulated." in output
     assert np.array_equal(logits(project, "assets/back"), logits(project, original))
