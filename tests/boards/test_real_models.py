@@ -30,7 +30,7 @@ def test_resnet18_keeps_its_logits_but_not_its_top_class_on_unrelated_photograph
 ):
     (tmp_path / "resnet").mkdir()
     project.configure({"resnet18": resnet.write(tmp_path / "resnet")})
-    project.run(project.command("assets/resnet18"), timeout=3600)
+    project.snakemake("assets/resnet18", timeout=3600)
     checks = {check["name"]: check for check in project.report("resnet18")["checks"]}
     assert checks["agreement"]["metrics"]["sqnr_db"]["logits"] >= 25
     assert [name for name in checks if checks[name]["status"] == "failed"] == ["all_samples"]

@@ -159,7 +159,7 @@ class Bench(Project):
     def checks(self, entry, **top_level):
         """The report's checks by name, and its verdict."""
         self.configure({"net": entry}, **top_level)
-        result = self.run(self.command("assets/net"))
+        result = self.snakemake("assets/net")
         assert not result.returncode or "Validation failed" in result.stdout, result.stdout
         report = self.report("net")
         return {check["name"]: check for check in report["checks"]} | {"verdict": report["verdict"]}

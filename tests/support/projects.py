@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from npu_assets.base.files import sha256
+from support import warm_start
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 UV = Path(sys.executable).with_name("uv")
@@ -53,19 +54,25 @@ class Project:
             **{"timeout": 900, **options},
         )
 
-    def _outcome(self, command, succeeds, options):
-        result = self.run(command, **options)
+    def snakemake(self, *arguments, cores=2, brief=False, timeout=900, **options):
+        """Run Snakemake here. With `options` for its process, such as `env`, it starts cold."""
+        command = self.command(*arguments, cores=cores, brief=brief)
+        if options:
+            return self.run(command, timeout=timeout, **options)
+        return warm_start.run_snakemake(command[3:], self.folder, dict(os.environ), timeout)
+
+    def _expect(self, result, succeeds):
         assert (result.returncode == 0) == succeeds, result.stdout
         assert "Traceback" not in result.stdout, result.stdout
         return result.stdout
 
-    def build(self, *arguments, cores=2, brief=False, **options):
+    def build(self, *arguments, **options):
         """Run Snakemake, expect success, and return its output."""
-        return self._outcome(self.command(*arguments, cores=cores, brief=brief), True, options)
+        return self._expect(self.snakemake(*arguments, **options), succeeds=True)
 
-    def fail(self, *arguments, cores=2, brief=False, **options):
+    def fail(self, *arguments, **options):
         """Run Snakemake, expect a failure with no traceback, and return its output."""
-        return self._outcome(self.command(*arguments, cores=cores, brief=brief), False, options)
+        return self._expect(self.snakemake(*arguments, **options), succeeds=False)
 
     def due(self, *arguments, **options):
         """The rules that a build would run."""
@@ -77,7 +84,7 @@ class Project:
 
     def cli(self, *arguments, succeeds=True, **options):
         command = [sys.executable, "-m", "npu_assets", *map(str, arguments)]
-        return self._outcome(command, succeeds, options)
+        return self._expect(self.run(command, **options), succeeds)
 
     def report(self, name):
         return json.loads((self / f"reports/{name}/validation.json").read_text())
