@@ -1,7 +1,5 @@
 """A checkpoint's own tokenizer, read by the library that `transformers` reads it with."""
 
-import re
-import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -72,15 +70,6 @@ def find_unicode_form(normalizer: Mapping[str, Any] | None) -> str | None:
         return None
     family = "NFK" if any("K" in form for form in forms) else "NF"
     return family + forms[-1][-1]
-
-
-def normalize(text: str, normalization: Mapping[str, Any] | None) -> str:
-    """Apply a bundle's `NORMALIZATION`, if it has one."""
-    if not normalization:
-        return text
-    form, verbatim = normalization["form"], normalization["verbatim"]
-    parts = re.split(f"({'|'.join(map(re.escape, verbatim))})", text) if verbatim else [text]
-    return "".join(p if p in verbatim else unicodedata.normalize(form, p) for p in parts)
 
 
 def find_wrapping_ids(tokenizer: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:

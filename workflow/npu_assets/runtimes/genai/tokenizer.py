@@ -9,7 +9,8 @@ import onnxruntime_genai as og
 from npu_assets.base.errors import BuildError
 from npu_assets.text.chat_template import Conversation, freeze_date, list_basic_conversations
 from npu_assets.text.tokenizer import Tokenizer
-from npu_assets.text.vocabulary import NORMALIZATION, normalize
+from npu_assets.text.vocabulary import NORMALIZATION
+from npu_runner.normalization import normalize
 
 
 class GenaiTokenizer(Tokenizer):
