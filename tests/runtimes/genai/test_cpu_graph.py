@@ -21,8 +21,9 @@ from support.toys import write_toy
 def test_packed_weights_and_trimmed_attention_change_only_the_rounding(tmp_path, options):
     toy, plain = write_toy(tmp_path / "toy"), tmp_path / "plain"
     fast, graphs = twin_of(toy, tmp_path, **options), tmp_path / "graphs"
+    tokenizer = tmp_path / "tokenizer"
     with patch.object(twin, "rewrite_for_cpu", lambda graph, *_: graph):
-        twin.write_twin(graphs=graphs, checkpoint=toy, tokenizer=fast, output=plain)
+        twin.write_twin(graphs=graphs, checkpoint=toy, tokenizer=tokenizer, output=plain)
     for weights in graphs.glob("*.data"):
         (plain / weights.name).write_bytes(weights.read_bytes())
     [tokens] = random_tokens(1, 40, seed=3)

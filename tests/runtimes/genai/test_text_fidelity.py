@@ -4,7 +4,7 @@ import json
 import string
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Tokens
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
@@ -206,6 +206,7 @@ word = st.sampled_from(
 )
 among = word | st.sampled_from(["m", "['a', 'user']", "messages[0].content.strip()", "(x + 'c')"])
 search = st.builds("{} {} {}".format, word, st.sampled_from(["in", "not in"]), among)
+search |= st.builds("{} {} {}".format, word, st.sampled_from(["==", "!="]), word) | word
 condition = st.builds(
     "{}{} {} {}".format,
     st.sampled_from(["", "not "]),
@@ -222,6 +223,8 @@ def engine(tmp_path_factory):
 
 
 @settings(max_examples=150)
+@example("'a' in 'a' and x ~ 'b' in ['a', 'user']", [""] * 4, "")
+@example("x ~ 'b' == 'c' or x ~ 'b' and ''", [""] * 4, "")
 @given(condition, st.lists(space, min_size=4, max_size=4), st.text("ab c", max_size=4))
 def test_rewriting_keeps_the_meaning_in_both_engines(engine, test, gaps, content):
     template = "{}".join(

@@ -14,6 +14,7 @@ Token = tuple[str, str]
 _KEEP_TOOLS = "{#- tool.function -#}"
 _OPENING, _CLOSING = "([{", ")]}"
 _KEYWORDS = {"and", "or", "not", "if", "else", "in", "is", "elif", "for", "set"}
+_LOOSER_THAN_CONCATENATION = {"==", "!=", "<", "<=", ">", ">=", "in", "not", "and"}
 _STRIPPED_SIDES = {"strip": "true, true", "lstrip": "true, false", "rstrip": "false, true"}
 _JSON_OPTIONS = ("ensure_ascii", "indent", "separators", "sort_keys")
 
@@ -65,6 +66,17 @@ def _rewrite_replace_calls(tokens: list[Token]) -> list[Token]:
                 joined = f"({_join_tokens(tokens[first:at])}.split({old}) | join({new}))"
                 rest = tokens[at + 7 :]
                 return _rewrite_replace_calls([*tokens[:first], ("done", joined), *rest])
+    return tokens
+
+
+def _bracket_concatenations(tokens: list[Token]) -> list[Token]:
+    """GenAI reads `a ~ b == c` as `a ~ (b == c)`, and so too with `in` and `and`."""
+    for at in (i for i, token in enumerate(tokens) if token == ("operator", "~")):
+        first = at - _measure_operand(tokens, at - 1, -1, ".|~*")
+        end = at + _measure_operand(tokens, at, 1, ".|~*")
+        if end < len(tokens) and tokens[end][1] in _LOOSER_THAN_CONCATENATION:
+            bracketed = [("operator", "("), *tokens[first:end], ("operator", ")")]
+            return _bracket_concatenations([*tokens[:first], *bracketed, *tokens[end:]])
     return tokens
 
 
@@ -136,7 +148,9 @@ def _requote(literal: str) -> str:
 
 
 def _mend_tag(tokens: list[Token]) -> list[Token]:
-    return _rewrite_in_operators(_rewrite_replace_calls(_insert_macro_calls(tokens)))
+    tokens = _bracket_concatenations(tokens)
+    tokens = _rewrite_replace_calls(_insert_macro_calls(tokens))
+    return _rewrite_in_operators(tokens)
 
 
 def _split_template(template: str, mend: Callable[[list[Token]], list[Token]]) -> Iterator[str]:
