@@ -177,6 +177,29 @@ def test_the_readme_links_to_every_page():
     assert set(PAGES) - {path for path, _ in find_links(readme)} == {readme}
 
 
+def read_rows(page):
+    """Return the cells of each table row, without emphasis."""
+    lines = (line for line in page.read_text(encoding="utf-8").splitlines() if line[:2] == "| ")
+    return [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def test_the_readme_s_figures_are_those_of_the_benchmarks():
+    def find_figures(page):
+        rows = (row for row in read_rows(page) if len(row) >= 4 and re.fullmatch(r"[\d.]+", row[3]))
+        return {(re.match(r"[\w.-]*", row[1])[0], "†" in row[1], *row[2:4]) for row in rows}
+
+    headline = find_figures(REPOSITORY / "README.md")
+    assert {"npu-assets", "llama.cpp"} <= {quantiser for quantiser, *_ in headline}
+    assert headline <= find_figures(REPOSITORY / "docs/benchmarks.md")
+
+
+def test_every_shipped_entry_is_listed_with_its_source(tmp_path):
+    shipped = load_config([], folder=tmp_path).models
+    rows = (row for row in read_rows(REPOSITORY / "docs/reference/config.md") if len(row) == 3)
+    listed = {name: row[1].strip("`") for row in rows for name in re.findall(r"`(.*?)`", row[0])}
+    assert listed == {name: entry.source for name, entry in shipped.items()}
+
+
 def test_the_code_names_only_pages_that_exist():
     folders = ("benchmarks", "config", "envs", "profiles", "rules", "scripts", "workflow")
     paths = (path for folder in folders for path in (REPOSITORY / folder).rglob("*"))
