@@ -12,7 +12,9 @@ from npu_assets.boards.onnx import storage
 from npu_assets.boards.onnx.cpu import open_cpu_session
 from npu_assets.boards.onnx.hub_compile import compile_model
 from npu_assets.boards.onnx.model_file import read_model
+from npu_assets.boards.onnx.prepare import prepare
 from npu_assets.boards.onnx.source import Source
+from npu_assets.boards.sample_split import CalibrationSettings
 from npu_assets.config.chips import find_chip
 from support.board_rig import IMAGE, normal, write_cnn
 
@@ -80,3 +82,55 @@ def test_a_model_that_is_only_serialised_differently_is_not_sent_to_ai_hub_again
     given = {"chip": find_chip("rb3-gen2"), "options": "", "name": "net", "earlier": earlier}
     compile_model(prepared=prepared, output=tmp_path / "out", **given)
     assert (tmp_path / "out/model.bin").read_text() == "same"
+
+
+def prepare_changed(folder, precision, change):
+    """Prepare the small CNN after `change` has edited its protobuf, and return the result."""
+    folder.mkdir()
+    write_cnn(folder / "net.onnx")
+    model = onnx.load(folder / "net.onnx")
+    change(model)
+    onnx.save(model, folder / "net.onnx")
+    np.savez(folder / "samples.npz", image=normal(4, *IMAGE))
+    prepare(
+        folder=folder,
+        source=Source("net.onnx", {"batch": 1}),
+        precision=precision,
+        calibrating=CalibrationSettings(folder / "samples.npz"),
+        output=folder / "prepared",
+    )
+    [path] = (folder / "prepared").glob("*.onnx")
+    return path
+
+
+@pytest.mark.parametrize("precision", ["fp16", "w8a16"])
+def test_denotations_do_not_change_what_is_sent_to_ai_hub(tmp_path, precision):
+    def denote(model):
+        model.graph.output[0].type.denotation = "TENSOR"
+
+    def clear(model):
+        model.graph.input[0].type.ClearField("denotation")
+
+    denoted = prepare_changed(tmp_path / "denoted", precision, denote)
+    plain = prepare_changed(tmp_path / "plain", precision, clear)
+    assert denoted.read_bytes() == plain.read_bytes()
+
+
+@pytest.mark.parametrize("precision", ["fp16", "w8a16"])
+def test_the_standard_domain_may_be_spelled_out(tmp_path, precision):
+    def spell_out(model):
+        model.opset_import[0].domain = "ai.onnx"
+
+    spelled = prepare_changed(tmp_path / "spelled", precision, spell_out)
+    plain = prepare_changed(tmp_path / "plain", precision, lambda model: None)
+    feed = {"image": normal(1, *IMAGE)}
+    found, right = (open_cpu_session(path).run(None, feed) for path in (spelled, plain))
+    assert np.array_equal(found, right)
+
+
+def test_an_input_that_is_an_output_too_is_refused_before_it_is_quantised(tmp_path):
+    def pass_through(model):
+        model.graph.output.append(model.graph.input[0])
+
+    with pytest.raises(BuildError, match="'image' is both an input and an output"):
+        prepare_changed(tmp_path / "net", "w8a16", pass_through)

@@ -108,12 +108,16 @@ def read_model(path: Path) -> ModelFile:
     _check_io_types(proto.graph)
     _densify_constants(proto)
     proto.graph.ClearField("value_info")  # its shapes may not hold once the inputs are static
+    metadata = extract_metadata(proto)
+    for value in (*proto.graph.input, *proto.graph.output):
+        # The bundle gets it back from `metadata`. A compile on AI Hub must not depend on it.
+        value.type.ClearField("denotation")
     model = storage.from_proto(proto)
     RemoveInitializersFromInputsPass()(model)
     storage.undeclare_initializers(model.graph)
     if not model.graph.inputs:
         raise BuildError(f"{path.name} has no inputs. Export it again.")
-    return ModelFile(model, storage.attach_weights(model, path.parent), extract_metadata(proto))
+    return ModelFile(model, storage.attach_weights(model, path.parent), metadata)
 
 
 def is_quantized(model: ir.Model) -> bool:

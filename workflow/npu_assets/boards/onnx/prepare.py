@@ -63,14 +63,15 @@ def _calibrate(
 ) -> Calibration:
     from npu_assets.boards.onnx import quantizer  # slow to import
 
-    if not (names := quantizer.list_activations(model)):
+    names = quantizer.list_activations(model)
+    if not names:
         raise BuildError("The model has no float tensors to quantise. Use `precision: fp16`.")
     if calibrating.ranges:
         found = read_ranges(calibrating.ranges, names, precision)
-        for name in sorted(found.raised.keys() - graphs.list_names(model.graph)):
+        if unknown := found.raised.keys() - graphs.list_names(model.graph):
             raise BuildError(
-                f"{calibrating.ranges} raises '{name}', which is no operator of this model. Remove"
-                " `ranges`."
+                f"{calibrating.ranges} raises '{min(unknown)}', which is no operator of this model."
+                " Remove `ranges`."
             )
     else:
         chosen = partial(calibrating.read_samples, model_file.describe_inputs(model), precision)
@@ -91,6 +92,16 @@ def _describe(opened: LoadedModel, precision: str) -> Prepared:
     return Prepared(precision=precision, model=opened.interface, whole_outputs=whole_outputs)
 
 
+def _refuse_passed_through(graph: ir.Graph) -> None:
+    """Refuse a float input that is an output too, of which the quantiser would make a cycle."""
+    for value in graph.outputs:
+        if value.is_graph_input() and graphs.get_dtype(value) == graphs.FLOAT:
+            raise BuildError(
+                f"The model's '{value.name}' is both an input and an output, so it cannot be"
+                " quantised. Export the model without that output."
+            )
+
+
 def write_quantized(
     opened: LoadedModel,
     calibration: Calibration,
@@ -101,6 +112,7 @@ def write_quantized(
     """Quantise the model, and write it in QDQ form with ranges.json and prepared.json."""
     from npu_assets.boards.onnx import quantizer
 
+    _refuse_passed_through(opened.model.graph)
     about = _describe(opened, calibration.precision)
     if calibration.raised or calibration.precision == "auto":
         base: Level = "w8a16" if calibration.precision == "w8a16" else "w8a8"

@@ -65,5 +65,7 @@ def simplify_model(original: ir.Model, folder: Path) -> ir.Model:
     graphs.name_nodes(model.graph)
     model = _fuse_operators(model)
     graphs.name_nodes(model.graph)
+    if "ai.onnx" in model.opset_imports:  # onnx-ir's nodes spell that domain as ""
+        model.opset_imports.setdefault("", model.opset_imports["ai.onnx"])
     RemoveUnusedOpsetsPass()(model)
     return model
