@@ -8,7 +8,7 @@ DISK_FULL = "The disk is full. Free some space (`npu-assets prune` can), then ru
 
 
 class BuildError(Exception):
-    """A fault the user can act on. The message names the cause and the fix."""
+    """This is a fault that the user can act on. The message names the cause and the fix."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

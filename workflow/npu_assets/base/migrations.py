@@ -23,7 +23,7 @@ _FIRST_KEY = "[0-9a-f]" * 16
 
 
 class EarlierCompile(NamedTuple):
-    """A model that went to AI Hub before, under a key that no longer names it."""
+    """This model went to AI Hub before, under a key that no longer names it."""
 
     prepared: Path
     journal: Path | None

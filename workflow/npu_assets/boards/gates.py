@@ -109,7 +109,8 @@ class Gates(BaseModel):
     def check_names(self, outputs: Sequence[Tensor], with_whole: Collection[str] = ()) -> None:
         """Refuse per-output limits that name no output, do not suit it, or check nothing."""
         names = [tensor.name for tensor in outputs]
-        for name in (name for name in self.by_name if name not in names):
+        if unknown := [name for name in self.by_name if name not in names]:
+            name = unknown[0]
             raise BuildError(
                 f"validation.outputs names '{name}', which the model does not give."
                 f"{did_you_mean(name, names)} It gives {describe_tensors(outputs)}."

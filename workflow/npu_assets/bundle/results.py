@@ -39,14 +39,14 @@ class Check(BaseModel):
 
 
 class Results(BaseModel):
-    """What one check step writes."""
+    """Results are the checks that one step writes."""
 
     format_version: int = 2
     checks: list[Check]
 
 
 class Report(BaseModel):
-    """The content of validation.json."""
+    """A report is the content of validation.json."""
 
     format_version: int = 2
     verdict: Evidence | Literal["failed"]

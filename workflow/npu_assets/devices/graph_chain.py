@@ -50,9 +50,9 @@ def _run_cpu_stages(
 ) -> dict[str, NDArray[Any]]:
     """Return what the CPU stages hand to the graphs for the last of `appends`."""
     values: dict[str, NDArray[Any]] = {}
+    buffers = stages.locate_state_buffers(network)
     for tokens in appends:
-        states = (name for name in values if name.startswith("updated_"))
-        feed = {name.replace("updated_", "cache_", 1): values[name] for name in states}
+        feed = {each.past: values[each.present] for each in buffers if each.present in values}
         feed[stages.GENAI_TOKENS] = np.array([tokens], np.int32)
         values = _run_on_cpu(bundle / stages.POSITIONS_FILE, feed, bundle)
     return values | _run_on_cpu(bundle / stages.QUANTIZER_FILE, values, bundle)

@@ -47,7 +47,7 @@ def _format_flags(inputs: Any) -> Iterator[str]:
 
 
 class Flow:
-    """The link between Snakemake's rules and the plans of the config's entries."""
+    """A flow links Snakemake's rules to the plans of the config's entries."""
 
     def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
         gc.freeze()  # Snakemake's imports, which every collection and the exit would go through

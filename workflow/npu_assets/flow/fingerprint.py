@@ -27,7 +27,7 @@ _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
 class Source(TypedDict):
-    """What a fingerprint needs to know about one Python file."""
+    """A source holds what a fingerprint needs to know about one Python file."""
 
     digest: str
     imports: list[str]
@@ -105,7 +105,7 @@ def find_library_version(library: str) -> str:
 
 
 class Fingerprints:
-    """The fingerprints of the steps whose packages lie in the folder `root`."""
+    """This computes the fingerprints of the steps whose packages lie in the folder `root`."""
 
     def __init__(self, stats: StatCache, root: Path = PACKAGE.parent) -> None:
         self._stats, self._root = stats, root

@@ -12,7 +12,7 @@ from npu_assets.flow.statcache import StatCache
 
 
 class IntegrityCheck:
-    """The comparison of cached results with their seals, once for each result in a run."""
+    """This compares cached results with their seals, once for each result in a run."""
 
     def __init__(self, stats: StatCache) -> None:
         self._stats, self._seen = stats, set[str]()

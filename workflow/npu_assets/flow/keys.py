@@ -33,7 +33,7 @@ def step(function: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """What one rule makes for one plan."""
+    """A result is what one rule makes for one plan."""
 
     step: str
     """The result's folder under build/, which is named after the rule."""
@@ -103,7 +103,7 @@ def _choose_edition(path: str) -> str:
 
 
 class Keys:
-    """The results that rules make for plans. `on_new` is called once for each."""
+    """This finds the results that rules make for plans, and calls `on_new` once for each."""
 
     def __init__(self, code: Fingerprints, on_new: Callable[[Result], None] | None = None) -> None:
         self.results: dict[str, Result] = {}

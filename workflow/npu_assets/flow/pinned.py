@@ -22,7 +22,7 @@ def _list_matches(folder: Path, patterns: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class Pinned:
-    """A file or folder. Its content, not its path or time, goes into keys."""
+    """A pinned file or folder goes into keys by its content, and not by its path or time."""
 
     path: Path
     sha256: str
@@ -104,11 +104,9 @@ def unchanged(saved: Sequence[Path], work: Path) -> Iterator[None]:
     `work` is what lets the step resume. It goes if the inputs were touched since it was begun.
     """
     records = [files.read_json(path) for path in saved]
-    parents, signatures, stats = (
-        _stat_parents(records),
-        _read_signatures(records),
-        StatCache(HASHES),
-    )
+    parents = _stat_parents(records)
+    signatures = _read_signatures(records)
+    stats = StatCache(HASHES)
     for name, sha256 in (pair for record in records for pair in record["members"].items()):
         if stats.get(Path(name), files.sha256) != sha256:
             raise _blame_change(name)

@@ -24,7 +24,7 @@ INTERPRETER = f"{platform.machine()} {platform.python_version()} {sys.base_prefi
 
 
 class Pins(BaseModel):
-    """The revisions and the input hashes of one entry."""
+    """Pins are the revisions and the input hashes of one entry."""
 
     revisions: dict[str, str] = Field(default_factory=dict)
     """From `<Hugging Face id>@<revision asked for>` to its commit."""
@@ -33,7 +33,7 @@ class Pins(BaseModel):
 
 
 class Lock(BaseModel):
-    """The revision and the input hashes that each entry was last built from."""
+    """The lock holds the revisions and the input hashes that each entry was last built from."""
 
     format_version: int = 1
     models: dict[str, Pins] = Field(default_factory=dict)
@@ -56,7 +56,7 @@ def require_path(entry: str, setting: str, path: Path) -> None:
 
 
 class Pinboard:
-    """The pins of one run. Unless it is `recording`, it uses no network and writes nothing."""
+    """A pinboard holds a run's pins. Unless `recording`, it uses no network and writes nothing."""
 
     def __init__(self, config: Config, *, recording: bool) -> None:
         self.config, self.recording = config, recording

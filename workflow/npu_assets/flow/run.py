@@ -47,7 +47,7 @@ def _report_unbuilt(name: str, cause: str) -> None:
 
 
 class Run:
-    """One invocation of Snakemake. It does nothing until `start`, so a dry run has one too."""
+    """A run is one invocation of Snakemake. It does nothing until `start`, as in a dry run."""
 
     def __init__(self) -> None:
         self.is_building = self.refused = False

@@ -48,7 +48,7 @@ def _read_values(
 
 @dataclass(frozen=True)
 class Settings:
-    """What a rule says in `settings(…)`. The Snakefile explains the syntax of `names`."""
+    """A rule says these things in `settings(…)`. The Snakefile explains the syntax of `names`."""
 
     names: str = ""
     unkeyed: str = ""

@@ -15,7 +15,7 @@ _CLOCK_TICK_NS = 2_000_000_000  # the coarsest file times in use; a younger file
 
 
 class StatCache:
-    """A cache on disk, keyed by each file's size, times and inode."""
+    """This cache lies on disk, and is keyed by each file's size, times and inode."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

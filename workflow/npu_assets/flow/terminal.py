@@ -53,7 +53,7 @@ class _Job:
 
 
 class Terminal:
-    """The display that follows Snakemake's log and the events that jobs append to a file."""
+    """This display follows Snakemake's log, and the events that jobs append to a file."""
 
     def __init__(self) -> None:
         self.results: dict[str, Result] = {}

@@ -22,7 +22,7 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Encoding:
-    """An affine quantisation, in which real = (stored - zero_point) * scale."""
+    """An encoding is an affine quantisation, in which real = (stored - zero_point) * scale."""
 
     scale: float
     zero_point: int
@@ -54,14 +54,14 @@ UNIT_INTERVAL = Encoding(1 / 65536, 0)
 
 @dataclass(frozen=True)
 class Tensor:
-    """An integer tensor of a graph."""
+    """This is an integer tensor of a graph, with its encoding."""
 
     name: str
     encoding: Encoding
 
 
 class InitializerStore:
-    """Initializers by name, with the large ones in a data file that several graphs share."""
+    """A store holds initializers by name, with the large ones in a file that graphs share."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -92,7 +92,7 @@ class InitializerStore:
 
 
 class Graph:
-    """A QDQ graph. Its inner names begin with its own, to keep the graphs of a binary apart."""
+    """This builds a QDQ graph. Its inner names begin with its own, to keep graphs apart."""
 
     def __init__(self, name: str, store: InitializerStore) -> None:
         self._name, self._store = name, store

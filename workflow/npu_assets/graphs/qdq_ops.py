@@ -44,7 +44,7 @@ def count_attention_slices(decoder: Decoder, window: int, context_length: int) -
 
 @dataclass(frozen=True)
 class Positions:
-    """The graph inputs from which a layer learns where its tokens stand."""
+    """A layer learns from these graph inputs where its tokens stand."""
 
     rope_tables: tuple[Tensor, ...]
     """These are the cosines and the sines, or nothing for a layer without RoPE."""
@@ -54,7 +54,7 @@ class Positions:
 
 @dataclass
 class QdqOps:
-    """`Ops` that add operators to `graph`. Hidden states are [1, window, channels]."""
+    """These `Ops` add operators to `graph`. Hidden states are [1, window, channels]."""
 
     graph: Graph
     decoder: Decoder

@@ -17,7 +17,7 @@ from npu_assets.quantize.quantized import QuantizedLayer, read_activation_ranges
 
 
 class _Writer:
-    """It fills the graphs of one part at a time, given as a graph for each window."""
+    """A writer fills the graphs of one part at a time, given as a graph for each window."""
 
     def __init__(self, quantized: Path, context_length: int, longest: int) -> None:
         self._folder, self._context_length = quantized, context_length

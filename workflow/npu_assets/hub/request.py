@@ -10,7 +10,7 @@ from npu_assets.hub.journal import JOURNALS
 
 
 class Request(BaseModel):
-    """All that decides an export's result. Two equal requests share one export."""
+    """A request holds all that decides an export's result. Equal requests share one export."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -52,7 +52,7 @@ class Request(BaseModel):
 
 
 class Asset(BaseModel):
-    """An archive that Qualcomm publishes."""
+    """An asset is an archive that Qualcomm publishes."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -30,7 +30,7 @@ def _export_of(job: Job) -> object:
 
 
 class SubmittedExport:
-    """The jobs of one export, from its journal and from AI Hub's list of recent jobs.
+    """This gathers an export's jobs, from its journal and from AI Hub's list of recent jobs.
 
     The list covers the moment between a job's submission and its entry in the journal.
     """

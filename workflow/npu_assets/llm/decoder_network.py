@@ -11,7 +11,7 @@ GIVE_ALL_BINARIES = "Give all the binaries of one export, and no others."
 
 
 class DecoderNetwork(Network):
-    """A decoder for one context length. Its ports and sizes are those of its token graphs."""
+    """This is a decoder for one context length, with the ports and sizes of its token graphs."""
 
     name: str = "decoder"
     context: int

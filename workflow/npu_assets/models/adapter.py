@@ -57,7 +57,7 @@ def _by_pattern(patterns: Mapping[str, Any] | None, module: str, default: Any) -
 
 
 class Adapter:
-    """A LoRA's tensors, sorted by the base model's tensor that each changes."""
+    """An adapter holds a LoRA's tensors, sorted by the base model's tensor that each changes."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._settings = folder, read_settings(folder)

@@ -26,7 +26,7 @@ _MOST_LAYERS = 1024
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """All that a layer computes with, besides its weights."""
+    """A spec holds all that a layer computes with, besides its weights."""
 
     activation: Activation
     score_scale: float
@@ -42,7 +42,7 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class Decoder:
-    """A pre-norm decoder with grouped-query attention and a gated MLP."""
+    """This describes a pre-norm decoder with grouped-query attention and a gated MLP."""
 
     family: Family
     layers: int

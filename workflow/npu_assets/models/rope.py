@@ -107,7 +107,7 @@ def rope_settings(config: Settings, kind: str = "full_attention") -> dict[str, A
 
 @dataclass(frozen=True)
 class Rope:
-    """One rotary position embedding, with any scaling for long contexts."""
+    """This is one rotary position embedding, with any scaling for long contexts."""
 
     settings: Settings
     size: int

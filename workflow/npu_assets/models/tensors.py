@@ -53,7 +53,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a safetensors file, whose values are read only when asked for."""
+    """This is a tensor in a safetensors file, whose values are read only when asked for."""
 
     file: Path
     name: str

@@ -27,7 +27,7 @@ _ROWS_TOGETHER = 64
 
 @dataclass
 class Layer:
-    """A float32 layer. Matrices are [outputs, inputs], and norms are keyed as `Family.norms`."""
+    """A layer holds float32 matrices, [outputs, inputs], and norms keyed as in `Family.norms`."""
 
     matrices: dict[str, Floats]
     biases: dict[str, Floats]
@@ -62,7 +62,7 @@ def _stored_in(checkpoint: Path) -> dict[str, Stored]:
 
 
 class Weights:
-    """A checkpoint that has been checked against its config.json, with any adapter in it."""
+    """This reads a checkpoint that it has checked against config.json, with any adapter merged."""
 
     def __init__(self, checkpoint: Path) -> None:
         self.decoder = decoder = read_decoder(checkpoint)

@@ -10,7 +10,7 @@ _COMPILED = re.compile(r"(?:[a-z]+_)?ar(\d{1,6})_cl(\d{1,6})_(\d+)_of_(\d+)")
 
 
 class Place(NamedTuple):
-    """A graph's place in the pipeline for one context. Parts count from 1."""
+    """A place locates a graph in the pipeline for one context. Parts count from 1."""
 
     phase: Phase
     part: int

@@ -32,7 +32,7 @@ class _Record(BaseModel):
 
 
 class Tensor(_Record):
-    """A graph's input or output. Where it is quantised, real = (stored - zero_point) * scale."""
+    """This is a graph's input or output. If quantised, real = (stored - zero_point) * scale."""
 
     name: _Name
     dtype: str

@@ -10,7 +10,7 @@ from npu_assets.qnn.ports import Port, Role, State, assign_role
 
 
 class Stage(BaseModel):
-    """One graph of a network, and the file that holds it."""
+    """A stage is one graph of a network, with the file that holds it."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -63,7 +63,7 @@ class Stage(BaseModel):
 
 
 class Network(BaseModel):
-    """A chain of graphs for each phase, such as a decoder's parts for a prompt and for a token."""
+    """A network has a chain of graphs for each phase, such as a decoder's prompt and token."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -25,14 +25,14 @@ _STATE = re.compile(r"past_(?P<kind>key|value)_(?P<layer>\d+)_(?:in|out)")
 
 
 class StateId(NamedTuple):
-    """It says which state of which layer a port carries."""
+    """This id says which state of which layer a port carries."""
 
     kind: StateKind
     layer: int
 
 
 class Port(Tensor):
-    """An input or output of a graph, with its role."""
+    """A port is an input or output of a graph, with its role."""
 
     role: Role
     prefix: str = ""
@@ -47,7 +47,7 @@ class Port(Tensor):
 
 @dataclass(frozen=True)
 class State:
-    """What one layer carries from one call of its graph to the next."""
+    """State is what one layer carries from one call of its graph to the next."""
 
     kind: StateKind
     layer: int

@@ -23,7 +23,7 @@ _MAX_ITEMS = 100_000
 
 
 class _Struct:
-    """Reads the fields of a C structure by offset."""
+    """This reads the fields of a C structure by offset."""
 
     def __init__(self, address: int) -> None:
         self._address = address

@@ -60,7 +60,7 @@ def max_of_last_axis(blocks: Floats) -> Floats:
 
 
 class Workers:
-    """Threads whose number changes no result.
+    """Workers are threads whose number changes no result.
 
     The caller is one of them: it does whatever the others have not begun. So work that was started
     earlier never holds up a `map`, and a function may use the workers itself.

@@ -12,7 +12,7 @@ DEFAULT_BITS = 4.9
 
 
 class Width(NamedTuple):
-    """The form in which a matrix is stored."""
+    """A width gives a matrix's bits for each weight, and whether it has block scales."""
 
     bits: int
     block_scales: bool

@@ -34,7 +34,7 @@ Sample = Callable[[int], Sequence[Floats]]
 
 @dataclass(frozen=True)
 class ActivationStore:
-    """A folder that holds named activations of each calibration sequence."""
+    """A store is a folder that holds named activations of each calibration sequence."""
 
     folder: Path
 
@@ -66,7 +66,7 @@ def _token_rms(x: Floats) -> Floats:
 
 @dataclass
 class LayerCalibration:
-    """It reads the streams from `before` and leaves them, a layer on, in `after`.
+    """This quantises a layer. It reads the streams from `before`, and leaves them in `after`.
 
     The first `noisy_sequences` have a noisy stream. With `widths`, each matrix gets its own width
     and makes up for the errors before it. Without, all get 8 bits, whose errors are too small to

@@ -22,7 +22,7 @@ def _pass_through(name: str, values: Floats) -> Floats:
 
 @dataclass
 class NumpyOps:
-    """`Ops` on one whole sequence, [tokens, channels], in float32."""
+    """These `Ops` compute on one whole sequence, [tokens, channels], in float32."""
 
     decoder: Decoder
     spec: LayerSpec

@@ -13,7 +13,7 @@ _RESIDUAL_STREAM = ("after_o", "after_down", "before_outliers", f"{OUTLIER_MLP}d
 
 
 class Observer:
-    """A probe that records the largest magnitude in each channel of one sequence's activations.
+    """This probe records the largest magnitude in each channel of one sequence's activations.
 
     RoPE rotates a pair of channels and keeps its length. Queries, keys and scores are measured by
     that length, so their ranges hold at positions that calibration never reaches.

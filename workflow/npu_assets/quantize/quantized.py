@@ -24,7 +24,7 @@ LARGEST_BLOCK_STEP = 16
 
 @dataclass
 class QuantizedMatrix:
-    """Symmetric integer weights [outputs, inputs], with a scale for each output.
+    """This holds symmetric integer weights, [outputs, inputs], with a scale for each output.
 
     With `steps`, each block of inputs multiplies that scale by a whole number from 1 to 16: the
     NPU's low-power block quantisation (LPBQ).
@@ -66,7 +66,7 @@ class QuantizedMatrix:
 
 @dataclass
 class QuantizedLayer:
-    """A decoder layer, the embedding or the head.
+    """This holds the quantised tensors of a decoder layer, of the embedding or of the head.
 
     An activation's range is the largest magnitude that its encoding must hold.
     """

@@ -98,9 +98,9 @@ def _cholesky(hessian: Floats, order: NDArray[np.intp], damping: float) -> Float
 
 
 class Gptq:
-    """It rounds input channels one at a time, largest first, and the rest make up for each error.
+    """GPTQ rounds input channels one by one, largest first, and the rest make up for each error.
 
-    This is GPTQ in its LDL form, which needs one Cholesky factor and no inverse. A batch holds
+    This is its LDL form, which needs one Cholesky factor and no inverse. A batch holds
     inputs [tokens, channels] and may hold a shortfall: what the outputs lack against the float
     model's, or the inputs against its inputs. Ridge regression predicts that from the inputs.
     """

@@ -29,7 +29,7 @@ def _round_quickly(weights: Floats, block_scales: bool) -> Floats:
 
 @dataclass
 class _CachingOps(NumpyOps):
-    """Ops for one sequence, which multiply by each of the `unchanged` matrices only once."""
+    """These ops for one sequence multiply by each of the `unchanged` matrices only once."""
 
     unchanged: frozenset[str] = frozenset()
     products: dict[str, Floats] = field(default_factory=dict)

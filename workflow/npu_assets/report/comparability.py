@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Measure:
-    """Figures that mean something only with the data that they were measured on."""
+    """A measure groups figures that compare only if they were measured on the same data."""
 
     title: str
     data: str

@@ -240,17 +240,17 @@ def _plot(builds: Sequence[Build], key: str, title: str, form: str) -> dict[str,
     ]
     if not points:
         return None
-    wide = max(1e-9, *(x for _, x, _ in points)) * (1 + _MARGIN)
-    high = max(1e-9, *(y for _, _, y in points)) * (1 + _MARGIN)
+    x_max = max(1e-9, *(x for _, x, _ in points)) * (1 + _MARGIN)
+    y_max = max(1e-9, *(y for _, _, y in points)) * (1 + _MARGIN)
     if key == "task_score":
-        high = 1
+        y_max = 1
     return {
         "title": title,
-        "points": [(n, round(100 * x / wide, 1), round(100 * y / high, 1)) for n, x, y in points],
+        "points": [(n, round(100 * x / x_max, 1), round(100 * y / y_max, 1)) for n, x, y in points],
         "across": [
-            figures.format_size(wide * 1e6 * share) if share else "0" for share in (0, 0.5, 1)
+            figures.format_size(x_max * 1e6 * share) if share else "0" for share in (0, 0.5, 1)
         ],
-        "up": [form.format(high * share) for share in (1, 0.5, 0)],
+        "up": [form.format(y_max * share) for share in (1, 0.5, 0)],
     }
 
 

@@ -25,7 +25,7 @@ _LEVELS = {
 
 @dataclass(frozen=True)
 class Group:
-    """The checks of one level, or of one device."""
+    """A group holds the checks of one level, or of one device."""
 
     title: str
     note: str

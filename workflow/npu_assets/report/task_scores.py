@@ -13,7 +13,7 @@ _POOR_DROP_POINTS = 10
 
 @dataclass(frozen=True)
 class PoorScore:
-    """A poor task score, in words, with who earned it and the answers that were wrong."""
+    """This words a poor task score, with who earned it and the answers that were wrong."""
 
     author: str
     summary: str

@@ -52,7 +52,8 @@ def assemble(
     network, target = read_network(layout), Target.of(chip)
     without = {}
     if genie and (genie / OBSTACLE).exists():
-        without, genie = {"genie": (genie / OBSTACLE).read_text("utf-8")}, None
+        without["genie"] = (genie / OBSTACLE).read_text("utf-8")
+        genie = None
     runtimes = [runtime for runtime, given in (("genai", genai), ("genie", genie)) if given]
     described = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
     if not genie:  # only Genie has a use for the other contexts
@@ -63,9 +64,12 @@ def assemble(
     for binary in map(Path, described):
         files.link(binaries / binary, output / binary)
         files.copy(metadata / binary.with_suffix(".json"), output / binary.with_suffix(".json"))
-    for made in (*genai, *([genie] if genie else [])):
-        for path in files.members(made) if made.is_dir() else [made]:
-            files.link(path, output / (path.name if made.is_dir() else CONFIG))
+    for made in filter(None, (*genai, genie)):
+        if made.is_dir():
+            for path in files.members(made):
+                files.link(path, output / path.name)
+        else:
+            files.link(made, output / CONFIG)
     # Through a link, damage to these would reach the user's folder, or all that is calibrated.
     for path in (*(tokenizer / name for name in token_ids.FILES), *matching(checkpoint, LICENCES)):
         files.copy(path, output / path.name)

@@ -13,7 +13,7 @@ _CHARACTERS_A_TOKEN = 12  # more than any tokenizer averages
 _RUNS_AN_EXAMPLE, _GOLDEN_RATIO = 4, 0.6180339887
 _LONGEST_MERGE = 16  # copies of a sign, such as "!", that one token can hold
 _STRESS_TEXT_TOKENS = 64
-# Channels that detect a repeat stay quiet for its first dozens of tokens.
+# Channels that detect a repeat stay small for its first dozens of tokens.
 _STRESS_REPEAT_TOKENS = 96
 
 Runs = list[list[int]]

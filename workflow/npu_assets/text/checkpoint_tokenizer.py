@@ -49,7 +49,7 @@ _SPACE_MARK = "▁"
 
 @dataclass(frozen=True)
 class CheckpointTokenizer:
-    """A checkpoint's tokenizer, whole in itself, with the settings that go with it."""
+    """This holds a checkpoint's complete tokenizer, and the settings that go with it."""
 
     tokenizer: Tokenizer
     class_name: str

@@ -12,7 +12,7 @@ _DEFAULTS = "generation_defaults.json"
 
 
 class TokenIds(BaseModel):
-    """The ids that open a text, end a reply, and pad."""
+    """These ids open a text, end a reply, and pad."""
 
     bos: int
     eos: list[int]

@@ -27,7 +27,7 @@ _MOST_CHATS_WITH_TOOLS = 64
 
 
 class Tokenizer:
-    """It reads a folder's tokenizer files. Its chat template gets a fixed day unless `dated`."""
+    """A tokenizer reads a folder's files. Its chat template gets a fixed day unless `dated`."""
 
     def __init__(self, folder: Path, *, dated: bool = False) -> None:
         self.folder, self.settings = folder, files.read_json(folder / "tokenizer_config.json")

@@ -96,8 +96,8 @@ class Part:
             places = np.concatenate([np.arange(context - count), start + np.arange(count)])
             is_filled = (places < start) | (np.arange(context) >= context - count)
             age = start + np.arange(count)[:, None] - places
-            reach = self._decoder.config["sliding_window"] if port.prefix else context
-            return np.where(is_filled & (age >= 0) & (age < reach), 0, -np.inf)
+            sliding_window = self._decoder.config["sliding_window"] if port.prefix else context
+            return np.where(is_filled & (age >= 0) & (age < sliding_window), 0, -np.inf)
         rope = read_ropes(self._decoder.config, self._decoder.head_size)[port.prefix]
         cos, sin = rope.tables(context)
         return (cos if port.role == "rope_cos" else sin)[start : start + count]

@@ -183,11 +183,8 @@ def check(
 ) -> None:
     """Write the twin level's checks. `brief` plays one scenario and asks only `answers`."""
     model, tokenizer = load_model(twin), GenaiTokenizer(twin)
-    pieces, context, opening = (
-        encode_evaluation_text(tokenizer, text),
-        model.capacity,
-        tokenizer.opening,
-    )
+    pieces = encode_evaluation_text(tokenizer, text)
+    context, opening = model.capacity, tokenizer.opening
     texts = _cut_windows(pieces, opening, min(_TEXT_WINDOW, context - 1))
     kinds = encode_text_kinds(tokenizer, context - 1)
     tokens = [token for piece in pieces for token in piece if token not in model.eos]

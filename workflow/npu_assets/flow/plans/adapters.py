@@ -23,7 +23,7 @@ from npu_assets.flow.plans.origin import Origin, Remote, blame_entry, locate_che
 
 
 class AdaptedModel(NamedTuple):
-    """A checkpoint, with the folder or the repository of an adapter that it does not hold."""
+    """This pairs a checkpoint with the folder or repository of an adapter that it does not hold."""
 
     origin: Origin
     adapter: Pinned | None = None

@@ -28,7 +28,7 @@ _GATES = {"min_sqnr_db", "min_slice_sqnr_db", "min_equal", "min_cosine", "min_to
 
 @dataclass(frozen=True)
 class SampleFiles:
-    """The user's files that a model is calibrated and evaluated with."""
+    """A model is calibrated and evaluated with these files of the user's."""
 
     calibration: Pinned | None
     ranges: Pinned | None
@@ -42,7 +42,7 @@ class SampleFiles:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BoardPlan(Plan[E]):
-    """The plan of a model that is not a language model."""
+    """This is the plan of an ONNX or LiteRT model, as opposed to a language model."""
 
     samples: SampleFiles
 
@@ -133,7 +133,7 @@ class BoardPlan(Plan[E]):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OnnxPlan(BoardPlan[OnnxEntry]):
-    """The plan of an ONNX model."""
+    """This is the plan of an entry with `source: onnx`."""
 
     toolchain: Pinned | None
     """The SDK's files that `compiler: qairt` runs."""
@@ -207,7 +207,7 @@ class OnnxPlan(BoardPlan[OnnxEntry]):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LitertPlan(BoardPlan[LitertEntry]):
-    """The plan of a LiteRT model."""
+    """This is the plan of an entry with `source: litert`."""
 
     device_lock = "device-litert"
 

@@ -33,7 +33,7 @@ def locate_lock(environment: str | None) -> Path:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Plan(Generic[E]):
-    """What the rules need to know about one entry for one chip.
+    """A plan holds what the rules need to know about one entry for one chip.
 
     A plan never changes. Its `for_…` methods return copies that are narrowed to one target,
     device or kit.

@@ -26,7 +26,7 @@ from npu_assets.hub.request import Asset, Request
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DeliveredPlan(LlmPlan[E]):
-    """The plan of a language model whose binaries are compiled elsewhere."""
+    """This is the plan of a language model whose binaries are compiled elsewhere."""
 
     ships_unshared: ClassVar[bool] = True  # or else the emulator says that it cannot load them
     member: ClassVar[str] = ""
@@ -53,7 +53,7 @@ class DeliveredPlan(LlmPlan[E]):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ExportPlan(DeliveredPlan[HubExportEntry]):
-    """The plan of an export on AI Hub, or of adopting the jobs of one."""
+    """This is the plan of an export on AI Hub, or of adopting the jobs of one."""
 
     request: Request | None
     """What to export, unless the entry names jobs."""
@@ -75,7 +75,7 @@ class ExportPlan(DeliveredPlan[HubExportEntry]):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PrebuiltPlan(DeliveredPlan[HubPrebuiltEntry]):
-    """The plan of binaries that Qualcomm publishes."""
+    """This is the plan of binaries that Qualcomm publishes."""
 
     member = Asset.ARCHIVE
 
@@ -84,7 +84,7 @@ class PrebuiltPlan(DeliveredPlan[HubPrebuiltEntry]):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BinariesPlan(DeliveredPlan[BinariesEntry]):
-    """The plan of the user's own binaries."""
+    """This is the plan of the user's own binaries."""
 
     beside_with_notices: Pinned | None
 

@@ -12,7 +12,7 @@ from npu_assets.flow.pins import Pinboard
 
 @dataclass(frozen=True)
 class DeviceCheck:
-    """The check of one bundle on one device."""
+    """These settings describe the check of one bundle on one device."""
 
     name: str
     connection: AnyDevice
@@ -25,7 +25,7 @@ class DeviceCheck:
 
 @dataclass(frozen=True)
 class Kit:
-    """The kit for one platform."""
+    """These settings describe the kit for one platform."""
 
     platform: str
     pythons: Sequence[str]

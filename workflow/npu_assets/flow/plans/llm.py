@@ -51,7 +51,7 @@ def describe_contexts(entry: LocalEntry | HubExportEntry) -> int | list[int]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LlmPlan(Plan[E]):
-    """The plan of a language model."""
+    """This is the plan of a language model, whatever its source."""
 
     checkpoint_files = SETTINGS
 

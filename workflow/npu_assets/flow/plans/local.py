@@ -29,7 +29,7 @@ _MAX_CALIBRATION_LENGTH = 256
 
 @dataclass(frozen=True)
 class TwinLimits:
-    """How far the twin may be from the float model."""
+    """These limits say how far the twin may be from the float model."""
 
     max_kl: float
     max_generation_kl: float
@@ -53,7 +53,7 @@ def _choose_limits(entry: LocalEntry) -> TwinLimits:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LocalPlan(LlmPlan[LocalEntry]):
-    """The plan of a language model that is quantised and compiled here."""
+    """This is the plan of a language model that is quantised and compiled here."""
 
     emulator_answers = ()  # the twin gives them
 

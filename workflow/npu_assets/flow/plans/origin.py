@@ -29,7 +29,7 @@ def blame_entry(variant: Variant[Entry], cause: object) -> BuildError:
 
 @dataclass(frozen=True)
 class Remote:
-    """A Hugging Face repository, and which of its files to fetch.
+    """A remote names a Hugging Face repository, and which of its files to fetch.
 
     `None` marks a choice that does not apply, and keeps it out of the download's key.
     """
@@ -43,7 +43,7 @@ class Remote:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model's files are, and what the manifest says about that."""
+    """An origin says where a model's files are, and what the manifest records of that."""
 
     model: str
     """The name that labels the model's results in build/."""

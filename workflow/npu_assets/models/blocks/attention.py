@@ -8,7 +8,7 @@ from npu_assets.models.blocks.residual import add_to_stream
 
 @dataclass(frozen=True)
 class Attention:
-    """The `Block` that mixes tokens. The scale of its scores is folded into the queries."""
+    """This `Block` mixes tokens. The scale of its scores is folded into the queries."""
 
     heads_per_kv_head: int
     rotary_size: int

@@ -9,7 +9,7 @@ from npu_assets.models.blocks.ops import Ops, Value
 
 
 class Block(Protocol):
-    """A token mixer or an MLP.
+    """A block is a token mixer or an MLP.
 
     It has two halves, so that the quantiser can round `writer` on the inputs that it will get once
     the `readers` are rounded.
@@ -35,7 +35,7 @@ class Block(Protocol):
 
 
 class LayerBlocks(NamedTuple):
-    """The blocks of one layer, in the order in which they run."""
+    """These are the blocks of one layer, in the order in which they run."""
 
     mixer: Block
     mlp: GatedMlp

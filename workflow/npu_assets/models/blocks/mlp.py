@@ -9,7 +9,7 @@ from npu_assets.models.blocks.residual import add_to_stream
 
 @dataclass(frozen=True)
 class GatedMlp:
-    """The `Block` that computes down(activation(gate(x)) * up(x))."""
+    """This `Block` computes down(activation(gate(x)) * up(x))."""
 
     activation: Activation
 

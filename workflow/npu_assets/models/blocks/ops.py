@@ -20,7 +20,7 @@ OUTLIER_NORM = "loud_"
 
 
 class Ops(Protocol[Value]):
-    """One layer's weights and positions, with the operations on one sequence's activations.
+    """Ops hold one layer's weights and positions, and operate on one sequence's activations.
 
     The weights are rotated, and the weights of the norms before a block are folded into them.
     """

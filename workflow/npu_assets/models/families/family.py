@@ -22,7 +22,7 @@ MLP_BIAS = {"mlp_bias": MLP_PROJECTIONS}
 
 
 class Multipliers(NamedTuple):
-    """The constants by which a family scales its activations."""
+    """A family scales its activations by these constants."""
 
     embedding: float = 1
     scores: float | None = None
@@ -54,7 +54,7 @@ def prefer_layer_types(fallback: LayerTest) -> LayerTest:
 
 @dataclass(frozen=True)
 class Family:
-    """How `transformers` reads the config.json and the tensors of one `model_type`."""
+    """A family says how `transformers` reads the config.json and tensors of one `model_type`."""
 
     model_type: str
     model_class: str

@@ -42,7 +42,7 @@ class _Rewriter:
         self._graph, self._folder, self._store = graph, folder, store
         self._inputs = inputs
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
-        self._makers = {node.output[0]: node for node in graph.node}
+        self._producers = {node.output[0]: node for node in graph.node}
         self._renamed: dict[str, str] = {}
         self._digits: dict[str, str] = {}
         self.nodes: list[onnx.NodeProto] = []
@@ -59,7 +59,7 @@ class _Rewriter:
     def _read(self, name: str) -> NDArray[Any]:
         return _read_tensor(self._constants[name], self._folder)
 
-    def _trim(self) -> None:
+    def _trim_kv_cache(self) -> None:
         """Cut the cache, and the masks' columns for it, after the last slot that any row sees."""
         masks = sorted((p for p in self._inputs if p.role == "mask"), key=lambda p: p.prefix)
         if not masks:
@@ -123,21 +123,21 @@ class _Rewriter:
         op("Reshape", whole, [1, -1, len(bias)], out=out)
 
     def _rewrite(self, node: onnx.NodeProto) -> bool:
-        makers = [self._makers.get(name) for name in node.input]
-        if node.op_type == "MatMul" and makers[0] and makers[1]:
-            if not (weights := self._constants.get(makers[1].input[0])):
+        producers = [self._producers.get(name) for name in node.input]
+        if node.op_type == "MatMul" and producers[0] and producers[1]:
+            if not (weights := self._constants.get(producers[1].input[0])):
                 return False
             if weights.data_type == TensorProto.INT4:
-                self._multiply_int4(node.input[0], makers[1], node.output[0])
+                self._multiply_int4(node.input[0], producers[1], node.output[0])
             else:
-                self._multiply_int8(makers[0], makers[1], node.output[0])
+                self._multiply_int8(producers[0], producers[1], node.output[0])
             return True
         if (
             node.op_type == "QuantizeLinear"
-            and (move := makers[0])
+            and (move := producers[0])
             and move.op_type in _DATA_MOVEMENT_OPS
         ):
-            sources = [self._makers.get(name) for name in move.input]
+            sources = [self._producers.get(name) for name in move.input]
             if all(made.input[1:] == node.input[1:] for made in sources if made):
                 pairs = zip(sources, move.input, strict=True)
                 self._add_node(
@@ -155,7 +155,7 @@ class _Rewriter:
                 yield node
 
     def build_graph(self) -> onnx.GraphProto:
-        self._trim()
+        self._trim_kv_cache()
         for node in self._graph.node:
             node.input[:] = [self._renamed.get(name, name) for name in node.input]
             if not self._rewrite(node):

@@ -40,14 +40,19 @@ def _shape_for_any_window(port: Port) -> Shape:
     return (*port.shape[:-2], "window", port.shape[-1])
 
 
-def _read(builder: Builder, buffer: cache.Buffer, start: str, count: str) -> str:
+def locate_state_buffers(network: DecoderNetwork) -> tuple[cache.Buffer, cache.Buffer]:
+    """Return the buffers that hold the position processor's counters, and its token ids."""
+    return cache.locate_position_buffers(network, len(_DIGITS) * network.context)
+
+
+def _read_numbers(builder: Builder, buffer: cache.Buffer, start: str, count: str) -> str:
     op = builder.op
     first, last = (op("Mul", at, len(_DIGITS)) for at in (start, op("Add", start, count)))
     digits = op("Reshape", op("Slice", buffer.take(builder), first, last, [3]), [-1, len(_DIGITS)])
     return op("ReduceSum", op("Mul", op("Cast", digits, to=_INT64), _DIGITS), [1], keepdims=0)
 
 
-def _write(builder: Builder, buffer: cache.Buffer, start: str, numbers: str) -> None:
+def _write_numbers(builder: Builder, buffer: cache.Buffer, start: str, numbers: str) -> None:
     op = builder.op
     digits = op("Mod", op("Div", op("Reshape", numbers, [-1, 1]), _DIGITS), 256)
     stored = op("Reshape", op("Cast", digits, to=element_type("uint8")), [1, 1, 1, -1])
@@ -55,13 +60,18 @@ def _write(builder: Builder, buffer: cache.Buffer, start: str, numbers: str) -> 
 
 
 def _add_masks(
-    builder: Builder, network: DecoderNetwork, start: str, window: str, steps: str, reach: int
+    builder: Builder,
+    network: DecoderNetwork,
+    start: str,
+    window: str,
+    steps: str,
+    sliding_window: int,
 ) -> None:
     """Add the causal mask, and the sliding-window mask if the graphs take one.
 
     A token sees the slots below the window's start, and the window up to itself.
 
-    In a sliding layer it sees only the last `reach` of those.
+    In a sliding layer it sees only the last `sliding_window` of those.
     """
     op, columns = builder.op, builder.constant(np.arange(network.context))
     in_window = op("Sub", columns, op("Sub", network.context, window))
@@ -71,7 +81,7 @@ def _add_masks(
     for mask in (port for port in network.positional if port.role == "mask"):
         if mask.prefix:
             place = op("Where", is_new, in_window, op("Sub", columns, start))
-            visible = op("And", visible, op("Greater", place, op("Sub", rows, reach)))
+            visible = op("And", visible, op("Greater", place, op("Sub", rows, sliding_window)))
         floor = np.float32(get_real_range(mask)[0])
         op("Where", visible, np.float32(0), floor, out=_name_real(mask))
 
@@ -81,8 +91,8 @@ def make_position_processor(network: DecoderNetwork, config: Mapping[str, Any]) 
     builder = Builder("position-processor")
     op, zero = builder.op, builder.constant([0])
     given = op("Reshape", builder.input(GENAI_TOKENS, "int32", (1, "tokens")), [-1])
-    counters, history = cache.locate_position_buffers(network, len(_DIGITS) * network.context)
-    stored = _read(builder, counters, zero, builder.constant([3]))
+    counters, history = locate_state_buffers(network)
+    stored = _read_numbers(builder, counters, zero, builder.constant([3]))
     before, taken, copied = (op("Gather", stored, [at]) for at in range(3))
 
     # GenAI gives a single token to the token graphs, and anything longer to the prompt graphs.
@@ -99,13 +109,15 @@ def make_position_processor(network: DecoderNetwork, config: Mapping[str, Any]) 
     start = op("Min", before, op("Max", last_slot, op("Sub", after, window)))
     cache.add_slots(builder, network, op("Min", start, last_slot), (copied, start))
     now = after, op("Mod", op("Add", taken, count), size), op("Where", is_single, copied, start)
-    _write(builder, counters, zero, op("Concat", *now, axis=0))
+    _write_numbers(builder, counters, zero, op("Concat", *now, axis=0))
 
     shift, positions, last = op("Sub", before, start), op("Add", start, steps), op("Sub", count, 1)
     source = op("Min", op("Max", op("Sub", steps, shift), 0), last)  # the last token pads
     fresh = op("Cast", op("Gather", given, op("Add", source, taken)), to=_INT64)
-    tokens = op("Where", op("Less", steps, shift), _read(builder, history, start, window), fresh)
-    _write(builder, history, start, tokens)
+    tokens = op(
+        "Where", op("Less", steps, shift), _read_numbers(builder, history, start, window), fresh
+    )
+    _write_numbers(builder, history, start, tokens)
     op("Add", shift, last, out=builder.output(LAST_ROW, "int64", (1,)))
 
     token_ids = network.get_port("token_ids")

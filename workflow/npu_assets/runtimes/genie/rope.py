@@ -16,21 +16,23 @@ _KEYS = {
 }
 
 
-def _convert_longrope(rope: Mapping[str, Any], gain: float, context: int) -> dict[str, Any]:
+def _convert_longrope(
+    rope: Mapping[str, Any], attention_factor: float, context: int
+) -> dict[str, Any]:
     """Return LongRoPE's settings in Genie's form.
 
-    One list of factors serves every context. Genie works the gain out from `factor`.
+    One list of factors serves every context. Genie works the attention factor out from `factor`.
     """
     original = rope.get(_ORIGINAL) or rope["max_position_embeddings"]
-    if gain < 1:
+    if attention_factor < 1:
         raise BuildError("Genie cannot scale long RoPE by an attention_factor under 1.")
     factors = rope["long_factor" if context > original else "short_factor"]
-    stretch = float(f"{math.exp((gain**2 - 1) * math.log(original)):.5g}")
+    stretch = float(f"{math.exp((attention_factor**2 - 1) * math.log(original)):.5g}")
     return {"factor": stretch, _ORIGINAL: original, "short_factor": factors, "long_factor": factors}
 
 
-def _convert_yarn(rope: Mapping[str, Any], gain: float, size: int) -> dict[str, Any]:
-    """Genie multiplies `attn-factor` by YaRN's usual gain."""
+def _convert_yarn(rope: Mapping[str, Any], attention_factor: float, size: int) -> dict[str, Any]:
+    """Genie multiplies `attn-factor` by YaRN's usual attention factor."""
     original = rope.get(_ORIGINAL) or rope["max_position_embeddings"]
     factor = rope["factor"] or rope["max_position_embeddings"] / original
     if factor <= 1 or not rope.get("truncate", True):
@@ -39,7 +41,7 @@ def _convert_yarn(rope: Mapping[str, Any], gain: float, size: int) -> dict[str, 
     own = {
         "dim": size,
         "extrapolation_factor": 1.0,
-        "attn_factor": round(gain / _compute_yarn_attention_factor(factor), 6),
+        "attn_factor": round(attention_factor / _compute_yarn_attention_factor(factor), 6),
     }
     return {"factor": factor, _ORIGINAL: original, **ramp, **own}
 
@@ -76,8 +78,8 @@ def from_genie(encoding: Mapping[str, Any]) -> Rope:
     """Return the RoPE settings that one of Genie's `positional-encoding` blocks stands for."""
     given = {"rope-theta": encoding["rope-theta"], **encoding.get("rope-scaling", {})}
     if given.get("rope-type") == "yarnrope":
-        gain = given["attn-factor"] * _compute_yarn_attention_factor(given["factor"])
-        given |= {"rope-type": "yarn", "attention-factor": gain}
+        attention_factor = given["attn-factor"] * _compute_yarn_attention_factor(given["factor"])
+        given |= {"rope-type": "yarn", "attention-factor": attention_factor}
     worded = {key.replace("-", "_"): value for key, value in given.items()}
     settings = rope_settings({"rope_parameters": worded})
     return Rope(settings, 2 * encoding["rope-dim"], encoding.get("prefix", ""))
