@@ -8,7 +8,7 @@ from pathlib import Path
 import npu_assets
 from main_build import first_build
 from measure import print_table
-from npu_assets.bundle.headline import metrics_of
+from npu_assets.bundle.headline import get_metrics
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.bundle.results import read_report
 
@@ -31,7 +31,7 @@ def _row(name: str, folder: Path) -> Iterator[str]:
     yield f"`{name}`"
     for estimated, real in (
         (guess.bundle_mb, sum(record.bytes for record in shipped) / 1e6),
-        (guess.memory_mb, metrics_of(checks, "structure", "memory")["total_bytes"] / 1e6),
+        (guess.memory_mb, get_metrics(checks, "structure", "memory")["total_bytes"] / 1e6),
         (guess.build_minutes, cost.seconds / 60),
         (guess.host_memory_mb, cost.total_mb),
         (guess.disk_mb, _disk_bytes(folder) / 1e6),

@@ -19,7 +19,7 @@ def archived(plan):
 def twin_of(plan):
     """Name what twins/<name> needs."""
     if plan.source != "local":
-        raise blame_entry(plan.variant, "it has no twin; only `source: local` makes one.")
+        raise make_entry_error(plan.variant, "it has no twin; only `source: local` makes one.")
     return (rules.publish, plan.for_target(f"twins/{plan.name}"))
 
 

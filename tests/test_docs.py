@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from snakemake.cli import get_argument_parser, parse_config
 
 from npu_assets import cli
-from npu_assets.bundle.manifest import tool_versions
+from npu_assets.bundle.manifest import read_tool_versions
 from npu_assets.config.load import load_config
 from npu_assets.config.settings import Config
 from npu_assets.text.examples import read_examples
@@ -222,5 +222,5 @@ def test_every_release_number_agrees(capsys):
     with pytest.raises(SystemExit):
         cli.main(["--version"])
     assert capsys.readouterr().out == f"npu-assets {version}\n"
-    assert tool_versions([]) == {"npu-assets": version}  # a manifest's `tools`
+    assert read_tool_versions([]) == {"npu-assets": version}  # a manifest's `tools`
     assert re.search(r"^## (.*)", (REPOSITORY / "CHANGELOG.md").read_text(), re.M)[1] == version

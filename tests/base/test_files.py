@@ -75,7 +75,7 @@ def test_json_keeps_a_name_that_is_not_utf_8(tmp_path):
 def test_prompts_piped_to_chat_are_never_garbled(tmp_path):
     def piped(encoding):
         (tmp_path / "prompts").write_text(WESTERN, encoding)
-        return list(chat._typed(os.open(tmp_path / "prompts", os.O_RDONLY)))
+        return list(chat._read_prompts(os.open(tmp_path / "prompts", os.O_RDONLY)))
 
     assert piped("utf-8") == piped("utf-8-sig") == WESTERN.splitlines()
     with pytest.raises(BuildError, match="Save them as UTF-8"):

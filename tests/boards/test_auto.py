@@ -82,15 +82,17 @@ def test_auto_leaves_a_robust_model_at_eight_bits(bench):
 
 
 @pytest.mark.parametrize(
-    ("narrow", "wide", "raises"), [(1, 2, False), (0.9, 0.9, False), (3, 2, True)]
+    ("at_8_bits", "at_16_bits", "raises"), [(1, 2, False), (0.9, 0.9, False), (3, 2, True)]
 )
-def test_auto_keeps_eight_bits_that_hold_where_sixteen_gain_nothing(narrow, wide, raises, tmp_path):
+def test_auto_keeps_eight_bits_that_hold_where_sixteen_gain_nothing(
+    at_8_bits, at_16_bits, raises, tmp_path
+):
     write_cnn(tmp_path / "net.onnx")
     opened = SimpleNamespace(
         model=open_model(tmp_path / "net.onnx"), interface=SimpleNamespace(model_dump=dict)
     )
     search = Search(opened, None, True, None, tmp_path)
-    search.measure_strain = lambda raised: wide if raised else narrow
+    search.measure_error_ratio = lambda raised: at_16_bits if raised else at_8_bits
     assert bool(search.search_on_cpu({}, 0.8, None)) == raises
 
 

@@ -19,7 +19,7 @@ from npu_assets.boards.onnx.source import Source
 from npu_assets.boards.ranges import RANGES, Calibration, widen_range, write_ranges
 from npu_assets.boards.recording import Recording
 from npu_assets.boards.sample_split import CalibrationSettings, split_samples
-from npu_assets.bundle.headline import findings
+from npu_assets.bundle.headline import summarize_findings
 from npu_assets.bundle.results import Check, Report
 from npu_assets.config.chips import find_chip
 from npu_assets.qnn.metadata import Tensor
@@ -99,7 +99,7 @@ def test_the_verdict_gives_the_figure_of_the_most_samples_and_reads_earlier_repo
             Check(name=name, level="emulator", status="passed", detail="", metrics=own)
             for name, own in metrics.items()
         ]
-        return findings(Report(verdict="emulated", checks=checks))
+        return summarize_findings(Report(verdict="emulated", checks=checks))
 
     few = {"sqnr_db": {"y": 40}, "sample_count": 8, "origin": "samples"}
     words = said(agreement=few, all_samples=few | {"sqnr_db": {"y": 21}, "sample_count": 90})

@@ -10,7 +10,7 @@ import pytest
 
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.boards.onnx.cpu import open_cpu_session
-from npu_assets.bundle.headline import findings
+from npu_assets.bundle.headline import summarize_findings
 from npu_assets.bundle.results import read_report
 from npu_assets.validate.structure_level import run_structure_checks
 from support.board_rig import (
@@ -84,7 +84,9 @@ def test_a_float_model_with_external_data_runs_as_fp16(bench):
     bundle, checks = bench.passes(FLOAT)
     assert_metadata_is_kept(bundle)
     assert "only random inputs" in (bundle / "README.md").read_text()
-    assert "inputs were random" in findings(read_report(bench / "reports/net/validation.json"))
+    assert "inputs were random" in summarize_findings(
+        read_report(bench / "reports/net/validation.json")
+    )
     assert (bundle / "model.onnx.data").stat().st_size > 7000
     assert checks["agreement"]["metrics"]["sqnr_db"]["logits"] > 50
     (bench / "weights.bin").write_bytes(bytes((bench / "weights.bin").stat().st_size))
@@ -172,9 +174,9 @@ def test_a_hidden_position_stays_hidden_however_high_it_scores(bench):
     assert np.allclose(states, states[0], atol=0.01)  # all positions see the first one alone
 
 
-def test_a_loss_from_quantising_fails_the_gate_and_is_blamed_on_it(bench):
-    np.savez(bench / "louder.npz", image=normal(4, *IMAGE, scale=20))
-    checks = bench.checks({**CNN, "validation": {"data": "louder.npz"}})
+def test_a_loss_from_quantising_fails_the_gate_and_is_traced_to_it(bench):
+    np.savez(bench / "larger.npz", image=normal(4, *IMAGE, scale=20))
+    checks = bench.checks({**CNN, "validation": {"data": "larger.npz"}})
     assert (checks["verdict"], checks["example"]["status"]) == ("failed", "not_run")
     assert "so quantising loses it" in checks["agreement"]["detail"]
 

@@ -107,7 +107,7 @@ def test_chance_excuses_only_a_few_samples_out_of_more(right, count, is_excerpt,
     assert (not faults, metrics["top1"]) == (passes, right / count)
 
 
-def test_a_loud_group_hides_no_fault_of_a_quiet_one():
+def test_a_group_of_large_values_hides_no_fault_of_a_small_one():
     score = Score(["y"], {"min_sqnr_db": 20})
     score.add([np.array([1000.0])], [np.array([1001.0])], group="pixels")
     score.add([np.array([1.0])], [np.array([1.5])], group="shares")

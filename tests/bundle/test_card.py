@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from npu_assets.bundle.card import _cell, read_licence
+from npu_assets.bundle.card import _format_cell, read_licence
 from support.board_rig import CNN, Bench, write_cnn
 
 MARKDOWN = MarkdownIt("commonmark").enable("table")
@@ -16,7 +16,7 @@ MARKDOWN = MarkdownIt("commonmark").enable("table")
 
 @given(st.text("a`|\\<>&*[]_#!-", min_size=1, max_size=10))
 def test_any_text_stays_in_its_cell(text):
-    page = MARKDOWN.render(f"| A | B |\n|---|---|\n| {_cell(text)} | end |\n")
+    page = MARKDOWN.render(f"| A | B |\n|---|---|\n| {_format_cell(text)} | end |\n")
     first, second = ElementTree.fromstring(page).iter("td")
     assert [child.tag for child in first] == ["code"] and second.text == "end"
     assert unescape(first[0].text).replace("\\", "") == unescape(text).replace("\\", "")

@@ -80,7 +80,7 @@ def test_graphs_cut_up_as_a_large_models_compute_the_same(tmp_path, monkeypatch)
     assert errors(toy, cut)[1] < 0.003
 
 
-def test_a_loud_mlp_channel_gets_its_own_branch(tmp_path):
+def test_an_outlier_mlp_channel_gets_its_own_branch(tmp_path):
     toy = write_toy(tmp_path / "toy", mlp_bias=True, dtype=np.float32)
     weights = load_file(toy / "model.safetensors")
     for kind in ("weight", "bias"):
@@ -131,15 +131,15 @@ def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path)
     weights[f"{first}.post_feedforward_layernorm.weight"][outliers] = 300, 100, 200, 200, 200, 200
     weights[f"{first}.mlp.up_proj.weight"][5] *= 3000
     weights[f"{first}.mlp.down_proj.weight"][:, 5] /= 3000
-    for name, gain in weights.items():
+    for name, norm_weight in weights.items():
         if (
             name.endswith(
                 ("input_layernorm.weight", "pre_feedforward_layernorm.weight", "l.norm.weight")
             )
             and first not in name
         ):
-            gain[:] = (gain + 1) * 10 - 1
-            gain[outliers] = -0.99
+            norm_weight[:] = (norm_weight + 1) * 10 - 1
+            norm_weight[outliers] = -0.99
     for name in weights:
         if "post_" in name or "embed" in name:
             weights[name] = (weights[name] + ("post_" in name)) * 100 - ("post_" in name)

@@ -26,7 +26,9 @@ def compile_once(service, tmp_path):
         hub, journal = Hub(patience), Journal(tmp_path / "journals/net.json")
 
         def send(name):
-            return hub.client.submit_compile_job(tmp_path / "net.onnx", hub.device(DEVICE), name)
+            return hub.client.submit_compile_job(
+                tmp_path / "net.onnx", hub.find_device(DEVICE), name
+            )
 
         (job,) = hub.wait([hub.submit(journal, "compile", "net", send)], journal)
         hub.download(job, tmp_path / "out/net.bin")
@@ -95,9 +97,9 @@ def test_inference_jobs_carry_their_data(service, compile_once):
     compile_once()
     service.runners["inference"] = echo
     hub = Hub()
-    model = hub.target(hub.job(id_of(service.jobs_of("compile")[0])))
+    model = hub.find_target_model(hub.find_job(id_of(service.jobs_of("compile")[0])))
     inputs = {"x": [np.float32([3])]}
-    (job,) = hub.wait([hub.client.submit_inference_job(model, hub.device(DEVICE), inputs)])
+    (job,) = hub.wait([hub.client.submit_inference_job(model, hub.find_device(DEVICE), inputs)])
     assert job.download_output_data() == inputs
 
 
@@ -116,7 +118,7 @@ def test_a_bad_token_says_how_to_get_one(service, tmp_path, ini, words):
     if ini:
         (tmp_path / "client.ini").write_text(ini.format(url=service.url))
     with pytest.raises(BuildError, match=f"{words}.*qai-hub configure") as error:
-        Hub().device(DEVICE)
+        Hub().find_device(DEVICE)
     assert TOKEN not in str(error.value)
 
 

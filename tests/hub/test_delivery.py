@@ -77,7 +77,7 @@ def test_every_binary_gets_a_safe_name_of_its_own(stems):
     names = [PurePosixPath(f"x/{stem.replace('/', '|')}.bin") for stem in [*stems, "z"]]
     items = [delivery.Item(name, 8, as_folder({"b": HEADER}) / "b") for name in names]
     items = [item for item in items if not item.name.name.startswith(".")]
-    found = delivery.Delivery("given", items, None).binaries()
+    found = delivery.Delivery("given", items, None).find_binaries()
     assert len({stem.lower() for stem in found} - {"manifest"}) == len(items)
     assert all(re.fullmatch("[A-Za-z0-9_][A-Za-z0-9_.+-]*", stem) for stem in found)
 

@@ -26,7 +26,7 @@ def host(monkeypatch):
 
     def set_to(memory, disk):
         usage = shutil.disk_usage(".")._replace(free=disk * 1e9)
-        monkeypatch.setattr(preflight, "memory_gb", lambda: memory)
+        monkeypatch.setattr(preflight, "measure_memory_gb", lambda: memory)
         monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
 
     set_to(200, 500)
@@ -37,7 +37,7 @@ def host(monkeypatch):
 def problems(service, hugging_face, host):
     """For an entry with a command of its own, so that Meta's weights are not asked for."""
     usual = {"checkpoint": "owner/open", "export_command": "true"}
-    return lambda **settings: preflight.problems(variant(**usual | settings))
+    return lambda **settings: preflight.find_problems(variant(**usual | settings))
 
 
 def test_a_ready_host_has_no_problem(problems):
@@ -51,7 +51,9 @@ def test_a_release_that_the_runtime_could_not_load_is_refused(problems, service,
     project.configure({"llama32_3b": {"qairt_version": "2.53"}})
     assert 'Set qairt_version to "2.51"' in project.fail("-n", "assets/llama32_3b")
     (tmp_path / "sdk.yaml").write_text("version: 2.53.0")
-    assert not preflight.too_new("2.53", tmp_path) and preflight.too_new("2.54", tmp_path)
+    assert not preflight.explain_too_new("2.53", tmp_path) and preflight.explain_too_new(
+        "2.54", tmp_path
+    )
 
 
 def test_the_services_can_be_left_unasked(problems, service, hugging_face):
@@ -79,7 +81,7 @@ def test_memory_and_disk_can_each_be_waived(problems, host):
 def test_adopting_or_resuming_needs_no_large_host(problems, host):
     host(4, 5)
     assert problems(hub_jobs="https://example.com/jobs/jabc123/") == []
-    assert preflight.problems(variant(checkpoint="owner/open"), resuming=True) == []
+    assert preflight.find_problems(variant(checkpoint="owner/open"), resuming=True) == []
 
 
 def test_the_weights_are_checked_though_the_tokenizer_is_elsewhere(problems):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from npu_assets.base import files
-from npu_assets.commands.doctor import _entries
+from npu_assets.commands.doctor import _check_entries
 from npu_assets.hub.journal import Journal
 from npu_assets.llm.divergence import kl_divergence
 from support.hub_service import TOKEN, Fault, id_of
@@ -46,10 +46,10 @@ def test_with_no_token_nothing_is_installed_or_downloaded(hugging_face, here, mo
     assert not rules_in(output)
     for fix in ("qai-hub configure", "hf auth login", "assets/llama32_3b_local"):
         assert fix in output
-    findings = list(_entries(["llama32_3b"], []))[1:]
+    findings = list(_check_entries(["llama32_3b"], []))[1:]
     assert len(findings) >= 3
     assert all(finding.detail[:60] in output for finding in findings)
-    unasked = [found for found in _entries([], []) if found.topic == "only for llama32_3b"]
+    unasked = [found for found in _check_entries([], []) if found.topic == "only for llama32_3b"]
     assert {finding.status for finding in unasked} == {"warning"}
     assert [finding.detail for finding in unasked[:2]] == [f.detail for f in findings[:2]]
 

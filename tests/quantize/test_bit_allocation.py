@@ -55,7 +55,7 @@ def test_a_budget_out_of_reach_names_the_least_that_is_not(decoder):
     check_budget(decoder, 4.13)
 
 
-def test_the_least_budget_holds_when_every_layer_has_spikes(tmp_path):
+def test_the_least_budget_holds_when_every_layer_has_outliers(tmp_path):
     toy = write_toy(tmp_path / "toy", hidden_size=192, intermediate_size=512, dtype=np.float32)
     weights = load_file(toy / "model.safetensors")
     for layer in range(2):

@@ -15,9 +15,9 @@ from npu_assets.base.errors import BuildError, explain
 from npu_assets.base.tools import run_tool
 from npu_assets.bundle.results import Check, read_report
 from npu_assets.config.load import load_config
-from npu_assets.flow.launch import snakemake_command
+from npu_assets.flow.launch import make_snakemake_command
 from npu_assets.report.estimates import Estimate as Estimate
-from npu_assets.report.estimates import estimates
+from npu_assets.report.estimates import estimate_entries
 
 PathLike = str | os.PathLike[str]
 
@@ -74,9 +74,11 @@ def build(
         wanted = {v.name: None for name in names for v in settings.select(name)}
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
-            files.write_json(added := Path(scratch, "config.json"), overrides)
+            if overrides:
+                given.append(Path(scratch, "config.json"))
+                files.write_json(given[-1], overrides)
             words = [*(f"assets/{name}" for name in wanted), f"--cores={cores or 'all'}"]
-            command, variables = snakemake_command(words, [*given, *([added] if overrides else [])])
+            command, variables = make_snakemake_command(words, given)
             env, remedy = os.environ | variables, "Install npu-assets again."
             done = run_tool(command, remedy, env=env, cwd=folder, on_line=_echo)
     except OSError as error:
@@ -100,7 +102,7 @@ def estimate(
     _check_cores(cores)
     folder = Path(workdir).absolute()
     try:
-        return estimates(load_config(*_split_config(config), folder), names, folder, cores)
+        return estimate_entries(load_config(*_split_config(config), folder), names, folder, cores)
     except OSError as error:
         raise BuildError(explain(error)) from error
 

@@ -182,7 +182,7 @@ def test_plain_text_keeps_its_first_space_in_genie(tmp_path, name, legacy, after
     write_bundle_tokenizer(checkpoint=tmp_path, output=tmp_path / "out")
     prompts = Prompts(tmp_path / "out", [2])
     for text, ids in wanted.items():
-        sent = prompts.whole([{"role": "user", "content": text}])
+        sent = prompts.render([{"role": "user", "content": text}])
         assert prompts.tokenizer.encode(sent, add_special_tokens=False).ids == ids
     assert prompts.tokenizer.encode("<s>north").tokens[2][0] == after_bos
 

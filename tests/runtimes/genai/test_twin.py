@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.resources import PACKAGE
-from npu_assets.bundle.results import read_checks, verdict_of
+from npu_assets.bundle.results import decide_verdict, read_checks
 from npu_assets.config.chips import find_chip
 from npu_assets.config.validation import Answer
 from npu_assets.runtimes.genai import stages
@@ -266,7 +266,7 @@ def test_an_outlier_that_only_other_scripts_wake(case, has_stress_texts):
 def test_the_emulator_on_the_first_layers_earns_no_verdict(case):
     checks = case.sample()
     assert [check.status for check in checks] == ["passed", "not_run"]
-    assert verdict_of(checks) == "structure-only"
+    assert decide_verdict(checks) == "structure-only"
 
 
 def test_four_bit_weights_that_only_the_npu_misreads(case, tmp_path):

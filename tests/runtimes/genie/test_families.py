@@ -58,8 +58,12 @@ def test_a_name_reads_back_whatever_the_compiler_adds(window, context, part, end
 
 
 @given(st.sampled_from([16, 64, 512]), st.none() | st.floats(1, 1.5), st.sampled_from([64, 4096]))
-def test_long_rope_means_the_same_in_genies_words(context, gain, longest):
-    factors = {"short_factor": [1.0, 1.5], "long_factor": [2.0, 9.0], "attention_factor": gain}
+def test_long_rope_means_the_same_in_genies_words(context, attention_factor, longest):
+    factors = {
+        "short_factor": [1.0, 1.5],
+        "long_factor": [2.0, 9.0],
+        "attention_factor": attention_factor,
+    }
     config = {"rope_scaling": {"type": "longrope", **factors}, "max_position_embeddings": longest}
     config["original_max_position_embeddings"] = 64
     theirs = from_genie(to_genie(read_ropes(config, 4)[""], context)).tables(context)

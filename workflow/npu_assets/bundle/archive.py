@@ -31,11 +31,11 @@ def write_archive(*, bundle: Path, name: str, output: Path) -> None:
             with path.open("rb") as content:
                 archive.addfile(member, content)
     with tarfile.open(output, "r:") as written:
-        packed = {m.name.partition("/")[2]: _sha256(written, m) for m in written if m.isfile()}
+        packed = {m.name.partition("/")[2]: _hash_member(written, m) for m in written if m.isfile()}
     require_sealed(bundle, packed)
 
 
-def _sha256(archive: tarfile.TarFile, member: tarfile.TarInfo) -> str:
+def _hash_member(archive: tarfile.TarFile, member: tarfile.TarInfo) -> str:
     return hashlib.file_digest(
         cast(BufferedReader, archive.extractfile(member)), "sha256"
     ).hexdigest()
@@ -66,7 +66,7 @@ def read_archive(path: Path, folder: Path) -> None:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Path]:
+def open_bundle(path: Path) -> Iterator[Path]:
     """Yield a bundle's folder. An archive is unpacked for as long as the block lasts."""
     if not path.is_file():
         yield path

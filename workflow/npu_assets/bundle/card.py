@@ -27,7 +27,7 @@ def read_licence(checkpoint: Path) -> str | None:
     return found[1] if found else None
 
 
-def _cell(value: object) -> str:
+def _format_cell(value: object) -> str:
     """Write any text as a code span in a table, where Markdown and HTML mean nothing."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
     text = re.sub(r"(\\*)\|", r"\1\1\\|", shown) or " "
@@ -43,7 +43,7 @@ def render(template: Path, folder: Path, manifest: Manifest, **values: object) -
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    jinja.filters |= {"cell": _cell, "quote": shlex.quote}
+    jinja.filters |= {"cell": _format_cell, "quote": shlex.quote}
     text = jinja.from_string(template.read_text("utf-8")).render(
         manifest=manifest,
         present=sorted(path.name for path in folder.iterdir()),

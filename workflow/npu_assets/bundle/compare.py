@@ -75,7 +75,7 @@ def _list_details(a: Path, b: Path) -> list[str]:
     return []
 
 
-def _hashes(folder: Path) -> dict[str, str]:
+def _hash_files(folder: Path) -> dict[str, str]:
     return {str(path.relative_to(folder)): files.sha256(path) for path in files.members(folder)}
 
 
@@ -108,7 +108,7 @@ def list_differences(a: Path, b: Path) -> list[str]:
     if is_twin(a) != is_twin(b):
         twin, bundle = (a, b) if is_twin(a) else (b, a)
         raise BuildError(f"{twin} is a twin, and {bundle} a bundle. Name two of a kind.")
-    hashes = _hashes(a), _hashes(b)
+    hashes = _hash_files(a), _hash_files(b)
     if hashes[0] == hashes[1]:
         return []
     lines = [*([] if is_twin(a) else _list_causes((a, b), hashes)), "Files"]

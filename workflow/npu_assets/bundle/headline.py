@@ -21,14 +21,14 @@ _AFTER_FIRST_LAYERS = {
 }
 
 
-def metrics_of(checks: Sequence[Check], level: str, name: str) -> Mapping[str, Any]:
+def get_metrics(checks: Sequence[Check], level: str, name: str) -> Mapping[str, Any]:
     """Return the metrics of the named check, which are empty if there is no such check."""
     return next((c.metrics for c in checks if (c.level, c.name) == (level, name)), {})
 
 
-def meaning(report: Report) -> str:
+def explain_verdict(report: Report) -> str:
     """Say in a sentence what the report's verdict shows, and what it does not."""
-    has_begun = metrics_of(report.checks, "emulator", "first_layers")
+    has_begun = get_metrics(report.checks, "emulator", "first_layers")
     return str((MEANING | (_AFTER_FIRST_LAYERS if has_begun else {}))[report.verdict])
 
 
@@ -44,8 +44,8 @@ def format_task_score(tasks: Mapping[str, Any], side: str) -> str:
 
 def choose_board_metrics(checks: Sequence[Check]) -> Mapping[str, Any]:
     """Return the metrics of the emulator, or of the CPU where it ran more fresh samples."""
-    emulated = metrics_of(checks, "emulator", "agreement")
-    on_cpu = metrics_of(checks, "emulator", "all_samples")
+    emulated = get_metrics(checks, "emulator", "agreement")
+    on_cpu = get_metrics(checks, "emulator", "all_samples")
     return on_cpu if on_cpu.get("sample_count", 0) > emulated.get("sample_count", 0) else emulated
 
 
@@ -54,7 +54,7 @@ def find_worst_sqnr(metrics: Mapping[str, Any]) -> float | None:
     return min((db for db in metrics.get("sqnr_db", {}).values() if db is not None), default=None)
 
 
-def _board_findings(checks: Sequence[Check], emulated: Mapping[str, Any]) -> Iterator[str]:
+def _list_board_findings(checks: Sequence[Check], emulated: Mapping[str, Any]) -> Iterator[str]:
     figures = choose_board_metrics(checks) or emulated
     if (ratio := find_worst_sqnr(figures)) is not None:
         same = f", top-1 agreement {figures['top1']:.1%}" if figures.get("min_top1") else ""
@@ -71,8 +71,8 @@ def _board_findings(checks: Sequence[Check], emulated: Mapping[str, Any]) -> Ite
             yield f"The emulator has {ratio:.1f} dB on {emulated['sample_count']} of them."
 
 
-def _findings(checks: Sequence[Check]) -> Iterator[str]:
-    quality = metrics_of(checks, "twin", "quality")
+def _list_findings(checks: Sequence[Check]) -> Iterator[str]:
+    quality = get_metrics(checks, "twin", "quality")
     if quality.get("kl") is not None:
         yield f"Against float: KL {quality['kl']:.4f}, top-1 agreement {quality['top1']:.1%}."
     for check in find_task_checks(checks):
@@ -80,22 +80,22 @@ def _findings(checks: Sequence[Check]) -> Iterator[str]:
         ideal = f", and {format_task_score(tasks, 'float')} in float" if "float" in tasks else ""
         where = f" on {device}" if device else ""
         yield f"Tasks{where}: {format_task_score(tasks, 'quantized')} right{ideal}."
-    whole = metrics_of(checks, "emulator", "agreement")
-    whole = whole or metrics_of(checks, "emulator", "genie_agreement")
+    whole = get_metrics(checks, "emulator", "agreement")
+    whole = whole or get_metrics(checks, "emulator", "genie_agreement")
     if whole.get("float_kl"):
         yield (
             f"On one prompt the emulator is KL {whole['float_kl']:.4f} from float, and the twin"
             f" {whole['twin_float_kl']:.4f}."
         )
-    first = metrics_of(checks, "emulator", "first_layers")
+    first = get_metrics(checks, "emulator", "first_layers")
     if first.get("float_sqnr_db"):
         yield (
             f"In the first layers the emulator is {first['float_sqnr_db']:.1f} dB from float, and"
             f" the twin {first['twin_float_sqnr_db']:.1f} dB."
         )
-    yield from _board_findings(checks, whole)
+    yield from _list_board_findings(checks, whole)
 
 
-def findings(report: Report) -> str:
+def summarize_findings(report: Report) -> str:
     """Sum up the report's measured accuracy in a few sentences."""
-    return " ".join(_findings(report.checks))
+    return " ".join(_list_findings(report.checks))

@@ -97,7 +97,7 @@ class Manifest(BaseModel):
         return list(self.model.get("runtimes", ()))
 
 
-def tool_versions(packages: Iterable[str]) -> dict[str, str]:
+def read_tool_versions(packages: Iterable[str]) -> dict[str, str]:
     """Return the installed versions of npu-assets and of `packages`."""
     return {"npu-assets": __version__, **{name: metadata.version(name) for name in packages}}
 

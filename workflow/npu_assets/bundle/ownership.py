@@ -16,7 +16,7 @@ from npu_assets.bundle.manifest import read_manifest
 _LEDGERS = Path("build/.published")
 
 
-def _ledger_of(target: Path) -> Path:
+def _locate_ledger(target: Path) -> Path:
     return _LEDGERS / f"{files.digest(str(target))}.json"
 
 
@@ -25,7 +25,7 @@ class Ownership:
 
     def __init__(self, target: Path) -> None:
         self._target = target
-        self._ledger = _ledger_of(target)
+        self._ledger = _locate_ledger(target)
         self._written: set[tuple[str, str]] = set()
         with suppress(BuildError, KeyError, TypeError, ValueError):
             self._written = {(n, sha256) for n, sha256 in files.read_json(self._ledger)["files"]}
@@ -54,19 +54,19 @@ class Ownership:
         entry = {"format_version": 1, "target": str(self._target), "files": sorted(self._written)}
         files.write_json(self._ledger, entry)
 
-    def _foreign(self, path: Path) -> Iterator[Path]:
+    def _find_foreign(self, path: Path) -> Iterator[Path]:
         if path.is_symlink() or not path.is_dir():
             if os.path.lexists(path) and not self.wrote(path):
                 yield path
         elif children := sorted(path.iterdir()):
             for child in children:
-                yield from self._foreign(child)
+                yield from self._find_foreign(child)
         elif path != self._target:
             yield path
 
     def make_way(self) -> None:
         """Move all else to `<target>~added`, or to `~added2` and so on where a name is taken."""
-        names = [path.relative_to(self._target) for path in self._foreign(self._target)]
+        names = [path.relative_to(self._target) for path in self._find_foreign(self._target)]
         refuges = (Path(f"{self._target}~added{n if n > 1 else ''}") for n in count(1))
         refuge = next(r for r in refuges if all(_is_free(r, name) for name in names))
         for name in names:
@@ -91,7 +91,7 @@ def replacing(target: Path, hashes: Hashes | None = None) -> Iterator[Path]:
 
     The block may fill in `hashes`, which spares hashing the draft again.
     """
-    with files.locked(_ledger_of(target).with_suffix(".lock")):
+    with files.locked(_locate_ledger(target).with_suffix(".lock")):
         ownership = Ownership(target)
         with files.staged(target) as draft:
             yield draft
@@ -103,6 +103,6 @@ def replacing(target: Path, hashes: Hashes | None = None) -> Iterator[Path]:
 
 def withdraw(target: Path) -> None:
     """Remove a published file or folder, after moving aside whatever the user added to it."""
-    with files.locked(_ledger_of(target).with_suffix(".lock")):
+    with files.locked(_locate_ledger(target).with_suffix(".lock")):
         Ownership(target).make_way()
         files.remove(target)

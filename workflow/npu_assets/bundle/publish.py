@@ -16,13 +16,13 @@ from npu_assets.bundle.results import read_checks, read_report
 CHECKSUMS = Path("dist/SHA256SUMS")
 
 
-def _signatures(targets: Iterable[Path]) -> dict[str, list[int]]:
+def _read_signatures(targets: Iterable[Path]) -> dict[str, list[int]]:
     paths = (p for top in targets for p in (files.members(top) if top.is_dir() else [top]))
     return {str(path): files.signature(path) for path in paths}
 
 
 def _write_receipt(targets: Iterable[Path], receipt: Path) -> None:
-    names = {"targets": list(map(str, targets)), "files": _signatures(targets)}
+    names = {"targets": list(map(str, targets)), "files": _read_signatures(targets)}
     files.write_json(receipt, {"format_version": 1, **names})
 
 
@@ -98,6 +98,6 @@ def is_stale(receipt: Path) -> bool:
     """Tell whether the published copy has since been edited, removed or replaced."""
     try:
         recorded = files.read_json(receipt)
-        return bool(_signatures(map(Path, recorded["targets"])) != recorded["files"])
+        return bool(_read_signatures(map(Path, recorded["targets"])) != recorded["files"])
     except (BuildError, OSError, KeyError):
         return True

@@ -94,7 +94,7 @@ def has_failure(path: Path) -> bool:
         return True
 
 
-def verdict_of(checks: Sequence[Check]) -> Evidence | Literal["failed"]:
+def decide_verdict(checks: Sequence[Check]) -> Evidence | Literal["failed"]:
     """Return the strongest evidence that the checks earn, or `failed` if any of them failed."""
     if any(check.status == "failed" for check in checks):
         return "failed"
@@ -103,7 +103,7 @@ def verdict_of(checks: Sequence[Check]) -> Evidence | Literal["failed"]:
 
 
 def _write_report(path: Path, checks: list[Check], **fields: Any) -> None:
-    report = Report(verdict=verdict_of(checks), checks=checks, **fields)
+    report = Report(verdict=decide_verdict(checks), checks=checks, **fields)
     unknown = None if report.estimated_speed else {"estimated_speed"}
     files.write_json(path, report.model_dump(mode="json", exclude=unknown))
 
@@ -121,7 +121,7 @@ def summarize(
     checks = [check for path in results for check in read_checks(path)]
     checks += (not_run(level, level, reason) for level, reason in skipped.items())
     checks.sort(key=lambda check: _LEVELS.index(check.level))
-    earned = verdict_of(checks)
+    earned = decide_verdict(checks)
     if earned != "failed" and _STRENGTH.index(earned) < _STRENGTH.index(require):
         fault = (
             f"validation.require asks for '{require}', but the strongest evidence is '{earned}'."

@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-tokens", type=int, default=256, help="the longest reply")
 
 
-def _typed(fd: int) -> Iterator[str]:
+def _read_prompts(fd: int) -> Iterator[str]:
     # A terminal's backspace can leave half a character, which should not end the chat.
     with open(fd, encoding="utf-8-sig", errors="replace" if os.isatty(fd) else "strict") as lines:
         while True:
@@ -74,7 +74,7 @@ def _talk(args: argparse.Namespace) -> None:
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # Qualcomm's libraries print their own messages there
     chat = runtime.start_chat(args.folder, args.system)
-    for prompt in args.prompt or _typed(0):
+    for prompt in args.prompt or _read_prompts(0):
         for piece in chat.reply(prompt, args.max_tokens):
             print(piece, end="", flush=True)
         print()

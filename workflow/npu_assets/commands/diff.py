@@ -7,7 +7,7 @@ or ONNX constant. The exit status is 0 if they are equal, and otherwise 1.
 import argparse
 from pathlib import Path
 
-from npu_assets.bundle.archive import opened
+from npu_assets.bundle.archive import open_bundle
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     """Print the differences, and return 1 if there are any."""
     from npu_assets.bundle.compare import is_twin, list_differences
 
-    with opened(args.a) as a, opened(args.b) as b:
+    with open_bundle(args.a) as a, open_bundle(args.b) as b:
         text = "\n".join(list_differences(a, b))
         kind = "twins" if is_twin(a) else "bundles"
     for folder, given in ((a, args.a), (b, args.b)):

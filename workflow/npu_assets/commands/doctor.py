@@ -29,11 +29,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_configfile_option(parser)
 
 
-def _problems(config: Config, variant: Variant[Entry]) -> list[str]:
+def _find_problems(config: Config, variant: Variant[Entry]) -> list[str]:
     try:
         plan = make_plan(variant, Pinboard(config, recording=False))
         plan.reconcile_lock()
-        if problems := preflight.problems(variant, config.qnn_sdk_root):
+        if problems := preflight.find_problems(variant, config.qnn_sdk_root):
             return problems
         check_inputs(plan)
     except BuildError as error:
@@ -41,7 +41,7 @@ def _problems(config: Config, variant: Variant[Entry]) -> list[str]:
     return []
 
 
-def _entries(names: Sequence[str], configfiles: Sequence[Path]) -> Iterator[Finding]:
+def _check_entries(names: Sequence[str], configfiles: Sequence[Path]) -> Iterator[Finding]:
     try:
         config = load_config(configfiles)
         variants = [variant for name in names for variant in config.select(name)]
@@ -50,7 +50,7 @@ def _entries(names: Sequence[str], configfiles: Sequence[Path]) -> Iterator[Find
         return
     yield Finding("ok", "config", f"{len(config.models)} entries")
     for variant in variants:
-        problems = _problems(config, variant)
+        problems = _find_problems(config, variant)
         for problem in problems:
             yield Finding("problem", variant.name, problem.removeprefix(f"{variant.entry_name}: "))
         if not problems:
@@ -58,21 +58,23 @@ def _entries(names: Sequence[str], configfiles: Sequence[Path]) -> Iterator[Find
         elif isinstance(variant.entry, HubExportEntry):
             yield Finding("warning", variant.name, preflight.WITHOUT_AI_HUB)
     if not names:
-        yield from _exports(config)
+        yield from _check_first_export(config)
 
 
-def _exports(config: Config) -> Iterator[Finding]:
+def _check_first_export(config: Config) -> Iterator[Finding]:
     """An export that nobody asked for does not make the host unfit. One stands for them all."""
     exports = [v for v in config.variants.values() if isinstance(v.entry, HubExportEntry)]
     for variant in exports[:1]:
         topic = f"only for {variant.name}"
-        yield from (Finding("warning", topic, problem) for problem in preflight.problems(variant))
+        yield from (
+            Finding("warning", topic, problem) for problem in preflight.find_problems(variant)
+        )
 
 
 def run(args: argparse.Namespace) -> int:
     """Print a line for each finding, and return 1 if any is a problem."""
     findings = [*assess(observe(Path.cwd())), try_compiler()]
-    findings += _entries(args.names, args.configfile)
+    findings += _check_entries(args.names, args.configfile)
     for finding in findings:
         print(f"{finding.status:9}{finding.topic}: {finding.detail}")
     return 1 if any(finding.status == "problem" for finding in findings) else 0

@@ -54,9 +54,9 @@ def _make_speed_rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
 def run(args: argparse.Namespace) -> int:
     """Print each entry's sizes and build cost, and its speed where published figures cover it."""
     from npu_assets.base.tables import format_table
-    from npu_assets.report.estimates import estimates
+    from npu_assets.report.estimates import estimate_entries
 
-    found = [asdict(each) for each in estimates(load_config(args.configfile), args.names)]
+    found = [asdict(each) for each in estimate_entries(load_config(args.configfile), args.names)]
     if args.json:
         print(json.dumps(found, indent=2))
         return 0

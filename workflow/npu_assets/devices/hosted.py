@@ -67,7 +67,7 @@ class HubTransport(Transport):
     def probe(self, packages: Sequence[str]) -> Facts:
         """Ask AI Hub for the device's chip, and for the newest QAIRT that it offers."""
         hub = self._hub
-        self._target = hub.device(self._name)
+        self._target = hub.find_device(self._name)
         listed = hub.call("list its devices", partial(hub.client.get_devices, self._name))[0]
         chips = [a.removeprefix("chipset:") for a in listed.attributes if a.startswith("chipset:")]
         frameworks = hub.call("list its runtimes", hub.client.get_frameworks)

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from npu_assets.base import files
-from npu_assets.bundle.results import Check, verdict_of
+from npu_assets.bundle.results import Check, decide_verdict
 from npu_assets.config.validation import Evidence
 from npu_assets.devices.readiness import Facts
 
@@ -31,7 +31,7 @@ class DeviceResult(BaseModel):
         They take the device's name, to stay apart from other devices' in validation.json.
         """
         self.checks += [c.model_copy(update={"name": f"{self.device}/{c.name}"}) for c in checks]
-        self.verdict = verdict_of(self.checks)
+        self.verdict = decide_verdict(self.checks)
 
     def write(self, path: Path) -> None:
         """Write the result as JSON, atomically."""

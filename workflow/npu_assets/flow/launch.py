@@ -36,7 +36,7 @@ def read_diverted_files() -> list[Path]:
     return [Path(path) for path in json.loads(os.environ.get(DIVERTED, "[]"))]
 
 
-def snakemake_command(
+def make_snakemake_command(
     arguments: Sequence[str], configfiles: Sequence[Path]
 ) -> tuple[list[str], dict[str, str]]:
     """Return the command and its variables. It names the profile, which a folder could hide."""
@@ -49,7 +49,7 @@ def snakemake_command(
 
 def run_snakemake(arguments: Sequence[str], configfiles: Sequence[Path]) -> NoReturn:
     """Replace this process with Snakemake."""
-    command, variables = snakemake_command(arguments, configfiles)
+    command, variables = make_snakemake_command(arguments, configfiles)
     os.execve(sys.executable, command, os.environ | variables)
 
 

@@ -59,7 +59,7 @@ def _reads_as(path: Path, value: object) -> bool:
         return False
 
 
-def _blame_change(path: object) -> BuildError:
+def _make_change_error(path: object) -> BuildError:
     return BuildError(
         f"{path} changed while the build was running, so nothing that read it is kept. Run the"
         " same command again."
@@ -71,10 +71,10 @@ def _read_signatures(records: Sequence[Mapping[str, Any]]) -> dict[str, list[int
     for record in records:
         folder = Path(record["path"])
         if differing := set(record["found"]) ^ set(_list_matches(folder, record["sought"])):
-            raise _blame_change(folder / min(differing))
+            raise _make_change_error(folder / min(differing))
         for name in record["members"]:
             if not Path(name).is_file():
-                raise _blame_change(name)
+                raise _make_change_error(name)
             signatures[name] = [*files.signature(Path(name)), Path(name).lstat().st_ctime_ns]
     return signatures
 
@@ -98,7 +98,7 @@ def _was_moved(folder: Path, before: os.stat_result, now: os.stat_result | None)
 
 
 @contextmanager
-def unchanged(saved: Sequence[Path], work: Path) -> Iterator[None]:
+def require_unchanged(saved: Sequence[Path], work: Path) -> Iterator[None]:
     """Fail, whatever the block does, unless the inputs are as they were hashed all through it.
 
     `work` is what lets the step resume. It goes if the inputs were touched since it was begun.
@@ -109,7 +109,7 @@ def unchanged(saved: Sequence[Path], work: Path) -> Iterator[None]:
     stats = StatCache(HASHES)
     for name, sha256 in (pair for record in records for pair in record["members"].items()):
         if stats.get(Path(name), files.sha256) != sha256:
-            raise _blame_change(name)
+            raise _make_change_error(name)
     begun = work.with_name(f".{work.name}.json")
     if records and work.exists() and not _reads_as(begun, signatures):
         for child in work.iterdir():
@@ -125,7 +125,7 @@ def unchanged(saved: Sequence[Path], work: Path) -> Iterator[None]:
                 if _was_moved(folder, before, after.get(folder)):
                     touched.append(str(folder))
             if touched:
-                raise _blame_change(touched[0])
+                raise _make_change_error(touched[0])
         except BuildError:
             files.discard(work)
             begun.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from npu_assets.flow.plans.delivered import ExportPlan, PrebuiltPlan
 from npu_assets.flow.runner import locate_result, locate_work
 from npu_assets.flow.settings import AnyPlan
 from npu_assets.hub import preflight
-from npu_assets.hub.checksums import hold, read_checksums
+from npu_assets.hub.checksums import read_checksums, record_checksum
 from npu_assets.hub.journal import Journal
 from npu_assets.hub.request import Asset
 
@@ -54,7 +54,8 @@ def require_ai_hub(export: Result) -> None:
         return
     receipt.unlink(missing_ok=True)
     resuming = bool(plan.request and Journal(plan.request.journal).record.jobs)
-    preflight.refuse(plan.name, preflight.problems(plan.variant, plan.tools.sdk, resuming=resuming))
+    problems = preflight.find_problems(plan.variant, plan.tools.sdk, resuming=resuming)
+    preflight.refuse(plan.name, problems)
 
 
 def hold_to_checksum(download: Result) -> None:
@@ -65,7 +66,7 @@ def hold_to_checksum(download: Result) -> None:
     recorded = read_checksums().get(plan.asset.name)
     present = files.read_json(folder / Asset.RECEIPT)["sha256"] if folder.exists() else None
     if present and not recorded:
-        hold(plan.asset.name, present)
+        record_checksum(plan.asset.name, present)
     elif not present or present != recorded:
         receipt.unlink(missing_ok=True)
         files.discard(folder)

@@ -12,7 +12,7 @@ from npu_assets.base.tools import run_tool
 from npu_assets.config.settings import Config
 from npu_assets.flow import history
 from npu_assets.flow.keys import KEYED
-from npu_assets.flow.launch import snakemake_command
+from npu_assets.flow.launch import make_snakemake_command
 from npu_assets.flow.pins import BUILD, LOGS
 
 _PUBLISHED = ("assets", "dist", "kits", "reports", "twins")
@@ -32,7 +32,7 @@ class _Inventory(TypedDict):
 def _take_inventory(configfiles: Sequence[Path], built: Collection[str]) -> _Inventory:
     """Only the rules know what an entry needs, so the workflow is asked."""
     words = ["inventory", "--cores=1", "--force-use-threads", "--quiet=all"]
-    command, variables = snakemake_command(words, configfiles)
+    command, variables = make_snakemake_command(words, configfiles)
     done = run_tool(command, "Install npu-assets again.", env=os.environ | variables, on_line=str)
     answers = [line for line in done.output.splitlines() if line.startswith('{"live"')]
     if done.status or not answers:

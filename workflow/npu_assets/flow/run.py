@@ -11,7 +11,7 @@ from pathlib import Path
 
 from npu_assets.base import progress
 from npu_assets.base.errors import DISK_FULL, BuildError
-from npu_assets.bundle.headline import findings, meaning
+from npu_assets.bundle.headline import explain_verdict, summarize_findings
 from npu_assets.bundle.publish import is_stale
 from npu_assets.bundle.results import read_report, write_unbuilt
 from npu_assets.flow.keys import Result
@@ -118,7 +118,7 @@ class Run:
         page, made = _locate_report(name).with_name("report.html"), f"assets/{name}"
         is_out = report.verdict != "failed" and made in self._list_published()
         where = f" The bundle is {seen_from / made}." if is_out else ""
-        said = f"{meaning(report)} {findings(report)}".strip()
+        said = f"{explain_verdict(report)} {summarize_findings(report)}".strip()
         yield f"{name}: verdict {report.verdict}. {said} See {seen_from / page}.{where}"
 
     def _sum_up(self, seen_from: Path) -> Iterator[str]:

@@ -16,7 +16,7 @@ from npu_assets.base import files, progress
 from npu_assets.base.errors import DISK_FULL, BuildError, explain
 from npu_assets.base.isolation import CrashError, die_with_parent, forked
 from npu_assets.base.seal import hashes_of, write_seal
-from npu_assets.flow.pinned import unchanged
+from npu_assets.flow.pinned import require_unchanged
 
 RECEIPT = "receipt.json"
 INTERRUPTED = "The build was interrupted. Run the same command to resume it."
@@ -87,7 +87,7 @@ def call_step(
             if "work" in wanted:
                 locate_work(result).mkdir(exist_ok=True)
             with files.staged(result) as draft:
-                with unchanged(pinned, locate_work(result)):
+                with require_unchanged(pinned, locate_work(result)):
                     _call(partial(step, **typed | {"output": draft}), draft.parent)
                 if sealed:
                     write_seal(result, hashes_of(draft))

@@ -26,7 +26,7 @@ def read_checksums() -> dict[str, str]:
     return read_versioned(CHECKSUMS, Checksums, "Restore it from version control.").sha256
 
 
-def hold(asset: str, sha256: str) -> None:
+def record_checksum(asset: str, sha256: str) -> None:
     """Record `asset`'s checksum, or refuse it if another is on record."""
     with files.locked(_GUARD):
         known = read_checksums()

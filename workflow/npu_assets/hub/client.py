@@ -56,7 +56,7 @@ def read_settings() -> Any:
     return settings
 
 
-def _backoff_delays() -> Iterator[float]:
+def _generate_backoff_delays() -> Iterator[float]:
     pause = 0.2
     while True:
         yield pause
@@ -90,19 +90,19 @@ class Hub:
         settings.verbose = False
         self.client = qai_hub.Client(settings)
 
-    def _wording(self, error: Exception) -> str:
+    def _describe_error(self, error: Exception) -> str:
         """Word an error on one line, without the client's frame, the token or a URL's query."""
         text = re.sub(r"\?\S+|[\u2500-\u257f]", "", str(error).replace(self._token, "***"))
         return " ".join(text.split()).rstrip(".") or type(error).__name__
 
     def call(self, activity: str, request: Callable[[], T]) -> T:
         """Return `request()`, which must be safe to repeat. `activity` is like "find the job"."""
-        deadline, pauses = time.monotonic() + self._patience, _backoff_delays()
+        deadline, pauses = time.monotonic() + self._patience, _generate_backoff_delays()
         while True:
             try:
                 return request()
             except _TRANSIENT as error:
-                said = self._wording(error)
+                said = self._describe_error(error)
                 if time.monotonic() >= deadline:
                     raise BuildError(
                         f"AI Hub is unavailable, so it could not {activity}: {said}. Run again"
@@ -111,22 +111,22 @@ class Hub:
                 progress.say(f"  AI Hub could not {activity} ({said}); trying again")
                 time.sleep(next(pauses))
             except (qai_hub.Error, APIException) as error:
-                said = self._wording(error)
+                said = self._describe_error(error)
                 if re.search("authenticat|API token", said):
                     raise BuildError(f"AI Hub refuses the token. {GET_A_TOKEN}") from None
                 raise BuildError(f"AI Hub could not {activity}: {said}.") from None
 
-    def device(self, name: str) -> Any:
+    def find_device(self, name: str) -> Any:
         """Return the device that AI Hub calls `name`."""
         if not self.call("list its devices", lambda: self.client.get_devices(name)):
             raise BuildError(f"AI Hub has no device '{name}'. `qai-hub list-devices` lists them.")
         return qai_hub.Device(name)
 
-    def job(self, job_id: str) -> Job:
+    def find_job(self, job_id: str) -> Job:
         """Return the job that has this id."""
         return self.call(f"find the job {job_id}", lambda: self.client.get_job(job_id))
 
-    def recent_jobs(self) -> list[Any]:
+    def list_recent_jobs(self) -> list[Any]:
         """Return summaries of the newest jobs that the account can see."""
         return list(self.call("list jobs", lambda: self.client.get_job_summaries(0, _RECENT_JOBS)))
 
@@ -138,11 +138,13 @@ class Hub:
         """
         known = journal.record.jobs.get(label)
         if known and known not in journal.record.failed:
-            return self.job(known)
+            return self.find_job(known)
 
         def attempt() -> Job:
             if unique := journal.record.intended.get(label):
-                if sent := [summary for summary in self.recent_jobs() if summary.name == unique]:
+                if sent := [
+                    summary for summary in self.list_recent_jobs() if summary.name == unique
+                ]:
                     return self.client.get_job(sent[-1].job_id)
             else:
                 unique = f"{name} {secrets.token_hex(4)}"
@@ -159,7 +161,7 @@ class Hub:
         """Return `jobs`, fetched anew, once all have succeeded; else give each failure's reason."""
         failures = []
         for job in jobs:
-            pauses, shown = _backoff_delays(), None
+            pauses, shown = _generate_backoff_delays(), None
             while not (status := self.call(f"report on {job.job_id}", job.get_status)).finished:
                 if status.code != shown:
                     progress.say(f"  waiting for {job.name} ({status.code.lower()}): {job.url}")
@@ -173,9 +175,10 @@ class Hub:
         if failures:
             retry = ["Running again submits only what failed once more."] if journal else []
             raise BuildError("\n".join(failures + retry))
-        return [self.job(job.job_id) for job in jobs]  # only a fresh one is sure to have its result
+        # Only a job that is fetched anew is sure to have its result.
+        return [self.find_job(job.job_id) for job in jobs]
 
-    def target(self, job: Job) -> Model:
+    def find_target_model(self, job: Job) -> Model:
         """Return the model that a compile or link job made. `job` comes from `wait`."""
         model = self.call(f"find the result of {job.job_id}", job.get_target_model)
         if model is None:
@@ -184,7 +187,7 @@ class Hub:
 
     def download(self, job: Job, target: Path) -> None:
         """Write the model that `job` made to exactly `target`, whole or not at all."""
-        model = self.target(job)
+        model = self.find_target_model(job)
         progress.say(f"  downloading {target.name}")
         with files.staged(target) as draft, temporary_files_in(draft.parent):
             stem = str(draft.absolute().with_name("model"))  # the client adds an extension

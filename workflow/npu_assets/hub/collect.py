@@ -5,7 +5,7 @@ from pathlib import Path
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.hub.delivery import ESSENTIAL, GENIE_CONFIG, opened
+from npu_assets.hub.delivery import ESSENTIAL, GENIE_CONFIG, open_delivery
 
 
 def collect(*, source: Path, member: str, output: Path) -> None:
@@ -13,8 +13,8 @@ def collect(*, source: Path, member: str, output: Path) -> None:
 
     They are copies, so that no damage to a result reaches an export or the user's own files.
     """
-    with opened(source / member) as delivery:
-        binaries = delivery.binaries()
+    with open_delivery(source / member) as delivery:
+        binaries = delivery.find_binaries()
         needed = sum(item.size for item in binaries.values())
         if needed > (free := shutil.disk_usage(output.parent).free):
             raise BuildError(
@@ -38,8 +38,8 @@ def _keep_genie_eos(folder: Path) -> None:
 
 def model_files(*, source: Path, member: str, output: Path) -> None:
     """Make a checkpoint folder, without weights, from the files that came with the binaries."""
-    with opened(source / member) as delivery:
-        found = delivery.model_files()
+    with open_delivery(source / member) as delivery:
+        found = delivery.find_model_files()
         if missing := [name for name in ESSENTIAL if name not in found]:
             raise BuildError(
                 f"The binaries came without {', '.join(missing)}. Set `checkpoint` to the Hugging"

@@ -99,7 +99,7 @@ class Delivery:
         with self.open(item) as file:
             return bool(_HEADER.match(file.read(8)) or re.search(r"\d_of_\d", item.name.name))
 
-    def binaries(self) -> dict[str, Item]:
+    def find_binaries(self) -> dict[str, Item]:
         """Return the uppermost context binaries, by a stem that is safe as a file name.
 
         Deeper ones are an exporter's intermediate files, or older copies.
@@ -121,9 +121,9 @@ class Delivery:
             named[stem] = item
         return named
 
-    def model_files(self) -> dict[str, Item]:
+    def find_model_files(self) -> dict[str, Item]:
         """Return the tokenizer, config and licence files that lie nearest to the binaries."""
-        home = next(iter(self.binaries().values())).name.parent
+        home = next(iter(self.find_binaries().values())).name.parent
         above = [home, *home.parents]
 
         def distance(item: Item) -> tuple[int, int]:
@@ -148,7 +148,7 @@ class Delivery:
 
 
 @contextmanager
-def opened(path: Path, title: str | None = None) -> Iterator[Delivery]:
+def open_delivery(path: Path, title: str | None = None) -> Iterator[Delivery]:
     """Open a folder or a zip as a delivery. `title` names it in messages."""
     title = title or str(path)
     if path.is_dir():
@@ -168,8 +168,8 @@ def opened(path: Path, title: str | None = None) -> Iterator[Delivery]:
 
 def check_archive(path: Path, title: str) -> None:
     """Read every member to its end, where its CRC is checked."""
-    with opened(path, title) as delivery:
-        delivery.binaries()
+    with open_delivery(path, title) as delivery:
+        delivery.find_binaries()
         for item in delivery.items:
             with delivery.open(item) as reader:
                 while reader.read(1 << 20):

@@ -63,7 +63,7 @@ def export(
             )
         model = hub_models().get(request.hub_model)
         files.remove(work / "exporter")
-        preflight.refuse(request.hub_model, preflight.host_problems(model, waived))
+        preflight.refuse(request.hub_model, preflight.find_host_problems(model, waived))
         files.remove(work / "binaries")
         folder, failure = _export_afresh(request, environment, work / "exporter", journal)
         if not failure and any(folder.rglob("*.bin")):
@@ -85,11 +85,13 @@ def export(
 def adopt(*, job_ids: list[str], work: Path, output: Path) -> None:
     """Download what the user's jobs made, first linking it if they are compile jobs."""
     hub, folder = Hub(), work / "binaries"
-    jobs = [hub.job(job_id) for job_id in job_ids]
+    jobs = [hub.find_job(job_id) for job_id in job_ids]
     if strays := [job.job_id for job in jobs if not isinstance(job, CompileJob | LinkJob)]:
         raise BuildError(f"{strays[0]} is no link or compile job. Take it out of hub_jobs.")
     jobs = hub.wait(jobs)
-    linked = [j for j in jobs if hub.target(j).model_type == SourceModelType.QNN_CONTEXT_BINARY]
+    linked = [
+        j for j in jobs if hub.find_target_model(j).model_type == SourceModelType.QNN_CONTEXT_BINARY
+    ]
     for job in linked:
         place = re.search(r"part_?(\d+_of_\d+)", job.name)
         alone = place and sum(place[0] in other.name for other in linked) == 1

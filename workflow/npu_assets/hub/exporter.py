@@ -17,7 +17,7 @@ _REDRAWN = re.compile("[█░]")
 
 
 @contextmanager
-def _announcing() -> Iterator[dict[str, str]]:
+def _announce_jobs() -> Iterator[dict[str, str]]:
     """Variables under which the client prints job ids, as it does only when verbose.
 
     Where the user's settings are quiet, the exporter gets a copy that exists in memory alone.
@@ -52,7 +52,7 @@ def run_exporter(
             return logged(line)
         return None
 
-    with _announcing() as announcing:
+    with _announce_jobs() as announcing:
         env = {**variables, **own, **announcing}
         done = run_tool(command, "Correct or remove export_command.", env=env, on_line=follow)
     return f"The exporter {done.ending}.{done.last_words}" if done.status else None

@@ -10,7 +10,7 @@ from npu_assets.base.tools import run_tool
 from npu_assets.config.chips import all_chips
 from npu_assets.fetch.environments import python_of, variables_for
 from npu_assets.fetch.transfer import download
-from npu_assets.hub.checksums import hold
+from npu_assets.hub.checksums import record_checksum
 from npu_assets.hub.delivery import check_archive
 from npu_assets.hub.request import Asset
 
@@ -52,7 +52,7 @@ def fetch(*, asset: Asset, environment: Path, work: Path, output: Path) -> None:
     try:
         check_archive(archive, asset.name)  # so that a damaged first copy is never put on record
         sha256 = files.sha256(archive)
-        hold(asset.name, sha256)
+        record_checksum(asset.name, sha256)
     except BuildError:
         archive.unlink()
         raise

@@ -56,7 +56,7 @@ def _run(probes: Sequence[Probe]) -> list[str]:
     return [problem for problem in dict.fromkeys(found) if problem]
 
 
-def too_new(release: str, sdk: Path | None) -> str | None:
+def explain_too_new(release: str, sdk: Path | None) -> str | None:
     """Say why binaries from the QAIRT `release` could not be read here, if it is a number."""
     if not (wanted := parse_release(release)[:2]):
         return None
@@ -72,14 +72,14 @@ def too_new(release: str, sdk: Path | None) -> str | None:
     )
 
 
-def _account_probe(device: str | None, qairt: str | None, sdk: Path | None = None) -> Probe:
+def _make_account_probe(device: str | None, qairt: str | None, sdk: Path | None = None) -> Probe:
     from npu_assets.hub.client import Hub  # slow to import
 
     def check() -> None:
         hub = Hub(patience=0)
         offered = hub.call("list its QAIRT releases", hub.client.get_frameworks)
         if device:
-            hub.device(device)
+            hub.find_device(device)
         releases = [framework for framework in offered if framework.name.upper() == "QAIRT"]
         chosen = [
             release.full_version
@@ -87,7 +87,7 @@ def _account_probe(device: str | None, qairt: str | None, sdk: Path | None = Non
             if qairt in (release.api_version, *release.api_tags)
             or f"{release.full_version}.".startswith(f"{qairt}.")
         ]
-        if chosen and (fault := too_new(chosen[0], sdk)):
+        if chosen and (fault := explain_too_new(chosen[0], sdk)):
             raise BuildError(f"qairt_version is {qairt}. {fault}")
         if qairt and not chosen:
             listed = ", ".join(f'"{release.api_version}"' for release in releases)
@@ -98,7 +98,7 @@ def _account_probe(device: str | None, qairt: str | None, sdk: Path | None = Non
     return "AI Hub", check
 
 
-def _checkpoint_probe(checkpoint: str, revision: str | None) -> Probe:
+def _make_checkpoint_probe(checkpoint: str, revision: str | None) -> Probe:
     from npu_assets.fetch.huggingface import check_access  # slow to import
 
     def check() -> None:
@@ -110,7 +110,7 @@ def _checkpoint_probe(checkpoint: str, revision: str | None) -> Probe:
     return "Hugging Face", check
 
 
-def memory_gb() -> float:
+def measure_memory_gb() -> float:
     """Return the host's RAM and swap in GiB, as far as a container allows them."""
     import psutil  # slow to import
 
@@ -120,7 +120,7 @@ def memory_gb() -> float:
     return (host.memory_bytes() + swap) / 2**30
 
 
-def _disk_problems(model: HubModel) -> Iterator[str]:
+def _find_disk_problems(model: HubModel) -> Iterator[str]:
     """Name each disk that has too little room for the export.
 
     The exporter keeps the weights and its ONNX model under the home folder.
@@ -139,11 +139,11 @@ def _disk_problems(model: HubModel) -> Iterator[str]:
             )
 
 
-def host_problems(model: HubModel | None, waived: Collection[str]) -> list[str]:
+def find_host_problems(model: HubModel | None, waived: Collection[str]) -> list[str]:
     """Say why this host could not finish an export of `model`."""
     found = []
     if model and model.memory_gb and "memory" not in waived:
-        needed, present = model.memory_gb, memory_gb()
+        needed, present = model.memory_gb, measure_memory_gb()
         if present < needed - _MEMORY_SLACK_GB:
             found.append(
                 f"The export needs {needed} GB of RAM and swap, and this host has {present:.0f}."
@@ -151,11 +151,11 @@ def host_problems(model: HubModel | None, waived: Collection[str]) -> list[str]:
                 " `waive: [memory]` to try anyway."
             )
     if model and "disk" not in waived:
-        found += _disk_problems(model)
+        found += _find_disk_problems(model)
     return found
 
 
-def problems(
+def find_problems(
     variant: Variant[Entry], sdk: Path | None = None, *, resuming: bool = False
 ) -> list[str]:
     """List all that stands in the way of `variant`'s export, with each fix. It never raises.
@@ -165,16 +165,16 @@ def problems(
     entry = variant.entry
     if not isinstance(entry, HubExportEntry):
         return []
-    checkpoint = _checkpoint_probe(entry.tokenizer_source, entry.revision)
+    checkpoint = _make_checkpoint_probe(entry.tokenizer_source, entry.revision)
     is_waived = "service" in entry.waive
     if resuming or entry.hub_jobs:
-        return [] if is_waived else _run([_account_probe(None, None), checkpoint])
+        return [] if is_waived else _run([_make_account_probe(None, None), checkpoint])
     qairt = entry.qairt_version or (None if entry.export_command else EXPORTER_QAIRT)
-    probes = [_account_probe(variant.chip.hub_device, qairt, sdk), checkpoint]
+    probes = [_make_account_probe(variant.chip.hub_device, qairt, sdk), checkpoint]
     weights = entry.known.checkpoint if entry.known and not entry.export_command else None
     if weights and weights != entry.tokenizer_source:
-        probes.append(_checkpoint_probe(weights, None))
-    found = ([] if is_waived else _run(probes)) + host_problems(entry.known, entry.waive)
+        probes.append(_make_checkpoint_probe(weights, None))
+    found = ([] if is_waived else _run(probes)) + find_host_problems(entry.known, entry.waive)
     if is_waived and qairt in ("default", "latest"):
         found.append(
             f"Only AI Hub can say which release `{qairt}` is, and `waive` forbids asking. Give"

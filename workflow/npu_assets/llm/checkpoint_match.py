@@ -11,7 +11,7 @@ import numpy as np
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.hub.delivery import GENIE_CONFIG, opened
+from npu_assets.hub.delivery import GENIE_CONFIG, open_delivery
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import rope_settings
 
@@ -44,7 +44,7 @@ def _is_same(ours: Any, theirs: Any) -> bool:
     return bool(np.allclose(ours, theirs, rtol=_TOLERANCE))
 
 
-def _setting_faults(own: Path, checkpoint: Path) -> Iterator[str]:
+def _find_setting_faults(own: Path, checkpoint: Path) -> Iterator[str]:
     """Where there is a config.json it alone counts: Genie's has been known to be wrong."""
     name = next((name for name in _COMPARED_FILES[:2] if (own / name).exists()), None)
     if not name:
@@ -64,7 +64,7 @@ def _read_vocabulary(folder: Path) -> dict[str, int]:
     return pieces if isinstance(pieces, dict) else {p: n for n, (p, _) in enumerate(pieces)}
 
 
-def _token_faults(own: Path, checkpoint: Path) -> Iterator[str]:
+def _find_token_faults(own: Path, checkpoint: Path) -> Iterator[str]:
     """Added tokens may differ: users give spare ids a meaning."""
     if all((folder / "tokenizer.json").exists() for folder in (own, checkpoint)):
         ours, theirs = _read_vocabulary(checkpoint), _read_vocabulary(own)
@@ -77,12 +77,12 @@ def match_checkpoint(*, source: Path, member: str, checkpoint: Path, output: Pat
     """Refuse a checkpoint whose RoPE settings or vocabulary contradict the delivery's files."""
     own = output.with_name("own")
     own.mkdir()
-    with opened(source / member) as delivery:
-        for name, item in delivery.model_files().items():
+    with open_delivery(source / member) as delivery:
+        for name, item in delivery.find_model_files().items():
             if name in _COMPARED_FILES and item.size <= files.MAX_JSON_BYTES:
                 delivery.extract(item, own / name)
     faults: list[str] = []
-    for find in (_setting_faults, _token_faults):
+    for find in (_find_setting_faults, _find_token_faults):
         try:
             faults += find(own, checkpoint)
         except (BuildError, LookupError, TypeError, ValueError, AttributeError) as error:

@@ -13,7 +13,7 @@ from npu_assets.bundle.headline import (
     choose_board_metrics,
     find_task_checks,
     find_worst_sqnr,
-    metrics_of,
+    get_metrics,
 )
 from npu_assets.bundle.manifest import MANIFEST, read_manifest
 from npu_assets.bundle.results import read_report
@@ -79,10 +79,10 @@ def read_build(name: str) -> Build:
         build.chip, build.precision = manifest.chip.name, manifest.settings.get("precision")
         build.context = manifest.model.get("context_length")
         build.bundle_mb = round(sum(record.bytes for record in manifest.files.values()) / 1e6, 2)
-    if total := metrics_of(checks, "structure", "memory").get("total_bytes"):
+    if total := get_metrics(checks, "structure", "memory").get("total_bytes"):
         build.memory_mb = round(total / 1e6, 2)
-    build.bits = metrics_of(checks, "structure", "traffic").get("bits_per_weight")
-    quality = metrics_of(checks, "twin", "quality")
+    build.bits = get_metrics(checks, "structure", "traffic").get("bits_per_weight")
+    quality = get_metrics(checks, "twin", "quality")
     build.kl, build.top1 = quality.get("kl"), quality.get("top1")
     build.positions = quality.get("positions")
     build.float_perplexity = quality.get("float_perplexity")
@@ -90,7 +90,7 @@ def read_build(name: str) -> Build:
     agreement = choose_board_metrics(checks)
     build.samples_sha256 = agreement.get("samples_sha256")
     build.sqnr_db = find_worst_sqnr(agreement)
-    emulated = metrics_of(checks, "emulator", "agreement")
+    emulated = get_metrics(checks, "emulator", "agreement")
     build.emulator_sqnr_db = find_worst_sqnr(emulated)
     build.emulator_samples_sha256 = emulated.get("samples_sha256")
     tasks = next((check.metrics for check in find_task_checks(checks)), {})
@@ -194,7 +194,7 @@ _ROWS = {
 }
 
 
-def _cell(build: Build, key: str, form: str) -> str:
+def _format_cell(build: Build, key: str, form: str) -> str:
     if key in build.not_compared:
         return "not comparable"
     value = getattr(build, key)
@@ -204,7 +204,7 @@ def _cell(build: Build, key: str, form: str) -> str:
 def make_table_rows(builds: Sequence[Build]) -> Iterator[list[str]]:
     """Yield a row for each figure that any build has, and one for speed in any case."""
     for title, (key, form) in _ROWS.items():
-        cells = [_cell(build, key, form) for build in builds]
+        cells = [_format_cell(build, key, form) for build in builds]
         if any(cell != "-" for cell in cells) or key == "tokens_per_s":
             yield [title, *cells]
 
@@ -231,7 +231,9 @@ def find_differing_answers(
     return sorted(found, key=lambda task: len({is_right for *_, is_right in task[1]}) == 1)
 
 
-def _plot(builds: Sequence[Build], key: str, title: str, form: str) -> dict[str, Any] | None:
+def _lay_out_plot(
+    builds: Sequence[Build], key: str, title: str, form: str
+) -> dict[str, Any] | None:
     """Lay out a scatter plot of `key` against size, in percent of axes that start at zero."""
     points = [
         (number, size, value)
@@ -257,9 +259,11 @@ def _plot(builds: Sequence[Build], key: str, title: str, form: str) -> dict[str,
 def write_comparison(builds: Sequence[Build], output: Path) -> None:
     """Write the comparison page: the table, the plots and the answers that differ."""
     plots = (
-        _plot(builds, "kl", "KL from float against size. Lower is better.", "{:.3f}"),
-        _plot(builds, "task_score", "Task score against size. Higher is better.", "{:.0%}"),
-        _plot(builds, "sqnr_db", "Signal to noise against size. Higher is better.", "{:.0f} dB"),
+        _lay_out_plot(builds, "kl", "KL from float against size. Lower is better.", "{:.3f}"),
+        _lay_out_plot(builds, "task_score", "Task score against size. Higher is better.", "{:.0%}"),
+        _lay_out_plot(
+            builds, "sqnr_db", "Signal to noise against size. Higher is better.", "{:.0f} dB"
+        ),
     )
     content = {"rows": list(make_table_rows(builds)), "plots": [plot for plot in plots if plot]}
     template = Path(__file__).with_name("comparison.html.j2")

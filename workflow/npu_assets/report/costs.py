@@ -25,8 +25,8 @@ _MOST_USEFUL_CORES = 4
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A plan holds what decides a bundle's size: the model's shape, and the graphs to compile."""
+class BundleSizes:
+    """A bundle's sizes follow from the model's shape, and from the graphs to compile."""
 
     shape: Shape
     contexts: Sequence[int]
@@ -89,65 +89,67 @@ def _measure_slowness() -> float:
     return min(seconds() for _ in range(5)) / _PROBE_SECONDS
 
 
-def _emulated_contexts(plan: Plan, entry: LocalEntry) -> int:
+def _count_emulated_contexts(sizes: BundleSizes, entry: LocalEntry) -> int:
     """Count the contexts that the emulator runs: the longest in GenAI, and each in Genie."""
     runtimes = entry.runtimes or get_args(RuntimeName)
-    return sum(len(plan.contexts) if runtime == "genie" else 1 for runtime in runtimes)
+    return sum(len(sizes.contexts) if runtime == "genie" else 1 for runtime in runtimes)
 
 
-def _cpu_seconds(plan: Plan, entry: LocalEntry, largest_part: float) -> float:
-    shape, checks = plan.shape, entry.validation
+def _estimate_cpu_seconds(sizes: BundleSizes, entry: LocalEntry, largest_part: float) -> float:
+    shape, checks = sizes.shape, entry.validation
     layers, millions = shape.decoder.layers, (shape.layer_weights + shape.head_weights) / 1e6
     is_full = checks.depth == "full"
     tokens = entry.calibration_tokens + _STRESS_TOKENS
     quantising = millions * tokens / 4096 * (0.75 if entry.precision == "w4a16" else 0.25)
-    compiling = 2 * len(plan.contexts) * (0.3 * layers + 0.09 * millions)
+    compiling = 2 * len(sizes.contexts) * (0.3 * layers + 0.09 * millions)
     seconds = 40 + quantising + compiling
     if checks.twin:
         seconds += millions * (0.5 if is_full else 0.29)
     if checks.emulator:
-        passes = _emulated_contexts(plan, entry)
+        passes = _count_emulated_contexts(sizes, entry)
         emulating = millions * passes * 0.35 if is_full else largest_part / 1e6 * 0.5
-        if is_full and plan.shared:  # the emulator needs a second compile, without weight sharing
+        if is_full and sizes.shared:  # the emulator needs a second compile, without weight sharing
             emulating += compiling
         seconds += emulating
     return seconds
 
 
-def estimate_local_build(plan: Plan, entry: LocalEntry, cores: int) -> Cost:
+def estimate_local_build(sizes: BundleSizes, entry: LocalEntry, cores: int) -> Cost:
     """Estimate the cost of quantising, compiling and validating a model on `cores` cores."""
-    shape, checks = plan.shape, entry.validation
+    shape, checks = sizes.shape, entry.validation
     most = max(stop - start for start, stop in group_layers(shape.decoder, entry.layers_per_part))
     part = max(most * shape.decoder.layer_weights, shape.head_weights)
     busy = 1 + 0.7 * (min(cores, _MOST_USEFUL_CORES) - 1)
-    seconds = _cpu_seconds(plan, entry, part) * _measure_slowness() / busy
-    compiling = 7e8 + 6 * part * len(plan.contexts) ** 0.6
+    seconds = _estimate_cpu_seconds(sizes, entry, part) * _measure_slowness() / busy
+    compiling = 7e8 + 6 * part * len(sizes.contexts) ** 0.6
     checking = 1e9
     if checks.twin:
-        checking += 4 * plan.weight_bytes
+        checking += 4 * sizes.weight_bytes
     if checks.emulator and checks.depth == "full":  # both at once, with every weight twice
-        checking = max(checking, 6e8 + 2.2 * plan.weight_bytes * _emulated_contexts(plan, entry))
+        checking = max(
+            checking, 6e8 + 2.2 * sizes.weight_bytes * _count_emulated_contexts(sizes, entry)
+        )
     tables = 1 if shape.decoder.tied_embeddings else 2
     checkpoint = 2 * (shape.layer_weights + tables * shape.head_weights)
     codes = shape.layer_weights + 2 * shape.head_weights
-    copies = len(plan.contexts)
+    copies = len(sizes.contexts)
     if checks.twin:
         copies += 1
-    if checks.emulator and checks.depth == "full" and plan.shared:
-        copies += 2 * len(plan.contexts)
-    disk = checkpoint + codes + 1.1 * copies * plan.weight_bytes + 2 * plan.bundle_bytes
+    if checks.emulator and checks.depth == "full" and sizes.shared:
+        copies += 2 * len(sizes.contexts)
+    disk = checkpoint + codes + 1.1 * copies * sizes.weight_bytes + 2 * sizes.bundle_bytes
     return Cost(seconds, max(compiling, checking), disk)
 
 
-def estimate_hub_build(plan: Plan, entry: HubExportEntry | HubPrebuiltEntry) -> Cost:
+def estimate_hub_build(sizes: BundleSizes, entry: HubExportEntry | HubPrebuiltEntry) -> Cost:
     """Estimate the cost of a build whose binaries come from AI Hub.
 
     An export's figures are Qualcomm's own. Published binaries are only unpacked and checked.
     """
-    known, disk = entry.known, 3 * plan.bundle_bytes
+    known, disk = entry.known, 3 * sizes.bundle_bytes
     if isinstance(entry, HubExportEntry) and not entry.hub_jobs:
-        floats = 4 * (plan.shape.layer_weights + 2 * plan.shape.head_weights)
+        floats = 4 * (sizes.shape.layer_weights + 2 * sizes.shape.head_weights)
         memory = known.memory_gb * 1e9 if known and known.memory_gb else 6 * floats
         disk += (known.cache_gb + known.scratch_gb) * 1e9 if known else 4 * floats
         return Cost(_EXPORT_SECONDS, memory, disk)
-    return Cost((30 + plan.bundle_bytes / 5e7) * _measure_slowness(), 1e9, disk)
+    return Cost((30 + sizes.bundle_bytes / 5e7) * _measure_slowness(), 1e9, disk)

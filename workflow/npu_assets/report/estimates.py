@@ -48,7 +48,7 @@ class Estimate:
     `context`, `tokens_per_s` and `first_window_ms`, and a `…_range` for the last two."""
 
 
-def _decoder(entry: Estimable, workdir: Path) -> Decoder:
+def _load_decoder(entry: Estimable, workdir: Path) -> Decoder:
     from npu_assets.fetch.huggingface import download
 
     known = None if isinstance(entry, LocalEntry) else entry.known
@@ -77,7 +77,7 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
             f"`source: {entry.source}` has no estimate. It is for language models whose source is"
             " local, hub_export or hub_prebuilt."
         )
-    decoder, asked = _decoder(entry, workdir), entry.context_length or _PUBLISHED_CONTEXT
+    decoder, asked = _load_decoder(entry, workdir), entry.context_length or _PUBLISHED_CONTEXT
     contexts = asked if isinstance(asked, tuple) else (asked,)
     contexts = contexts if "genie" in (entry.runtimes or ["genie"]) else contexts[-1:]
     window = getattr(entry, "prompt_window", _PUBLISHED_WINDOW)
@@ -87,24 +87,24 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
         )
         check_binary_count(decoder, groups, len(contexts), shared=entry.shares_weights(chip))
         shape = Shape.of(decoder, vars(entry) | {"block_scales": entry.has_block_scales(chip)})
-        plan = costs.Plan(shape, contexts, window, entry.shares_weights(chip))
-        build = costs.estimate_local_build(plan, entry, cores)
+        sizes = costs.BundleSizes(shape, contexts, window, entry.shares_weights(chip))
+        build = costs.estimate_local_build(sizes, entry, cores)
     else:
-        plan = costs.Plan(Shape.of(decoder, vars(entry)), contexts, window, shared=True)
-        build = costs.estimate_hub_build(plan, entry)
+        sizes = costs.BundleSizes(Shape.of(decoder, vars(entry)), contexts, window, shared=True)
+        build = costs.estimate_hub_build(sizes, entry)
     return Estimate(
         name=variant.name,
-        bundle_mb=round(plan.bundle_bytes / 1e6, 1),
-        memory_mb=round(plan.memory_bytes / 1e6, 1),
-        io_buffers_mb=round(plan.io_bytes / 1e6, 1),
+        bundle_mb=round(sizes.bundle_bytes / 1e6, 1),
+        memory_mb=round(sizes.memory_bytes / 1e6, 1),
+        io_buffers_mb=round(sizes.io_bytes / 1e6, 1),
         build_minutes=round(build.seconds / 60, 1),
         host_memory_mb=round(build.memory_bytes / 1e6),
         disk_mb=round(build.disk_bytes / 1e6),
-        speed=estimate_speed(plan.shape, chip.name, contexts),
+        speed=estimate_speed(sizes.shape, chip.name, contexts),
     )
 
 
-def estimates(
+def estimate_entries(
     config: Config, names: Sequence[str], workdir: Path = Path(), cores: int | None = None
 ) -> list[Estimate]:
     """Estimate each named entry, once for each of its chips."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from npu_assets.bundle.headline import choose_board_metrics, format_task_score, metrics_of
+from npu_assets.bundle.headline import choose_board_metrics, format_task_score, get_metrics
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check
 
@@ -66,13 +66,13 @@ def format_number(value: float | None) -> str:
     return f"{value:,.{min(max(digits, 0), 4)}f}"
 
 
-def where(check: Check) -> str:
+def locate_check(check: Check) -> str:
     """Name the device that ran a check, or else its level."""
     return check.name.partition("/")[0] if check.level == "device" else check.level
 
 
-def _place(check: Check) -> str:
-    return f"device {where(check)}" if check.level == "device" else check.level
+def _describe_place(check: Check) -> str:
+    return f"device {locate_check(check)}" if check.level == "device" else check.level
 
 
 def chart_speeds(
@@ -89,7 +89,7 @@ def chart_speeds(
                 for row in rows
             ]
             note = f"{SPEED_COLUMNS[main]}. {'More' if 'per_s' in main else 'Less'} is faster."
-            yield Chart(f"Speed on {where(check)}", note, bars), columns, rows
+            yield Chart(f"Speed on {locate_check(check)}", note, bars), columns, rows
 
 
 def list_headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str, str]]:
@@ -99,15 +99,15 @@ def list_headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tupl
             best = max(rows, key=lambda row: row["tokens_per_s"])
             place = chart.title.removeprefix("Speed ")
             yield format_number(best["tokens_per_s"]), f"tokens/s {place}, {best['label']}"
-    if tasks := metrics_of(checks, "twin", "tasks"):
+    if tasks := get_metrics(checks, "twin", "tasks"):
         yield (
             format_task_score(tasks, "quantized"),
             f"tasks right; {format_task_score(tasks, 'float')} in float",
         )
     yield format_size(sum(record.bytes for record in manifest.files.values())), "bundle size"
-    if total := metrics_of(checks, "structure", "memory").get("total_bytes"):
+    if total := get_metrics(checks, "structure", "memory").get("total_bytes"):
         yield format_size(total), "memory needed, estimated"
-    traffic = metrics_of(checks, "structure", "traffic")
+    traffic = get_metrics(checks, "structure", "traffic")
     if bits := traffic.get("bits_per_weight"):
         yield f"{bits:.2f}", "bits a weight in the layers"
     if read := traffic.get("token_read_bytes"):
@@ -122,11 +122,11 @@ def list_headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tupl
         yield f"{min(equal.values()):.1%}", f"labels equal{ties}, worst output"
     if "origin" in measured:
         yield str(measured["sample_count"]), measured["origin"]
-        emulated = metrics_of(checks, "emulator", "agreement")
+        emulated = get_metrics(checks, "emulator", "agreement")
         if emulated is not measured and (ratios := emulated.get("sqnr_db")):
             least = min(db or 0 for db in ratios.values())
             yield f"{least:.1f} dB", f"on the emulator, for {emulated['sample_count']} of them"
-    quality = metrics_of(checks, "twin", "quality")
+    quality = get_metrics(checks, "twin", "quality")
     if {"kl", "top1", "perplexity", "float_perplexity"} <= quality.keys():
         yield format_number(quality["kl"]), "mean KL from the float model"
         yield f"{quality['top1']:.1%}", "same best token as in float"
@@ -144,7 +144,7 @@ def chart_footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Cha
     if rest := ranked[shown:]:
         sizes[f"{len(rest)} more"] = sum(record.bytes for _, record in rest)
     yield Chart("Size by file", "On disk.", [Bar(k, [v], format_size(v)) for k, v in sizes.items()])
-    memory = metrics_of(checks, "structure", "memory")
+    memory = get_metrics(checks, "structure", "memory")
     if parts := memory.get("parts"):
         keys = ("bytes", "spill_fill_bytes", "ddr_tensor_bytes")
         amounts = {part["binary"]: [part.get(key) or 0 for key in keys] for part in parts}
@@ -159,7 +159,7 @@ def chart_footprint(manifest: Manifest, checks: Sequence[Check]) -> Iterator[Cha
         ]
         note = "Not RAM in use: QNN places a binary as if all its graphs' buffers were live."
         yield Chart("I/O buffers by part", note, bars)
-    if graphs := metrics_of(checks, "structure", "traffic").get("graphs"):
+    if graphs := get_metrics(checks, "structure", "traffic").get("graphs"):
         longest = max(graph["context"] for graph in graphs)
         bars = [
             Bar(
@@ -198,9 +198,8 @@ def chart_agreement(checks: Sequence[Check]) -> Iterator[Chart]:
             yield Chart("Generation by scenario", note, bars, limit=check.metrics.get("max_kl"))
         if isinstance(ratios, dict) and ratios:
             bars = [Bar(name, [db or 0], f"{db or 0:.1f} dB") for name, db in ratios.items()]
-            title = (
-                f"{check.name.rpartition('/')[2].replace('_', ' ').capitalize()}: {_place(check)}"
-            )
+            subject = check.name.rpartition("/")[2].replace("_", " ").capitalize()
+            title = f"{subject}: {_describe_place(check)}"
             note = "Signal to noise against the reference. Longer is better."
             yield Chart(title, note, bars, limit=check.metrics.get("min_sqnr_db"))
 
@@ -226,7 +225,11 @@ def collect_answers(checks: Sequence[Check]) -> dict[str, list[tuple[str, str]]]
     """Return who replied to each prompt, and with what. The float model comes first."""
     replies: dict[str, list[tuple[str, str]]] = {}
     for check in checks:
-        authors = {"float": "float model", "twin": "quantised twin", "reply": _place(check)}
+        authors = {
+            "float": "float model",
+            "twin": "quantised twin",
+            "reply": _describe_place(check),
+        }
         for sample in check.metrics.get("samples", ()):
             said = [(author, sample[key]) for key, author in authors.items() if key in sample]
             replies.setdefault(sample["prompt"], []).extend(said)

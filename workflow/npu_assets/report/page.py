@@ -6,10 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from npu_assets.base import files
-from npu_assets.bundle.headline import MEANING, find_task_checks, findings, meaning, metrics_of
+from npu_assets.bundle.headline import (
+    MEANING,
+    explain_verdict,
+    find_task_checks,
+    get_metrics,
+    summarize_findings,
+)
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.ownership import replacing
-from npu_assets.bundle.results import Check, Report, read_report, verdict_of
+from npu_assets.bundle.results import Check, Report, decide_verdict, read_report
 from npu_assets.report import figures
 from npu_assets.report.html import write_html
 from npu_assets.report.task_scores import find_poor_score
@@ -45,10 +51,10 @@ class Group:
         return "partial" if passed else "not_run"
 
 
-def _groups(checks: Sequence[Check], devices: Mapping[str, str]) -> list[Group]:
+def _group_checks(checks: Sequence[Check], devices: Mapping[str, str]) -> list[Group]:
     found: dict[tuple[str, str], list[Check]] = {}
     for check in checks:
-        found.setdefault((check.level, figures.where(check)), []).append(check)
+        found.setdefault((check.level, figures.locate_check(check)), []).append(check)
     return [
         Group(f"Device: {place}", devices.get(place, ""), members)
         if level == "device"
@@ -57,11 +63,13 @@ def _groups(checks: Sequence[Check], devices: Mapping[str, str]) -> list[Group]:
     ]
 
 
-def _ladder(checks: Sequence[Check], emulators: Sequence[str], kind: str) -> Iterator[Group]:
+def _group_by_level(
+    checks: Sequence[Check], emulators: Sequence[str], kind: str
+) -> Iterator[Group]:
     """Group the checks by level. A device that is an emulator counts as the emulator level."""
 
     def rung(check: Check) -> str:
-        emulated = check.level == "device" and figures.where(check) in emulators
+        emulated = check.level == "device" and figures.locate_check(check) in emulators
         return "emulator" if emulated else check.level
 
     for level, shows in _LEVELS.items():
@@ -70,12 +78,12 @@ def _ladder(checks: Sequence[Check], emulators: Sequence[str], kind: str) -> Ite
             yield Group(level.capitalize(), shows, members)
 
 
-def _runtimes(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str, str, str]]:
+def _judge_runtimes(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str, str, str]]:
     """Yield each runtime's title, the verdict that it earns alone, and what that rests on."""
     for name in manifest.runtimes:
         own = [c for c in checks if find_runtime(c) == name and c.level not in ("twin", "policy")]
         own = [check for check in own if not check.name.endswith("/replay")]  # no runtime's
-        verdict = verdict_of(own)
+        verdict = decide_verdict(own)
         telling = (c for c in own if c.status == "failed" or c.evidence == verdict)
         otherwise = (
             "It has not run this bundle." if verdict == "structure-only" else MEANING[verdict]
@@ -85,12 +93,12 @@ def _runtimes(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tuple[str
         yield TITLES[name], "goes without", reason
 
 
-def _stage_label(name: str) -> str:
+def _label_stage(name: str) -> str:
     """It can wrap after its first word only, so that "1 of 6" stays together."""
     return name.replace("_", " ", 1).replace("_", "\N{NO-BREAK SPACE}")
 
 
-def _single_model(manifest: Manifest) -> list[dict[str, Any]]:
+def _lay_out_single_model(manifest: Manifest) -> list[dict[str, Any]]:
     model = manifest.model.get("compiled") or manifest.model.get("portable") or {}
     offload = manifest.model.get("offload") or {}
 
@@ -105,11 +113,11 @@ def _single_model(manifest: Manifest) -> list[dict[str, Any]]:
     return [ends("In", "inputs"), {"unit": "NPU", "lanes": lanes}, ends("Out", "outputs")]
 
 
-def _pipeline(bundle: Path, manifest: Manifest) -> list[dict[str, Any]]:
+def _lay_out_pipeline(bundle: Path, manifest: Manifest) -> list[dict[str, Any]]:
     """Return the diagram's columns in running order. Each has named lanes of stages."""
     config = bundle / "genai_config.json"
     if manifest.kind != "llm":
-        return _single_model(manifest)
+        return _lay_out_single_model(manifest)
     if not config.is_file():
         return [{"unit": "NPU", "lanes": {"": [n for n in manifest.files if n.endswith(".bin")]}}]
     columns: list[dict[str, Any]] = []
@@ -122,7 +130,7 @@ def _pipeline(bundle: Path, manifest: Manifest) -> list[dict[str, Any]]:
             unit, lane = "NPU", window if stage["run_on_prompt"] else "Each generated token"
         if not columns or columns[-1]["unit"] != unit:
             columns.append({"unit": unit, "lanes": {}})
-        columns[-1]["lanes"].setdefault(lane, []).append(_stage_label(name))
+        columns[-1]["lanes"].setdefault(lane, []).append(_label_stage(name))
     return columns
 
 
@@ -136,7 +144,7 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _provenance(manifest: Manifest) -> dict[str, list[tuple[str, str]]]:
+def _list_provenance(manifest: Manifest) -> dict[str, list[tuple[str, str]]]:
     sections = {
         "Source": manifest.source,
         "Chip": manifest.chip.model_dump(),
@@ -148,7 +156,7 @@ def _provenance(manifest: Manifest) -> dict[str, list[tuple[str, str]]]:
 
 
 def _write(output: Path, name: str, report: Report, **content: Any) -> None:
-    said = {"meaning": meaning(report), "findings": findings(report)}
+    said = {"meaning": explain_verdict(report), "findings": summarize_findings(report)}
     content["poor_score"] = find_poor_score(report.checks)
     template = Path(__file__).with_name("page.html.j2")
     write_html(output, template, name=name, report=report, **said, **content)
@@ -179,20 +187,20 @@ def write_page(
         manifest.name,
         report,
         manifest=manifest,
-        groups=_groups(checks, devices),
-        ladder=list(_ladder(checks, emulators, manifest.kind)),
-        runtimes=list(_runtimes(manifest, checks)),
+        groups=_group_checks(checks, devices),
+        ladder=list(_group_by_level(checks, emulators, manifest.kind)),
+        runtimes=list(_judge_runtimes(manifest, checks)),
         headlines=list(figures.list_headlines(manifest, checks)),
-        pipeline=_pipeline(bundle, manifest),
+        pipeline=_lay_out_pipeline(bundle, manifest),
         speeds=list(figures.chart_speeds(checks)),
         speed_columns=figures.SPEED_COLUMNS,
         tasks=find_task_checks(checks),
-        text_kinds=metrics_of(checks, "twin", "text_kinds").get("kinds", {}),
+        text_kinds=get_metrics(checks, "twin", "text_kinds").get("kinds", {}),
         footprint=list(figures.chart_footprint(manifest, checks)),
         layer_error=figures.chart_layer_sqnr(measured),
         agreement=[*figures.chart_operator_sqnr(checks), *figures.chart_agreement(checks)],
         answers=figures.collect_answers(checks),
-        provenance=_provenance(manifest),
+        provenance=_list_provenance(manifest),
     )
 
 

@@ -19,7 +19,7 @@ FITS = Path(__file__).with_suffix(".json")
 _MARGIN = 1.15  # how far a size may lie beyond those that were measured
 
 
-def _times(fit: Mapping[str, Any], terms: Sequence[float]) -> list[float]:
+def _predict_times(fit: Mapping[str, Any], terms: Sequence[float]) -> list[float]:
     """Return the estimate and then the ends of its range, in milliseconds."""
     time = sum(rate * term for rate, term in zip(fit["ms"], (*terms, 1), strict=True))
     return [time * ratio for ratio in (1, *fit["ratios"])]
@@ -36,10 +36,11 @@ def estimate_speed(shape: Shape, chip: str, contexts: Iterable[int]) -> list[dic
         return []
     rows, heads = [], shape.decoder.layers * shape.decoder.heads
     for context in (n for n in contexts if fit["contexts"][0] <= n <= fit["contexts"][1]):
-        token = _times(fit["token"], (weights, shape.cache_bytes(context) / 1e9))
+        token = _predict_times(fit["token"], (weights, shape.cache_bytes(context) / 1e9))
         rate, highest, lowest = (round(1000 / ms, 1) for ms in token)
         work = shape.layer_weights / 1e9, heads * context / 1e6
-        window = map(max, _times(fit["window"], work), token)  # it reads all that a token reads
+        # A window reads all that a token reads, so it is never faster.
+        window = map(max, _predict_times(fit["window"], work), token)
         first, *ends = (round(ms, 1) for ms in window)
         row = {"context": context, "tokens_per_s": rate, "first_window_ms": first}
         rows.append(row | {"tokens_per_s_range": [lowest, highest], "first_window_ms_range": ends})

@@ -7,7 +7,13 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.manifest import RUNTIMES, Manifest, Target, tool_versions, write_manifest
+from npu_assets.bundle.manifest import (
+    RUNTIMES,
+    Manifest,
+    Target,
+    read_tool_versions,
+    write_manifest,
+)
 from npu_assets.config.chips import Chip
 from npu_assets.config.model_files import ADAPTER_CONFIG, LICENCES, matching
 from npu_assets.config.runtime import Runtime
@@ -73,7 +79,7 @@ def assemble(
     # Through a link, damage to these would reach the user's folder, or all that is calibrated.
     for path in (*(tokenizer / name for name in token_ids.FILES), *matching(checkpoint, LICENCES)):
         files.copy(path, output / path.name)
-    tools = tool_versions(RUNTIMES)
+    tools = read_tool_versions(RUNTIMES)
     config = read_config(checkpoint)
     if (
         source.get("revision")

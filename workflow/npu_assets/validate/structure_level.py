@@ -5,7 +5,7 @@ from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.structure import check_litert_bundle, check_onnx_bundle
-from npu_assets.bundle.archive import opened
+from npu_assets.bundle.archive import open_bundle
 from npu_assets.bundle.manifest import Manifest, find_file_faults, read_manifest
 from npu_assets.bundle.results import Check, judged, not_run, write_checks
 from npu_assets.runtimes.structure import check_llm_structure
@@ -38,7 +38,7 @@ def run_structure_checks(
 
 def verify_bundle(path: Path, sdk: Path | None, show: Callable[[str], object] = str) -> list[Check]:
     """Check a bundle's folder or archive, `show` the results, and raise if any check fails."""
-    with opened(path) as folder:
+    with open_bundle(path) as folder:
         checks = run_structure_checks(folder, sdk=sdk)
     show("\n".join(f"{check.status:8}{check.name}: {check.detail}" for check in checks))
     if failed := [check.detail for check in checks if check.status == "failed"]:

@@ -31,7 +31,7 @@ class Finding(NamedTuple):
     is_met: bool
 
     @property
-    def strain(self) -> float:
+    def error_ratio(self) -> float:
         """The error as a share of the most that the limit allows."""
         if self.key.endswith("_db"):
             return float(10 ** ((self.limit - self.value) / 10))

@@ -59,9 +59,9 @@ class Score:
                 for found in output.judge(*how, group)
             ]
 
-    def list_strains(self) -> list[float]:
+    def list_error_ratios(self) -> list[float]:
         """Return each finding's error as a share of what its limit allows."""
-        return [found.strain for *_, found in self._list_findings()]
+        return [found.error_ratio for *_, found in self._list_findings()]
 
     def is_any_group_right(self) -> bool:
         """Return whether the samples of some group meet every limit."""
@@ -74,7 +74,7 @@ class Score:
         worst: dict[str, Finding] = {}
         slices: dict[str, float] = {}
         for _, name, found in findings:
-            worst[found.key] = max(worst.get(found.key, found), found, key=lambda f: f.strain)
+            worst[found.key] = max(worst.get(found.key, found), found, key=lambda f: f.error_ratio)
             if found.key == "min_slice_sqnr_db":
                 slices[name] = min(slices.get(name, found.value), found.value)
         numeric = [

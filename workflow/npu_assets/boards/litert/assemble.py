@@ -8,7 +8,7 @@ from npu_assets.boards.images import list_image_layouts
 from npu_assets.boards.interface import Contents, Offload, read_prepared
 from npu_assets.boards.litert import packages, tflite
 from npu_assets.boards.litert.compile import COMPILED, OFFLOAD
-from npu_assets.bundle.manifest import tool_versions
+from npu_assets.bundle.manifest import read_tool_versions
 from npu_assets.qnn.readback import list_runtime_needs
 
 
@@ -45,7 +45,7 @@ def assemble(
         kind="litert",
         settings={"precision": about.precision},
         build_id=build_id,
-        tools=tool_versions(["onnxruntime-qnn"]) | packages.read_versions(environment),
+        tools=read_tool_versions(["onnxruntime-qnn"]) | packages.read_versions(environment),
         runtime=list_runtime_needs(build_id),
         templates=[
             Path(__file__).with_suffix(f".{name}.j2") for name in ("example.py", "gstreamer.sh")

@@ -20,7 +20,7 @@ from npu_assets.boards.interface import (
 )
 from npu_assets.boards.onnx.compile import PARTIAL
 from npu_assets.boards.onnx.metadata import copy_metadata
-from npu_assets.bundle.manifest import tool_versions
+from npu_assets.bundle.manifest import read_tool_versions
 from npu_assets.fetch.environments import versions_in
 from npu_assets.qnn.metadata import Metadata, Tensor
 from npu_assets.qnn.readback import list_runtime_needs
@@ -139,7 +139,7 @@ def assemble(
         kind="onnx",
         settings={"precision": about.precision},
         build_id=metadata.build_id,
-        tools=tool_versions(_TOOLS),
+        tools=read_tool_versions(_TOOLS),
         runtime=list_runtime_needs(metadata.build_id) | wheels,
         templates=[Path(__file__).with_suffix(f".{name}.j2") for name in examples],
         values={"provider_options": provider_options},

@@ -8,7 +8,7 @@ from npu_assets.boards.onnx import graphs
 _ENDLESS = 1e30
 
 
-def find_limits(node: ir.Node) -> tuple[float, float] | None:
+def find_bounds(node: ir.Node) -> tuple[float, float] | None:
     """Return the limits of a Relu, or of a Clip whose limits are constant."""
     if node.op_type == "Relu":
         return 0.0, np.inf
@@ -31,7 +31,7 @@ def decompose_clips(graph: ir.Graph) -> None:
     zero, since every range holds zero.
     """
     for clip in list(graph):
-        low, high = find_limits(clip) or (0, 0)
+        low, high = find_bounds(clip) or (0, 0)
         if low <= 0 <= high:
             continue
         steps = [

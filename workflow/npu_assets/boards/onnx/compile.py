@@ -27,9 +27,9 @@ def _compile_with_constants_as_inputs(
 
     model = storage.open_model(path)
     storage.attach_weights(model, path.parent)
-    taken = control_flow.turn_constants_into_inputs(model)
+    taken = control_flow.convert_constants_to_inputs(model)
     opened = folder.parent / "opened.onnx"
-    storage.save_model(model, opened, apart=True)
+    storage.save_model(model, opened, external_data=True)
     (folder / BINARY).unlink(missing_ok=True)
     run([opened])
     if (folder / PARTIAL).exists():

@@ -37,7 +37,7 @@ def _hoist_constants(graph: ir.Graph) -> None:
                 del body.initializers[name]
 
 
-def turn_constants_into_inputs(model: ir.Model) -> dict[str, ir.TensorProtocol]:
+def convert_constants_to_inputs(model: ir.Model) -> dict[str, ir.TensorProtocol]:
     """Make inputs of the constants that subgraphs read. The provider loses them otherwise."""
     graph = model.graph
     _hoist_constants(graph)
@@ -55,7 +55,7 @@ def turn_constants_into_inputs(model: ir.Model) -> dict[str, ir.TensorProtocol]:
 
 
 def restore_constants(graph: ir.Graph, taken: Mapping[str, ir.TensorProtocol]) -> None:
-    """Turn the inputs that `turn_constants_into_inputs` made back into initializers."""
+    """Turn the inputs that `convert_constants_to_inputs` made back into initializers."""
     for value in list(graph.inputs):
         if value.name in taken:
             value.const_value = taken[graphs.get_name(value)]

@@ -32,7 +32,7 @@ def open_cpu_session(path: Path, options: Any = None) -> Any:
         ) from None
 
 
-def run_session(session: Any, sample: Sequence[Array], *, is_made_up: bool = False) -> list[Array]:
+def run_session(session: Any, sample: Sequence[Array], *, is_random: bool = False) -> list[Array]:
     """Run the session on one sample, and turn a failure into an error that names a remedy."""
     feed = {value.name: array for value, array in zip(session.get_inputs(), sample, strict=True)}
     try:
@@ -40,6 +40,6 @@ def run_session(session: Any, sample: Sequence[Array], *, is_made_up: bool = Fal
     except Exception as error:  # as above
         print(error)
         what, remedy = "a sample", "Check the data and `shapes`."
-        if is_made_up:
+        if is_random:
             what, remedy = "made-up inputs", "Check `shapes`, or give samples as `validation.data`."
         raise BuildError(f"The model fails on {what}: {plain(error)}. {remedy}") from None

@@ -71,7 +71,7 @@ class Emulator(NamedTuple):
     ) -> tuple[list[str], list[list[Array]]]:
         """Return the names of the nodes that stay on the CPU, and the outputs for each sample."""
         path = self.folder.absolute() / "trial.onnx"
-        storage.save_model(model.clone(), path, apart=True)
+        storage.save_model(model.clone(), path, external_data=True)
         job = partial(_run, path, self.chip, samples)
         return isolated(job, "The emulator", env=prefer_packages_of(self.environment))
 
@@ -93,7 +93,7 @@ class Emulator(NamedTuple):
         isolating = graphs.copy_with_outputs(model, outputs)
         _feed_operators(isolating.graph, results, {name: values[name] for name in inputs})
         path = self.folder / "apart.onnx"
-        storage.save_model(isolating, path, apart=True)
+        storage.save_model(isolating, path, external_data=True)
         feed = [*sample, *(values[name] for name in inputs)]
         right = dict(zip(outputs, run_session(open_cpu_session(path), feed), strict=True))
         ratios = {
@@ -119,7 +119,7 @@ class Emulator(NamedTuple):
         def measure(number: int) -> float:
             cut = graphs.copy_with_outputs(model, results[operators[number]])
             [found] = self.run(cut, [sample])[1]
-            storage.save_model(cut, path, apart=True)
+            storage.save_model(cut, path, external_data=True)
             right = run_session(open_cpu_session(path), sample)
             return min(map(measure_sqnr_db, right, found))
 

@@ -93,7 +93,7 @@ def compile_model(
     check_fp16(about.precision, chip)
     assert chip.hub_device
     hub, record = Hub(), Journal(journal)
-    device = hub.device(chip.hub_device)
+    device = hub.find_device(chip.hub_device)
     model = str(_stage_upload(prepared, about.model.file, output.parent))
     wanted = f"{format_compile_options(about)} {options}".strip()
     job = hub.submit(
@@ -102,7 +102,7 @@ def compile_model(
         f"{name} compile",
         lambda unique: hub.client.submit_compile_job(model, device, name=unique, options=wanted),
     )
-    dlc = hub.target(hub.wait([job], record)[0])
+    dlc = hub.find_target_model(hub.wait([job], record)[0])
     job = hub.submit(
         record,
         f"link {job.job_id}",

@@ -25,7 +25,7 @@ class ModelFile(NamedTuple):
     """This is what a user's ONNX file holds."""
 
     model: ir.Model
-    was_apart: bool
+    has_external_data: bool
     """This says whether the file has external data."""
     metadata: onnx.ModelProto
 

@@ -81,7 +81,7 @@ def find_first_failure(path: Path, compile_file: Callable[[Path], None], scratch
         outputs = [name for _, names in results[:count] for name in names]
         prefix = ir.convenience.extract(graph, graph.inputs, outputs)
         file = scratch / "start.onnx"
-        storage.save_model(ir.Model(prefix, ir_version=model.ir_version), file, apart=True)
+        storage.save_model(ir.Model(prefix, ir_version=model.ir_version), file, external_data=True)
         try:
             compile_file(file)
         except BuildError:

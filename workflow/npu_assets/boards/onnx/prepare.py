@@ -142,8 +142,8 @@ def _write(opened: LoadedModel, about: Prepared, quantized_io: bool, output: Pat
     about.cast_ends = opened.io_types
     files.write_json(output / PREPARED, about.model_dump(mode="json"))
     size = sum(tensor.nbytes for tensor in opened.model.graph.initializers.tensors())
-    apart = opened.was_apart or size > _MAX_INLINE_BYTES
-    storage.save_model(opened.model, output / name, apart=apart)
+    external_data = opened.has_external_data or size > _MAX_INLINE_BYTES
+    storage.save_model(opened.model, output / name, external_data=external_data)
 
 
 def prepare(

@@ -13,7 +13,7 @@ from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
 from npu_assets.boards.onnx import control_flow, graphs, storage
-from npu_assets.boards.onnx.clips import find_limits
+from npu_assets.boards.onnx.clips import find_bounds
 from npu_assets.boards.onnx.constants import NORMS, WEIGHTED, unshare_constants
 from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
 from npu_assets.boards.onnx.masks import Masks
@@ -39,7 +39,7 @@ def _measure_activations(
 ) -> dict[str, Range]:
     """Measure the ranges with only one sample's activations in memory at a time."""
     names, path = list_activations(model), folder / "exposed.onnx"
-    storage.save_model(graphs.copy_with_outputs(model, names), path, apart=True)
+    storage.save_model(graphs.copy_with_outputs(model, names), path, external_data=True)
     session = open_cpu_session(path)
     activations = (zip(names, run_session(session, sample), strict=True) for sample in samples)
     return measure_ranges(activations, precision)
@@ -75,7 +75,7 @@ def _bound_ranges(
     """
     limits: dict[str, tuple[float, float]] = {}
     for node in graph:
-        if own := find_limits(node):
+        if own := find_bounds(node):
             # The compiler folds a run of Clips into the last one's range.
             earlier = limits.get(graphs.get_name(node.inputs[0]))
             limits[graphs.get_name(node.outputs[0])] = (
@@ -97,7 +97,7 @@ def _find_foldable_clips(graph: ir.Graph, raised: Raised) -> set[str]:
     """
     consumers, found = graphs.map_consumers(graph), set()
     for clip in graph:
-        limits = find_limits(clip)
+        limits = find_bounds(clip)
         if not (limits and limits[0] <= 0 <= limits[1]):
             continue
         x = graphs.get_input(clip)

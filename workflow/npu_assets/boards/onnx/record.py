@@ -24,7 +24,7 @@ def open_reference(
     """Return the user's own graph, in which no fault of a rewrite can hide, ready to run."""
     opened, session = source.load(folder, scratch)
     least_db = gates.get_min_sqnr_db(AS_IS if model_file.is_quantized(opened.model) else precision)
-    run = partial(run_session, session, is_made_up=not source.samples)
+    run = partial(run_session, session, is_random=not source.samples)
     near_ties = NearTies(opened.model, least_db, scratch)
     return Reference(opened.interface, opened.interface.inputs, run, near_ties), opened.model
 

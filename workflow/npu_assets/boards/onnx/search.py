@@ -32,7 +32,7 @@ _MOST_TRIALS, _MOST_ROUNDS = 160, 8
 _AIM = 0.8  # of the error that the limits allow, which leaves the NPU a decibel
 
 
-def rank_by_sensitivity(count: int, harm: Callable[[range], float]) -> list[int]:
+def rank_by_sensitivity(count: int, sensitivity: Callable[[range], float]) -> list[int]:
     """Rank units by sensitivity, highest first.
 
     Runs of them are halved, worst first, while trials last.
@@ -42,7 +42,7 @@ def rank_by_sensitivity(count: int, harm: Callable[[range], float]) -> list[int]
         _, start, stop = heapq.heappop(runs)
         middle = (start + stop) // 2
         for half in (range(start, middle), range(middle, stop)):
-            entry = -harm(half), half.start, half.stop
+            entry = -sensitivity(half), half.start, half.stop
             if len(half) > 1:
                 heapq.heappush(runs, entry)
             else:
@@ -77,14 +77,15 @@ class Search:
             self._floats, self.with_raised(raised), self._per_channel, whole=whole
         )
 
-    def measure_strain(self, raised: Raised) -> float:
+    def measure_error_ratio(self, raised: Raised) -> float:
         """Return the worst error on the CPU, as a share of what its limit allows."""
         path = self._folder / "tried.onnx"
-        storage.save_model(self.quantize(raised), path, apart=True)
+        storage.save_model(self.quantize(raised), path, external_data=True)
         run = partial(run_session, open_cpu_session(path))
-        strain = float(max(self._trials.holding.score(run, self._listed)[0].list_strains()))
-        print(f"With {len(raised)} operators raised, {strain:.2f} of the allowed error")
-        return strain
+        score, _ = self._trials.holding.score(run, self._listed)
+        error_ratio = float(max(score.list_error_ratios()))
+        print(f"With {len(raised)} operators raised, {error_ratio:.2f} of the allowed error")
+        return error_ratio
 
     def _rank_units(self, level: Level, raised: Raised) -> list[list[str]]:
         if level not in self._orders:
@@ -92,13 +93,13 @@ class Search:
                 self._floats, self.quantize(raised, whole=True), self._folder
             )
 
-            def measure_harm(units: range) -> float:
+            def measure_sensitivity(units: range) -> float:
                 score = self._trials.ranking.score(partial(switchable.run, units), self._listed)[0]
-                return float(sum(score.list_strains()))
+                return float(sum(score.list_error_ratios()))
 
             self._orders[level] = [
                 switchable.units[n]
-                for n in rank_by_sensitivity(len(switchable.units), measure_harm)
+                for n in rank_by_sensitivity(len(switchable.units), measure_sensitivity)
             ]
         return self._orders[level]
 
@@ -111,7 +112,7 @@ class Search:
             return merge_highest(base, raise_around(self._floats.graph, tensors, level))
 
         def holds(count: int) -> bool:
-            return self.measure_strain(merge_highest(rest, raise_first(count))) <= aim
+            return self.measure_error_ratio(merge_highest(rest, raise_first(count))) <= aim
 
         return raise_first(bisect_left(range(len(order)), True, key=holds))
 
@@ -120,10 +121,10 @@ class Search:
 
         `beyond` is what there is above 16 bits.
         """
-        if (own := self.measure_strain(base)) <= aim:
+        if (own := self.measure_error_ratio(base)) <= aim:
             return base
         all_16_bit: Raised = dict.fromkeys(graphs.list_names(self._floats.graph), "w8a16")
-        best = self.measure_strain(merge_highest(base, all_16_bit))
+        best = self.measure_error_ratio(merge_highest(base, all_16_bit))
         enough = 1 if aim == _AIM else aim  # at the first aim, the limits themselves will do
         if own <= min(best, enough):  # more bits can even lose a near tie, by chance
             return base
@@ -177,7 +178,7 @@ class Search:
             for number in range(recorded.about["samples"])
         ]
         raised = self.search_on_cpu(forced, aim, beyond)
-        if not (emulator and self.measure_strain(raised) <= 1):
+        if not (emulator and self.measure_error_ratio(raised) <= 1):
             return raised
         for _ in range(_MOST_ROUNDS):
             raised = self._raise_refused(raised, ladder, emulator)

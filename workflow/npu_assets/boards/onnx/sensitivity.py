@@ -69,7 +69,7 @@ class SwitchableModel:
 
     def _open_session(self, outputs: Sequence[ir.Value], file: str) -> object:
         copy = graphs.copy_with_outputs(self._model, graphs.list_names(outputs))
-        storage.save_model(copy, self._folder / file, apart=True)
+        storage.save_model(copy, self._folder / file, external_data=True)
         return open_cpu_session(self._folder / file)
 
     def _set_switches(self, rounding: Collection[int]) -> Array:

@@ -23,7 +23,7 @@ class LoadedModel(NamedTuple):
     interface: Interface
     io_types: dict[str, str]
     """These are the types that float32 inputs and outputs had in the user's file."""
-    was_apart: bool
+    has_external_data: bool
     """This says whether the file has external data."""
     metadata: onnx.ModelProto
     """This is the file's own metadata, which rewriting and quantising would lose."""
@@ -47,14 +47,14 @@ class Source(NamedTuple):
 
         Its large weights stay in `scratch`.
         """
-        model, was_apart, metadata = model_file.read_model(folder / self.file)
+        model, has_external_data, metadata = model_file.read_model(folder / self.file)
         static_shapes.fix_inputs(model, self.shapes)
         dtypes: list[ir.DataType] = list(float_types.UNUSUAL)
         if not (self.keeps_half or model_file.is_quantized(model)):
             dtypes.append(ir.DataType.FLOAT16)
         io_types = float_types.convert_to_float32(model, dtypes)
         path = scratch / "static.onnx"
-        storage.save_model(model, path, apart=True)
+        storage.save_model(model, path, external_data=True)
         model = versions.make_loadable(storage.open_model(path), self.file)
         storage.free_dropped_copies(model)
         inputs = model_file.describe_inputs(model)
@@ -62,9 +62,9 @@ class Source(NamedTuple):
         session = open_cpu_session(path)
         given = Samples(self.samples, inputs, self.preprocessing) if self.samples else None
         first = next(iter(given or draw_samples(inputs, 1)))
-        static_shapes.fix_outputs(model, run_session(session, first, is_made_up=not given))
+        static_shapes.fix_outputs(model, run_session(session, first, is_random=not given))
         interface = model_file.describe_interface(model, self.file)
-        return LoadedModel(model, interface, io_types, was_apart, metadata), session
+        return LoadedModel(model, interface, io_types, has_external_data, metadata), session
 
     def load_simplified(self, folder: Path, scratch: Path) -> LoadedModel:
         """Load the model, attach its weights in `scratch`, and simplify it unless it is QDQ."""

@@ -150,7 +150,7 @@ def digest_model(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _belongs_apart(tensor: ir.TensorProtocol) -> bool:
+def _belongs_in_external_data(tensor: ir.TensorProtocol) -> bool:
     if isinstance(tensor, ir.ExternalTensor | ir.StringTensor):
         return False
     if isinstance(tensor, ir.TensorProtoTensor) and not tensor.raw.HasField("raw_data"):
@@ -158,18 +158,18 @@ def _belongs_apart(tensor: ir.TensorProtocol) -> bool:
     return tensor.nbytes >= _MIN_EXTERNAL_BYTES
 
 
-def save_model(model: ir.Model, path: Path, *, apart: bool = False) -> None:
+def save_model(model: ir.Model, path: Path, *, external_data: bool = False) -> None:
     """Write the model to a file.
 
-    With `apart`, large weights go to `<name>.data` and become external in `model`. That includes
-    those of Constant nodes, which `onnx_ir.save` would leave in the protobuf.
+    With `external_data`, large weights go to `<name>.data` and become external in `model`. That
+    includes those of Constant nodes, which `onnx_ir.save` would leave in the protobuf.
     """
-    if apart:
+    if external_data:
         location = f"{path.name}.data"
         with path.with_name(location).open("wb") as file:
 
             def move(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-                if not _belongs_apart(tensor):
+                if not _belongs_in_external_data(tensor):
                     return tensor
                 offset = file.tell()
                 length = file.write(tensor.tobytes())

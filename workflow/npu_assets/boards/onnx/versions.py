@@ -66,7 +66,7 @@ def _lower_opset(model: ir.Model, file: str) -> None:
 def make_loadable(model: ir.Model, file: str) -> ir.Model:
     """Inline the model's functions, and lower its versions until ONNX Runtime loads it.
 
-    Its large weights must still be apart, since ONNX's tools stop at 2 GB.
+    Its large weights must still be external, since ONNX's tools stop at 2 GB.
     """
     if model.functions:
         try:  # onnx-ir's InlinePass refuses a function of another opset

@@ -19,7 +19,7 @@ from npu_assets.config.model_files import (
 from npu_assets.config.settings import Variant
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
-from npu_assets.flow.plans.origin import Origin, Remote, blame_entry, locate_checkpoint
+from npu_assets.flow.plans.origin import Origin, Remote, locate_checkpoint, make_entry_error
 
 
 class AdaptedModel(NamedTuple):
@@ -90,7 +90,7 @@ def locate_model(variant: Variant[LocalEntry], pins: Pinboard) -> AdaptedModel:
     try:
         checkpoint, revision, adapter = _separate_base_and_adapter(entry)
     except BuildError as error:
-        raise blame_entry(variant, error) from None
+        raise make_entry_error(variant, error) from None
     origin = locate_checkpoint(variant, pins, checkpoint, revision, weights=True)
     if adapter and is_hub_id(adapter):
         remote = Remote(adapter, entry.adapter_revision, adapter=True)
@@ -100,7 +100,7 @@ def locate_model(variant: Variant[LocalEntry], pins: Pinboard) -> AdaptedModel:
         return AdaptedModel(origin)
     folder = Path(adapter or checkpoint)
     if not _holds_adapter_config(folder):
-        raise blame_entry(variant, f"{folder} has no {ADAPTER_CONFIG}. Correct `adapter`.")
+        raise make_entry_error(variant, f"{folder} has no {ADAPTER_CONFIG}. Correct `adapter`.")
     patterns = (*ADAPTER, *SETTINGS) if adapter else ADAPTER
     pinned = pins.pin(variant.entry_name, "adapter", folder, matching(folder, patterns), patterns)
     facts = {**origin.facts, "adapter": folder.absolute().name, "adapter_sha256": pinned.sha256}

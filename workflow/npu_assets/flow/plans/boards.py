@@ -15,7 +15,7 @@ from npu_assets.config.settings import Variant
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans.common import OPTIMIZATION_LEVEL, Plan
-from npu_assets.flow.plans.origin import Origin, Remote, blame_entry
+from npu_assets.flow.plans.origin import Origin, Remote, make_entry_error
 from npu_assets.flow.plans.tools import Tools
 from npu_assets.hub.journal import JOURNALS
 from npu_assets.qnn.sdk import compiler_files
@@ -232,7 +232,7 @@ def _locate_model(variant: Variant[BoardEntry], pins: Pinboard) -> Origin:
         remote = Remote(entry.checkpoint, entry.revision, file=path.as_posix())
         return Origin(entry.checkpoint.partition("/")[2], remote=remote)
     if path.is_dir():
-        raise blame_entry(variant, f"path names the folder {path}. Name the file.")
+        raise make_entry_error(variant, f"path names the folder {path}. Name the file.")
     facts = {"path": path.name, "sha256": pins.pin(variant.entry_name, "path", path).sha256}
     members = [path]
     for name in dict.fromkeys(external_names(path)):
@@ -250,7 +250,7 @@ def _pin_samples(variant: Variant[BoardEntry], pins: Pinboard) -> SampleFiles:
         members = sample_files(path) if path.is_dir() else None
         if members == []:
             cause = f"{path} holds no .npy files and no images. Name a folder that does."
-            raise blame_entry(variant, cause)
+            raise make_entry_error(variant, cause)
         return pins.pin(variant.entry_name, setting, path, members, ["**/*"])
 
     entry = variant.entry
@@ -268,7 +268,7 @@ def _describe_compiling(variant: Variant[BoardEntry]) -> dict[str, Any]:
 def _hash_toolchain(variant: Variant[OnnxEntry], pins: Pinboard) -> Pinned:
     sdk = pins.config.qnn_sdk_root
     if sdk is None:
-        raise blame_entry(
+        raise make_entry_error(
             variant,
             "`compiler: qairt` needs the SDK. Set `qnn_sdk_root` at the top of the config, or"
             " remove `compiler` to use the built-in one.",
@@ -287,7 +287,7 @@ def plan_onnx(variant: Variant[OnnxEntry], pins: Pinboard) -> OnnxPlan:
         asked["qairt_route"] = entry.qairt_route
     elif entry.compiler == "hub":
         if not chip.hub_device:
-            raise blame_entry(
+            raise make_entry_error(
                 variant,
                 f"AI Hub hosts no device with {chip.name}. Choose a chip that has one from"
                 " `npu-assets chips`, or remove `compiler`.",

@@ -18,7 +18,7 @@ from npu_assets.config.settings import Variant
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans.devices import DeviceCheck, Kit, plan_device_check, plan_kit
-from npu_assets.flow.plans.origin import Origin, Remote, blame_entry
+from npu_assets.flow.plans.origin import Origin, Remote, make_entry_error
 from npu_assets.flow.plans.tools import Tools
 
 E = TypeVar("E", bound=Entry, covariant=True)
@@ -217,7 +217,7 @@ class Plan(Generic[E]):
             known = ", ".join(f"kits/{self.name}-{name}" for name in locks)
             raise BuildError(f"{self.name} has no kit for {platform}. It has {known}.")
         if not self._has_skel(platform):
-            raise blame_entry(
+            raise make_entry_error(
                 self.variant,
                 f"the {platform} wheel of onnxruntime-qnn has no Skel for {self.chip.name}"
                 f" (Hexagon v{self.chip.hexagon}), so its kit could not run. Check the platform, or"

@@ -17,10 +17,10 @@ from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard, require_path
 from npu_assets.flow.plans.common import locate_lock
 from npu_assets.flow.plans.llm import E, LlmPlan, describe_contexts, find_tools, pin_tasks
-from npu_assets.flow.plans.origin import Origin, blame_entry, locate_checkpoint
+from npu_assets.flow.plans.origin import Origin, locate_checkpoint, make_entry_error
 from npu_assets.hub.checksums import CHECKSUMS, read_checksums
-from npu_assets.hub.delivery import ESSENTIAL, Item, opened
-from npu_assets.hub.preflight import too_new
+from npu_assets.hub.delivery import ESSENTIAL, Item, open_delivery
+from npu_assets.hub.preflight import explain_too_new
 from npu_assets.hub.request import Asset, Request
 
 
@@ -124,8 +124,8 @@ def plan_export(variant: Variant[HubExportEntry], pins: Pinboard) -> ExportPlan:
             exporter=exporter,
         )
         asked |= request.model_dump(include={"context_length", "prompt_window", "qairt_version"})
-        if fault := too_new(entry.qairt_version or "", tools.sdk):
-            raise blame_entry(variant, fault)
+        if fault := explain_too_new(entry.qairt_version or "", tools.sdk):
+            raise make_entry_error(variant, fault)
     checkpoint = locate_checkpoint(variant, pins, entry.tokenizer_source, entry.revision)
     return ExportPlan(
         variant=variant,
@@ -180,11 +180,11 @@ def plan_binaries(variant: Variant[BinariesEntry], pins: Pinboard) -> BinariesPl
     entry, path = variant.entry, variant.entry.path
     tools, tasks = find_tools(pins), pin_tasks(variant, pins)
     require_path(variant.entry_name, "path", path)
-    with opened(path) as delivered:
-        binaries, model_files = delivered.binaries().values(), delivered.model_files()
+    with open_delivery(path) as delivered:
+        binaries, model_files = delivered.find_binaries().values(), delivered.find_model_files()
     missing = [name for name in ESSENTIAL if name not in model_files]
     if missing and not entry.checkpoint:
-        raise blame_entry(
+        raise make_entry_error(
             variant,
             f"{path} has no {', '.join(missing)}. Set `checkpoint` to the Hugging Face id or"
             " folder of the model that the binaries were made from.",

@@ -21,7 +21,7 @@ from npu_assets.flow.plans.llm import (
     find_tools,
     pin_tasks,
 )
-from npu_assets.flow.plans.origin import blame_entry
+from npu_assets.flow.plans.origin import make_entry_error
 
 _TEXTS = PACKAGE / "quantize/texts"
 _MAX_CALIBRATION_LENGTH = 256
@@ -152,7 +152,7 @@ def plan_local(variant: Variant[LocalEntry], pins: Pinboard) -> LocalPlan:
     tools, tasks = find_tools(pins), pin_tasks(variant, pins)
     model = locate_model(variant, pins)
     if entry.runtime.low_memory and entry.shares_weights(variant.chip):
-        raise blame_entry(variant, LOW_MEMORY_NEEDS_UNSHARED)
+        raise make_entry_error(variant, LOW_MEMORY_NEEDS_UNSHARED)
     calibration = pin("calibration", entry.calibration)
     evaluation = pin("validation.text", entry.validation.text)
     return LocalPlan(

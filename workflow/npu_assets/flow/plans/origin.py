@@ -22,7 +22,7 @@ from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
 
 
-def blame_entry(variant: Variant[Entry], cause: object) -> BuildError:
+def make_entry_error(variant: Variant[Entry], cause: object) -> BuildError:
     """Return the error for an entry that cannot be built as it stands."""
     return BuildError(f"{variant.entry_name}: {cause}")
 
@@ -65,15 +65,15 @@ def locate_checkpoint(
 ) -> Origin:
     """Find a language model's checkpoint, and hash it if it is a folder."""
     if checkpoint.lower().endswith(".gguf"):
-        raise blame_entry(variant, f"{checkpoint} {GGUF}")
+        raise make_entry_error(variant, f"{checkpoint} {GGUF}")
     if is_hub_id(checkpoint):
         return Origin(checkpoint.partition("/")[2], remote=Remote(checkpoint, revision, weights))
     folder = Path(checkpoint)
     if not (folder / "config.json").is_file():
         ggufs = matching(folder, ["*.gguf"]) if folder.is_dir() else []
         if ggufs:
-            raise blame_entry(variant, f"{ggufs[0]} {GGUF}")
-        raise blame_entry(
+            raise make_entry_error(variant, f"{ggufs[0]} {GGUF}")
+        raise make_entry_error(
             variant,
             f"the checkpoint '{checkpoint}' is neither a folder that holds config.json nor a"
             " Hugging Face id such as owner/model. Correct `checkpoint`.",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from npu_assets.bundle.manifest import RUNTIMES, tool_versions
+from npu_assets.bundle.manifest import RUNTIMES, read_tool_versions
 from npu_assets.devices.check_scripts import RUNNER, SCRIPTS, list_runner_files
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import INTERPRETER, Pinboard
@@ -30,7 +30,7 @@ class Tools:
     @cached_property
     def versions(self) -> dict[str, str]:
         """The versions of npu-assets and of the runtimes, which the manifest records."""
-        return tool_versions(RUNTIMES)
+        return read_tool_versions(RUNTIMES)
 
     @cached_property
     def readers(self) -> Pinned | None:

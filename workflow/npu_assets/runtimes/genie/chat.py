@@ -41,7 +41,7 @@ class Chat:
     def reply(self, prompt: str, max_tokens: int) -> Iterator[str]:
         """Yield the reply to `prompt` piece by piece."""
         messages = [*self._messages, {"role": "user", "content": prompt}]
-        whole = self._prompts.whole(messages)
+        whole = self._prompts.render(messages)
         count = len(self._prompts.tokenizer.encode(whole, add_special_tokens=False))
         if not count:
             raise BuildError("The prompt is empty. Write something.")
@@ -51,7 +51,7 @@ class Chat:
                 f" {self._longest_prompt}. Start a new one, or build with a longer context."
             )
         goes_on = self._known and whole.startswith(self._known)
-        rest = self._prompts.after_eos(whole[len(self._known or "") :]) if goes_on else None
+        rest = self._prompts.strip_eos(whole[len(self._known or "") :]) if goes_on else None
         if not rest:
             self._session.reset()
         self._session.append(rest or whole)

@@ -72,7 +72,7 @@ class Prompts:
             return spaced
         return self._opening + text
 
-    def whole(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message]) -> str:
         """Render a whole conversation, up to where the model's reply starts."""
         if not self._template:
             return self._add_opening("\n".join(message["content"] for message in messages))
@@ -80,17 +80,17 @@ class Prompts:
             self._template, Conversation("", messages), self._tokens, dated=self._dated
         )
 
-    def after_eos(self, text: str) -> str | None:
+    def strip_eos(self, text: str) -> str | None:
         """Return `text` without its leading EOS token, or `None` if it starts with none."""
         return next((text.removeprefix(end) for end in self._ends if text.startswith(end)), None)
 
     def format(self) -> Format:
         """Return the text around a user's messages, on the fixed day."""
-        first, _, after = self.whole(_make_turns(_FIRST)).partition(_FIRST)
+        first, _, after = self.render(_make_turns(_FIRST)).partition(_FIRST)
         between = (
-            self.whole(_make_turns(_FIRST, _REPLY, _NEXT)).partition(_REPLY)[2].partition(_NEXT)[0]
+            self.render(_make_turns(_FIRST, _REPLY, _NEXT)).partition(_REPLY)[2].partition(_NEXT)[0]
         )
-        later = self.after_eos(between.lstrip(" "))
+        later = self.strip_eos(between.lstrip(" "))
         return Format(first, between if later is None else later, after)
 
     def find_dated_opening(self) -> str | None:
@@ -113,8 +113,8 @@ class Prompts:
         """Return the characters that the template removes from the ends of a user's message."""
         arguments = re.findall(r"(?:trim|strip)\s*\(([^)]*)", self._template or "")
         candidates = dict.fromkeys(WHITE_SPACE + "".join(arguments))
-        plain = self.whole(_make_turns(_FIRST))
+        plain = self.render(_make_turns(_FIRST))
         return Trimmed(
-            start=[char for char in candidates if self.whole(_make_turns(char + _FIRST)) == plain],
-            end=[char for char in candidates if self.whole(_make_turns(_FIRST + char)) == plain],
+            start=[char for char in candidates if self.render(_make_turns(char + _FIRST)) == plain],
+            end=[char for char in candidates if self.render(_make_turns(_FIRST + char)) == plain],
         )
