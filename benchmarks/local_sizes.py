@@ -9,7 +9,7 @@ from main_build import configure
 from measure import Row, measure, snakemake
 from npu_assets.base import files
 from npu_assets.llm.divergence import kl_divergence, negative_log_likelihood
-from npu_assets.models.reference import float_logits
+from npu_assets.models.reference import compute_float_logits
 from npu_assets.models.tensors import Floats
 from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.text.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ def windows_of(twin: Path, wikitext: Path) -> list[list[int]]:
 def float_scores(checkpoint: Path, windows: list[list[int]]) -> Floats:
     """Return the float model's logits at every position."""
     rows = [range(_LENGTH)] * len(windows)
-    return np.concatenate(float_logits(checkpoint, windows, rows, _LENGTH))
+    return np.concatenate(compute_float_logits(checkpoint, windows, rows, _LENGTH))
 
 
 def twin_scores(twin: Path, windows: list[list[int]]) -> Floats:

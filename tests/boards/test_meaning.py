@@ -9,7 +9,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from npu_assets.base.onnx_graph import CONTRIB, Builder
-from npu_assets.base.ort_messages import plain
+from npu_assets.base.ort_messages import format_ort_error
 from npu_assets.boards.onnx import graphs, quantizer, storage
 from npu_assets.boards.onnx.cpu import open_cpu_session
 from npu_assets.boards.onnx.emulator import Emulator
@@ -204,6 +204,6 @@ def test_a_runtime_error_keeps_its_cause_and_loses_its_source_code(tmp_path):
         open_cpu_session(tmp_path / "net.onnx").run(
             None, {"x": SAMPLES[0][0], "size": np.array([7])}
         )
-    said = plain(raised.value)
+    said = format_ort_error(raised.value)
     assert "cannot be reshaped" in said
     assert not any(noise in said for noise in ("::", ".h:", "ONNXRuntimeError"))

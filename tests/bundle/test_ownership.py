@@ -10,7 +10,7 @@ import pytest
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.base.seal import hashes_of, write_seal
+from npu_assets.base.seal import hash_files, write_seal
 from npu_assets.bundle.archive import read_archive, write_archive
 from npu_assets.bundle.publish import publish
 from npu_assets.bundle.results import write_unbuilt
@@ -28,7 +28,7 @@ def stage(content):
     for name, text in content.items():
         (staged / name).parent.mkdir(parents=True, exist_ok=True)
         (staged / name).write_text(text)
-    write_seal(staged, hashes_of(staged))
+    write_seal(staged, hash_files(staged))
     return staged
 
 

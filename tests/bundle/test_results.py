@@ -1,14 +1,14 @@
 import pytest
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.seal import hashes_of, write_seal
+from npu_assets.base.seal import hash_files, write_seal
 from npu_assets.bundle.publish import gate
-from npu_assets.bundle.results import judged, not_run, read_report, summarize, write_checks
+from npu_assets.bundle.results import judge, read_report, skip, summarize, write_checks
 
-TWIN = judged("quality", "twin", [], "fine", evidence="twin")
-EMULATED = judged("agreement", "emulator", [], "fine", evidence="emulated")
-SKIPPED = not_run("agreement", "emulator", "off").model_copy(update={"evidence": "emulated"})
-BROKEN = judged("links", "structure", ["A scale differs."], "")
+TWIN = judge("quality", "twin", [], "fine", evidence="twin")
+EMULATED = judge("agreement", "emulator", [], "fine", evidence="emulated")
+SKIPPED = skip("agreement", "emulator", "off").model_copy(update={"evidence": "emulated"})
+BROKEN = judge("links", "structure", ["A scale differs."], "")
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_the_verdict_is_the_strongest_evidence_and_gates(
     write_checks(results, checks)
     summarize(bundle=tmp_path, results=[results], skipped={}, require=require, output=report)
     assert read_report(report).verdict == verdict
-    write_seal(report, hashes_of(report))
+    write_seal(report, hash_files(report))
     if verdict == "failed":
         with pytest.raises(BuildError, match=r"A scale differs|validation\.require"):
             gate(results=[report], name="m", reports=["r.json"], output=passed)

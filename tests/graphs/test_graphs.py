@@ -11,7 +11,7 @@ from npu_assets.base.isolation import isolated
 from npu_assets.graphs import qdq_ops
 from npu_assets.graphs.binaries import binaries, part_number
 from npu_assets.models.architecture import read_decoder
-from npu_assets.models.reference import float_logits, float_trace
+from npu_assets.models.reference import compute_float_logits, trace_float_model
 from npu_assets.models.tensors import EMBEDDING
 from npu_assets.quantize.quantized import QuantizedLayer
 from npu_assets.quantize.rotation import rotate
@@ -33,7 +33,7 @@ IMPORTS = {"PYTHONPATH": str(REPOSITORY / "tests")}
 
 def errors(toy, graphs):
     """KL of the CPU's logits from float, and of the emulator's from the CPU's."""
-    [exact] = float_logits(toy, [IDS], [range(len(IDS))], 64)
+    [exact] = compute_float_logits(toy, [IDS], [range(len(IDS))], 64)
     on_cpu = Runner(toy, graphs).logits(IDS)
     emulated = isolated(partial(emulated_logits, toy, graphs, IDS), "The emulator", env=IMPORTS)
     return divergence(exact, on_cpu), divergence(on_cpu, emulated)
@@ -108,13 +108,13 @@ def test_an_attention_sink_costs_the_emulator_no_more_than_the_cpu(tmp_path):
     save_file(weights, toy / "model.safetensors")
     graphs = build_graphs(toy, tmp_path, sequences=opened_by_the_sink(random_tokens(16, 31)))
     texts = opened_by_the_sink(random_tokens(6, 35, seed=1))  # on one, the ratio varies by a tenth
-    exact = np.concatenate(float_logits(toy, texts, [range(36)] * len(texts), 64))
+    exact = np.concatenate(compute_float_logits(toy, texts, [range(36)] * len(texts), 64))
     emulated = isolated(partial(emulated_logits, toy, graphs, *texts), "The emulator", env=IMPORTS)
     on_cpu = np.concatenate([*map(Runner(toy, graphs).logits, texts)])
     assert divergence(exact, emulated) < 1.25 * divergence(exact, on_cpu)
 
     layer = QuantizedLayer.load(tmp_path / "quantized/layer_0.safetensors")
-    _, state, *_ = float_trace(toy, texts[0], 64)
+    _, state, *_ = trace_float_model(toy, texts[0], 64)
     assert abs(state[0]).max() > 1000 * abs(state[1:]).max()
     assert 1.2 < layer.activation_ranges["after_down"] / abs(rotate(state)).max() < 1.3
 
@@ -144,7 +144,7 @@ def test_gemmas_very_large_activations_leave_the_small_ones_their_bits(tmp_path)
         if "post_" in name or "embed" in name:
             weights[name] = (weights[name] + ("post_" in name)) * 100 - ("post_" in name)
     save_file(weights, toy / "model.safetensors")
-    assert max(abs(x).max() for x in float_trace(toy, IDS, 64)) > 50_000
+    assert max(abs(x).max() for x in trace_float_model(toy, IDS, 64)) > 50_000
     from_float, from_cpu = errors(toy, build_graphs(toy, tmp_path))
     layer = QuantizedLayer.load(tmp_path / "quantized/layer_0.safetensors")
     assert "loud_down" in layer.norm_weights and "spike_down" in layer.matrices

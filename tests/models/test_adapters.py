@@ -11,7 +11,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
 from npu_assets.fetch import huggingface
 from npu_assets.flow.plans.adapters import is_already_merged
-from npu_assets.models.reference import float_logits
+from npu_assets.models.reference import compute_float_logits
 from npu_assets.models.weights import Weights
 from support.adapters import write_adapter
 from support.llm_rig import divergence, genai_logits
@@ -139,7 +139,7 @@ def test_every_way_of_naming_an_adapter_gives_the_same_model(project):
     tokens = list(range(20, 50))
     got = genai_logits(project / "twins/named", tokens)
     adapted, base = (
-        float_logits(project / f, [tokens], [range(30)], 64)[0] for f in ("both", "toy")
+        compute_float_logits(project / f, [tokens], [range(30)], 64)[0] for f in ("both", "toy")
     )
     assert divergence(adapted, got) < 0.01 < divergence(base, got)
     locked = read_json(project / "npu-assets.lock")["models"]

@@ -10,7 +10,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.families.family import PROJECTIONS
-from npu_assets.quantize.bit_allocation import allocate_bits, check_budget, stored_bits
+from npu_assets.quantize.bit_allocation import allocate_bits, check_budget, count_stored_bits
 from support.llm_rig import quantize_toy
 from support.toys import write_toy
 
@@ -24,7 +24,7 @@ def decoder(tmp_path_factory):
 
 
 def reached(decoder, widths):
-    sizes = (stored_bits(decoder.shapes[n], *w) for layer in widths for n, w in layer.items())
+    sizes = (count_stored_bits(decoder.shapes[n], *w) for layer in widths for n, w in layer.items())
     return sum(sizes) / (LAYERS * decoder.layer_weights)
 
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from npu_assets.base.errors import BuildError
 from npu_assets.quantize import quantizer
-from npu_assets.quantize.arithmetic import pinned_environment
+from npu_assets.quantize.arithmetic import pin_kernels
 from support.llm_rig import quantize_toy, random_tokens
 from support.projects import hashes
 from support.toys import write_toy
@@ -22,7 +22,7 @@ from support.toys import write_toy
 WIDE = {"hidden_size": 96, "intermediate_size": 640}
 OLD_CPU = {"OPENBLAS_CORETYPE": "Nehalem", "NPY_DISABLE_CPU_FEATURES": "X86_V3"}
 needs_avx2 = pytest.mark.skipif(
-    platform.machine() != "x86_64" or "OPENBLAS_CORETYPE" not in pinned_environment(),
+    platform.machine() != "x86_64" or "OPENBLAS_CORETYPE" not in pin_kernels(),
     reason="kernels are pinned only on x86-64 with AVX2",
 )
 
@@ -43,7 +43,7 @@ def test_the_hosts_choice_of_kernels_changes_no_byte(usual, tmp_path, monkeypatc
     for name, value in (OLD_CPU | {"OPENBLAS_NUM_THREADS": "2"}).items():
         monkeypatch.setenv(name, value)
     assert hashes(quantize_toy(usual[0], tmp_path / "pinned", "w4a16")) == hashes(usual[1])
-    monkeypatch.setattr(quantizer, "pinned_environment", dict)
+    monkeypatch.setattr(quantizer, "pin_kernels", dict)
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     assert hashes(quantize_toy(usual[0], tmp_path / "free", "w4a16")) != hashes(usual[1])
 
@@ -55,7 +55,7 @@ def test_the_libraries_still_obey_the_pin():
         "kernels = numpy.lib.introspect.opt_func_info('^exp$', 'float32')['exp']['ff'];"
         "print(json.dumps([kernels['current'], threadpoolctl.threadpool_info()]))"
     )
-    variables = os.environ | OLD_CPU | pinned_environment()
+    variables = os.environ | OLD_CPU | pin_kernels()
     kernel, pools = json.loads(
         subprocess.check_output([sys.executable, "-c", script], env=variables)
     )

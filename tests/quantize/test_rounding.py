@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npu_assets.quantize.arithmetic import Workers, max_of_last_axis, transposed
+from npu_assets.quantize.arithmetic import Workers, copy_transposed, max_of_last_axis
 from npu_assets.quantize.rotation import rotate
 from npu_assets.quantize.rounding import Gptq
 
@@ -95,7 +95,7 @@ def test_few_tokens_are_regressed_among_themselves_to_the_same_result(monkeypatc
 @given(st.integers(1, 70), st.integers(1, 1100))
 def test_the_quick_array_helpers_give_what_numpy_does(rows, columns):
     x, workers = normal(rows, rows, columns), Workers(2)
-    assert np.array_equal(transposed(x), x.T)
+    assert np.array_equal(copy_transposed(x), x.T)
     assert np.array_equal(max_of_last_axis(x), x.max(axis=1))
     gram = np.zeros((columns, columns), np.float32)
     for batch in np.array_split(x, 2):

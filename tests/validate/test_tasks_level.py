@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.results import read_checks
-from npu_assets.models.reference import float_logits
+from npu_assets.models.reference import compute_float_logits
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.validate import tasks
 from npu_runner.scoring.tasks import compute_wilson_interval, pick_choice
@@ -40,7 +40,7 @@ def test_the_choice_is_the_one_whose_whole_text_is_likeliest(built, tmp_path):
     for line, case in zip(lines, cases, strict=True):
         prompt, sums = tokenizer.ask(line["prompt"]), []
         for tokens in map(tokenizer.encode, CHOICES):
-            [logits] = float_logits(
+            [logits] = compute_float_logits(
                 built / "toy", [prompt + tokens], [range(-len(tokens) - 1, -1)], 64
             )
             chances = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.config.chips import find_chip
 from npu_assets.llm.divergence import kl_divergence
-from npu_assets.models.reference import float_logits
+from npu_assets.models.reference import compute_float_logits
 from npu_assets.qnn.compiler import compile_graphs
 from npu_assets.runtimes.genai.loading import load_model
 from support.projects import TOY
@@ -93,7 +93,7 @@ def test_any_use_of_several_generators_follows_the_float_model(twin, scorer, bui
     for tokens, got in zip(said, rows, strict=True):
         if tokens:
             # Rounding makes a few rows of random text stray, but alike however they are fed.
-            (wanted,) = float_logits(built / "toy", [tokens], [range(len(tokens))], CONTEXT)
+            (wanted,) = compute_float_logits(built / "toy", [tokens], [range(len(tokens))], CONTEXT)
             at_once = scorer.start().score(tokens)
             assert kl_divergence(wanted, at_once).mean() < 0.05
             assert kl_divergence(at_once[list(got)], np.stack(list(got.values()))).max() < 0.002

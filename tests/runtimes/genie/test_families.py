@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from npu_assets.base.errors import BuildError
 from npu_assets.config.runtime import Runtime
-from npu_assets.models.reference import float_logits
+from npu_assets.models.reference import compute_float_logits
 from npu_assets.models.rope import read_ropes, rope_tables
 from npu_assets.qnn.graph_names import GraphName
 from npu_assets.runtimes.genie.genie_config import OBSTACLE, write_config
@@ -36,7 +36,7 @@ def test_across_a_change_of_context_and_after_a_rewind(tmp_path, family):
     second = first[:36] + other[:16]
     turns = (first[:20], first[20:]), (second[:42], second[42:])
     got = scores(build_for_genie(toy, tmp_path), *turns)
-    wanted = float_logits(toy, [first, second], [range(19, 48), range(41, 52)], 96)
+    wanted = compute_float_logits(toy, [first, second], [range(19, 48), range(41, 52)], 96)
     for rows in (slice(0, 12), slice(12, None)):
         assert divergence(wanted[0][rows], got[0][rows]) < 0.02
     assert divergence(wanted[1], got[1]) < 0.02

@@ -15,7 +15,7 @@ _NOISE = (
 )
 
 
-def plain(error: Exception) -> str:
+def format_ort_error(error: Exception) -> str:
     """Return the error's cause on one line, with no full stop, for use inside a message."""
     said = " ".join(str(error).split())
     for pattern in _NOISE:

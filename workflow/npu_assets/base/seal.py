@@ -14,7 +14,7 @@ def _locate_seal(result: Path) -> Path:
     return result.with_name(f".{result.name}.seal")
 
 
-def hashes_of(path: Path, sha256: Hasher = files.sha256) -> Hashes:
+def hash_files(path: Path, sha256: Hasher = files.sha256) -> Hashes:
     """Return each file's SHA-256, by its path within the folder. A single file is named "."."""
     found = files.members(path) if path.is_dir() else [path]
     return {str(member.relative_to(path)): sha256(member) for member in found}

@@ -9,7 +9,7 @@ from npu_assets.boards.interface import Array, Interface, to_real, to_stored
 from npu_assets.boards.recording import Recording
 from npu_assets.boards.sample_split import SampleSplit
 from npu_assets.boards.samples import Sample
-from npu_assets.bundle.results import Check, judged
+from npu_assets.bundle.results import Check, judge
 from npu_assets.qnn.metadata import Tensor
 from npu_runner.scoring.recorded import add_to_digest
 from npu_runner.scoring.score import Score
@@ -77,4 +77,4 @@ def check_all_samples(
         "origin": split.origin,
         "samples_sha256": digest.hexdigest(),
     }
-    return judged("all_samples", level, [*faults, _ADVICE] if low else [], success, metrics=metrics)
+    return judge("all_samples", level, [*faults, _ADVICE] if low else [], success, metrics=metrics)

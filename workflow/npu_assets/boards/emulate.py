@@ -22,7 +22,7 @@ from npu_assets.boards.onnx.source import Source
 from npu_assets.boards.recording import read_recording
 from npu_assets.boards.samples import Sample
 from npu_assets.bundle.manifest import Manifest, read_manifest
-from npu_assets.bundle.results import Check, not_run, write_checks
+from npu_assets.bundle.results import Check, skip, write_checks
 from npu_assets.devices.check_scripts import run_on_emulator
 from npu_assets.fetch.environments import prefer_packages_of, site_of
 from npu_runner.scripts import check_board
@@ -87,7 +87,7 @@ def check(
         bundle, recorded, evaluating, folder / file, source, environment, output.parent
     )
     if reason := find_obstacle(manifest):
-        unrun = not_run(LEVEL, LEVEL, f"{reason} Only a device can confirm it.")
+        unrun = skip(LEVEL, LEVEL, f"{reason} Only a device can confirm it.")
         write_checks(output, [unrun, *on_cpu])
         return
     if environment and manifest.kind == "litert":

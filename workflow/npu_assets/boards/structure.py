@@ -10,7 +10,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import BINARY, Contents, Interface, parse_contents
 from npu_assets.boards.onnx.protos import ADDED, DEQUANTIZE, QUANTIZE, SNAPPING, list_external_files
 from npu_assets.bundle.manifest import MANIFEST, Manifest
-from npu_assets.bundle.results import Check, judged
+from npu_assets.bundle.results import Check, judge
 from npu_assets.qnn.binary_checks import (
     LEVEL,
     check_binaries,
@@ -45,7 +45,7 @@ def _check_offload(manifest: Manifest, contents: Contents, partitions: int, on_c
             f"As allowed, the CPU runs {offload.describe_cpu_operators()}. The NPU runs the rest,"
             f" in {partitions} partition{'s' if partitions > 1 else ''}."
         )
-    return judged("offload", LEVEL, faults, success, metrics=offload.model_dump())
+    return judge("offload", LEVEL, faults, success, metrics=offload.model_dump())
 
 
 def _find_tensor_faults(graph: onnx.GraphProto, listed: Interface) -> Iterator[str]:
@@ -99,7 +99,7 @@ def check_onnx_bundle(
         for listed in (contents.portable, contents.compiled)
         for fault in _find_model_faults(bundle, manifest, listed, binaries)
     ]
-    yield judged("models", LEVEL, faults, "Both models load, and have the listed tensors.")
+    yield judge("models", LEVEL, faults, "Both models load, and have the listed tensors.")
     if not faults:
         nodes = onnx.load(bundle / contents.compiled.file, load_external_data=False).graph.node
         kinds = [node.op_type for node in nodes if not _converts_io(node)]
@@ -131,7 +131,7 @@ def check_litert_bundle(
         elif dispatch.graph not in (graph.name for graph in binaries[name].graphs):
             faults.append(f"{name} does not hold the graph {dispatch.graph}.")
     success = "Both models have the listed tensors, and the compiled one holds these binaries."
-    yield judged("models", LEVEL, faults, success)
+    yield judge("models", LEVEL, faults, success)
     partitions = len(compiled.dispatches)
     yield _check_offload(manifest, contents, partitions, len(compiled.operators) > partitions)
     yield check_memory(bundle, manifest, binaries, 0, max_memory_mb)

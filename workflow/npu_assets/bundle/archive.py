@@ -12,7 +12,7 @@ from typing import cast
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.base.seal import hashes_of, require_sealed
+from npu_assets.base.seal import hash_files, require_sealed
 
 
 def write_archive(*, bundle: Path, name: str, output: Path) -> None:
@@ -80,7 +80,7 @@ def write_checksums(*, archives: list[Path], names: list[str], output: Path) -> 
     """Write the archives' hashes in the format that `sha256sum --check` reads."""
     lines = []
     for name, path in sorted(zip(names, archives, strict=True)):
-        hashes = hashes_of(path)
+        hashes = hash_files(path)
         require_sealed(path, hashes)
         lines.append(f"{hashes['.']}  {name}.tar\n")
     output.write_text("".join(lines))

@@ -10,7 +10,7 @@ from pathlib import Path
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.base.migrations import read_first_receipts
-from npu_assets.base.seal import Hashes, hashes_of
+from npu_assets.base.seal import Hashes, hash_files
 from npu_assets.bundle.manifest import read_manifest
 
 _LEDGERS = Path("build/.published")
@@ -95,7 +95,7 @@ def replacing(target: Path, hashes: Hashes | None = None) -> Iterator[Path]:
         ownership = Ownership(target)
         with files.staged(target) as draft:
             yield draft
-            new = hashes or hashes_of(draft)
+            new = hashes or hash_files(draft)
             ownership.claim(new)  # before the swap, so that a crash leaves either copy ours
             ownership.make_way()
         ownership.claim(new, only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
-from npu_assets.base.seal import Hashes, hashes_of, require_sealed
+from npu_assets.base.seal import Hashes, hash_files, require_sealed
 from npu_assets.bundle.manifest import MANIFEST
 from npu_assets.bundle.ownership import Ownership, replacing, withdraw
 from npu_assets.bundle.results import read_checks, read_report
@@ -55,7 +55,7 @@ def _swap_in(source: Path, target: Path) -> None:
     hashes: Hashes = {}
     with replacing(target, hashes) as draft:
         _copy(source, draft)
-        hashes |= hashes_of(draft)
+        hashes |= hash_files(draft)
         require_sealed(source, hashes)
         if target.parent == CHECKSUMS.parent and target != CHECKSUMS:
             _withdraw_stale_checksums(target, hashes["."])
@@ -84,8 +84,8 @@ def gate(*, results: list[Path], name: str, reports: list[str], output: Path) ->
                 Ownership(Path("assets", name)).claim({MANIFEST: checked})
         for source, target in zip(results, targets, strict=True):
             if target.is_file() and filecmp.cmp(source, target, shallow=False):
-                require_sealed(source, hashes_of(target))
-                Ownership(target).claim(hashes_of(target), only=True)
+                require_sealed(source, hash_files(target))
+                Ownership(target).claim(hash_files(target), only=True)
             else:
                 _swap_in(source, target)
     if failed := [check for check in read_checks(results[0]) if check.status == "failed"]:

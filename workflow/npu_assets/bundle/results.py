@@ -57,7 +57,7 @@ class Report(BaseModel):
     checks: list[Check]
 
 
-def judged(name: str, level: str, faults: Sequence[str], success: str, **fields: Any) -> Check:
+def judge(name: str, level: str, faults: Sequence[str], success: str, **fields: Any) -> Check:
     """Return a check that fails with `faults`, or else passes with the words `success`."""
     if not faults:
         return Check(name=name, level=level, status="passed", detail=success, **fields)
@@ -66,7 +66,7 @@ def judged(name: str, level: str, faults: Sequence[str], success: str, **fields:
     return Check(name=name, level=level, status="failed", detail=detail, **fields)
 
 
-def not_run(name: str, level: str, reason: str) -> Check:
+def skip(name: str, level: str, reason: str) -> Check:
     """Return a check that was left out for `reason`."""
     return Check(name=name, level=level, status="not_run", detail=reason)
 
@@ -119,7 +119,7 @@ def summarize(
 ) -> None:
     """Write validation.json. `skipped` says why each level with no result was left out."""
     checks = [check for path in results for check in read_checks(path)]
-    checks += (not_run(level, level, reason) for level, reason in skipped.items())
+    checks += (skip(level, level, reason) for level, reason in skipped.items())
     checks.sort(key=lambda check: _LEVELS.index(check.level))
     earned = decide_verdict(checks)
     if earned != "failed" and _STRENGTH.index(earned) < _STRENGTH.index(require):
@@ -127,7 +127,7 @@ def summarize(
             f"validation.require asks for '{require}', but the strongest evidence is '{earned}'."
             " Lower it, or enable the level that earns it."
         )
-        checks.append(judged("required_evidence", "policy", [fault], ""))
+        checks.append(judge("required_evidence", "policy", [fault], ""))
     estimated = files.read_json(speed)["speed"] if speed else []
     _write_report(
         output, checks, manifest_sha256=files.sha256(bundle / MANIFEST), estimated_speed=estimated
@@ -137,4 +137,4 @@ def summarize(
 def write_unbuilt(report: Path, cause: str) -> None:
     """Replace `report` after a build that failed before its checks, so that none is stale."""
     with replacing(report) as draft:
-        _write_report(draft, [judged("build", "build", [cause], "")])
+        _write_report(draft, [judge("build", "build", [cause], "")])

@@ -9,7 +9,7 @@ from typing import Any
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import MANIFEST, Target
-from npu_assets.bundle.results import Check, judged
+from npu_assets.bundle.results import Check, judge
 from npu_assets.config.chips import Chip
 from npu_assets.config.devices import AdbDevice, AnyDevice, HubDevice, KitDevice
 from npu_assets.devices.advice import add_advice
@@ -64,7 +64,7 @@ def reach(
             wanted = packages if transport.has_python else ()
             result.add(*check_readiness(result.facts, Target.of(chip), wanted, {}, device.emulator))
     except BuildError as error:
-        result.add(judged("reach", LEVEL, [str(error)], ""))
+        result.add(judge("reach", LEVEL, [str(error)], ""))
     return result
 
 
@@ -137,5 +137,5 @@ def check(
                 result.sent_bytes = transport.sent_bytes
     except BuildError as error:
         fault = add_advice(str(error))
-        result.add(judged("run" if result.facts else "reach", LEVEL, [fault], ""))
+        result.add(judge("run" if result.facts else "reach", LEVEL, [fault], ""))
     result.write(output)

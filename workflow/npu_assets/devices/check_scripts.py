@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from npu_assets.base.isolation import describe_exit
-from npu_assets.bundle.results import Check, judged, not_run
+from npu_assets.bundle.results import Check, judge, skip
 from npu_assets.config.validation import Evidence
 from npu_assets.devices.advice import add_advice
 from npu_runner import agent
@@ -72,7 +72,7 @@ def convert_findings(run: Run, level: str, evidence: Evidence) -> list[Check]:
     """
     print(run.log, file=sys.stderr)
     checks = [
-        not_run(found.name, level, NOT_TIMED)
+        skip(found.name, level, NOT_TIMED)
         if "speed" in found.metrics and evidence != "device" and found.status == "passed"
         else Check(
             **found.model_dump(exclude={"evidence"}),
@@ -82,7 +82,7 @@ def convert_findings(run: Run, level: str, evidence: Evidence) -> list[Check]:
         for found in run.checks
     ]
     if fault := _explain_unfinished(run):
-        checks.append(judged("run", level, [fault], ""))
+        checks.append(judge("run", level, [fault], ""))
     for check in checks:
         if evidence != "device":
             check.metrics.pop("speed", None)

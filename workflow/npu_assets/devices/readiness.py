@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from npu_assets.base.errors import BuildError
 from npu_assets.base.versions import parse_release
 from npu_assets.bundle.manifest import Target
-from npu_assets.bundle.results import Check, judged, not_run
+from npu_assets.bundle.results import Check, judge, skip
 from npu_assets.config.chips import Chip, find_chip
 
 LEVEL = "device"
@@ -58,13 +58,13 @@ def _is_older(version: str, needed: str) -> bool:
 def _check_chip(facts: Facts, target: Target) -> Check:
     if not (chips := find_named_chips(facts.chip)):
         said = f" It says: {', '.join(facts.chip)}." if facts.chip else ""
-        return not_run("chip", LEVEL, f"The device names no chip that is in the chip table.{said}")
+        return skip("chip", LEVEL, f"The device names no chip that is in the chip table.{said}")
     fault = (
         f"The device's chip is {chips[0].name}, but the bundle is for {target.name}. Correct"
         " `chip`, or list another device."
     )
     fits = any(target.soc_model in chip.soc_models for chip in chips)
-    return judged("chip", LEVEL, [] if fits else [fault], f"It has the NPU of {target.name}.")
+    return judge("chip", LEVEL, [] if fits else [fault], f"It has the NPU of {target.name}.")
 
 
 def _find_library_faults(facts: Facts, target: Target) -> Iterator[str]:
@@ -97,8 +97,8 @@ def _check_runtime(
     faults += _find_library_faults(facts, target)
     listed = ", ".join(f"{name} {version}" for name, version in facts.versions.items())
     if not (faults or listed):
-        return not_run("runtime", LEVEL, "The device does not say which runtime it has.")
-    return judged("runtime", LEVEL, faults, f"It has {listed}.")
+        return skip("runtime", LEVEL, "The device does not say which runtime it has.")
+    return judge("runtime", LEVEL, faults, f"It has {listed}.")
 
 
 def check_readiness(
@@ -116,7 +116,7 @@ def check_readiness(
             f"This is a {facts.platform} machine, which has no Snapdragon NPU. Name a Snapdragon"
             " device, or mark this one `emulator: true`, which earns `emulated` at most."
         )
-        yield judged("npu", LEVEL, [fault], "")
+        yield judge("npu", LEVEL, [fault], "")
         return
     chip = _check_chip(facts, target)
     if not (emulator and chip.status == "not_run"):

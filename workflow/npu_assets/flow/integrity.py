@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 
 from npu_assets.base import files, progress
-from npu_assets.base.seal import hashes_of, read_seal, write_seal
+from npu_assets.base.seal import hash_files, read_seal, write_seal
 from npu_assets.flow.keys import Result
 from npu_assets.flow.runner import locate_result
 from npu_assets.flow.statcache import StatCache
@@ -29,7 +29,7 @@ class IntegrityCheck:
         """What a service gave is costly, so it is trusted at first sight, and may gain files."""
         made = locate_result(output)
         try:
-            found, sealed = hashes_of(made, self._sha256), read_seal(made)
+            found, sealed = hash_files(made, self._sha256), read_seal(made)
         except OSError:
             return False
         if made == output:

@@ -5,7 +5,7 @@ from pathlib import Path
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.migrations import locate_first_result
-from npu_assets.base.seal import hashes_of, write_seal
+from npu_assets.base.seal import hash_files, write_seal
 from npu_assets.bundle.ownership import replacing
 from npu_assets.flow.keys import Result
 from npu_assets.flow.plans.boards import OnnxPlan
@@ -38,7 +38,7 @@ def _migrate_export(export: Result) -> None:
         return
     if old.exists():
         new.parent.mkdir(parents=True, exist_ok=True)
-        write_seal(new, hashes_of(old))
+        write_seal(new, hash_files(old))
         old.rename(new)
     elif locate_work(old).exists() and not locate_work(new).exists():
         new.parent.mkdir(parents=True, exist_ok=True)

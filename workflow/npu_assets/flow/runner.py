@@ -15,7 +15,7 @@ from typing import Any, get_origin, get_type_hints
 from npu_assets.base import files, progress
 from npu_assets.base.errors import DISK_FULL, BuildError, explain
 from npu_assets.base.isolation import CrashError, die_with_parent, forked
-from npu_assets.base.seal import hashes_of, write_seal
+from npu_assets.base.seal import hash_files, write_seal
 from npu_assets.flow.pinned import require_unchanged
 
 RECEIPT = "receipt.json"
@@ -90,7 +90,7 @@ def call_step(
                 with require_unchanged(pinned, locate_work(result)):
                     _call(partial(step, **typed | {"output": draft}), draft.parent)
                 if sealed:
-                    write_seal(result, hashes_of(draft))
+                    write_seal(result, hash_files(draft))
         if result != output:
             files.write_json(output, {"format_version": 1, "result": result.name})
         files.remove(locate_work(result))

@@ -15,7 +15,7 @@ PROVIDER_OPTIONS = {"enable_block_quant_weight_optimization": "1"}
 TRAFFIC = "traffic.json"
 
 
-def _needed_bytes(model: Path) -> int:
+def _count_needed_bytes(model: Path) -> int:
     """Count its weights and inputs once each. A scale takes at least a block's one-byte step."""
     graph = onnx.load(model, load_external_data=False).graph
     inputs = (value.type.tensor_type for value in graph.input)
@@ -57,7 +57,7 @@ def compile_part(
     )
     rows = [
         {"graph": str(name.place), "window": name.window, "context": name.context}
-        | {"needed": _needed_bytes(model), **traffic}
+        | {"needed": _count_needed_bytes(model), **traffic}
         for name, model, traffic in zip(names, models, moved, strict=False)
     ]
     files.write_json(output / TRAFFIC, {"graphs": rows if len(moved) == len(names) else []})

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.arithmetic import transposed
+from npu_assets.quantize.arithmetic import copy_transposed
 from npu_assets.quantize.bit_allocation import BLOCK
 from npu_assets.quantize.quantized import QuantizedMatrix
 
@@ -74,7 +74,7 @@ class InitializerStore:
         kind = TensorProto.INT4 if is_int4 else helper.np_dtype_to_tensor_dtype(values.dtype)
         tensor = self.tensors[name] = TensorProto(name=name, dims=values.shape, data_type=kind)
         if values.ndim == 2 and not values.flags.c_contiguous:
-            values = transposed(values.T)
+            values = copy_transposed(values.T)
         data: NDArray[Any] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         if is_int4:
             data = np.pad(data, (0, len(data) % 2))

@@ -13,11 +13,10 @@ from npu_assets.graphs.qdq import (
     uint16_encoding,
 )
 from npu_assets.models.architecture import Activation, Decoder
-from npu_assets.models.blocks.ops import StateKind
 from npu_assets.models.tensors import Floats
-from npu_assets.qnn.tensor_names import name_state
+from npu_assets.qnn.tensor_names import StateKind, name_state
 from npu_assets.quantize.quantized import QuantizedLayer
-from npu_assets.quantize.rotation import rotation_factors
+from npu_assets.quantize.rotation import make_rotation_factors
 from npu_assets.quantize.rounding import round_to_int8
 
 # How far below every real score a masked one lies. exp(-24) is nothing, even 100,000 times over.
@@ -108,7 +107,7 @@ class QdqOps:
     def scale_and_rotate(self, name: str, x: Tensor) -> Tensor:
         """Emit a Mul, and then the rotation as a MatMul by each of its two small factors."""
         graph = self.graph
-        signs, outer, inner = rotation_factors(self.decoder.hidden_size)
+        signs, outer, inner = make_rotation_factors(self.decoder.hidden_size)
         weight = self._constant(f"{name}_gain", self.layer.norm_weights[name] * signs)
         x = self.multiply(f"{name}_scaled", x, weight)
         x = self._apply_rotation_factor(f"{name}_half_rotated", x, inner)

@@ -23,18 +23,18 @@ _LARGE_PART_WEIGHTS = 1_650_000_000
 GRAPH_BYTES = 1 << 31
 
 
-def _layers_within(decoder: Decoder, weights: int) -> int:
+def _count_layers_within(decoder: Decoder, weights: int) -> int:
     return max(1, min(_PART_LAYERS, weights // decoder.layer_weights))
 
 
 def _needs_large_parts(decoder: Decoder) -> bool:
-    return decoder.layers > _MOST_SMALL_GROUPS * _layers_within(decoder, _PART_WEIGHTS)
+    return decoder.layers > _MOST_SMALL_GROUPS * _count_layers_within(decoder, _PART_WEIGHTS)
 
 
 def group_layers(decoder: Decoder, most: int | None = None) -> list[tuple[int, int]]:
     """Return the fewest even groups of at most `most` layers, each as [start, stop)."""
     part_weights = _LARGE_PART_WEIGHTS if _needs_large_parts(decoder) else _PART_WEIGHTS
-    most = most or _layers_within(decoder, part_weights)
+    most = most or _count_layers_within(decoder, part_weights)
     count = -(-decoder.layers // most)
     return list(pairwise(decoder.layers * i // count for i in range(count + 1)))
 

@@ -13,7 +13,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.hub.delivery import GENIE_CONFIG, open_delivery
 from npu_assets.models.checkpoint_config import read_config
-from npu_assets.models.rope import rope_settings
+from npu_assets.models.rope import read_rope_settings
 
 _COMPARED_FILES = ("config.json", GENIE_CONFIG, "tokenizer.json")
 _ROPE_KEYS = ("rope_theta", "rope_type", "factor", "low_freq_factor", "high_freq_factor")
@@ -22,7 +22,11 @@ _TOLERANCE = 1e-3  # Genie's files round
 
 
 def _extract_from_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {"rope_theta": 10000, **rope_settings(config), "vocab_size": config.get("vocab_size")}
+    return {
+        "rope_theta": 10000,
+        **read_rope_settings(config),
+        "vocab_size": config.get("vocab_size"),
+    }
 
 
 def _extract_from_genie(genie: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.tensors import EMBEDDING
 
 
-def _chosen_settings(checkpoint: Path, adapter: Path) -> dict[str, Path]:
+def _choose_settings(checkpoint: Path, adapter: Path) -> dict[str, Path]:
     """The adapter's tokenizer and template win. Its config.json, if any, is only the base's."""
     base, own = (
         {path.relative_to(folder).as_posix(): path for path in matching(folder, SETTINGS)}
@@ -41,12 +41,13 @@ def adapt(*, checkpoint: Path, adapter: Path, output: Path) -> None:
     saved = Adapter(adapter).saved
     output.mkdir()
     own = {path.name: path for path in matching(adapter, ADAPTER)}
-    for name, path in (_chosen_settings(checkpoint, adapter) | own).items():
+    for name, path in (_choose_settings(checkpoint, adapter) | own).items():
         (output / name).parent.mkdir(exist_ok=True)
         files.copy(path, output / name)
     if EMBEDDING in saved:  # tokens may have been added
         size = {"vocab_size": saved[EMBEDDING].shape[0]}
         files.write_json(output / "config.json", read_config(checkpoint) | size)
     for path in filter(Path.is_file, weight_files(checkpoint)):
-        (link := output / path.relative_to(checkpoint)).parent.mkdir(parents=True, exist_ok=True)
+        link = output / path.relative_to(checkpoint)
+        link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(path.absolute())

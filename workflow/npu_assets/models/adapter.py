@@ -11,7 +11,14 @@ import numpy as np
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
 from npu_assets.config.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from npu_assets.models.tensors import EMBEDDING, HEAD, Floats, Stored, canonical, stored_tensors
+from npu_assets.models.tensors import (
+    EMBEDDING,
+    HEAD,
+    Floats,
+    Stored,
+    canonicalize_name,
+    list_stored_tensors,
+)
 
 _UNMERGEABLE = (
     "alora_invocation_tokens",
@@ -39,10 +46,11 @@ Reader = Callable[[slice], Floats]
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """Refuse an adapter that no change of weights can stand for."""
-    settings = read_json(path := folder / ADAPTER_CONFIG)
+    path = folder / ADAPTER_CONFIG
+    settings = read_json(path)
     if (kind := str(settings.get("peft_type")).upper()) != "LORA":
         raise BuildError(f"{path}: adapters of type {kind} are not supported. {_MERGE_FIRST}")
-    for key in filter(settings.get, _UNMERGEABLE):
+    if key := next(filter(settings.get, _UNMERGEABLE), None):
         raise BuildError(f"{path}: a LoRA with {key} is not supported. {_MERGE_FIRST}")
     if (start := settings.get("init_lora_weights", True)) not in _BASE_IS_LEFT:
         raise BuildError(
@@ -51,7 +59,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _by_pattern(patterns: Mapping[str, Any] | None, module: str, default: Any) -> Any:
+def _look_up_pattern(patterns: Mapping[str, Any] | None, module: str, default: Any) -> Any:
     fitting = (v for key, v in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module))
     return next(fitting, default)
 
@@ -69,7 +77,7 @@ class Adapter:
         """What is added to each tensor: A and B, DoRA's magnitude, or trained tokens' rows."""
         self._scales: dict[str, float] = {}
         self._tokens: dict[str, list[int]] = {}
-        tensors = {stored.name: stored for stored in stored_tensors(folder / ADAPTER_WEIGHTS)}
+        tensors = {stored.name: stored for stored in list_stored_tensors(folder / ADAPTER_WEIGHTS)}
         for name, stored in tensors.items():
             if not (_SPARE.search(name) and _SPARE.sub(".", name) in tensors):
                 self._take(stored)
@@ -80,7 +88,7 @@ class Adapter:
     def _take(self, stored: Stored) -> None:
         if not (found := _PIECE.fullmatch(stored.name.removeprefix("base_model.model."))):
             raise BuildError(f"{stored} is no part of a LoRA that is supported. {_MERGE_FIRST}")
-        if (name := canonical(f"{found['module']}.{found['whole'] or 'weight'}")) is None:
+        if (name := canonicalize_name(f"{found['module']}.{found['whole'] or 'weight'}")) is None:
             return
         if found["whole"]:
             self.saved[name] = stored
@@ -88,11 +96,11 @@ class Adapter:
         role = found["side"] or found["magnitude"] or found["tokens"]
         self.pieces.setdefault(name, {})[role] = stored
         if role == "A":
-            self._scales[name] = self._scale(found["module"], stored)
+            self._scales[name] = self._read_scale(found["module"], stored)
         elif role == "delta":
-            self._tokens[name] = self._trained_tokens(found["module"])
+            self._tokens[name] = self._list_trained_tokens(found["module"])
 
-    def _trained_tokens(self, module: str) -> list[int]:
+    def _list_trained_tokens(self, module: str) -> list[int]:
         """A tied head that the settings do not name follows the embedding."""
         given = self._settings.get("trainable_token_indices") or []
         if isinstance(given, dict):
@@ -100,11 +108,11 @@ class Adapter:
             given = next(own, next(iter(given.values())))
         return list(given)
 
-    def _scale(self, module: str, first: Stored) -> float:
+    def _read_scale(self, module: str, first: Stored) -> float:
         settings = self._settings
         try:
-            rank = _by_pattern(settings.get("rank_pattern"), module, settings.get("r", 8))
-            alpha = _by_pattern(
+            rank = _look_up_pattern(settings.get("rank_pattern"), module, settings.get("r", 8))
+            alpha = _look_up_pattern(
                 settings.get("alpha_pattern"), module, settings.get("lora_alpha", 8)
             )
             if first.shape[:1] != (rank,):
@@ -150,7 +158,7 @@ class Adapter:
             if (got := {role: piece.shape for role, piece in pieces.items()}) != wanted:
                 raise BuildError(f"{self._folder} has {got} for {name}, not {wanted}. {fix}")
 
-    def _summed(self, name: str, base: Reader, rows: slice) -> Floats:
+    def _add_low_rank(self, name: str, base: Reader, rows: slice) -> Floats:
         first, second = self.pieces[name]["A"], self.pieces[name]["B"]
         if name == EMBEDDING:
             change = first.read((slice(None), rows)).T @ second.read().T
@@ -161,10 +169,12 @@ class Adapter:
     def _measure_columns(self, base: Reader) -> Floats:
         count = self.pieces[EMBEDDING]["A"].shape[1]
         spans = (slice(start, min(start + _ROWS, count)) for start in range(0, count, _ROWS))
-        squares = [np.square(self._summed(EMBEDDING, base, rows)).sum(axis=0) for rows in spans]
+        squares = [
+            np.square(self._add_low_rank(EMBEDDING, base, rows)).sum(axis=0) for rows in spans
+        ]
         return np.asarray(np.sqrt(np.sum(squares, axis=0)))
 
-    def merged(self, name: str, base: Reader, rows: slice) -> Floats:
+    def read_merged(self, name: str, base: Reader, rows: slice) -> Floats:
         """Return rows of the tensor `name`, which `base` reads as it was before."""
         if not (pieces := self.pieces.get(name)):
             return base(rows)
@@ -174,7 +184,7 @@ class Adapter:
                 if 0 <= token - start < len(values):
                     values[token - start] = row
             return values
-        values = self._summed(name, base, rows)
+        values = self._add_low_rank(name, base, rows)
         if "magnitude" in pieces and name == EMBEDDING:
             values *= pieces["magnitude"].read() / self._column_norms(base)
         elif "magnitude" in pieces:

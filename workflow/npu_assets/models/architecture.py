@@ -85,7 +85,7 @@ class Decoder:
         return sum(rows * columns for rows, columns in self.shapes.values())
 
 
-def _unsupported(path: Path, what: str, fix: str) -> BuildError:
+def _make_unsupported_error(path: Path, what: str, fix: str) -> BuildError:
     return BuildError(f"{path}: {what} is not supported by `source: local`. {fix}")
 
 
@@ -95,13 +95,13 @@ def _read_layer_specs(
     family, window = FAMILIES[config["model_type"]], config.get("sliding_window")
     if (named := config.get(family.activation_key, "silu")) not in tuple(_ACTIVATIONS):
         fix = f"Only {', '.join(_ACTIVATIONS)} are."
-        raise _unsupported(path, f"{family.activation_key} '{named}'", fix)
+        raise _make_unsupported_error(path, f"{family.activation_key} '{named}'", fix)
     ropes = read_ropes(config, head_size)
     if ropes[""].size != head_size and not family.partial_rotary:
         factor = ropes[""].settings["partial_rotary_factor"]
         heeding = ", ".join(name for name, other in FAMILIES.items() if other.partial_rotary)
         fix = f"partial_rotary_factor is supported only for {heeding}."
-        raise _unsupported(path, f"partial_rotary_factor {factor}", fix)
+        raise _make_unsupported_error(path, f"partial_rotary_factor {factor}", fix)
     specs = []
     for index in range(config["num_hidden_layers"]):
         is_sliding = family.uses_sliding_window(config, index)
@@ -123,7 +123,7 @@ def read_decoder(checkpoint: Path) -> Decoder:
     """Describe a checkpoint from its config.json alone."""
     path, config = checkpoint / "config.json", read_config(checkpoint)
     if refused := explain_refusal(config):
-        raise _unsupported(path, *refused)
+        raise _make_unsupported_error(path, *refused)
     family = FAMILIES[config["model_type"]]
 
     def count(key: str, default: int | None = None) -> int:
@@ -144,7 +144,9 @@ def read_decoder(checkpoint: Path) -> Decoder:
         raise BuildError(f"{path}: rms_norm_eps must lie between 0 and 1, not {epsilon!r}.")
     switched = (names for key, names in family.bias_switches.items() if config.get(key))
     if count("num_hidden_layers") > _MOST_LAYERS:
-        raise _unsupported(path, f"a model of over {_MOST_LAYERS} layers", "Correct the number.")
+        raise _make_unsupported_error(
+            path, f"a model of over {_MOST_LAYERS} layers", "Correct the number."
+        )
     try:
         multipliers = family.multipliers(config)
         if not all(0 < value < math.inf for value in multipliers if value is not None):

@@ -6,7 +6,7 @@ import numpy as np
 
 from npu_assets.config.model_files import INDEX, weight_files
 from npu_assets.models.adapter import Adapter
-from npu_assets.models.tensors import Stored, canonical, stored_tensors
+from npu_assets.models.tensors import Stored, canonicalize_name, list_stored_tensors
 
 _TENSORS_COMPARED, _ROWS_COMPARED = 8, 64
 _ROUNDING = 2**-7
@@ -15,8 +15,8 @@ _ROUNDING = 2**-7
 
 def _find_tensors(checkpoint: Path) -> dict[str | None, Stored]:
     paths = (path for path in weight_files(checkpoint) if path.is_file() and path.name != INDEX)
-    tensors = (stored for path in paths for stored in stored_tensors(path))
-    return {canonical(stored.name): stored for stored in tensors if stored.is_float}
+    tensors = (stored for path in paths for stored in list_stored_tensors(path))
+    return {canonicalize_name(stored.name): stored for stored in tensors if stored.is_float}
 
 
 def holds_adapter(checkpoint: Path, base: Path, adapter: Path) -> bool | None:
@@ -38,7 +38,7 @@ def holds_adapter(checkpoint: Path, base: Path, adapter: Path) -> bool | None:
         rows = slice(0, min(_ROWS_COMPARED, own[name].shape[0]))
         found.append(own[name].read(rows).ravel())
         before.append(original[name].read(rows).ravel())
-        after.append(lora.merged(name, original[name].read, rows).ravel())
+        after.append(lora.read_merged(name, original[name].read, rows).ravel())
     weights = np.concatenate(found)
     from_base = np.linalg.norm(weights - np.concatenate(before))
     from_merged = np.linalg.norm(weights - np.concatenate(after))

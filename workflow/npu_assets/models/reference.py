@@ -148,7 +148,7 @@ class _Model:
         return logits
 
 
-def float_logits(
+def compute_float_logits(
     checkpoint: Path,
     sequences: Sequence[Sequence[int]],
     rows: Sequence[Sequence[int]],
@@ -166,10 +166,13 @@ def float_logits(
     return np.split(logits, np.cumsum([len(x) for x in asked])[:-1])
 
 
-def float_trace(checkpoint: Path, tokens: Sequence[int], context_length: int) -> Iterator[Floats]:
+def trace_float_model(
+    checkpoint: Path, tokens: Sequence[int], context_length: int
+) -> Iterator[Floats]:
     """Yield the embedded tokens, the hidden state after each layer, and last the logits."""
     model = _Model(checkpoint, context_length)
-    yield (hidden := model.weights.embed(tokens))
+    hidden = model.weights.embed(tokens)
+    yield hidden
     for index in range(model.decoder.layers):
         with threadpool_limits(1):
             hidden = model.run_layer(index, model.layer(index), hidden)

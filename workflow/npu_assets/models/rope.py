@@ -19,22 +19,22 @@ Tables = tuple[NDArray[np.float32], NDArray[np.float32]]
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def _default(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
+def _scale_default(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
     return frequencies, 1.0
 
 
-def _linear(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
+def _scale_linear(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
     return frequencies / rope["factor"], 1.0
 
 
-def _llama3(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
+def _scale_llama3(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
     cycles = frequencies * rope[_ORIGINAL] / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = np.clip((cycles - low) / (high - low), 0, 1) if high > low else cycles > high
     return frequencies * (kept + (1 - kept) / rope["factor"]), 1.0
 
 
-def _longrope(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
+def _scale_longrope(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
     """Cached keys cannot be rotated again, so one set of factors serves the whole context."""
     original = rope.get(_ORIGINAL) or rope["max_position_embeddings"]
     key = "long_factor" if length > original else "short_factor"
@@ -45,7 +45,7 @@ def _longrope(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
     return frequencies / np.array(rope[key], np.float64), rope.get("attention_factor") or usual
 
 
-def _yarn(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
+def _scale_yarn(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
     """Slow channels are slowed by the factor, fast ones kept, and a ramp lies between."""
     count, original = len(frequencies), rope.get(_ORIGINAL) or rope["max_position_embeddings"]
     factor = rope["factor"] or rope["max_position_embeddings"] / original
@@ -69,11 +69,11 @@ def _yarn(frequencies: Frequencies, rope: Settings, length: int) -> Scaled:
 
 
 _SCALINGS: dict[str, Callable[[Frequencies, Settings, int], Scaled]] = {
-    "default": _default,
-    "linear": _linear,
-    "llama3": _llama3,
-    "longrope": _longrope,
-    "yarn": _yarn,
+    "default": _scale_default,
+    "linear": _scale_linear,
+    "llama3": _scale_llama3,
+    "longrope": _scale_longrope,
+    "yarn": _scale_yarn,
 }
 
 
@@ -93,7 +93,7 @@ def _read_for_layer_type(config: Settings, kind: str) -> dict[str, Any]:
     return {**(given.get(kind) or {}), **scaling}
 
 
-def rope_settings(config: Settings, kind: str = "full_attention") -> dict[str, Any]:
+def read_rope_settings(config: Settings, kind: str = "full_attention") -> dict[str, Any]:
     """Return all that config.json says of RoPE, with its kind as `rope_type`."""
     shared = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     rope = {key: config[key] for key in shared if config.get(key) is not None}
@@ -117,14 +117,14 @@ class Rope:
 
     def tables(self, length: int) -> Tables:
         """Return the cosines and sines, each [length, size / 2], times any attention factor."""
-        return _tables(self.settings, self.size, length)
+        return _compute_tables(self.settings, self.size, length)
 
 
 def read_ropes(config: Settings, head_size: int) -> dict[str, Rope]:
     """Return the model's RoPE, and that of its sliding-window layers if it differs, by prefix."""
     found: dict[str, Rope] = {}
     for prefix, kind in (("", "full_attention"), (SLIDING, "sliding_attention")):
-        settings = rope_settings(config, kind)
+        settings = read_rope_settings(config, kind)
         share = settings.get("partial_rotary_factor", 1)
         if type(share) not in (int, float) or not 0 < share <= 1 or int(head_size * share) % 2:
             raise BuildError(
@@ -140,7 +140,7 @@ def rope_tables(config: Settings, head_size: int, length: int) -> Tables:
     return read_ropes(config, head_size)[""].tables(length)
 
 
-def _tables(rope: Settings, head_size: int, length: int) -> Tables:
+def _compute_tables(rope: Settings, head_size: int, length: int) -> Tables:
     kind = rope["rope_type"]
     if kind not in _SCALINGS:
         raise BuildError(

@@ -28,7 +28,7 @@ _NO_WEIGHTS = re.compile(
 )
 
 
-def canonical(name: str) -> str | None:
+def canonicalize_name(name: str) -> str | None:
     """Return the name that a plain decoder gives this tensor.
 
     The vision half of a multimodal checkpoint, and tables that are computed, give `None`.
@@ -40,7 +40,7 @@ def canonical(name: str) -> str | None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_safetensors(path: Path) -> Iterator[Any]:
     """Each read maps the file afresh, so that pages already used leave the process."""
     try:
         with safe_open(path, framework="numpy") as file:
@@ -76,7 +76,7 @@ class Stored:
     def read(self, rows: slice | tuple[slice, slice] = ALL) -> Floats:
         """Return rows in float32, and refuse them if any value is not finite."""
         self.require_float()
-        with _opened(self.file) as file:
+        with _open_safetensors(self.file) as file:
             stored = file.get_tensor(self.name) if rows == ALL else file.get_slice(self.name)[rows]
         values: Floats = stored.astype(np.float32)
         if not np.isfinite(values).all():
@@ -84,8 +84,8 @@ class Stored:
         return values
 
 
-def stored_tensors(path: Path) -> list[Stored]:
+def list_stored_tensors(path: Path) -> list[Stored]:
     """List a file's tensors without reading their values."""
-    with _opened(path) as file:
+    with _open_safetensors(path) as file:
         slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
         return [Stored(path, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices]

@@ -17,8 +17,8 @@ from npu_assets.models.tensors import (
     HEAD,
     Floats,
     Stored,
-    canonical,
-    stored_tensors,
+    canonicalize_name,
+    list_stored_tensors,
 )
 
 _CHUNK_VALUES = 1 << 22
@@ -52,12 +52,16 @@ def tensor_shapes(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield HEAD, (decoder.vocab_size, decoder.hidden_size)
 
 
-def _stored_in(checkpoint: Path) -> dict[str, Stored]:
+def _find_stored(checkpoint: Path) -> dict[str, Stored]:
     found: dict[str, Stored] = {}
     for path in (path for path in require_weights(checkpoint) if path.name != INDEX):
-        for stored in stored_tensors(path):
-            if (name := canonical(stored.name)) and found.setdefault(name, stored) != stored:
+        for stored in list_stored_tensors(path):
+            name = canonicalize_name(stored.name)
+            if not name:
+                continue
+            if found.get(name, stored) != stored:
                 raise BuildError(f"{stored} repeats {found[name]}. Save the checkpoint again.")
+            found[name] = stored
     return found
 
 
@@ -66,7 +70,7 @@ class Weights:
 
     def __init__(self, checkpoint: Path) -> None:
         self.decoder = decoder = read_decoder(checkpoint)
-        self._stored = found = _stored_in(checkpoint)
+        self._stored = found = _find_stored(checkpoint)
         self._adapter = Adapter(checkpoint) if (checkpoint / ADAPTER_CONFIG).exists() else None
         # Where both are stored, each is taken as it is, whatever the config says.
         if decoder.tied_embeddings and (either := found.get(EMBEDDING) or found.get(HEAD)):
@@ -99,7 +103,7 @@ class Weights:
     def read(self, name: str, rows: slice = ALL) -> Floats:
         """Return rows of a tensor in float32, with the adapter merged in."""
         base = self._stored[name].read
-        return self._adapter.merged(name, base, rows) if self._adapter else base(rows)
+        return self._adapter.read_merged(name, base, rows) if self._adapter else base(rows)
 
     def read_norm_weight(self, name: str) -> Floats:
         """Return the factors by which a norm multiplies its channels."""

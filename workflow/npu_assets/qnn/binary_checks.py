@@ -10,9 +10,9 @@ import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
 
-from npu_assets.base.ort_messages import plain
+from npu_assets.base.ort_messages import format_ort_error
 from npu_assets.bundle.manifest import Manifest
-from npu_assets.bundle.results import Check, judged, not_run
+from npu_assets.bundle.results import Check, judge, skip
 from npu_assets.config.chips import MAX_BINARIES, PROCESS_DOMAIN_BYTES
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import Metadata, parse_metadata, read_metadata
@@ -27,7 +27,7 @@ def read_back(bundle: Path, names: Iterable[str], sdk: Path | None = None) -> di
     return {name: parse_metadata(describe(bundle / name, sdk), name) for name in names}
 
 
-def _essentials(binary: Metadata) -> object:
+def _extract_essentials(binary: Metadata) -> object:
     return binary.build_id, [(graph.name, graph.inputs, graph.outputs) for graph in binary.graphs]
 
 
@@ -36,28 +36,29 @@ def check_binaries(bundle: Path, manifest: Manifest, binaries: Binaries) -> Iter
     faults = [
         f"{name} is not the binary that its JSON describes."
         for name, binary in binaries.items()
-        if _essentials(read_metadata((bundle / name).with_suffix(".json"))) != _essentials(binary)
+        if _extract_essentials(read_metadata((bundle / name).with_suffix(".json")))
+        != _extract_essentials(binary)
     ] + [
         f"{name} was compiled by {binary.build_id}, not by {manifest.qairt_build}."
         for name, binary in binaries.items()
         if binary.build_id != manifest.qairt_build
     ]
-    yield judged("binaries", LEVEL, faults, f"All were compiled by QAIRT {manifest.qairt_build}.")
+    yield judge("binaries", LEVEL, faults, f"All were compiled by QAIRT {manifest.qairt_build}.")
 
     faults = find_chip_faults(binaries, manifest.chip)
     if faults or all(binary.soc_model for binary in binaries.values()):
-        yield judged("chip", LEVEL, faults, f"All were compiled for {manifest.chip.name}.")
+        yield judge("chip", LEVEL, faults, f"All were compiled for {manifest.chip.name}.")
     else:
-        yield not_run("chip", LEVEL, "The binaries do not say which chip they were compiled for.")
+        yield skip("chip", LEVEL, "The binaries do not say which chip they were compiled for.")
 
     asked = [key for key in ("vtcm_mb", "optimization_level") if manifest.settings.get(key)]
     if asked:
         success = " and ".join(f"{key} {manifest.settings[key]}" for key in asked)
         faults = find_option_faults(binaries, manifest.settings)
-        yield judged("compile_options", LEVEL, faults, f"Every graph has {success}.")
+        yield judge("compile_options", LEVEL, faults, f"Every graph has {success}.")
 
 
-def _io_limit_bytes(manifest: Manifest) -> float:
+def _find_io_limit(manifest: Manifest) -> float:
     """Return the most I/O that any of the bundle's runtimes has QNN count for one binary."""
     limit_mb = manifest.settings.get("runtime", {}).get("htp_reused_io_limit_mb")
     if not limit_mb or "genie" in manifest.runtimes:  # Genie takes no such limit
@@ -65,7 +66,7 @@ def _io_limit_bytes(manifest: Manifest) -> float:
     return int(limit_mb) << 20
 
 
-def _placement_risks(parts: Sequence[Mapping[str, Any]], io_limit: float) -> Iterator[str]:
+def _list_placement_risks(parts: Sequence[Mapping[str, Any]], io_limit: float) -> Iterator[str]:
     """Say what may keep QNN from placing these binaries on the NPU, however much RAM is free."""
     if len(parts) > MAX_BINARIES:
         yield (
@@ -109,7 +110,7 @@ def check_memory(
         faults.append(f"{needs}, over validation.max_memory_mb ({budget_mb}).")
     limit = f" of {budget_mb}" if budget_mb else "; validation.max_memory_mb sets no limit"
     buffers = f"Apart from that, QNN counts {io_bytes / 1e6:.0f} MB of I/O buffers when it loads."
-    risks = list(_placement_risks(parts, _io_limit_bytes(manifest)))
+    risks = list(_list_placement_risks(parts, _find_io_limit(manifest)))
     metrics = {
         "total_bytes": total,
         "cache_bytes": cache_bytes,
@@ -117,13 +118,13 @@ def check_memory(
         "parts": parts,
     }
     detail = " ".join([f"{needs}{limit}.", buffers, *risks])
-    check = judged("memory", LEVEL, faults, detail, metrics=metrics)
+    check = judge("memory", LEVEL, faults, detail, metrics=metrics)
     if risks and not faults:
         check.status = "warning"
     return check
 
 
-def _load_fault(path: Path, has_context: bool) -> str | None:
+def _find_load_fault(path: Path, has_context: bool) -> str | None:
     """Without the QNN provider, a sound wrapper loads up to the choice of a provider."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
@@ -131,7 +132,7 @@ def _load_fault(path: Path, has_context: bool) -> str | None:
         onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
         if not (has_context and "NOT_IMPLEMENTED" in str(error) and "EPContext" in str(error)):
-            return f"{path.name} does not load: {plain(error)}."
+            return f"{path.name} does not load: {format_ort_error(error)}."
     return None
 
 
@@ -144,7 +145,7 @@ def find_wrapper_faults(path: Path, binaries: Binaries) -> Iterator[str]:
         yield f"{path.name} is no valid ONNX model: {error}"
         return
     nodes = [node for node in model.graph.node if node.op_type == "EPContext"]
-    if fault := _load_fault(path, bool(nodes)):
+    if fault := _find_load_fault(path, bool(nodes)):
         yield fault
     for node in nodes:
         attributes = {attribute.name: attribute for attribute in node.attribute}

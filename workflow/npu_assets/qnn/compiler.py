@@ -21,7 +21,7 @@ CLEAN_HEAP = {"MALLOC_PERTURB_": "255", "GLIBC_TUNABLES": "glibc.malloc.tcache_c
 _ONE_HEAP = {"MALLOC_ARENA_MAX": "1", **KEEP_FREED}
 
 
-def compile_options(chip: Chip) -> dict[str, str]:
+def make_compile_options(chip: Chip) -> dict[str, str]:
     """Return the provider options for a chip. The compiler's own defaults are 4 MB and level 0."""
     return {
         "soc_model": str(chip.soc_model),
@@ -58,7 +58,7 @@ def compile_graphs(
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".compile-") as scratch:
         folder = Path(scratch).resolve()
         models = [model.absolute() for model in models]
-        options = {**compile_options(chip), **(options or {})}
+        options = {**make_compile_options(chip), **(options or {})}
         names = names or [PROVIDER] * len(models)
         whole = not provider_model
         job = partial(run_compiler, models, names, chip.name, options, folder, whole, traffic)

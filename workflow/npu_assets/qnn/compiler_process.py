@@ -8,7 +8,7 @@ from pathlib import Path
 import onnxruntime
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.ort_messages import plain
+from npu_assets.base.ort_messages import format_ort_error
 from npu_assets.qnn.provider import session_options
 
 # A session's level tells the compiler what to say. All of that is then logged as verbose.
@@ -50,7 +50,7 @@ def run_compiler(
         try:
             sessions.append(onnxruntime.InferenceSession(path, settings, enable_fallback=False))
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-            reason = plain(error)
+            reason = format_ort_error(error)
             if "fallback to CPU EP has been explicitly disabled" in reason:
                 reason = "its NPU cannot run every operator at this precision"
             raise BuildError(

@@ -103,12 +103,12 @@ def extract_sdk_version(build_id: str) -> str | None:
     return ".".join(map(str, release)) if len(release) == 3 else None
 
 
-def _body(versioned: Any) -> dict[str, Any]:
+def _unwrap(versioned: Any) -> dict[str, Any]:
     """Return a versioned record's fields. The flat layout has no `info` level around them."""
     return dict(versioned.get("info", versioned))
 
 
-def _tensor(name: str, kind: str, shape: Any, encoding: Any) -> Tensor:
+def _parse_tensor(name: str, kind: str, shape: Any, encoding: Any) -> Tensor:
     if kind not in DTYPE_OF_NAME:
         raise ValueError(f"{name} has the unsupported data type {kind}")
     tensor = Tensor(name=name, dtype=DTYPE_OF_NAME[kind], shape=shape)
@@ -125,26 +125,26 @@ def _tensor(name: str, kind: str, shape: Any, encoding: Any) -> Tensor:
     return tensor.model_copy(update={"scale": float(np.float32(scale)), "zero_point": zero_point})
 
 
-def _tensors(listed: Any) -> tuple[Tensor, ...]:
-    bodies = sorted(map(_body, listed), key=lambda body: int(body.get("id", 0)))
+def _parse_tensors(listed: Any) -> tuple[Tensor, ...]:
+    bodies = sorted(map(_unwrap, listed), key=lambda body: int(body.get("id", 0)))
     return tuple(
-        _tensor(
+        _parse_tensor(
             body["name"],
             body["dataType"],
             body["dimensions"],
-            _body(body.get("quantizeParams", {})).get("scaleOffset"),
+            _unwrap(body.get("quantizeParams", {})).get("scaleOffset"),
         )
         for body in bodies
     )
 
 
-def _graph(versioned: Any) -> Graph:
-    body = _body(versioned)
-    blob = _body(body.get("graphBlobInfo") or {}) | _body(body.get("graphBlobInfoV2") or {})
+def _parse_graph(versioned: Any) -> Graph:
+    body = _unwrap(versioned)
+    blob = _unwrap(body.get("graphBlobInfo") or {}) | _unwrap(body.get("graphBlobInfoV2") or {})
     return Graph(
         name=body["graphName"],
-        inputs=_tensors(body["graphInputs"]),
-        outputs=_tensors(body["graphOutputs"]),
+        inputs=_parse_tensors(body["graphInputs"]),
+        outputs=_parse_tensors(body["graphOutputs"]),
         vtcm_mb=blob.get("vtcmSize"),
         optimization_level=blob.get("optimizationLevel"),
         spill_fill_bytes=blob.get("spillFillBufferSize"),
@@ -155,14 +155,14 @@ def _graph(versioned: Any) -> Graph:
 
 
 def _from_utility(document: Any) -> Metadata:
-    body = _body(document)
+    body = _unwrap(document)
     if not body["graphs"]:
         raise ValueError("it lists no graph")
     return Metadata(
-        graphs=tuple(map(_graph, body["graphs"])),
+        graphs=tuple(map(_parse_graph, body["graphs"])),
         build_id=body.get("buildId") or UNKNOWN_BUILD,
         soc_model=body.get("socModel") or None,
-        hexagon=_body(body.get("contextMetadata") or {}).get("dspArch") or None,
+        hexagon=_unwrap(body.get("contextMetadata") or {}).get("dspArch") or None,
         blob_bytes=body.get("contextBlobSize"),
     )
 
@@ -172,7 +172,7 @@ def _from_converter(document: Any) -> Metadata:
 
     def of_type(role: int) -> tuple[Tensor, ...]:
         return tuple(
-            _tensor(
+            _parse_tensor(
                 name,
                 NAME_OF_CODE.get(body["data_type"], str(body["data_type"])),
                 body["dims"],

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from npu_assets.qnn.metadata import Tensor
-from npu_assets.qnn.tensor_names import COS, LOGITS, MASK, SIN, SLIDING, TOKEN_IDS
+from npu_assets.qnn.tensor_names import COS, LOGITS, MASK, SIN, SLIDING, TOKEN_IDS, StateKind
 
 Role = Literal["token_ids", "hidden", "mask", "rope_cos", "rope_sin", "logits", "state"]
-StateKind = Literal["key", "value"]
 
 POSITIONAL_ROLES: tuple[Role, ...] = ("mask", "rope_cos", "rope_sin")
 STATE_KINDS: tuple[StateKind, ...] = ("key", "value")

@@ -13,7 +13,7 @@ PROVIDER = "QNNExecutionProvider"
 
 
 @cache
-def _devices(name: str) -> list[Any]:
+def _list_devices(name: str) -> list[Any]:
     onnxruntime.register_execution_provider_library(name, onnxruntime_qnn.get_library_path())
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == name]
     if not devices:
@@ -35,5 +35,5 @@ def session_options(
     for key, value in (entries or {}).items():
         session.add_session_config_entry(key, value)
     backend = {"backend_path": onnxruntime_qnn.get_qnn_htp_path()}
-    session.add_provider_for_devices(_devices(name)[:1], {**backend, **(options or {})})
+    session.add_provider_for_devices(_list_devices(name)[:1], {**backend, **(options or {})})
     return session

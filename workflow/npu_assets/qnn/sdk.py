@@ -39,7 +39,7 @@ def find_utility(sdk: Path) -> Path:
     return _require_files(sdk, [f"bin/{hosts[0] if hosts else HOST}/{UTILITY}"])[0]
 
 
-def library(sdk: Path, name: str) -> Path:
+def locate_library(sdk: Path, name: str) -> Path:
     """Return the absolute path of one of the SDK's x86-64 libraries."""
     return sdk.absolute() / "lib" / HOST / name
 

@@ -62,7 +62,7 @@ class _Struct:
         return version
 
 
-def _quantization(params: _Struct) -> dict[str, Any]:
+def _read_quantization(params: _Struct) -> dict[str, Any]:
     definition, encoding, scale, offset = params.read("IIfi")
     if definition != _DEFINED:  # old SDKs leave the other fields at zero
         return {
@@ -78,7 +78,7 @@ def _quantization(params: _Struct) -> dict[str, Any]:
     }
 
 
-def _tensor(tensor: _Struct) -> dict[str, Any]:
+def _read_tensor(tensor: _Struct) -> dict[str, Any]:
     version, body = tensor.version("tensor", 2), tensor.at(_BODY)
     if body.u32(24) not in NAME_OF_CODE:
         raise BuildError(f"{body.text(8)} has the unknown data type {body.u32(24):#x}")
@@ -91,12 +91,12 @@ def _tensor(tensor: _Struct) -> dict[str, Any]:
         "rank": body.u32(72),
         "dimensions": [size.u32() for size in body.array(72, 80, 4)],
         "memType": body.u32(88) or "QNN_TENSORMEMTYPE_RAW",
-        "quantizeParams": _quantization(body.at(32)),
+        "quantizeParams": _read_quantization(body.at(32)),
     }
     return {"version": f"QNN_TENSOR_VERSION_{version}", "info": info}
 
 
-def _blobs(size: int, blob: _Struct) -> dict[str, Any]:
+def _read_blobs(size: int, blob: _Struct) -> dict[str, Any]:
     found: dict[str, Any] = {"graphBlobInfoSize": size}
     if size >= 40:
         vtcm = blob.u32(16)  # documented in MB, but some SDKs store bytes
@@ -122,18 +122,18 @@ def _blobs(size: int, blob: _Struct) -> dict[str, Any]:
     return found
 
 
-def _graph(graph: _Struct) -> dict[str, Any]:
+def _read_graph(graph: _Struct) -> dict[str, Any]:
     version, body = graph.version("graph info", 3), graph.at(_BODY)
     info: dict[str, Any] = {"graphName": body.text(0)}
     for kind, offset in (("Inputs", 8), ("Outputs", 24)):
-        tensors = [_tensor(item) for item in body.array(offset, offset + 8, _TENSOR_STRIDE)]
+        tensors = [_read_tensor(item) for item in body.array(offset, offset + 8, _TENSOR_STRIDE)]
         info |= {f"numGraph{kind}": len(tensors), f"graph{kind}": tensors}
     if version >= 3:
-        info |= _blobs(body.u32(56), body.follow(64))
+        info |= _read_blobs(body.u32(56), body.follow(64))
     return {"version": f"QNN_SYSTEM_CONTEXT_GRAPH_INFO_VERSION_{version}", "info": info}
 
 
-def _binary(binary: _Struct) -> dict[str, Any]:
+def _read_binary(binary: _Struct) -> dict[str, Any]:
     version, body = binary.version("binary info", 3), binary.at(_BODY)
     blob_version, blob_size, graphs = (48, 64, 88) if version == 3 else (60, 88, 112)
     info: dict[str, Any] = {
@@ -145,7 +145,7 @@ def _binary(binary: _Struct) -> dict[str, Any]:
         "contextBlobVersion": body.release(blob_version),
         "contextBlobSize": body.u64(blob_size),
         "numGraphs": body.u32(graphs),
-        "graphs": [_graph(item) for item in body.array(graphs, graphs + 8, _GRAPH_STRIDE)],
+        "graphs": [_read_graph(item) for item in body.array(graphs, graphs + 8, _GRAPH_STRIDE)],
     }
     if version == 3:
         info["contextMetadataSize"] = body.u32(112)
@@ -167,7 +167,7 @@ def _call(address: int, *arguments: Any) -> int:
     return int(function(*arguments))
 
 
-def _provider() -> _Struct:
+def _load_provider() -> _Struct:
     library = ctypes.CDLL(
         str(Path(onnxruntime_qnn.get_qnn_htp_path()).with_name("libQnnSystem.so"))
     )
@@ -183,7 +183,7 @@ def describe(binary: Path) -> dict[str, Any]:
     size = binary.stat().st_size
     if not size:
         raise BuildError("it is empty")
-    provider, handle, info = _provider(), ctypes.c_void_p(), ctypes.c_void_p()
+    provider, handle, info = _load_provider(), ctypes.c_void_p(), ctypes.c_void_p()
     with binary.open("rb") as file:
         content = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
     status = _call(provider.u64(32), ctypes.byref(handle)) or _call(
@@ -191,7 +191,7 @@ def describe(binary: Path) -> dict[str, Any]:
     )
     if status or not info.value:
         raise BuildError(f"Qualcomm's library refuses it with error {status}")
-    document = _binary(_Struct(info.value))
+    document = _read_binary(_Struct(info.value))
     _call(provider.u64(56), handle)
     if size < document["info"]["contextBlobSize"]:
         raise BuildError(f"it has {size:,} bytes of over {document['info']['contextBlobSize']:,}")

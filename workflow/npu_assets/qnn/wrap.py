@@ -87,7 +87,7 @@ def make_plain_wrapper(
     return builder
 
 
-def _reference(binary: Path, folder: Path) -> str:
+def _refer_to_binary(binary: Path, folder: Path) -> str:
     """Return the path by which a wrapper in `folder` refers to the binary.
 
     The provider looks from the wrapper's folder, and refuses absolute paths and `..`.
@@ -111,7 +111,7 @@ def write_plain_wrappers(
         names = [f"{stem}{ending}.onnx" for stem in stems]
     if len(set(names)) < len(names):
         raise BuildError(f"Two graphs in {json_file} would get one file name. Rename a graph.")
-    context = binary.read_bytes() if embed else _reference(binary, folder)
+    context = binary.read_bytes() if embed else _refer_to_binary(binary, folder)
     for graph, name in zip(metadata.graphs, names, strict=True):
         with files.staged(folder / name) as draft:
             make_plain_wrapper(graph, context, metadata.build_id, quantized_io).save(draft)

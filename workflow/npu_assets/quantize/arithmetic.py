@@ -31,7 +31,7 @@ _AVX2_KERNELS = {
 }
 
 
-def pinned_environment() -> dict[str, str]:
+def pin_kernels() -> dict[str, str]:
     """Return the variables that pin the kernels of a child process, whose libraries read them."""
     common = {"OPENBLAS_NUM_THREADS": "1", **KEEP_FREED}
     if {"avx2", "fma", "bmi2"} <= set(Path("/proc/cpuinfo").read_text().split()):
@@ -40,15 +40,15 @@ def pinned_environment() -> dict[str, str]:
     return common
 
 
-def tiles(length: int, size: int = _TILE) -> list[slice]:
+def split_into_tiles(length: int, size: int = _TILE) -> list[slice]:
     """Cut a length into slices of one size, and a shorter last one."""
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
-def transposed(x: NDArray[Number]) -> NDArray[Number]:
+def copy_transposed(x: NDArray[Number]) -> NDArray[Number]:
     """Return a contiguous copy of x.T, made in strips that stay in the CPU's cache."""
     result = np.empty(x.shape[::-1], x.dtype)
-    for rows in tiles(len(x), _STRIP):
+    for rows in split_into_tiles(len(x), _STRIP):
         result[:, rows] = x[rows].T
     return result
 
@@ -96,7 +96,7 @@ class Workers:
         def add(rows: slice) -> None:
             total[rows] += left[rows] @ right
 
-        self.map(add, tiles(len(total)))
+        self.map(add, split_into_tiles(len(total)))
 
     def add_gram(self, total: Floats, x: Floats) -> None:
         """Add x.T @ x to `total` at half the cost, and leave the upper triangle to `mirror`."""
@@ -104,12 +104,12 @@ class Workers:
         def add(rows: slice) -> None:
             total[rows, : rows.stop] += x[:, rows].T @ x[:, : rows.stop]
 
-        self.map(add, reversed(tiles(len(total))))
+        self.map(add, reversed(split_into_tiles(len(total))))
 
     def mirror(self, total: Floats) -> None:
         """Fill the upper triangle of a symmetric matrix from the lower one."""
 
         def copy(rows: slice) -> None:
-            total[: rows.start, rows] = transposed(total[rows, : rows.start])
+            total[: rows.start, rows] = copy_transposed(total[rows, : rows.start])
 
-        self.map(copy, tiles(len(total)))
+        self.map(copy, split_into_tiles(len(total)))

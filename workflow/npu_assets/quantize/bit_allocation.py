@@ -23,14 +23,14 @@ def has_blocks(shape: tuple[int, ...], bits: int, block_scales: bool) -> bool:
     return block_scales and bits == 4 and shape[1] % BLOCK == 0
 
 
-def stored_bits(shape: tuple[int, ...], bits: int, block_scales: bool) -> int:
+def count_stored_bits(shape: tuple[int, ...], bits: int, block_scales: bool) -> int:
     """Count the bits of a matrix with its scales: 32 for each output and 8 for each block."""
     rows, columns = shape
     blocks = columns // BLOCK if has_blocks(shape, bits, block_scales) else 0
     return rows * (columns * bits + 32 + 8 * blocks)
 
 
-def _outlier_bits(decoder: Decoder) -> int:
+def _count_outlier_bits(decoder: Decoder) -> int:
     """Count what the outliers' matrices add. It is set aside in each layer, as any may need it."""
     weights = 3 * decoder.hidden_size * (BLOCK * 4 + OUTLIER_COPIES * 8)
     return weights + 32 * (decoder.hidden_size + 2 * OUTLIER_COPIES)
@@ -38,8 +38,8 @@ def _outlier_bits(decoder: Decoder) -> int:
 
 def check_budget(decoder: Decoder, budget: float | None) -> None:
     """Refuse a budget of bits a weight that even plain 4-bit weights could exceed."""
-    least = sum(stored_bits(shape, 4, False) for shape in decoder.shapes.values())
-    least += _outlier_bits(decoder)
+    least = sum(count_stored_bits(shape, 4, False) for shape in decoder.shapes.values())
+    least += _count_outlier_bits(decoder)
     if budget and budget * decoder.layer_weights < least:
         raise BuildError(
             f"This model's weights and scales do not fit in {budget} bits a weight. Set `bits` to"
@@ -62,12 +62,14 @@ def allocate_bits(
     matrices = [(index, name) for index, layer in enumerate(sensitivity) for name in layer]
     matrices.sort(key=lambda m: -sensitivity[m[0]][m[1]] / (shapes[m[1]][0] * shapes[m[1]][1]))
     spare = len(sensitivity) * (
-        (budget or DEFAULT_BITS) * decoder.layer_weights - _outlier_bits(decoder)
+        (budget or DEFAULT_BITS) * decoder.layer_weights - _count_outlier_bits(decoder)
     )
-    spare -= sum(stored_bits(shapes[name], *widths[index][name]) for index, name in matrices)
+    spare -= sum(count_stored_bits(shapes[name], *widths[index][name]) for index, name in matrices)
 
     def added(index: int, name: str, width: Width) -> int:
-        return stored_bits(shapes[name], *width) - stored_bits(shapes[name], *widths[index][name])
+        return count_stored_bits(shapes[name], *width) - count_stored_bits(
+            shapes[name], *widths[index][name]
+        )
 
     if budget and spare < 0:
         for index, name in reversed(matrices):

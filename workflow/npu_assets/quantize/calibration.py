@@ -16,9 +16,9 @@ from npu_assets.models.blocks.layer import Block, LayerBlocks, run_block
 from npu_assets.models.blocks.ops import OUTLIER_MLP
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
-from npu_assets.quantize.arithmetic import Workers, tiles
+from npu_assets.quantize.arithmetic import Workers, split_into_tiles
 from npu_assets.quantize.bit_allocation import Width
-from npu_assets.quantize.numpy_ops import NumpyOps, relative_error
+from npu_assets.quantize.numpy_ops import NumpyOps, measure_relative_error
 from npu_assets.quantize.observer import Observer
 from npu_assets.quantize.outliers import separate_mlp_outliers, separate_norm_outliers
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
@@ -52,14 +52,14 @@ def fit_gptq(sample: Sample, sequences: int, workers: Workers) -> Gptq:
     """Accumulate GPTQ's Hessian over all sequences, a few at a time."""
 
     def batches() -> Iterator[list[Floats]]:
-        for span in tiles(sequences, _BATCH_SEQUENCES):
+        for span in split_into_tiles(sequences, _BATCH_SEQUENCES):
             samples = workers.map(sample, range(span.start, span.stop))
             yield [np.concatenate(arrays) for arrays in zip(*samples, strict=True)]
 
     return Gptq(batches(), workers)
 
 
-def _token_rms(x: Floats) -> Floats:
+def _measure_token_rms(x: Floats) -> Floats:
     rms: Floats = np.sqrt(np.square(x).mean(axis=1, keepdims=True) + 1e-12)
     return rms
 
@@ -120,7 +120,7 @@ class LayerCalibration:
         self._quantize_block(self.blocks.mixer, self.before, self.between)
         self._quantize_block(self.blocks.mlp, self.between, self.after)
         errors = [
-            relative_error(self.after.read("exact", i), self.after.read("noisy", i))
+            measure_relative_error(self.after.read("exact", i), self.after.read("noisy", i))
             for i in range(self.noisy_sequences)
         ]
         return self._quantized, -10 * math.log10(max(sum(errors) / len(errors), 1e-12))
@@ -212,11 +212,11 @@ class LayerCalibration:
         def sample(i: int) -> list[Floats]:
             inner = self.between.read("inner", i)
             if self.exact.has_norm_weight(block.writer):  # behind a norm, no shortfall is linear
-                return [inner / _token_rms(self.exact.linear(block.writer, inner))]
+                return [inner / _measure_token_rms(self.exact.linear(block.writer, inner))]
             wanted = target.read("exact", i)
             shortfall = wanted - self._finish_block(block, self.exact, source, i)
             # Whatever reads the stream normalises it, so an error counts against a token's size.
-            weight = 1 / _token_rms(wanted)
+            weight = 1 / _measure_token_rms(wanted)
             return [inner * weight, shortfall * weight]
 
         floats, name = self.exact.layer.matrices, block.writer

@@ -7,10 +7,10 @@ import numpy as np
 
 from npu_assets.models import reference
 from npu_assets.models.architecture import Activation, Decoder, LayerSpec
-from npu_assets.models.blocks.ops import StateKind
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
-from npu_assets.quantize.rotation import rotate, rotation_factors
+from npu_assets.qnn.tensor_names import StateKind
+from npu_assets.quantize.rotation import make_rotation_factors, rotate
 
 Probe = Callable[[str, Floats], Floats]
 """A probe takes an activation's name and values, and returns the values to go on with."""
@@ -65,7 +65,7 @@ class NumpyOps:
     def scale_and_rotate(self, name: str, x: Floats) -> Floats:
         """Scale and rotate. The probe also sees the graph's step between the rotation's factors."""
         scaled = self.probe(f"{name}_scaled", x * self.layer.norm_weights[name])
-        signs, _, inner = rotation_factors(x.shape[1])
+        signs, _, inner = make_rotation_factors(x.shape[1])
         self.probe(f"{name}_half_rotated", (scaled * signs).reshape(-1, len(inner)) @ inner)
         return self.probe(f"{name}_rotated", rotate(scaled))
 
@@ -94,7 +94,7 @@ class NumpyOps:
         return self.probe("attended", reference.join_heads(weights @ values))
 
 
-def relative_error(exact: Floats, noisy: Floats) -> float:
+def measure_relative_error(exact: Floats, noisy: Floats) -> float:
     """Return noise power over signal power, averaged by token so that no outlier decides it."""
     power = np.square(exact).sum(axis=1) + 1e-20
     return float(np.mean(np.square(noisy - exact).sum(axis=1) / power))

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.bit_allocation import stored_bits
+from npu_assets.quantize.bit_allocation import count_stored_bits
 
 LARGEST_BLOCK_STEP = 16
 
@@ -43,7 +43,7 @@ class QuantizedMatrix:
     @property
     def stored_bits(self) -> int:
         """The size of the codes and scales together."""
-        return stored_bits(self.codes.shape, self.bits, self.steps is not None)
+        return count_stored_bits(self.codes.shape, self.bits, self.steps is not None)
 
     def dequantize(self) -> Floats:
         """Return the weights that the codes stand for."""

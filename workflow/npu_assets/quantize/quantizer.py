@@ -16,7 +16,7 @@ from npu_assets.models.blocks.layer import make_blocks
 from npu_assets.models.reference import make_rope_tables, rms_norm
 from npu_assets.models.tensors import EMBEDDING, FINAL_NORM, HEAD, Floats
 from npu_assets.models.weights import Weights
-from npu_assets.quantize.arithmetic import Workers, pinned_environment
+from npu_assets.quantize.arithmetic import Workers, pin_kernels
 from npu_assets.quantize.bit_allocation import Width, allocate_bits
 from npu_assets.quantize.calibration import ActivationStore, LayerCalibration, fit_gptq
 from npu_assets.quantize.numpy_ops import NumpyOps
@@ -76,7 +76,7 @@ class _Run:
         for finished in range(layer + 1):
             files.remove(self.job.folder / f"streams_{finished}")
 
-    def _vocabulary_matrix(self, part: Callable[[slice], QuantizedMatrix]) -> QuantizedMatrix:
+    def _round_by_rows(self, part: Callable[[slice], QuantizedMatrix]) -> QuantizedMatrix:
         """A matrix with a row for each token, made a few rows at a time."""
         return QuantizedMatrix.stack(self.workers.map(part, self.weights.vocabulary_chunks()))
 
@@ -90,7 +90,7 @@ class _Run:
             floats = self.weights.read(EMBEDDING, rows) * self.decoder.embedding_scale
             return round_to_int8(rotate(floats))
 
-        table, streams = self._vocabulary_matrix(part), self._open_store(0, "entering")
+        table, streams = self._round_by_rows(part), self._open_store(0, "entering")
         ranges = {"embedded": add_headroom(127 * float(table.scales.max()), 1)}
         QuantizedLayer({"embedding": table}, activation_ranges=ranges).save(
             folder / "embedding.safetensors"
@@ -117,7 +117,7 @@ class _Run:
             files.read_json(path)["sensitivity"], self.decoder, blocks, self.job.bits
         )
 
-    def _calibration(self, index: int, widths: dict[str, Width] | None) -> LayerCalibration:
+    def _prepare_calibration(self, index: int, widths: dict[str, Width] | None) -> LayerCalibration:
         return LayerCalibration(
             blocks=make_blocks(self.decoder, index),
             exact=self._load_layer(index),
@@ -135,7 +135,7 @@ class _Run:
     ) -> Iterator[LayerCalibration]:
         """Yield each layer ready to quantise, with the next one started. Two are in memory."""
         ahead = (
-            self._calibration(index, widths[index] if widths else None)
+            self._prepare_calibration(index, widths[index] if widths else None)
             for index in range(first, self.decoder.layers)
         )
         if current := next(ahead, None):
@@ -175,7 +175,7 @@ class _Run:
 
         norm_weight = self.weights.read_norm_weight(FINAL_NORM) * self.decoder.logit_scale
         gptq = fit_gptq(sample, self.count, self.workers)
-        head = self._vocabulary_matrix(part)
+        head = self._round_by_rows(part)
         logit_range = add_headroom(self._measure_largest_logit(head, before), _LOGIT_HEADROOM)
         ranges = {"norm": self.decoder.hidden_size**0.5, "head": logit_range}
         QuantizedLayer({"head": head}, activation_ranges=ranges).save(folder / "head.safetensors")
@@ -193,13 +193,13 @@ class _Run:
         return max(self.workers.map(measure, self.weights.vocabulary_chunks()))
 
 
-def _stages(folder: Path, layers: int) -> list[Path]:
+def _list_stages(folder: Path, layers: int) -> list[Path]:
     return [folder / name for name in ("embedding", *map(str, range(layers)), "head")]
 
 
 def _calibrate(job: _Job) -> None:
     run = _Run(job)
-    stages = _stages(job.folder, run.decoder.layers)
+    stages = _list_stages(job.folder, run.decoder.layers)
     left = [number for number, stage in enumerate(stages) if not stage.exists()]
     if 1 < len(stages) - len(left) <= run.decoder.layers:
         say(f"  Quantising: resuming at layer {left[0] - 1}")
@@ -238,11 +238,11 @@ def quantize(
     asked = sequences, precision, context_length, block_scales, bits, head_bits
     folder = work / files.digest(asked)
     job = _Job(checkpoint, *asked, folder, threads)
-    isolated(partial(_calibrate, job), "Quantising", env=pinned_environment())
+    isolated(partial(_calibrate, job), "Quantising", env=pin_kernels())
 
     output.mkdir()
     files.write_json(output / "config.json", decoder.config)
-    stages = _stages(folder, decoder.layers)
+    stages = _list_stages(folder, decoder.layers)
     for stage in stages:
         for path in stage.glob("*.safetensors"):
             files.link(path, output / path.name)

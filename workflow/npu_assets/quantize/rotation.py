@@ -8,13 +8,13 @@ import numpy as np
 from npu_assets.models.architecture import Decoder, LayerSpec
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
-from npu_assets.quantize.arithmetic import transposed
+from npu_assets.quantize.arithmetic import copy_transposed
 
 _READERS = {"attention": ("q", "k", "v"), "mlp": ("gate", "up")}
 _LARGEST_FACTOR = 64
 
 
-def _flat_matrix(size: int) -> Floats:
+def _make_flat_matrix(size: int) -> Floats:
     """An orthogonal matrix with no large entry: Hadamard for a power of two, else Hartley."""
     index = np.arange(size)
     if size & (size - 1) == 0:
@@ -26,11 +26,15 @@ def _flat_matrix(size: int) -> Floats:
 
 
 @cache
-def rotation_factors(size: int) -> tuple[Floats, Floats, Floats]:
+def make_rotation_factors(size: int) -> tuple[Floats, Floats, Floats]:
     """Return the signs, and the symmetric matrices that mix across and within runs of channels."""
     inner = min(size & -size, _LARGEST_FACTOR)
     coins = np.frombuffer(hashlib.shake_128(b"signs").digest(size), np.uint8) & 1
-    return 1 - 2 * coins.astype(np.float32), _flat_matrix(size // inner), _flat_matrix(inner)
+    return (
+        1 - 2 * coins.astype(np.float32),
+        _make_flat_matrix(size // inner),
+        _make_flat_matrix(inner),
+    )
 
 
 def rotate(x: Floats, size: int | None = None) -> Floats:
@@ -38,7 +42,7 @@ def rotate(x: Floats, size: int | None = None) -> Floats:
 
     The matrix is random signs and a Kronecker product, so it is never written out.
     """
-    signs, outer, inner = rotation_factors(size or x.shape[-1])
+    signs, outer, inner = make_rotation_factors(size or x.shape[-1])
     mixed = (x.reshape(-1, len(signs)) * signs).reshape(-1, len(inner)) @ inner
     if len(outer) > 1:
         mixed = outer @ mixed.reshape(-1, len(outer), len(inner))
@@ -46,7 +50,7 @@ def rotate(x: Floats, size: int | None = None) -> Floats:
 
 
 def _rotate_outputs(layer: Layer, name: str, size: int | None = None) -> None:
-    layer.matrices[name] = transposed(rotate(transposed(layer.matrices[name]), size))
+    layer.matrices[name] = copy_transposed(rotate(copy_transposed(layer.matrices[name]), size))
     if name in layer.biases:
         layer.biases[name] = rotate(layer.biases[name], size)
 

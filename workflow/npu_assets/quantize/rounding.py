@@ -7,7 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.arithmetic import Workers, max_of_last_axis, tiles, transposed
+from npu_assets.quantize.arithmetic import (
+    Workers,
+    copy_transposed,
+    max_of_last_axis,
+    split_into_tiles,
+)
 from npu_assets.quantize.bit_allocation import BLOCK, has_blocks
 from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, QuantizedMatrix
 
@@ -30,7 +35,7 @@ def _round(x: Floats, bits: int) -> Floats:
     return np.rint(x, out=x).clip(-highest - 1, highest, out=x)
 
 
-def _best_scales(blocks: Floats, importance: Floats, candidates: Sequence[Floats]) -> Floats:
+def _pick_best_scales(blocks: Floats, importance: Floats, candidates: Sequence[Floats]) -> Floats:
     """For each block [rows, blocks, values], the 4-bit scale with the least weighted error."""
     errors = []
     for scales in candidates:
@@ -48,12 +53,12 @@ def _search_scales(
     grouped, importance = weights.reshape(len(weights), -1, size), importance.reshape(-1, size)
     full: Floats = np.maximum(max_of_last_axis(np.maximum(grouped / 7, grouped / -8)), _TINY)
     clips = _BLOCK_CLIPS if blocks else _ROW_CLIPS
-    free = _best_scales(grouped, importance, [full * clip for clip in clips])
+    free = _pick_best_scales(grouped, importance, [full * clip for clip in clips])
     if not blocks:
         return free[:, 0], np.ones(free.shape, np.uint8)
     unit = free.max(axis=1, keepdims=True) / LARGEST_BLOCK_STEP
     near = [np.clip(np.rint(free / unit) + d, 1, LARGEST_BLOCK_STEP) * unit for d in (0, 1, -1)]
-    steps = np.rint(_best_scales(grouped, importance, near) / unit).astype(np.uint8)
+    steps = np.rint(_pick_best_scales(grouped, importance, near) / unit).astype(np.uint8)
     # The provider recovers a row's unit as a sixteenth of its largest block scale.
     steps[np.arange(len(steps)), free.argmax(axis=1)] = LARGEST_BLOCK_STEP
     return unit[:, 0], steps
@@ -72,7 +77,7 @@ def _choose_scales(
     if bits == 8:
         return round_to_int8(weights)
     blocks = has_blocks(weights.shape, bits, block_scales)
-    chunks = tiles(len(weights), max(1, _SEARCH_VALUES // weights.shape[1]))
+    chunks = split_into_tiles(len(weights), max(1, _SEARCH_VALUES // weights.shape[1]))
     found = workers.map(lambda rows: _search_scales(weights[rows], importance, blocks), chunks)
     scales, steps = (np.concatenate(parts) for parts in zip(*found, strict=True))
     return QuantizedMatrix(
@@ -86,7 +91,7 @@ def _cholesky(hessian: Floats, order: NDArray[np.intp], damping: float) -> Float
 
     while True:
         damped = np.empty_like(hessian)
-        for rows in tiles(len(hessian), _GATHERED_ROWS):
+        for rows in split_into_tiles(len(hessian), _GATHERED_ROWS):
             hessian[order[rows]].take(order, axis=1, out=damped[rows], mode="clip")
         damped[np.diag_indices(len(hessian))] += damping * hessian.diagonal().mean() + _TINY
         try:
@@ -162,7 +167,7 @@ class Gptq:
             solved = linalg.cho_solve((lower.T, False), ordered, check_finite=False)
             moments[rows][:, order] = solved.T
 
-        self._workers.map(solve, tiles(len(moments)))
+        self._workers.map(solve, split_into_tiles(len(moments)))
 
     def correct_for_outputs(self, weights: Floats) -> Floats:
         """Return weights that make up for the predictable part of a shortfall in their outputs."""
@@ -182,9 +187,9 @@ class Gptq:
         scales = np.ascontiguousarray(matrix.block_scales.T)
         block = weights.shape[1] // len(scales)
         # A row of `errors` holds an input's weights until it is rounded, and its error after.
-        errors = transposed(weights)[self._order]
+        errors = copy_transposed(weights)[self._order]
         codes = np.empty(errors.shape, np.int8)
-        for span in reversed(tiles(len(errors), _FEEDBACK_COLUMNS)):
+        for span in reversed(split_into_tiles(len(errors), _FEEDBACK_COLUMNS)):
             wanted = errors[span].copy()
             earlier = self._feedback[span, span.stop :]
             self._workers.add_product(wanted.T, errors[span.stop :].T, earlier.T)
@@ -194,5 +199,5 @@ class Gptq:
                 target = wanted[i - span.start] + self._feedback[i, done] @ errors[done]
                 codes[column] = rounded = _round(target / scale, bits)
                 errors[i] -= rounded * scale
-        matrix.codes = transposed(codes)
+        matrix.codes = copy_transposed(codes)
         return matrix

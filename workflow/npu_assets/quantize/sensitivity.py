@@ -9,9 +9,9 @@ from npu_assets.base.progress import track
 from npu_assets.models.architecture import Decoder
 from npu_assets.models.blocks.layer import Block, make_blocks, run_block
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.arithmetic import Workers, max_of_last_axis, tiles
+from npu_assets.quantize.arithmetic import Workers, max_of_last_axis, split_into_tiles
 from npu_assets.quantize.bit_allocation import BLOCK, has_blocks
-from npu_assets.quantize.numpy_ops import NumpyOps, relative_error
+from npu_assets.quantize.numpy_ops import NumpyOps, measure_relative_error
 
 _CACHED_ROWS = 16
 
@@ -20,7 +20,7 @@ def _round_quickly(weights: Floats, block_scales: bool) -> Floats:
     """Return a likeness of the 4-bit matrix, by nearest rounding."""
     size = BLOCK if has_blocks(weights.shape, 4, block_scales) else weights.shape[1]
     rounded = np.empty(weights.shape, np.float32)
-    for rows in tiles(len(weights), _CACHED_ROWS):
+    for rows in split_into_tiles(len(weights), _CACHED_ROWS):
         blocks = weights[rows].reshape(-1, size)
         scales = max_of_last_axis(np.abs(blocks))[:, None] / 7.5 + 1e-12
         rounded[rows] = (np.rint(blocks / scales) * scales).reshape(-1, weights.shape[1])
@@ -56,7 +56,7 @@ def _measure_block(
         errors = []
         for exact_ops, hidden, wanted in zip(cached, inputs, outputs, strict=True):
             noisy_ops = replace(exact_ops, layer=layer, unchanged=readers - {name})
-            errors.append(relative_error(wanted, run_block(block, noisy_ops, hidden)))
+            errors.append(measure_relative_error(wanted, run_block(block, noisy_ops, hidden)))
         return sum(errors)
 
     names = (*block.readers, block.writer)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from npu_assets.models.architecture import Decoder
 from npu_assets.models.families.family import PROJECTIONS
-from npu_assets.quantize.bit_allocation import Width, allocate_bits, stored_bits
+from npu_assets.quantize.bit_allocation import Width, allocate_bits, count_stored_bits
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,11 @@ class Shape:
         if "block_scales" in settings and not is_8_bit:
             even = [dict.fromkeys(PROJECTIONS, 1.0)] * decoder.layers
             widths = allocate_bits(even, decoder, blocks, settings.get("bits"))
-        layers = sum(stored_bits(decoder.shapes[n], *w) for each in widths for n, w in each.items())
+        layers = sum(
+            count_stored_bits(decoder.shapes[n], *w) for each in widths for n, w in each.items()
+        )
         head = (decoder.vocab_size, decoder.hidden_size), settings.get("head_bits", 8), blocks
-        return cls(decoder, layers / 8, stored_bits(*head) / 8)
+        return cls(decoder, layers / 8, count_stored_bits(*head) / 8)
 
     @property
     def layer_weights(self) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Manifest
-from npu_assets.bundle.results import Check, judged, not_run
+from npu_assets.bundle.results import Check, judge, skip
 from npu_assets.llm.arrange import arrange
 from npu_assets.llm.consistency import find_link_faults
 from npu_assets.qnn.binary_checks import LEVEL, check_binaries, check_memory, read_back
@@ -21,11 +21,11 @@ def check_llm_structure(
     yield from check_binaries(bundle, manifest, binaries)
     network = arrange(binaries, manifest.model.get("context_length"))
     success = "Type, shape, scale and offset agree across every link and cache pair."
-    yield judged("links", LEVEL, find_link_faults(network), success)
+    yield judge("links", LEVEL, find_link_faults(network), success)
     for name in manifest.runtimes:
         if name not in RUNTIMES:
             raise BuildError(f"The bundle is for the unknown runtime '{name}'. Upgrade npu-assets.")
         yield from RUNTIMES[name].check_structure(bundle, manifest, network, binaries)
     for name, reason in manifest.model.get("without", {}).items():
-        yield not_run(f"{name}_config", LEVEL, f"The bundle goes without. {reason}")
+        yield skip(f"{name}_config", LEVEL, f"The bundle goes without. {reason}")
     yield check_memory(bundle, manifest, binaries, count_cache_bytes(network), max_memory_mb)

@@ -47,7 +47,7 @@ def encode_repeat(tokenizer: Tokenizer, *, start: str, unit: str, length: int) -
     return tokenizer.encode(start + unit * length * _LONGEST_MERGE)[:length]
 
 
-def _stress_sequences(tokenizer: Tokenizer, length: int) -> Runs:
+def _encode_stress_texts(tokenizer: Tokenizer, length: int) -> Runs:
     """Tokenise the built-in scripts, emoji and repeats, which reach outliers that prose does not.
 
     Each is a sequence of its own, so that the attention sink forms on many different tokens.
@@ -84,5 +84,5 @@ def write_tokens(
             " and better a few thousand."
         )
     sequences += (encoder.opening + window for window in windows if len(window) > 1)
-    sequences += _stress_sequences(encoder, length)
+    sequences += _encode_stress_texts(encoder, length)
     files.write_json(output, {"sequences": sequences})

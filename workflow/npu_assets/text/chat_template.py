@@ -106,7 +106,7 @@ ENVIRONMENT.globals["raise_exception"] = _refuse
 
 
 @cache
-def _compiled(template: str) -> jinja2.Template:
+def _compile(template: str) -> jinja2.Template:
     return ENVIRONMENT.from_string(without_generation_tags(template))
 
 
@@ -128,7 +128,7 @@ def render_or_raise(
     }
     given |= {"add_generation_prompt": said.ask, "strftime_now": strftime_now, **variables}
     try:
-        return _compiled(template).render(given)
+        return _compile(template).render(given)
     except Exception as error:  # a template is a program, and can fail in any way
         raise jinja2.TemplateError(str(error).rstrip(".")) from error
 
@@ -162,17 +162,17 @@ def ignores_tools(template: str, said: Conversation, variables: Mapping[str, obj
     return render(template, said, variables) == render(template, other, variables)
 
 
-def _turns(*texts: str, system: str | None = None) -> list[Message]:
+def _make_turns(*texts: str, system: str | None = None) -> list[Message]:
     turns = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
     return [*([{"role": "system", "content": system}] if system else []), *turns]
 
 
 def list_basic_conversations() -> Iterator[Conversation]:
     """Yield the kinds of conversation that every chat application sends."""
-    yield Conversation("one question", _turns("Which way is north?"))
-    yield Conversation("a system prompt", _turns("Which way is north?", system="Be brief."))
+    yield Conversation("one question", _make_turns("Which way is north?"))
+    yield Conversation("a system prompt", _make_turns("Which way is north?", system="Be brief."))
     yield Conversation(
-        "several turns", _turns("Hello.", "Good day.", "Who are you?", "A guide.", "Go on.")
+        "several turns", _make_turns("Hello.", "Good day.", "Who are you?", "A guide.", "Go on.")
     )
 
 
@@ -180,15 +180,17 @@ def list_conversations(template: str) -> Iterator[Conversation]:
     """Yield varied test conversations, and one for each word that the template searches for."""
     yield from list_basic_conversations()
     yield Conversation(
-        "a finished chat", _turns("Hello.", "Good day.", system="Be brief."), ask=False
+        "a finished chat", _make_turns("Hello.", "Good day.", system="Be brief."), ask=False
     )
-    yield Conversation("a system prompt alone", _turns(system="Be brief."), ask=False)
-    yield Conversation("odd text", _turns(' \n"Où?" \\ {{ 1 }}\t東京 \n', "\n Là. \n\n", "<b>&'"))
-    yield Conversation("wide spaces", _turns(*["\u00a0 東京。\u3000\f"] * 3))
+    yield Conversation("a system prompt alone", _make_turns(system="Be brief."), ask=False)
+    yield Conversation(
+        "odd text", _make_turns(' \n"Où?" \\ {{ 1 }}\t東京 \n', "\n Là. \n\n", "<b>&'")
+    )
+    yield Conversation("wide spaces", _make_turns(*["\u00a0 東京。\u3000\f"] * 3))
     thought = "<think>\nThe sun rises in the east.\n</think>\n\nTo your left."
-    yield Conversation("reasoning", _turns("Which way is north?", thought, "And south?"))
-    yield Conversation("reasoning in the last turn", _turns("Which way?", thought), ask=False)
-    asked = _turns("How high is the tide at Brest?", system="Be brief.")
+    yield Conversation("reasoning", _make_turns("Which way is north?", thought, "And south?"))
+    yield Conversation("reasoning in the last turn", _make_turns("Which way?", thought), ask=False)
+    asked = _make_turns("How high is the tide at Brest?", system="Be brief.")
     yield Conversation("tools", asked, [_TOOL])
     yield Conversation("several tools", asked[1:], [_TOOL, _OTHER_TOOL])
     call = {"id": "call00001", "function": {"name": "tide", "arguments": {"harbour": "Brest"}}}
@@ -198,4 +200,4 @@ def list_conversations(template: str) -> Iterator[Conversation]:
     searched_for = dict.fromkeys(match[2] for match in _SEARCHED_FOR.finditer(template))
     for word in list(searched_for)[:_MOST_SEARCHED]:
         text = f"Before {word} after."
-        yield Conversation(f"messages that hold {word}", _turns(text, text, text, system=text))
+        yield Conversation(f"messages that hold {word}", _make_turns(text, text, text, system=text))

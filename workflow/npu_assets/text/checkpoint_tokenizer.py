@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 from npu_assets.base import files
-from npu_assets.text.vocabulary import content_of, load_saved_tokenizer, special_tokens
+from npu_assets.text.vocabulary import get_special_tokens, get_token_text, load_saved_tokenizer
 
 AS_SAVED = "PreTrainedTokenizerFast"
 """The class that takes tokenizer.json's steps as they are."""
@@ -125,20 +125,20 @@ def _read_settings(checkpoint: Path) -> dict[str, Any]:
 def _as_added_token(token: str | Mapping[str, Any], **flags: bool) -> AddedToken:
     if not isinstance(token, str):
         flags = {flag: token[flag] for flag in _FLAGS if flag in token} | flags
-    return AddedToken(content_of(token), **flags)
+    return AddedToken(get_token_text(token), **flags)
 
 
-def _tokens_to_add(
+def _list_tokens_to_add(
     checkpoint: Path, tokenizer: Tokenizer, settings: Mapping[str, Any]
 ) -> Iterator[AddedToken]:
     """They come in the order that decides their ids: each new one takes the next that is free."""
-    named = [settings[name] for name in special_tokens(settings)]
+    named = [settings[name] for name in get_special_tokens(settings)]
     special = [*named, *settings["additional_special_tokens"]]
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     if "added_tokens_decoder" in settings:
         numbered = {int(n): _as_added_token(t) for n, t in settings["added_tokens_decoder"].items()}
     else:
-        contents = set(map(content_of, special))
+        contents = set(map(get_token_text, special))
         numbered = {
             int(number): AddedToken(text, special=text in contents, normalized=text not in contents)
             for text, number in _read_optional(checkpoint / "added_tokens.json").items()
@@ -147,7 +147,7 @@ def _tokens_to_add(
     yield from (numbered[number] for number in sorted(numbered))
     known |= {token.content for token in numbered.values()}
     for token in special:
-        if content_of(token) not in known:
+        if get_token_text(token) not in known:
             yield _as_added_token(token, special=True)
 
 
@@ -171,7 +171,7 @@ def read_tokenizer(checkpoint: Path, config: Mapping[str, Any]) -> CheckpointTok
     settings |= {role: token for role, token in defaults.items() if role not in settings}
     beyond_embedding = []
     size = tokenizer.get_vocab_size()
-    for token in list(_tokens_to_add(checkpoint, tokenizer, settings)):
+    for token in list(_list_tokens_to_add(checkpoint, tokenizer, settings)):
         if tokenizer.token_to_id(token.content) is None:
             if size >= int(config["vocab_size"]):
                 beyond_embedding.append(token.content)

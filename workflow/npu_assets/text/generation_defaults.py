@@ -47,7 +47,9 @@ def parse_id_list(value: object) -> list[int]:
     return TypeAdapter(list[int]).validate_python(value if isinstance(value, list) else [value])
 
 
-def _ids_after_reply(tokenizer: Tokenizer, template: str, tokens: Mapping[str, str]) -> list[int]:
+def _find_ids_after_reply(
+    tokenizer: Tokenizer, template: str, tokens: Mapping[str, str]
+) -> list[int]:
     question = {"role": "user", "content": _QUESTION}
     turns = [question, {"role": "assistant", "content": _REPLY}, question]
     text = render(template, Conversation("", turns), tokens) or ""
@@ -66,7 +68,7 @@ def choose_eos(
     own = parse_id_list(tokenizer.token_to_id(tokens.get("eos_token", "")))
     configured = parse_id_list(read_config(checkpoint).get("eos_token_id"))
     eos = parse_id_list(read_generation_config(checkpoint).get("eos_token_id"))
-    after_reply = _ids_after_reply(tokenizer, template, tokens)
+    after_reply = _find_ids_after_reply(tokenizer, template, tokens)
     if not eos:
         # Beside a real EOS, an id of ordinary text is a config class's default that was left in.
         markers = {*tokenizer.get_added_tokens_decoder(), *after_reply}

@@ -15,9 +15,9 @@ from npu_assets.text.chat_template import (
 )
 from npu_assets.text.examples import Example
 from npu_assets.text.vocabulary import (
+    get_special_tokens,
     load_tokenizer,
     read_opening_ids,
-    special_tokens,
 )
 
 ORIGINAL = "original_chat_template"
@@ -59,13 +59,13 @@ class Tokenizer:
     def chat(self, messages: Sequence[Message], *, ask: bool = True) -> list[int]:
         """Return a conversation's tokens; with `ask`, up to where the model's reply starts."""
         if self.original:
-            said, tokens = Conversation("", messages, ask=ask), special_tokens(self.settings)
+            said, tokens = Conversation("", messages, ask=ask), get_special_tokens(self.settings)
             return self.encode(render_chat(self.original, said, tokens, dated=self._dated))
         return self.opening + self.encode("\n".join(message["content"] for message in messages))
 
     def text_of(self, example: Example, **switches: bool) -> str:
         """Return an example as the checkpoint's own template renders it."""
-        return example.as_text(self.original, {**special_tokens(self.settings), **switches})
+        return example.as_text(self.original, {**get_special_tokens(self.settings), **switches})
 
     def example(self, example: Example, characters: int | None = None) -> list[int]:
         """Return the tokens of an example's first `characters`."""

@@ -24,17 +24,17 @@ from npu_assets.text.tokenizer import ORIGINAL
 from npu_assets.text.vocabulary import (
     NORMALIZATION,
     ROLES,
-    content_of,
     find_unicode_form,
     find_wrapping_ids,
-    special_tokens,
+    get_special_tokens,
+    get_token_text,
 )
 
 _TAG_WORDS = re.compile("tool|call|function|think|thought|reason", re.IGNORECASE)
 
 
 def _choose_token_ids(checkpoint: Path, source: CheckpointTokenizer, template: str) -> TokenIds:
-    config, tokens = read_config(checkpoint), special_tokens(source.settings)
+    config, tokens = read_config(checkpoint), get_special_tokens(source.settings)
     size = int(config["vocab_size"])
     eos = choose_eos(checkpoint, source.tokenizer, template, tokens)
     if not eos or not all(0 <= token < size for token in eos):
@@ -54,7 +54,7 @@ def _choose_token_ids(checkpoint: Path, source: CheckpointTokenizer, template: s
 
 def _require_embeddings(source: CheckpointTokenizer, template: str) -> None:
     """A marker that the model has no row for would be spelled out, with no error."""
-    tokens = special_tokens(source.settings)
+    tokens = get_special_tokens(source.settings)
     texts = [render(template, said, tokens) or "" for said in list_conversations("")]
     for token in source.beyond_embedding:
         if any(token in text for text in texts):
@@ -95,13 +95,13 @@ def _write_tokenizer(
     source: CheckpointTokenizer, template: str, ids: TokenIds, output: Path
 ) -> None:
     """Write the three files so that each says what the others do, whichever a runtime reads."""
-    content, tokens = json.loads(source.tokenizer.to_str()), special_tokens(source.settings)
+    content, tokens = json.loads(source.tokenizer.to_str()), get_special_tokens(source.settings)
     _show_tags(content["added_tokens"], ids.eos, template, tokens)
     merges = content["model"].get("merges", [])
     if " " not in "".join(map("".join, merges)):  # older readers take no pairs
         merges[:] = map(" ".join, merges)
     special = {token["content"] for token in content["added_tokens"] if token["special"]}
-    listed = map(content_of, source.settings["additional_special_tokens"])
+    listed = map(get_token_text, source.settings["additional_special_tokens"])
     extra_names = source.settings["extra_special_tokens"]
     before, after = find_wrapping_ids(source.tokenizer)
     settings = source.settings | tokens

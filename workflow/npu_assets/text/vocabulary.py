@@ -39,19 +39,19 @@ def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def content_of(token: Any) -> Any:
+def get_token_text(token: Any) -> Any:
     """Return a token's text, whether a config gives it as a string or as an object."""
     return token.get("content") if isinstance(token, dict) else token
 
 
-def special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+def get_special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     """Return the tokens that tokenizer_config.json names, which a chat template gets by name."""
     names = dict.fromkeys([*ROLES, *(key for key in settings if key.endswith("_token"))])
     extra = settings.get("extra_special_tokens")
     found = {name: settings.get(name) for name in names} | (
         extra if isinstance(extra, dict) else {}
     )
-    contents = {name: content_of(token) for name, token in found.items()}
+    contents = {name: get_token_text(token) for name, token in found.items()}
     return {name: text for name, text in contents.items() if text and isinstance(text, str)}
 
 
@@ -90,5 +90,5 @@ def read_opening_ids(folder: Path) -> list[int]:
     if opening := find_wrapping_ids(tokenizer)[0]:
         return opening
     settings = files.read_json(folder / "tokenizer_config.json")
-    bos = tokenizer.token_to_id(special_tokens(settings).get("bos_token", ""))
+    bos = tokenizer.token_to_id(get_special_tokens(settings).get("bos_token", ""))
     return [bos] if settings.get("add_bos_token") and bos is not None else []

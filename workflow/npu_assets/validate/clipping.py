@@ -14,13 +14,13 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from npu_assets.base.progress import track
-from npu_assets.bundle.results import Check, judged
+from npu_assets.bundle.results import Check, judge
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.blocks.layer import make_blocks, run_layer
 from npu_assets.models.reference import make_rope_tables, rms_norm
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
-from npu_assets.quantize.arithmetic import tiles
+from npu_assets.quantize.arithmetic import split_into_tiles
 from npu_assets.quantize.numpy_ops import NumpyOps
 from npu_assets.quantize.quantized import QuantizedLayer
 
@@ -97,7 +97,7 @@ def measure_clipping(
             layer = Layer(matrices, saved.biases, saved.norm_weights)
             list(pool.map(partial(measure_layer, index, layer, saved.activation_ranges), texts))
         head = QuantizedLayer.load(quantized / "head.safetensors")
-        for rows in tiles(decoder.vocab_size, _HEAD_ROWS):
+        for rows in split_into_tiles(decoder.vocab_size, _HEAD_ROWS):
             weights = head.matrices["head"].rows(rows).dequantize()
             list(pool.map(partial(measure_head, weights, head.activation_ranges["head"]), texts))
     return found
@@ -123,12 +123,12 @@ def check_clipping(found: Mapping[str, Clipping], max_overshoot: float) -> Check
         success = (
             f"No 16-bit activation is clipped; the largest fills {overshoot:.0%} of its range."
         )
-        return judged("clipping", "twin", [], success, metrics=metrics)
+        return judge("clipping", "twin", [], success, metrics=metrics)
     summary = (
         f"Activations are clipped on {len(described)} of {len(found)} texts. Add such text to"
         f" `calibration`. validation.max_overshoot allows {max_overshoot:g} times the range."
     )
-    check = judged("clipping", "twin", [summary, *described], "", metrics=metrics)
+    check = judge("clipping", "twin", [summary, *described], "", metrics=metrics)
     if overshoot <= max_overshoot:
         check.status = "warning"
     return check

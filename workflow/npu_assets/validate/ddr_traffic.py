@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import fmean
 
 from npu_assets.base import files
-from npu_assets.bundle.results import judged, not_run, write_checks
+from npu_assets.bundle.results import judge, skip, write_checks
 
 NAME, LEVEL = "traffic", "structure"
 _MOST_RATIO, _SLACK_BYTES = 1.3, 4e6  # the slack is for the program, which is read too
@@ -17,7 +17,7 @@ def check(*, parts: list[Path], quantized: Path, bits: float | None, output: Pat
     reached = round(fmean(layer["bits_per_weight"] for layer in layers), 3)
     graphs = [graph for part in found for graph in part]
     if not all(found):
-        unknown = not_run(NAME, LEVEL, "This compiler does not say what the graphs read.")
+        unknown = skip(NAME, LEVEL, "This compiler does not say what the graphs read.")
         write_checks(output, [unknown.model_copy(update={"metrics": {"bits_per_weight": reached}})])
         return
     by_context = {
@@ -44,5 +44,5 @@ def check(*, parts: list[Path], quantized: Path, bits: float | None, output: Pat
         f" {by_context[max(by_context)] / 1e6:,.1f} MB, and no graph much more than its weights and"
         " cache."
     )
-    result = judged(NAME, LEVEL, faults, success, metrics=metrics)
+    result = judge(NAME, LEVEL, faults, success, metrics=metrics)
     write_checks(output, [result.model_copy(update={"status": "warning"}) if faults else result])

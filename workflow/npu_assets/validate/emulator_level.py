@@ -6,7 +6,7 @@ from pathlib import Path
 
 from npu_assets.base import progress
 from npu_assets.bundle.manifest import Manifest, read_manifest
-from npu_assets.bundle.results import Check, not_run, write_checks
+from npu_assets.bundle.results import Check, skip, write_checks
 from npu_assets.config.validation import Answer, Evidence
 from npu_assets.devices.check_scripts import run_on_emulator
 from npu_assets.fetch.environments import prefer_packages_of
@@ -56,7 +56,7 @@ def _excuse_load_failure(checks: list[Check], runtime: str) -> list[Check]:
     if any(check.name != "run" for check in checks):
         return checks
     reason = f"The emulator cannot load the binaries. {_ONLY_A_DEVICE} ({checks[-1].detail})"
-    return [not_run(_NAMES[runtime], LEVEL, reason)]
+    return [skip(_NAMES[runtime], LEVEL, reason)]
 
 
 def check(
@@ -79,7 +79,7 @@ def check(
         write_checks(output, [])
         return
     if reason := _find_obstacle(read_manifest(bundle), expected is not None, answers):
-        write_checks(output, [not_run(_NAMES[runtime], LEVEL, f"{reason} {_ONLY_A_DEVICE}")])
+        write_checks(output, [skip(_NAMES[runtime], LEVEL, f"{reason} {_ONLY_A_DEVICE}")])
         return
     progress.send(doing="emulating", left=estimate_seconds(read_manifest(bundle), answers))
     settings = {"max_kl": max_kl, "answers": [a.model_dump() for a in answers], "sample": False}

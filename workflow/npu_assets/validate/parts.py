@@ -19,22 +19,22 @@ from numpy.typing import NDArray
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
 from npu_assets.base.progress import say, track
-from npu_assets.bundle.results import Check, judged, not_run, write_checks
+from npu_assets.bundle.results import Check, judge, skip, write_checks
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import prefer_packages_of
 from npu_assets.graphs.compile import PROVIDER_OPTIONS
 from npu_assets.models.architecture import read_decoder
-from npu_assets.models.reference import float_trace
+from npu_assets.models.reference import trace_float_model
 from npu_assets.models.rope import read_ropes
 from npu_assets.models.tensors import Floats
-from npu_assets.qnn.compiler import compile_options
+from npu_assets.qnn.compiler import make_compile_options
 from npu_assets.qnn.emulator import one_cpu
 from npu_assets.qnn.graph_names import PHASES, Phase, Place
 from npu_assets.qnn.metadata import Tensor
 from npu_assets.qnn.network import Stage
 from npu_assets.qnn.ports import Port
 from npu_assets.qnn.provider import session_options
-from npu_assets.quantize.numpy_ops import relative_error
+from npu_assets.quantize.numpy_ops import measure_relative_error
 from npu_assets.quantize.rotation import rotate
 from npu_assets.runtimes.genai.twin import describe
 from npu_assets.text.tokenizer import Tokenizer
@@ -53,7 +53,7 @@ def _make_cpu_options() -> Any:
 
 def _make_emulator_options(chip: Chip) -> Any:
     entries = {"session.disable_cpu_ep_fallback": "1"}
-    return session_options(compile_options(chip) | PROVIDER_OPTIONS, entries)
+    return session_options(make_compile_options(chip) | PROVIDER_OPTIONS, entries)
 
 
 def _quantize(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
@@ -128,7 +128,9 @@ class Part:
 
 def _measure_sqnr(wanted: Floats, got: Floats) -> dict[Phase, float]:
     """Return the SQNR in dB of the prompt graph's rows, and of the token graph's."""
-    errors = (relative_error(wanted[rows], got[rows]) for rows in (slice(-1), slice(-1, None)))
+    errors = (
+        measure_relative_error(wanted[rows], got[rows]) for rows in (slice(-1), slice(-1, None))
+    )
     decibels = (round(-10 * math.log10(max(error, 1e-12)), 2) for error in errors)
     return dict(zip(PHASES, decibels, strict=True))
 
@@ -144,7 +146,7 @@ def _judge(name: str, level: str, ratios: dict[str, float], least: float, agains
         f" (limit {least:g}) in {', '.join(ratios) if len(ratios) <= 2 else 'every graph'}."
     )
     metrics = {"sqnr_db": ratios, "min_sqnr_db": least}
-    return judged(name, level, faults, success, metrics=metrics)
+    return judge(name, level, faults, success, metrics=metrics)
 
 
 def _measure_against_float(
@@ -152,7 +154,7 @@ def _measure_against_float(
 ) -> Iterator[tuple[str, float]]:
     """Layers are judged by what they add to the hidden state, which would else drown them."""
     count = _count_parts(graphs)
-    trace = float_trace(checkpoint, tokens, context_length)
+    trace = trace_float_model(checkpoint, tokens, context_length)
     given: NDArray[Any] = np.array(tokens)
     for number in track(range(1, count + 1), "Checking each part"):
         part = Part(graphs, checkpoint, number)
@@ -193,21 +195,21 @@ def emulate_sample(
     """Run the emulator level on only the first part with layers. That earns no verdict."""
     level = "emulator"
     if platform.machine() != "x86_64":
-        write_checks(output, [not_run(level, level, "The emulator needs an x86-64 host.")])
+        write_checks(output, [skip(level, level, "The emulator needs an x86-64 host.")])
         return
     embedding = Part(graphs, checkpoint, 1)
     tokens = np.resize(Tokenizer(tokenizer).ask(_SAMPLE_PROMPT), embedding.window + 1)
     given = embedding.run(tokens)
     first = Part(graphs, checkpoint, _FIRST_LAYERS)
     wanted = first.run(given)
-    trace = float_trace(checkpoint, tokens.tolist(), first.context)
+    trace = trace_float_model(checkpoint, tokens.tolist(), first.context)
     start, *_, end = (rotate(next(trace)) for _ in range(first.layers + 1))
     try:
         emulate = partial(_emulate, graphs, checkpoint, chip, given)
         with one_cpu():
             got = isolated(emulate, "The emulator", env=prefer_packages_of(environment))
     except BuildError as error:
-        check = judged("first_layers", level, [str(error)], "")
+        check = judge("first_layers", level, [str(error)], "")
     else:
         found = _measure_sqnr(wanted - given, got - given)
         ratios = {f"{kind} graph {_FIRST_LAYERS}": ratio for kind, ratio in found.items()}
@@ -216,4 +218,4 @@ def emulate_sample(
         check.metrics |= {"float_sqnr_db": own, "twin_float_sqnr_db": twins}
         check.detail += f" Against float it is {own:.1f} dB, where the twin's is {twins:.1f}."
     reason = "validation.depth is brief, so the emulator ran only the first part with layers."
-    write_checks(output, [check, not_run("agreement", level, reason)])
+    write_checks(output, [check, skip("agreement", level, reason)])

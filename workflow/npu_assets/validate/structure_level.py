@@ -7,7 +7,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.boards.structure import check_litert_bundle, check_onnx_bundle
 from npu_assets.bundle.archive import open_bundle
 from npu_assets.bundle.manifest import Manifest, find_file_faults, read_manifest
-from npu_assets.bundle.results import Check, judged, not_run, write_checks
+from npu_assets.bundle.results import Check, judge, skip, write_checks
 from npu_assets.runtimes.structure import check_llm_structure
 
 _BY_KIND: dict[str, Callable[[Path, Manifest, int | None, Path | None], Iterable[Check]]] = {
@@ -25,14 +25,14 @@ def run_structure_checks(
     if manifest.kind not in _BY_KIND:
         raise BuildError(f"{bundle} is of the unknown kind '{manifest.kind}'. Upgrade npu-assets.")
     faults = find_file_faults(bundle, manifest)
-    checks = [judged("files", "structure", faults, f"{len(manifest.files)} hashes match.")]
+    checks = [judge("files", "structure", faults, f"{len(manifest.files)} hashes match.")]
     if faults:
-        return [*checks, not_run("contents", "structure", "The files are not the manifest's.")]
+        return [*checks, skip("contents", "structure", "The files are not the manifest's.")]
     try:
         for check in _BY_KIND[manifest.kind](bundle, manifest, max_memory_mb, sdk):
             checks.append(check)
     except BuildError as error:
-        checks.append(judged("contents", "structure", [str(error)], ""))
+        checks.append(judge("contents", "structure", [str(error)], ""))
     return checks
 
 

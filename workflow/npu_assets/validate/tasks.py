@@ -9,7 +9,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, write_checks
-from npu_assets.models.reference import float_logits, generate_greedily
+from npu_assets.models.reference import compute_float_logits, generate_greedily
 from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.chat_template import Conversation
@@ -81,7 +81,9 @@ def _choose_in_float(checkpoint: Path, cases: list[Case], context: int) -> None:
         {(tuple(c["tokens"]), tuple(t[:-1])): 0 for c in cases for t in c["choice_tokens"]}
     )
     rows = [range(len(prompt) - 1, len(prompt + more)) for prompt, more in asked]
-    logits = float_logits(checkpoint, [prompt + more for prompt, more in asked], rows, context)
+    logits = compute_float_logits(
+        checkpoint, [prompt + more for prompt, more in asked], rows, context
+    )
     found = dict(zip(asked, logits, strict=True))
     for case in cases:
         case["float"] = pick_choice(case, lambda prompt, more: found[tuple(prompt), tuple(more)])

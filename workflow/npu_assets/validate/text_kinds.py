@@ -10,7 +10,7 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.progress import track
-from npu_assets.bundle.results import Check, judged
+from npu_assets.bundle.results import Check, judge
 from npu_assets.llm.divergence import kl_divergence
 from npu_assets.text.calibration_tokens import encode_repeat
 from npu_assets.text.tokenizer import Tokenizer
@@ -74,4 +74,4 @@ def check_text_kinds(
         }
         for name, tokens in texts.items()
     }
-    return judged("text_kinds", "twin", [fault] if over else [], success, metrics={"kinds": kinds})
+    return judge("text_kinds", "twin", [fault] if over else [], success, metrics={"kinds": kinds})

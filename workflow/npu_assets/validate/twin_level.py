@@ -10,10 +10,10 @@ import numpy as np
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.progress import track
-from npu_assets.bundle.results import Check, judged, not_run, write_checks
+from npu_assets.bundle.results import Check, judge, skip, write_checks
 from npu_assets.config.validation import Answer
 from npu_assets.llm.divergence import kl_divergence, negative_log_likelihood
-from npu_assets.models.reference import float_logits, generate_greedily
+from npu_assets.models.reference import compute_float_logits, generate_greedily
 from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
@@ -88,7 +88,7 @@ def _check_held_out(scored: list[Tokens], calibration: Path, *, chats: bool) -> 
     fault = "The evaluation text was used for calibration. Set validation.text to other text."
     subject = "No example's last" if chats else "No run of"
     success = f"{subject} {_OVERLAP_TOKENS} tokens are also in the calibration data."
-    return judged("held_out_text", LEVEL, [fault] if is_seen else [], success)
+    return judge("held_out_text", LEVEL, [fault] if is_seen else [], success)
 
 
 def _check_quality(
@@ -116,7 +116,7 @@ def _check_quality(
     ).format(**metrics)
     advice = "Calibrate on text more like this, or use more bits."
     faults = [] if metrics["kl"] <= max_kl else [found, advice]
-    return judged("quality", LEVEL, faults, found, metrics=metrics, evidence="twin")
+    return judge("quality", LEVEL, faults, found, metrics=metrics, evidence="twin")
 
 
 def _check_generation(
@@ -129,12 +129,12 @@ def _check_generation(
     faults = [f"{k}: mean KL {v:.4f} is over {max_kl}." for k, v in kl.items() if not v <= max_kl]
     played = f"{len(kl)} scenarios" if len(kl) > 1 else f"the scenario '{cases[0].name}'"
     success = f"Mean KL is at most {max(kl.values()):.4f} (limit {max_kl}) in {played}."
-    yield judged("generation", LEVEL, faults, success, metrics={"kl": kl, "max_kl": max_kl})
+    yield judge("generation", LEVEL, faults, success, metrics={"kl": kl, "max_kl": max_kl})
     if cases[-1].rows.stop == model.capacity:
         success = f"The context holds {model.capacity} tokens, and GenAI refuses more."
-        yield judged("context_limit", LEVEL, find_overflow_faults(session, tokens[0]), success)
+        yield judge("context_limit", LEVEL, find_overflow_faults(session, tokens[0]), success)
     else:
-        yield not_run("context_limit", LEVEL, "No scenario that ran fills the context.")
+        yield skip("context_limit", LEVEL, "No scenario that ran fills the context.")
 
 
 def _check_answers(
@@ -160,7 +160,7 @@ def _check_answers(
         f"The reply to {s['prompt']!r} is empty." for s in samples if s["float"] and not s["twin"]
     ]
     success = "Each reply holds its expected text." if asked else "The sample reply is not empty."
-    return judged("answers", LEVEL, faults, success, metrics={"samples": samples})
+    return judge("answers", LEVEL, faults, success, metrics={"samples": samples})
 
 
 def check(
@@ -200,7 +200,7 @@ def check(
     rows = sorted({row for case in cases for row in case.rows})
     conversation = np.resize(opening + tokens, rows[-1] + 1).tolist()
     scored = [*texts, *kinds.values()]
-    forced, *floats = float_logits(
+    forced, *floats = compute_float_logits(
         checkpoint,
         [conversation, *scored],
         [rows, *(range(len(window)) for window in scored)],
@@ -222,9 +222,7 @@ def check(
         checks.append(_check_answers(model, tokenizer, checkpoint, answers))
     if brief:
         skipped = "the other scenarios" + ("" if answers else " and the sample reply")
-        checks.append(
-            not_run("full_depth", LEVEL, f"validation.depth is brief: it skips {skipped}.")
-        )
+        checks.append(skip("full_depth", LEVEL, f"validation.depth is brief: it skips {skipped}."))
     window = np.resize(opening + tokens, model.window + 1).tolist()
     del model, floats, kind_floats
     checks.append(parts.check_against_float(graphs, checkpoint, window, context, min_part_sqnr_db))

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from npu_assets.base import files
-from npu_assets.models.reference import float_logits
+from npu_assets.models.reference import compute_float_logits
 from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.text.tokenizer import Tokenizer
 
@@ -30,5 +30,5 @@ def record(*, twin: Path, checkpoint: Path, output: Path) -> None:
     generated = session.tokens[len(prompt) :]
     files.write_json(output / "expected.json", {"prompt": prompt, "generated": generated})
     np.save(output / "logits.npy", np.stack(rows))
-    [ideal] = float_logits(checkpoint, [session.tokens], [range(len(rows))], model.capacity)
+    [ideal] = compute_float_logits(checkpoint, [session.tokens], [range(len(rows))], model.capacity)
     np.save(output / "float_logits.npy", ideal)

@@ -7,7 +7,7 @@ from typing import Any
 import onnxruntime
 
 from npu_assets.base.errors import BuildError
-from npu_assets.base.ort_messages import plain
+from npu_assets.base.ort_messages import format_ort_error
 from npu_assets.boards.interface import Array
 
 
@@ -27,8 +27,8 @@ def open_cpu_session(path: Path, options: Any = None) -> Any:
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
         print(error)
         raise BuildError(
-            f"ONNX Runtime cannot load the model: {plain(error)}. Check `shapes`, or export it"
-            " again."
+            f"ONNX Runtime cannot load the model: {format_ort_error(error)}. Check `shapes`, or"
+            " export it again."
         ) from None
 
 
@@ -42,4 +42,6 @@ def run_session(session: Any, sample: Sequence[Array], *, is_random: bool = Fals
         what, remedy = "a sample", "Check the data and `shapes`."
         if is_random:
             what, remedy = "made-up inputs", "Check `shapes`, or give samples as `validation.data`."
-        raise BuildError(f"The model fails on {what}: {plain(error)}. {remedy}") from None
+        raise BuildError(
+            f"The model fails on {what}: {format_ort_error(error)}. {remedy}"
+        ) from None

@@ -13,7 +13,7 @@ import onnxruntime
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
-from npu_assets.base.ort_messages import plain
+from npu_assets.base.ort_messages import format_ort_error
 from npu_assets.boards.interface import Array
 from npu_assets.boards.onnx import graphs, storage
 from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
@@ -21,7 +21,7 @@ from npu_assets.boards.onnx.protos import ADDED
 from npu_assets.boards.samples import Sample
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import prefer_packages_of
-from npu_assets.qnn.compiler import compile_options
+from npu_assets.qnn.compiler import make_compile_options
 from npu_assets.qnn.provider import PROVIDER, session_options
 from npu_runner.scoring.sqnr import to_decibels
 
@@ -39,10 +39,10 @@ def measure_sqnr_db(right: Array, found: Array) -> float:
 def _run(path: Path, chip: Chip, samples: Sequence[Sample]) -> tuple[list[str], list[list[Array]]]:
     os.chdir(path.parent)  # the emulator may leave files
     try:
-        options = session_options(compile_options(chip), _ASSIGNMENT)
+        options = session_options(make_compile_options(chip), _ASSIGNMENT)
         session = onnxruntime.InferenceSession(path, options, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-        raise BuildError(f"The compiler fails: {plain(error)}.") from None
+        raise BuildError(f"The compiler fails: {format_ort_error(error)}.") from None
     parts = session.get_provider_graph_assignment_info()
     left = [node.name for part in parts if part.ep_name != PROVIDER for node in part.get_nodes()]
     return left, [run_session(session, sample) for sample in samples]

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.migrations import EarlierCompile
-from npu_assets.base.seal import hashes_of, read_seal
+from npu_assets.base.seal import hash_files, read_seal
 from npu_assets.boards.interface import BINARY, Prepared, check_fp16, read_prepared
 from npu_assets.config.chips import Chip
 from npu_assets.hub.client import Hub
@@ -85,7 +85,7 @@ def compile_model(
         if _is_same_model(model_before, prepared):
             if journal_before and not journal.exists():
                 files.write_json(journal, files.read_json(journal_before))
-            if (result / BINARY).is_file() and read_seal(result) in (None, hashes_of(result)):
+            if (result / BINARY).is_file() and read_seal(result) in (None, hash_files(result)):
                 output.mkdir()
                 files.link(result / BINARY, output / BINARY)
                 return

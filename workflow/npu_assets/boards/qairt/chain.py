@@ -10,7 +10,7 @@ from npu_assets.boards.interface import AS_IS, BINARY, check_fp16, read_prepared
 from npu_assets.boards.qairt import programs
 from npu_assets.boards.sample_split import CalibrationSettings
 from npu_assets.config.chips import Chip
-from npu_assets.qnn.sdk import BACKEND, DLC_LOADER, EXTENSIONS, HOST, library
+from npu_assets.qnn.sdk import BACKEND, DLC_LOADER, EXTENSIONS, HOST, locate_library
 
 INPUT_LIST = "input_list.txt"
 _GRAPH = "model"  # the converters name a graph after the file that they write
@@ -154,13 +154,17 @@ def generate_context(
     model, target = model.absolute(), output.absolute()
     files.write_json(target / "htp.json", make_htp_settings(chip))
     extension = {
-        "shared_library_path": str(library(sdk, EXTENSIONS)),
+        "shared_library_path": str(locate_library(sdk, EXTENSIONS)),
         "config_file_path": "htp.json",
     }
     files.write_json(target / "extensions.json", {"backend_extensions": extension})
-    command: list[str | Path] = ["qnn-context-binary-generator", "--backend", library(sdk, BACKEND)]
+    command: list[str | Path] = [
+        "qnn-context-binary-generator",
+        "--backend",
+        locate_library(sdk, BACKEND),
+    ]
     if (model / _DLC).exists():
-        command += ["--model", library(sdk, DLC_LOADER), "--dlc_path", model / _DLC]
+        command += ["--model", locate_library(sdk, DLC_LOADER), "--dlc_path", model / _DLC]
     else:
         command += ["--model", model / _LIBRARY]
     command += ["--config_file", "extensions.json", "--output_dir", target]

@@ -5,12 +5,12 @@ There are two back ends. `quantize.numpy_ops` computes, and shows each activatio
 gives, so the range that one back end observes is the range that the other encodes.
 """
 
-from typing import Literal, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from npu_assets.models.architecture import Activation
+from npu_assets.qnn.tensor_names import StateKind
 
 Value = TypeVar("Value")
-StateKind = Literal["key", "value"]
 
 # These prefixes end up in the names of graph initializers, and so in the context binaries.
 OUTLIER_MLP = "spike_"

@@ -16,7 +16,8 @@ from typing import NamedTuple
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.network import Stage
-from npu_assets.qnn.ports import STATE_KINDS, StateId, StateKind
+from npu_assets.qnn.ports import STATE_KINDS, StateId
+from npu_assets.qnn.tensor_names import StateKind
 
 PAST = {"key": "cache_%d_a", "value": "cache_%d_b"}
 PRESENT = {"key": "updated_%d_a", "value": "updated_%d_b"}

@@ -9,7 +9,7 @@ import onnx
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import Manifest
-from npu_assets.bundle.results import Check, judged, not_run
+from npu_assets.bundle.results import Check, judge, skip
 from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.binary_checks import (
     LEVEL,
@@ -59,12 +59,12 @@ def _find_early_stages(pipeline: dict[str, Any]) -> Iterator[str]:
 
 def _check_chat_template(tokenizer: GenaiTokenizer, eos: list[int]) -> Check:
     if not tokenizer.template:
-        return not_run("chat_template", LEVEL, "The checkpoint has no chat template.")
+        return skip("chat_template", LEVEL, "The checkpoint has no chat template.")
     try:
         turn = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}]
         text = tokenizer.apply(tokenizer.template, Conversation("", [*turn, turn[0]]))
     except BuildError as error:
-        return judged("chat_template", LEVEL, [str(error)], "")
+        return judge("chat_template", LEVEL, [str(error)], "")
     between = text.partition(_REPLY)[2].partition(_QUESTION)[0]
     faults = []
     if _QUESTION not in text or _REPLY not in text:
@@ -74,7 +74,7 @@ def _check_chat_template(tokenizer: GenaiTokenizer, eos: list[int]) -> Check:
             f"A reply ends in none of the EOS ids {eos}, so it would not stop. Add the token that"
             " ends a turn to eos_token_id in the checkpoint's generation_config.json."
         )
-    return judged("chat_template", LEVEL, faults, "GenAI renders it, and a turn ends in an EOS.")
+    return judge("chat_template", LEVEL, faults, "GenAI renders it, and a turn ends in an EOS.")
 
 
 def check_genai_structure(
@@ -89,7 +89,7 @@ def check_genai_structure(
     except (LookupError, TypeError, AttributeError) as error:
         raise BuildError(f"{CONFIG} is damaged ({error!r}).") from error
     success = f"All {len(pipeline)} stages load, and refer to their files by bare names."
-    yield judged("wrappers", LEVEL, faults, success, metrics={"pipeline": list(pipeline)})
+    yield judge("wrappers", LEVEL, faults, success, metrics={"pipeline": list(pipeline)})
     tokenizer = GenaiTokenizer(bundle, dated=True)
     yield _check_chat_template(tokenizer, eos)
     yield from check_fidelity(tokenizer, strict=not is_first_format)  # those passed without them

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from npu_assets.base.errors import BuildError
-from npu_assets.bundle.results import Check, judged, not_run
+from npu_assets.bundle.results import Check, judge, skip
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.chat_template import (
     freeze_date,
@@ -13,7 +13,7 @@ from npu_assets.text.chat_template import (
     list_conversations,
     render,
 )
-from npu_assets.text.vocabulary import special_tokens
+from npu_assets.text.vocabulary import get_special_tokens
 
 _LEVEL = "structure"
 _PLAIN = ("The tide turns at 4.25 pm, and it doesn't wait.", "Yes.\n\nWhich way is north? I'M LOST")
@@ -62,7 +62,7 @@ def find_template_differences(
     tokenizer: GenaiTokenizer, template: str
 ) -> dict[str, Difference | None]:
     """Compare GenAI's rendering of `template` with Jinja's of the original, chat by chat."""
-    tokens, original = special_tokens(tokenizer.settings), tokenizer.original
+    tokens, original = get_special_tokens(tokenizer.settings), tokenizer.original
     basic = {said.title for said in list_basic_conversations()}
     found: dict[str, Difference | None] = {}
     for said in list_conversations(original):
@@ -94,7 +94,7 @@ def _compare_ids(
 
 def find_prompt_differences(tokenizer: GenaiTokenizer) -> list[Difference | None]:
     """Compare the ids of everyday chats, whose markers can change how nearby text is split."""
-    tokens = special_tokens(tokenizer.settings)
+    tokens = get_special_tokens(tokenizer.settings)
     texts = (render(tokenizer.original, said, tokens) for said in list_basic_conversations())
     return _compare_ids(tokenizer, filter(None, texts), basic=False)
 
@@ -115,10 +115,10 @@ def _judge_differences(
     found = sorted(filter(None, cases), key=lambda difference: not difference.is_basic)
     metrics = {"cases": len(cases), "differences": [difference.example for difference in found]}
     if not found:
-        return judged(name, _LEVEL, [], success.format(len(cases)), metrics=metrics)
+        return judge(name, _LEVEL, [], success.format(len(cases)), metrics=metrics)
     detail = f"{len(found)} of {len(cases)} cases differ. {found[0].example}"
     if strict and found[0].is_basic:
-        return judged(name, _LEVEL, [detail, _REMEDIES[name]], "", metrics=metrics)
+        return judge(name, _LEVEL, [detail, _REMEDIES[name]], "", metrics=metrics)
     return Check(name=name, level=_LEVEL, status="warning", detail=detail, metrics=metrics)
 
 
@@ -130,9 +130,9 @@ def check_fidelity(tokenizer: GenaiTokenizer, *, strict: bool) -> Iterator[Check
         )
         yield _judge_differences("template_rendering", list(rendered.values()), success, strict)
     elif tokenizer.template:
-        yield not_run("template_rendering", _LEVEL, "Jinja renders none of the conversations.")
+        yield skip("template_rendering", _LEVEL, "Jinja renders none of the conversations.")
     try:
         success = "GenAI gives the ids of the checkpoint's own tokenizer for {} varied texts."
         yield _judge_differences("token_ids", _find_id_differences(tokenizer), success, strict)
     except BuildError as error:
-        yield not_run("token_ids", _LEVEL, str(error))
+        yield skip("token_ids", _LEVEL, str(error))

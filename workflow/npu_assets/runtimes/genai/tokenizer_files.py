@@ -19,7 +19,7 @@ from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.chat_template import list_conversations, render
 from npu_assets.text.token_ids import read_token_ids
 from npu_assets.text.tokenizer import ORIGINAL
-from npu_assets.text.vocabulary import special_tokens
+from npu_assets.text.vocabulary import get_special_tokens
 
 
 def _choose_template(tokenizer: GenaiTokenizer) -> str:
@@ -28,7 +28,7 @@ def _choose_template(tokenizer: GenaiTokenizer) -> str:
         return make_plain_template(
             "".join(str(tokenizer.own.id_to_token(n)) for n in tokenizer.opening)
         )
-    tokens, each = special_tokens(tokenizer.settings), list(list_conversations(original))
+    tokens, each = get_special_tokens(tokenizer.settings), list(list_conversations(original))
     wanted = [render(original, said, tokens) for said in each]
     if all(text is None for text in wanted):  # it may not even be Jinja
         return original

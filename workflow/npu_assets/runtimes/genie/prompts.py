@@ -19,7 +19,7 @@ from npu_assets.text.chat_template import (
     render_or_raise,
 )
 from npu_assets.text.tokenizer import ORIGINAL
-from npu_assets.text.vocabulary import load_tokenizer, read_opening_ids, special_tokens
+from npu_assets.text.vocabulary import get_special_tokens, load_tokenizer, read_opening_ids
 
 _FIRST, _REPLY, _NEXT = "FIRSTMESSAGE", "MODELREPLY", "NEXTMESSAGE"
 _PERCENT = "\ue000"
@@ -55,7 +55,7 @@ class Prompts:
         self.tokenizer = load_tokenizer(folder)
         settings = files.read_json(folder / "tokenizer_config.json")
         self._template = settings.get(ORIGINAL, settings.get("chat_template"))
-        self._tokens = special_tokens(settings)
+        self._tokens = get_special_tokens(settings)
         self._opening = "".join(
             str(self.tokenizer.id_to_token(n)) for n in read_opening_ids(folder)
         )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from npu_assets.base.errors import BuildError
-from npu_assets.models.rope import Rope, rope_settings
+from npu_assets.models.rope import Rope, read_rope_settings
 from npu_assets.models.tensors import Floats
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -81,5 +81,5 @@ def from_genie(encoding: Mapping[str, Any]) -> Rope:
         attention_factor = given["attn-factor"] * _compute_yarn_attention_factor(given["factor"])
         given |= {"rope-type": "yarn", "attention-factor": attention_factor}
     worded = {key.replace("-", "_"): value for key, value in given.items()}
-    settings = rope_settings({"rope_parameters": worded})
+    settings = read_rope_settings({"rope_parameters": worded})
     return Rope(settings, 2 * encoding["rope-dim"], encoding.get("prefix", ""))

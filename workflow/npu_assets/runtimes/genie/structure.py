@@ -12,7 +12,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
 from npu_assets.bundle.manifest import Manifest
-from npu_assets.bundle.results import Check, judged, not_run
+from npu_assets.bundle.results import Check, judge, skip
 from npu_assets.llm.arrange import list_contexts
 from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.models.rope import Rope
@@ -36,13 +36,13 @@ def _is_accepted(config: dict[str, Any]) -> bool:
 
 def _check_acceptance(config: dict[str, Any]) -> Check:
     if not genie.is_installed():
-        return not_run("genie_config", LEVEL, "This host's onnxruntime-qnn holds no Genie.")
+        return skip("genie_config", LEVEL, "This host's onnxruntime-qnn holds no Genie.")
     with tempfile.TemporaryFile() as log:
         is_accepted = isolated(partial(_is_accepted, config), f"Reading {CONFIG}", log=log)
         log.seek(0)
         said = log.read().decode(errors="replace").strip().rpartition("\n")[2]
     faults = [] if is_accepted else [f"Genie refuses {CONFIG}: {said}"]
-    return judged("genie_config", LEVEL, faults, f"Genie accepts {CONFIG}.")
+    return judge("genie_config", LEVEL, faults, f"Genie accepts {CONFIG}.")
 
 
 def _find_config_faults(
@@ -99,6 +99,6 @@ def check_genie_structure(
         raise BuildError(f"{CONFIG} or {BACKEND} is damaged ({error!r}).") from error
     contexts = ", ".join(map(str, list_contexts(binaries)))
     success = f"Names, sizes and contexts ({contexts}) agree with the binaries."
-    yield judged("genie_graphs", LEVEL, [*faults, *find_graph_faults(binaries)], success)
+    yield judge("genie_graphs", LEVEL, [*faults, *find_graph_faults(binaries)], success)
     success = f"Its settings give the checkpoint's tables at all {network.context} positions."
-    yield judged("genie_rope", LEVEL, rope, success)
+    yield judge("genie_rope", LEVEL, rope, success)
