@@ -8,9 +8,11 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import onnx
 import pytest
 
 from npu_assets.base import files
+from npu_assets.base.errors import BuildError
 from npu_assets.base.migrations import find_earlier_compiles
 from npu_assets.boards.onnx.hub_compile import compile_model
 from npu_assets.bundle.manifest import read_manifest
@@ -91,6 +93,22 @@ def test_a_compile_on_ai_hub_is_reused_with_its_journal(stored, service):
     assert len(Journal(JOURNALS / "compile-3bb8ebfa4be1e161.json").record.jobs) == 2
     for other, options in ((chip, "--other"), (find_chip("x-elite"), "")):
         assert not list(find_earlier_compiles(other.model_dump(mode="json"), options, JOURNALS))
+
+
+@pytest.mark.parametrize("release", [SECOND])
+def test_an_unfinished_compile_keeps_its_jobs_though_the_model_is_serialised_anew(stored, service):
+    shutil.rmtree("build/compile_on_hub")
+    [prepared] = Path().glob("build/prepare_onnx/[!.]*")
+    model = onnx.load(shutil.copytree(prepared, Path("again")) / "model.qdq.onnx")
+    model.graph.node[0].doc_string = ""
+    onnx.save(model, "again/model.qdq.onnx")
+    assert files.sha256(Path("again/model.qdq.onnx")) != files.sha256(prepared / "model.qdq.onnx")
+    jobs = Journal(JOURNALS / "compile-3bb8ebfa4be1e161.json").record.jobs
+    given = {"chip": find_chip("rb3-gen2"), "earlier": plan("net").earlier_compiles}
+    with pytest.raises(BuildError):  # this stand-in has never heard of the jobs
+        compile_model(prepared=Path("again"), options="", name="net", output=Path("out"), **given)
+    assert any(jobs["compile"] in request.path for request in service.requests)
+    assert not service.jobs_of("compile")
 
 
 @pytest.mark.parametrize("release", [SECOND])

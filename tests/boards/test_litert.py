@@ -130,10 +130,12 @@ def test_samples_are_named_as_the_signature_names_inputs(bench):
         ("net.onnx", "net.onnx is not a LiteRT model. Use `source: onnx`."),
         ("samples.npz", "samples.npz is not a LiteRT model. Correct `path`."),
         ("cut.tflite", "cut.tflite is not a whole LiteRT model."),
+        ("unlabelled.tflite", "unlabelled.tflite ends in the middle of its label files."),
         ("model_npu.tflite", "model_npu.tflite is already compiled."),
     ],
 )
 def test_a_file_that_is_no_plain_model_is_refused(bench, boards, path, fault):
     shutil.copy(boards / "assets/lite/model_npu.tflite", bench.folder)
     (bench / "cut.tflite").write_bytes((bench / "net.tflite").read_bytes()[:300])
+    (bench / "unlabelled.tflite").write_bytes((bench / "net.tflite").read_bytes()[:-30])
     assert bench.fault({**LITE, "path": path}).startswith(fault)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.base.seal import read_seal
 
 Document = dict[str, Any]
 
@@ -28,7 +29,7 @@ class EarlierCompile(NamedTuple):
     prepared: Path
     journal: Path | None
     """Its journal, if that had another name."""
-    result: Path
+    result: Path | None
 
 
 def migrate_report(report: Document) -> Document:
@@ -77,3 +78,8 @@ def find_earlier_compiles(chip: Document, options: str, journals: Path) -> Itera
             key = files.digest(["compile_on_hub", False, settings, inputs])[:10]
             for result in (_BUILD / "compile_on_hub").glob(f"[!.]*-{key}"):
                 yield EarlierCompile(prepared, None, result)
+        hashes = read_seal(prepared) or {}
+        content = {name: sha256 for name, sha256 in hashes.items() if ".onnx" in name}
+        journal = journals / f"compile-{files.digest([content, chip['hub_device'], options])}.json"
+        if journal.exists():  # its jobs may have finished on AI Hub since
+            yield EarlierCompile(prepared, journal, None)

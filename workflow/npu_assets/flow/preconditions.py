@@ -28,7 +28,8 @@ def locate_earlier_compiles(compiled: Result) -> list[Path]:
     if Path(compiled.path).exists():
         return []
     plan: OnnxPlan = compiled.plan
-    return [path for each in plan.earlier_compiles for path in (each.prepared, each.result)]
+    paths = (path for each in plan.earlier_compiles for path in (each.prepared, each.result))
+    return [path for path in paths if path]
 
 
 def _migrate_export(export: Result) -> None:

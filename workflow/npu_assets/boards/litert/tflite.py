@@ -14,6 +14,7 @@ from flatbuffers import flexbuffers, number_types
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import BINARY, Interface
+from npu_assets.boards.litert.associated_files import check_archive_is_whole
 from npu_assets.qnn.metadata import Tensor
 
 DISPATCH = "DISPATCH_OP"
@@ -205,6 +206,7 @@ def read_tflite(path: Path) -> Model:
 def read_source(path: Path) -> Model:
     """Read a user's model, and refuse one that cannot be compiled and validated."""
     model = read_tflite(path)
+    check_archive_is_whole(path)
     if model.dispatches:
         raise BuildError(f"{path.name} is already compiled. Give the model that it came from.")
     if model.is_dynamic:

@@ -63,6 +63,10 @@ def _is_same_model(first: Path, second: Path) -> bool:
         return False
 
 
+def _is_whole(result: Path) -> bool:
+    return (result / BINARY).is_file() and read_seal(result) in (None, hash_files(result))
+
+
 def compile_model(
     *,
     prepared: Path,
@@ -85,7 +89,7 @@ def compile_model(
         if _is_same_model(model_before, prepared):
             if journal_before and not journal.exists():
                 files.write_json(journal, files.read_json(journal_before))
-            if (result / BINARY).is_file() and read_seal(result) in (None, hash_files(result)):
+            if result and _is_whole(result):
                 output.mkdir()
                 files.link(result / BINARY, output / BINARY)
                 return
