@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from npu_assets.base.files import sha256
-from support import warm_start
+from support import warm
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 UV = Path(sys.executable).with_name("uv")
@@ -54,12 +54,14 @@ class Project:
             **{"timeout": 900, **options},
         )
 
-    def snakemake(self, *arguments, cores=2, brief=False, timeout=900, **options):
-        """Run Snakemake here. With `options` for its process, such as `env`, it starts cold."""
-        command = self.command(*arguments, cores=cores, brief=brief)
-        if options:
-            return self.run(command, timeout=timeout, **options)
-        return warm_start.run_snakemake(command[3:], self.folder, dict(os.environ), timeout)
+    def snakemake(self, *arguments, cores=2, brief=False, **options):
+        return self._run_module(self.command(*arguments, cores=cores, brief=brief)[2:], **options)
+
+    def _run_module(self, words, *, cold=False, **options):
+        """With `cold`, or with its own PYTHONPATH, the module runs in a Python of its own."""
+        if cold or "PYTHONPATH" in options.get("env", ()):
+            return self.run([sys.executable, "-m", *words], **options)
+        return self.run([*warm.start_python(), *words], **options)
 
     def _expect(self, result, succeeds):
         assert (result.returncode == 0) == succeeds, result.stdout
@@ -83,8 +85,9 @@ class Project:
         return outputs_in(self.build(*arguments, "-n", **options))
 
     def cli(self, *arguments, succeeds=True, **options):
-        command = [sys.executable, "-m", "npu_assets", *map(str, arguments)]
-        return self._expect(self.run(command, **options), succeeds)
+        words = ["npu_assets", *map(str, arguments)]
+        cold = arguments[0] == "build"  # it replaces its process with Snakemake
+        return self._expect(self._run_module(words, cold=cold, **options), succeeds)
 
     def report(self, name):
         return json.loads((self / f"reports/{name}/validation.json").read_text())

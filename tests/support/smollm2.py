@@ -11,7 +11,7 @@ def smollm2(once):
 
     def make(folder):
         targets = "assets/smollm2_135m", "twins/smollm2_135m"
-        output = Project(folder).build(*targets, cores=4, timeout=3600)
+        output = Project(folder).build(*targets, cores=4, cold=True, timeout=3600)
         (folder / "output.txt").write_text(output)
 
     return Project(once("smollm2", make))
