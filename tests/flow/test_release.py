@@ -110,6 +110,7 @@ def test_an_install_builds_the_same_bytes_elsewhere(released, repository, tmp_pa
 def test_the_workflow_is_a_module(rebuilt, repository):
     config = {"models": {"toy": {**TOY, "runtime": {"htp_performance_mode": "balanced"}}}}
     (rebuilt / "config/config.yaml").unlink()
+    shutil.rmtree(rebuilt / ".snakemake")  # it recorded the commands of a warm start
     (rebuilt / "own.yaml").write_text(yaml.safe_dump({"npu": config, "other": "setting"}))
     (rebuilt / "Snakefile").write_text(f"""
 configfile: "own.yaml"
