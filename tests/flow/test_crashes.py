@@ -8,6 +8,9 @@ import shutil
 import signal
 import subprocess
 import time
+from base64 import urlsafe_b64decode
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -80,8 +83,17 @@ def forget_work(project):
     shutil.rmtree(project / "logs")
 
 
-def halt_at(project, target, rule, pattern):
-    """Start a build. Return it, and the id of the process that has halted at the point."""
+def list_unfinished_rules(project):
+    """Snakemake marks each output, by its path in Base64, from its job's start to its end."""
+    markers = project.folder.glob(".snakemake/incomplete/*")
+    return {urlsafe_b64decode(marker.name).decode().split("/")[1] for marker in markers}
+
+
+@contextmanager
+def halted_at(project, target, rule, pattern):
+    """Start a build. Yield it, and the process that has halted at the point."""
+    for marker in project.folder.glob("halted-*"):
+        marker.unlink()
     known = [str(path) for path in project.folder.glob(pattern)]
     hook = {
         "PYTHONPATH": str(REPOSITORY / "tests/support/breakpoint"),
@@ -96,12 +108,14 @@ def halt_at(project, target, rule, pattern):
             stdout=output,
             stderr=output,
         )
-    halted = project / "halted"
-    wait_until(lambda: halted.exists() or build.poll() is not None)
-    assert halted.exists(), f"never reached {pattern}: {(project / 'output').read_text()}"
-    pid = int(halted.read_text())
-    halted.unlink()
-    return build, pid
+    try:
+        wait_until(lambda: list(project.folder.glob("halted-*")) or build.poll() is not None)
+        markers = list(project.folder.glob("halted-*"))
+        assert markers, f"never reached {pattern}: {(project / 'output').read_text()}"
+        yield build, psutil.Process(int(markers[0].name.partition("-")[2]))
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(build.pid, signal.SIGKILL)
 
 
 def test_a_build_killed_in_the_middle_of_each_step_goes_on(built, reconfigured, tmp_path):
@@ -114,12 +128,13 @@ def test_a_build_killed_in_the_middle_of_each_step_goes_on(built, reconfigured, 
     whole_group_or_snakemake_alone = itertools.cycle([os.killpg, os.killpg, os.kill])
     for (rule, pattern), kill in zip(KILL_POINTS, whole_group_or_snakemake_alone, strict=False):
         target = "dist/toy.tar" if rule == "archive" or "dist" in pattern else "assets/toy"
-        build, halted = halt_at(project, target, rule, pattern)
-        assert not has_ended(halted), pattern
-        kill(build.pid, signal.SIGKILL)
-        assert build.wait() == -signal.SIGKILL
-        wait_until(lambda pid=halted: has_ended(pid))
+        with halted_at(project, target, rule, pattern) as (build, halted):
+            assert not has_ended(halted.pid), pattern
+            kill(build.pid, signal.SIGKILL)
+            assert build.wait() == -signal.SIGKILL
+            wait_until(partial(has_ended, halted.pid))
         assert list(project.folder.glob(pattern)), f"the step went on after {pattern}"
+        assert not rule or rule in list_unfinished_rules(project), pattern
         assert hashes(project / "assets/toy") in (before, after), pattern
         assert hashes(project / "dist")["toy.tar"] == hashes(reconfigured / "dist")["toy.tar"]
     project.build("dist/toy.tar")

@@ -40,7 +40,7 @@ def released(once):
         project = Project(folder)
         write_dated_toy(folder)
         project.configure({"toy": {**ENTRY, "chip": ["x-elite", "rb3-gen2"]}}, release=["toy"])
-        output = project.build("release", cores=4, env={"TZ": "EAST-14"}, umask=0o022, cold=True)
+        output = project.build("release", cores=4, env={"TZ": "EAST-14"}, umask=0o022)
         (folder / "output.txt").write_text(output)
 
     return Project(once("released", make))

@@ -58,8 +58,9 @@ class Project:
         return self._run_module(self.command(*arguments, cores=cores, brief=brief)[2:], **options)
 
     def _run_module(self, words, *, cold=False, **options):
-        """With `cold`, or with its own PYTHONPATH, the module runs in a Python of its own."""
-        if cold or "PYTHONPATH" in options.get("env", ()):
+        """With `cold`, or with options that no fork could take, a new Python runs the module."""
+        is_for_a_new_process = options.keys() - {"env", "errors", "input", "timeout"}
+        if cold or is_for_a_new_process or "PYTHONPATH" in options.get("env", ()):
             return self.run([sys.executable, "-m", *words], **options)
         return self.run([*warm.start_python(), *words], **options)
 

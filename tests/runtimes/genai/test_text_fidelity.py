@@ -217,6 +217,17 @@ condition = st.builds(
 space = st.sampled_from(["", " ", "\n", "\n  ", '"\\'])
 
 
+@pytest.mark.parametrize(
+    "joined",
+    ["n % 2 ~ a", "a ~ n // 2", "2 ** n ~ a", "-n ~ a", "n is odd ~ a", "n is not odd ~ a"],
+)
+def test_brackets_around_a_concatenation_split_nothing_that_binds_tighter(joined):
+    said, setting = Conversation("", []), "{% set n = 3 %}{% set a = 'x' %}"
+    value = render(f"{setting}{{{{ {joined} }}}}", said, {})
+    template = f"{setting}{{{{ {joined} == '{value}' }}}}"
+    assert render(rewrite_template(template, {}), said, {}) == "True"
+
+
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     return shipped(tmp_path_factory.mktemp("engine"))

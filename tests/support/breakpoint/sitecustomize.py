@@ -1,8 +1,8 @@
 """With this folder on PYTHONPATH, one process of a build halts at a chosen point.
 
-BREAKPOINT holds a rule, a glob pattern and the matches to ignore. The first process of that rule
-to see a new match writes its id to the file `halted`, and waits to be killed. An empty rule means
-Snakemake itself. The audit hook runs before every operation on a file, so no point passes unseen.
+BREAKPOINT holds a rule, a glob pattern and the matches to ignore. A process of that rule
+that sees a new match makes the file `halted-<its id>`, and waits to be killed. An empty rule means
+Snakemake itself. It looks before each of the `FILE_OPERATIONS`, so no step ends unseen.
 """
 
 import json
@@ -23,8 +23,7 @@ def halt_at_point(event, _):
     rule = os.environ.get("NPU_ASSETS_JOB", "build//").split("/")[1]
     is_reached = rule == RULE and any(str(path) not in KNOWN for path in FOLDER.glob(PATTERN))
     if is_reached and halting.acquire(blocking=False):
-        (FOLDER / "halting").write_text(str(os.getpid()))
-        (FOLDER / "halting").rename(FOLDER / "halted")
+        (FOLDER / f"halted-{os.getpid()}").touch()
         threading.Event().wait()
 
 

@@ -1,6 +1,7 @@
 """server.py ADDRESS: import what builds need, then fork for each client, until the parent ends."""
 
 import atexit
+import fcntl
 import functools
 import gc
 import importlib
@@ -8,10 +9,12 @@ import marshal
 import os
 import runpy
 import shlex
+import signal
 import socket
 import socketserver
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from npu_assets.base import isolation
@@ -42,6 +45,19 @@ def run_module(command):
     return 0
 
 
+def end_with_client(connection):
+    """End this fork if its client goes first, as it does at a timeout."""
+
+    def look(*_):
+        with suppress(BlockingIOError):
+            if not connection.recv(1, socket.MSG_DONTWAIT):
+                os._exit(1)
+
+    signal.signal(signal.SIGIO, look)
+    fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
+
+
 class Handler(socketserver.StreamRequestHandler):
     def handle(self):
         isolation.die_with_parent()
@@ -49,6 +65,7 @@ class Handler(socketserver.StreamRequestHandler):
             os.dup2(stream, number)
             os.close(stream)
         command, folder, variables = marshal.load(self.rfile)
+        end_with_client(self.request)
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(variables)
@@ -56,6 +73,7 @@ class Handler(socketserver.StreamRequestHandler):
         atexit._run_exitfuncs()  # a fork leaves without them, and a build sums up in one
         sys.stdout.flush()
         sys.stderr.flush()
+        signal.signal(signal.SIGIO, signal.SIG_IGN)
         self.wfile.write(bytes([status]))
 
 

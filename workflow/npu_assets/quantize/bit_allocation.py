@@ -81,15 +81,15 @@ def allocate_bits(
     layer_budget = (budget or DEFAULT_BITS) * decoder.layer_weights
     spare = len(sensitivity) * (layer_budget - _count_least_bits(decoder))
 
-    def is_granted(upgrade: _Upgrade) -> bool:
+    def is_exempt_from_budget(upgrade: _Upgrade) -> bool:
         return budget is None and upgrade.after == INT4_BLOCKS
 
     def rank(upgrade: _Upgrade) -> tuple[bool, float]:
-        return not is_granted(upgrade), -upgrade.saved_error / upgrade.added_bits
+        return not is_exempt_from_budget(upgrade), -upgrade.saved_error / upgrade.added_bits
 
     for upgrade in sorted(_list_upgrades(sensitivity, decoder, block_scales), key=rank):
         is_next = widths[upgrade.layer][upgrade.name] == upgrade.before
-        if is_next and (upgrade.added_bits <= spare or is_granted(upgrade)):
+        if is_next and (upgrade.added_bits <= spare or is_exempt_from_budget(upgrade)):
             widths[upgrade.layer][upgrade.name] = upgrade.after
             spare -= upgrade.added_bits
     return widths

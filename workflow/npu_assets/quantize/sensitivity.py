@@ -1,6 +1,5 @@
 """Measuring how much each matrix of a model loses at 4 bits."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -19,12 +18,13 @@ _CACHED_ROWS = 16
 
 def _round_quickly(weights: Floats) -> Floats:
     """Return a likeness of the 4-bit matrix, by nearest rounding."""
-    size = math.gcd(INT4_BLOCKS.block, weights.shape[1])
+    size, columns = INT4_BLOCKS.block, weights.shape[1]
     rounded = np.empty(weights.shape, np.float32)
     for rows in split_into_tiles(len(weights), _CACHED_ROWS):
-        blocks = weights[rows].reshape(-1, size)
+        padded = np.pad(weights[rows], ((0, 0), (0, -columns % size)))
+        blocks = padded.reshape(-1, size)
         scales = max_of_last_axis(np.abs(blocks))[:, None] / 7.5 + 1e-12
-        rounded[rows] = (np.rint(blocks / scales) * scales).reshape(-1, weights.shape[1])
+        rounded[rows] = (np.rint(blocks / scales) * scales).reshape(padded.shape)[:, :columns]
     return rounded
 
 

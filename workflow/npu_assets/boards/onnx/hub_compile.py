@@ -80,7 +80,7 @@ def compile_model(
 
     The journal goes by the model's bytes, so equal bytes are never submitted twice.
 
-    `earlier` lists models that went there before, each with any journal of another name and its
+    `earlier` lists models that went there before, each with any journal of another name and any
     result.
     """
     content = _hash_files(prepared)

@@ -1,7 +1,7 @@
 """A chat template is rewritten so that GenAI's engine reads it as Jinja reads the original."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
 from jinja2 import nodes
 
@@ -14,6 +14,7 @@ Token = tuple[str, str]
 _KEEP_TOOLS = "{#- tool.function -#}"
 _OPENING, _CLOSING = "([{", ")]}"
 _KEYWORDS = {"and", "or", "not", "if", "else", "in", "is", "elif", "for", "set"}
+_WITHIN_CONCATENATION = {".", "|", "~", "*", "/", "//", "%", "**"}
 _LOOSER_THAN_CONCATENATION = {"==", "!=", "<", "<=", ">", ">=", "in", "not", "and"}
 _STRIPPED_SIDES = {"strip": "true, true", "lstrip": "true, false", "rstrip": "false, true"}
 _JSON_OPTIONS = ("ensure_ascii", "indent", "separators", "sort_keys")
@@ -33,7 +34,9 @@ def _find_group_end(tokens: list[Token], at: int, step: int) -> int:
         at += step
 
 
-def _measure_operand(tokens: list[Token], at: int, step: int, within: str = ".|+-~*") -> int:
+def _measure_operand(
+    tokens: list[Token], at: int, step: int, within: Container[str] = ".|+-~*"
+) -> int:
     """Count the tokens from `at` on, in either direction, that the operators `within` join."""
     first = at
     while 0 <= at < len(tokens):
@@ -72,8 +75,11 @@ def _rewrite_replace_calls(tokens: list[Token]) -> list[Token]:
 def _bracket_concatenations(tokens: list[Token]) -> list[Token]:
     """GenAI reads `a ~ b == c` as `a ~ (b == c)`, and so too with `in` and `and`."""
     for at in (i for i, token in enumerate(tokens) if token == ("operator", "~")):
-        first = at - _measure_operand(tokens, at - 1, -1, ".|~*")
-        end = at + _measure_operand(tokens, at, 1, ".|~*")
+        first = at - _measure_operand(tokens, at - 1, -1, _WITHIN_CONCATENATION)
+        end = at + _measure_operand(tokens, at, 1, _WITHIN_CONCATENATION)
+        before = [text for _, text in tokens[:first]]
+        if before[-1:] in (["-"], ["is"]) or before[-2:] == ["is", "not"]:
+            continue  # a sign or a test binds tighter still, so a bracket here would split it
         if end < len(tokens) and tokens[end][1] in _LOOSER_THAN_CONCATENATION:
             bracketed = [("operator", "("), *tokens[first:end], ("operator", ")")]
             return _bracket_concatenations([*tokens[:first], *bracketed, *tokens[end:]])
