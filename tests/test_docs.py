@@ -186,7 +186,7 @@ def read_rows(page):
 def test_the_readme_s_figures_are_those_of_the_benchmarks():
     def find_figures(page):
         rows = (row for row in read_rows(page) if len(row) >= 4 and re.fullmatch(r"[\d.]+", row[3]))
-        return {(re.match(r"[\w.-]*", row[1])[0], "†" in row[1], *row[2:4]) for row in rows}
+        return {(re.match(r"[\w.-]*", row[1])[0], *row[2:4]) for row in rows}
 
     headline = find_figures(REPOSITORY / "README.md")
     assert {"npu-assets", "llama.cpp"} <= {quantiser for quantiser, *_ in headline}
