@@ -14,8 +14,8 @@ from npu_assets.graphs.writer import write_graphs
 from npu_assets.models.architecture import read_decoder
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import parse_metadata
+from npu_assets.quantize.bit_allocation import BLOCK
 from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, QuantizedLayer, QuantizedMatrix
-from npu_assets.quantize.widths import INT4_SMALL_BLOCKS
 
 _QWEN_7B = {
     "model_type": "qwen2",
@@ -40,8 +40,7 @@ def _write_quantized(folder: Path, config: dict[str, Any]) -> None:
     decoder, random = read_decoder(folder), np.random.default_rng(0)
 
     def matrix(rows: int, columns: int, bits: int) -> QuantizedMatrix:
-        blocks = columns // INT4_SMALL_BLOCKS.block
-        steps = random.integers(1, LARGEST_BLOCK_STEP + 1, (rows, blocks), np.uint8)
+        steps = random.integers(1, LARGEST_BLOCK_STEP + 1, (rows, columns // BLOCK), np.uint8)
         steps[:, 0] = LARGEST_BLOCK_STEP
         codes = random.integers(-8, 8, (rows, columns), np.int8)
         scales = random.uniform(1e-3, 2e-3, rows).astype(np.float32)

@@ -52,17 +52,16 @@ def test_each_architecture_matches_float_and_runs_on_the_emulator(architecture, 
     assert from_cpu < 0.003
 
 
-@pytest.mark.parametrize(
-    ("options", "block"), [({}, 32), ({"bits": 7}, 16), ({"block_scales": False}, 0)]
-)
-def test_four_bit_weights_mean_the_same_to_the_emulator(options, block, tmp_path):
+@pytest.mark.parametrize("block_scales", [True, False])
+def test_four_bit_weights_mean_the_same_to_the_emulator(block_scales, tmp_path):
     toy = write_toy(tmp_path / "toy", "qwen2")
-    from_float, from_cpu = errors(toy, build_graphs(toy, tmp_path, "w4a16", **options))
+    from_float, from_cpu = errors(
+        toy, build_graphs(toy, tmp_path, "w4a16", block_scales=block_scales)
+    )
     assert from_float < 0.25
     assert from_cpu < 0.003
-    layers = map(QuantizedLayer.load, tmp_path.glob("quantized/layer_*.safetensors"))
-    widths = {matrix.width for layer in layers for matrix in layer.matrices.values()}
-    assert {width.block for width in widths if width.bits == 4} == {block}
+    matrices = QuantizedLayer.load(tmp_path / "quantized/layer_0.safetensors").matrices.values()
+    assert {m.steps is not None for m in matrices if m.bits == 4} == {block_scales}
 
 
 def test_graphs_cut_up_as_a_large_models_compute_the_same(tmp_path, monkeypatch):

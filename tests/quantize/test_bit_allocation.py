@@ -10,15 +10,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.families.family import PROJECTIONS
-from npu_assets.quantize.bit_allocation import allocate_bits, check_budget
-from npu_assets.quantize.widths import (
-    INT4,
-    INT4_BLOCKS,
-    INT4_SMALL_BLOCKS,
-    INT8,
-    ROUNDING_ERROR,
-    count_stored_bits,
-)
+from npu_assets.quantize.bit_allocation import allocate_bits, check_budget, count_stored_bits
 from support.llm_rig import quantize_toy
 from support.toys import write_toy
 
@@ -32,7 +24,7 @@ def decoder(tmp_path_factory):
 
 
 def reached(decoder, widths):
-    sizes = (count_stored_bits(decoder.shapes[n], w) for layer in widths for n, w in layer.items())
+    sizes = (count_stored_bits(decoder.shapes[n], *w) for layer in widths for n, w in layer.items())
     return sum(sizes) / (LAYERS * decoder.layer_weights)
 
 
@@ -40,16 +32,9 @@ def test_by_default_the_most_harmed_get_eight_bits_and_the_rest_block_scales(dec
     harm = [dict.fromkeys(PROJECTIONS, 1.0) for _ in range(LAYERS)]
     harm[4]["down"] = 100
     widths = allocate_bits(harm, decoder, True, None)
-    assert widths[4]["down"] == INT8
-    assert INT4 not in {width for layer in widths for width in layer.values()}
+    assert widths[4]["down"] == (8, False)
+    assert {width for layer in widths for width in layer.values()} == {(8, False), (4, True)}
     assert 4.7 < reached(decoder, widths) <= 4.9
-
-
-def test_among_equals_smaller_blocks_come_before_eight_bits(decoder):
-    harm = [{name: np.prod(decoder.shapes[name]) for name in PROJECTIONS}] * LAYERS
-    widths = allocate_bits(harm, decoder, True, 4.5)
-    found = {width for layer in widths for width in layer.values()}
-    assert found == {INT4_BLOCKS, INT4_SMALL_BLOCKS}
 
 
 @settings(max_examples=50)
@@ -61,7 +46,7 @@ def test_a_budget_is_filled_and_never_passed(decoder, budget, block_scales, seed
     assert budget - 0.2 < reached(decoder, widths) <= budget
     by_harm = sorted(range(LAYERS), key=lambda index: harm[index]["up"])
     ordered = [widths[index]["up"] for index in by_harm]
-    assert ordered == sorted(ordered, key=ROUNDING_ERROR.get, reverse=True)
+    assert ordered == sorted(ordered)
 
 
 def test_a_budget_out_of_reach_names_the_least_that_is_not(decoder):

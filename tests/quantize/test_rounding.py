@@ -4,9 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_assets.quantize.arithmetic import Workers, copy_transposed, max_of_last_axis
-from npu_assets.quantize.rotation import rotate, unrotate
+from npu_assets.quantize.rotation import rotate
 from npu_assets.quantize.rounding import Gptq
-from npu_assets.quantize.widths import INT4, INT4_BLOCKS, INT4_SMALL_BLOCKS, INT8, ROUNDING_ERROR
 
 WORKERS = Workers(1)
 
@@ -25,38 +24,17 @@ def test_a_rotation_keeps_products_and_spreads_an_outlier(size):
     matrix = rotate(np.eye(size, dtype=np.float32))
     np.testing.assert_allclose(matrix @ matrix.T, np.eye(size), atol=1e-5)
     assert np.abs(matrix).max() <= 1.001 * (2 / size) ** 0.5
-    np.testing.assert_allclose(unrotate(matrix), np.eye(size), atol=1e-5)
 
 
-@pytest.mark.parametrize("width", ROUNDING_ERROR)
-def test_each_width_loses_what_the_allocation_takes_it_to(width):
-    weights = normal(0, 64, 1024)
-    matrix = Gptq([[np.eye(1024, dtype=np.float32)]], WORKERS).round(weights.copy(), width)
-    assert matrix.width == width
-    error = np.square(matrix.dequantize() - weights).mean()
-    assert error == pytest.approx(ROUNDING_ERROR[width], rel=0.03, abs=1e-4)
-
-
-def test_shrinking_in_the_original_basis_protects_outlier_channels():
-    sizes = np.where(np.arange(256) < 8, np.float32(12), np.float32(1))
-    seen, unseen = (rotate(normal(seed, 128, 256) * sizes) for seed in (0, 1))
-    weights = normal(2, 64, 256)
-    plain, shrunk = (
-        Gptq([[seen]], WORKERS, shrink=shrink).round(weights.copy(), INT4_BLOCKS).dequantize()
-        for shrink in (False, True)
-    )
-    assert output_error(unseen, weights, shrunk) < 0.9 * output_error(unseen, weights, plain)
-
-
-@pytest.mark.parametrize("width", [INT4, INT4_BLOCKS, INT4_SMALL_BLOCKS])
-def test_gptq_beats_nearest_rounding_on_unseen_inputs(width):
+@pytest.mark.parametrize("block_scales", [True, False])
+def test_gptq_beats_nearest_rounding_on_unseen_inputs(block_scales):
     mixing = normal(0, 320, 320) * np.geomspace(1, 0.01, 320, dtype=np.float32)[:, None]
     seen, unseen, weights = (
         normal(1, 2000, 320) @ mixing,
         normal(2, 500, 320) @ mixing,
         normal(3, 40, 320),
     )
-    matrix = Gptq([[seen[:1000]], [seen[1000:]]], WORKERS).round(weights.copy(), width)
+    matrix = Gptq([[seen[:1000]], [seen[1000:]]], WORKERS).round(weights.copy(), 4, block_scales)
     assert matrix.codes.min() == -8
     assert matrix.codes.max() == 7
     scales = np.repeat(matrix.block_scales, 320 // matrix.block_scales.shape[1], axis=1)
@@ -69,7 +47,7 @@ def test_gptq_beats_nearest_rounding_on_unseen_inputs(width):
 def test_block_steps_are_what_the_provider_can_recover():
     weights = normal(0, 30, 128) * np.repeat(np.float32([1, 0.001, 0.3, 0]), 32)
     weights[7] = 0
-    matrix = Gptq([[normal(1, 300, 128)]], WORKERS).round(weights.copy(), INT4_BLOCKS)
+    matrix = Gptq([[normal(1, 300, 128)]], WORKERS).round(weights.copy(), 4, block_scales=True)
     assert matrix.steps.min() == 1
     assert (matrix.steps.max(axis=1) == 16).all()
     assert np.abs(matrix.dequantize()[7]).max() < 1e-9
@@ -83,7 +61,7 @@ def test_weights_make_up_for_an_error_from_earlier_layers():
 
 def test_inputs_that_never_vary_do_not_stop_rounding():
     weights = normal(0, 8, 64)
-    matrix = Gptq([[np.zeros((4, 64), np.float32)]], WORKERS).round(weights.copy(), INT8)
+    matrix = Gptq([[np.zeros((4, 64), np.float32)]], WORKERS).round(weights.copy(), 8, False)
     np.testing.assert_allclose(matrix.dequantize(), weights, atol=0.02)
 
 

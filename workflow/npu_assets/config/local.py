@@ -72,9 +72,9 @@ class LocalEntry(LlmEntry):
     """For `w4a16`: the most bits a weight over the decoder layers, scales included. The default is
     4.9.
 
-    A matrix takes about 4 bits with a scale for each channel, 4.25 with blocks of 32, 4.5 with
-    blocks of 16, or 8. Each added bit goes where it removes the most error. A budget that plain
-    4-bit weights could exceed is refused.
+    Four-bit weights with block scales take about 4.3, and what is left gives 8 bits to the matrices
+    with the highest error for their size. Below that, the least sensitive matrices give up their
+    block scales. A budget that plain 4-bit weights could exceed is refused.
 
     Every layer sets room aside for outlier channels, so most models end a little under their
     budget. The check `traffic` gives the bits reached.

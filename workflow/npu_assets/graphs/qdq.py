@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import copy_transposed
+from npu_assets.quantize.bit_allocation import BLOCK
 from npu_assets.quantize.quantized import QuantizedMatrix
 
 _IR_VERSION, _OPSET = 10, 21
@@ -165,7 +166,7 @@ class Graph:
         if matrix.steps is None:
             scales, layout = matrix.scales, {"axis": 1}
         else:
-            scales, layout = matrix.block_scales.T, {"axis": 0, "block_size": matrix.width.block}
+            scales, layout = matrix.block_scales.T, {"axis": 0, "block_size": BLOCK}
         # Without an explicit zero point, the NPU reads 4-bit weights wrongly and says nothing.
         zeros = np.zeros(scales.shape, np.int8)
         is_int4 = matrix.bits == 4

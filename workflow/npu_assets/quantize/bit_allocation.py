@@ -1,95 +1,84 @@
-"""A 4-bit model's budget of bits is spent where each bit removes the most error."""
+"""What the matrices of a 4-bit model cost, and spending a budget of bits on them."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from npu_assets.base.errors import BuildError
 from npu_assets.models.architecture import Decoder
-from npu_assets.quantize.widths import (
-    INT4,
-    INT4_BLOCKS,
-    ROUNDING_ERROR,
-    Width,
-    count_stored_bits,
-    list_widths,
-)
 
-OUTLIER_CHANNELS = INT4_BLOCKS.block  # so that the channels that stay are still whole blocks
-OUTLIER_COPIES = 8  # channels that the outliers' matrices have beside those that they take
+BLOCK = 32
+OUTLIER_COPIES = 8  # channels that the outliers' matrices have beside the block that they take
 DEFAULT_BITS = 4.9
 
-Sensitivity = Sequence[Mapping[str, float]]
-"""For each layer, the error that each matrix causes at one and the same width."""
+
+class Width(NamedTuple):
+    """A width gives a matrix's bits for each weight, and whether it has block scales."""
+
+    bits: int
+    block_scales: bool
 
 
-class _Upgrade(NamedTuple):
-    """An upgrade takes one matrix from a width to the next."""
+def has_blocks(shape: tuple[int, ...], bits: int, block_scales: bool) -> bool:
+    """Tell whether a matrix gets block scales, which needs 4 bits and whole blocks."""
+    return block_scales and bits == 4 and shape[1] % BLOCK == 0
 
-    layer: int
-    name: str
-    before: Width
-    after: Width
-    added_bits: int
-    saved_error: float
+
+def count_stored_bits(shape: tuple[int, ...], bits: int, block_scales: bool) -> int:
+    """Count the bits of a matrix with its scales: 32 for each output and 8 for each block."""
+    rows, columns = shape
+    blocks = columns // BLOCK if has_blocks(shape, bits, block_scales) else 0
+    return rows * (columns * bits + 32 + 8 * blocks)
 
 
 def _count_outlier_bits(decoder: Decoder) -> int:
     """Count what the outliers' matrices add. It is set aside in each layer, as any may need it."""
-    weights = 3 * decoder.hidden_size * (OUTLIER_CHANNELS * 4 + OUTLIER_COPIES * 8)
+    weights = 3 * decoder.hidden_size * (BLOCK * 4 + OUTLIER_COPIES * 8)
     return weights + 32 * (decoder.hidden_size + 2 * OUTLIER_COPIES)
-
-
-def _count_least_bits(decoder: Decoder) -> int:
-    """Count a layer's bits when every matrix has the narrowest width."""
-    matrices = sum(count_stored_bits(shape, INT4) for shape in decoder.shapes.values())
-    return matrices + _count_outlier_bits(decoder)
 
 
 def check_budget(decoder: Decoder, budget: float | None) -> None:
     """Refuse a budget of bits a weight that even plain 4-bit weights could exceed."""
-    least = _count_least_bits(decoder)
+    least = sum(count_stored_bits(shape, 4, False) for shape in decoder.shapes.values())
+    least += _count_outlier_bits(decoder)
     if budget and budget * decoder.layer_weights < least:
         raise BuildError(
             f"This model's weights and scales do not fit in {budget} bits a weight. Set `bits` to"
-            f" {math.ceil(100 * least / decoder.layer_weights) / 100} or more."
+            f" {-(-100 * least // decoder.layer_weights) / 100} or more."
         )
 
 
-def _list_upgrades(
-    sensitivity: Sensitivity, decoder: Decoder, block_scales: bool
-) -> Iterator[_Upgrade]:
-    for layer, errors in enumerate(sensitivity):
-        for name, error in errors.items():
-            shape = decoder.shapes[name]
-            for before, after in pairwise(list_widths(shape, block_scales)):
-                added_bits = count_stored_bits(shape, after) - count_stored_bits(shape, before)
-                saved_error = error * (ROUNDING_ERROR[before] - ROUNDING_ERROR[after])
-                yield _Upgrade(layer, name, before, after, added_bits, saved_error)
-
-
 def allocate_bits(
-    sensitivity: Sensitivity, decoder: Decoder, block_scales: bool, budget: float | None
+    sensitivity: Sequence[Mapping[str, float]],
+    decoder: Decoder,
+    block_scales: bool,
+    budget: float | None,
 ) -> list[dict[str, Width]]:
-    """Make the upgrades that save the most error for each added bit, while the budget lasts.
+    """Widen the matrices that save the most error for each added bit, while the budget lasts.
 
-    Each of a matrix's upgrades saves less for a bit than the one before, so they come in order.
-    Only a budget of the user's own can leave a matrix without block scales.
+    To meet a budget of the user's own, the least sensitive first give up their block scales.
     """
-    widths = [dict.fromkeys(errors, INT4) for errors in sensitivity]
-    layer_budget = (budget or DEFAULT_BITS) * decoder.layer_weights
-    spare = len(sensitivity) * (layer_budget - _count_least_bits(decoder))
+    shapes = decoder.shapes
+    widths = [dict.fromkeys(layer, Width(4, block_scales)) for layer in sensitivity]
+    matrices = [(index, name) for index, layer in enumerate(sensitivity) for name in layer]
+    matrices.sort(key=lambda m: -sensitivity[m[0]][m[1]] / (shapes[m[1]][0] * shapes[m[1]][1]))
+    spare = len(sensitivity) * (
+        (budget or DEFAULT_BITS) * decoder.layer_weights - _count_outlier_bits(decoder)
+    )
+    spare -= sum(count_stored_bits(shapes[name], *widths[index][name]) for index, name in matrices)
 
-    def is_exempt_from_budget(upgrade: _Upgrade) -> bool:
-        return budget is None and upgrade.after == INT4_BLOCKS
+    def added(index: int, name: str, width: Width) -> int:
+        return count_stored_bits(shapes[name], *width) - count_stored_bits(
+            shapes[name], *widths[index][name]
+        )
 
-    def rank(upgrade: _Upgrade) -> tuple[bool, float]:
-        return not is_exempt_from_budget(upgrade), -upgrade.saved_error / upgrade.added_bits
-
-    for upgrade in sorted(_list_upgrades(sensitivity, decoder, block_scales), key=rank):
-        is_next = widths[upgrade.layer][upgrade.name] == upgrade.before
-        if is_next and (upgrade.added_bits <= spare or is_exempt_from_budget(upgrade)):
-            widths[upgrade.layer][upgrade.name] = upgrade.after
-            spare -= upgrade.added_bits
+    if budget and spare < 0:
+        for index, name in reversed(matrices):
+            if spare < 0:
+                spare -= added(index, name, Width(4, False))
+                widths[index][name] = Width(4, False)
+        return widths
+    for index, name in matrices:
+        if (cost := added(index, name, Width(8, False))) <= spare:
+            widths[index][name] = Width(8, False)
+            spare -= cost
     return widths

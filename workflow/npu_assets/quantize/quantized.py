@@ -17,7 +17,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.widths import Width, count_stored_bits
+from npu_assets.quantize.bit_allocation import count_stored_bits
 
 LARGEST_BLOCK_STEP = 16
 
@@ -41,16 +41,9 @@ class QuantizedMatrix:
         return self.scales[:, None] * (1 if self.steps is None else self.steps)
 
     @property
-    def width(self) -> Width:
-        """The bits of a code, and the size of a block."""
-        if self.steps is None:
-            return Width(self.bits)
-        return Width(self.bits, self.codes.shape[1] // self.steps.shape[1])
-
-    @property
     def stored_bits(self) -> int:
         """The size of the codes and scales together."""
-        return count_stored_bits(self.codes.shape, self.width)
+        return count_stored_bits(self.codes.shape, self.bits, self.steps is not None)
 
     def dequantize(self) -> Floats:
         """Return the weights that the codes stand for."""

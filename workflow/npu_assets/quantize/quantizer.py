@@ -17,7 +17,7 @@ from npu_assets.models.reference import make_rope_tables, rms_norm
 from npu_assets.models.tensors import EMBEDDING, FINAL_NORM, HEAD, Floats
 from npu_assets.models.weights import Weights
 from npu_assets.quantize.arithmetic import Workers, pin_kernels
-from npu_assets.quantize.bit_allocation import allocate_bits
+from npu_assets.quantize.bit_allocation import Width, allocate_bits
 from npu_assets.quantize.calibration import ActivationStore, LayerCalibration, fit_gptq
 from npu_assets.quantize.numpy_ops import NumpyOps
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
@@ -25,7 +25,6 @@ from npu_assets.quantize.ranges import add_headroom
 from npu_assets.quantize.rotation import rotate, rotate_layer
 from npu_assets.quantize.rounding import round_to_int8
 from npu_assets.quantize.sensitivity import measure_sensitivity
-from npu_assets.quantize.widths import Width, choose_head_width
 
 # Nearest rounding needs the noisy stream only to report its error.
 _REPORTED_SEQUENCES = 1
@@ -110,7 +109,9 @@ class _Run:
         path, blocks = self.job.folder / "sensitivity.json", self.job.block_scales
         if not path.exists():
             states = [rotate(self.weights.embed(ids)) for ids in self.job.sequences[:2]]
-            sensitivity = measure_sensitivity(self.decoder, self._load_layer, states, self.workers)
+            sensitivity = measure_sensitivity(
+                self.decoder, self._load_layer, states, blocks, self.workers
+            )
             files.write_json(path, {"sensitivity": sensitivity})
         return allocate_bits(
             files.read_json(path)["sensitivity"], self.decoder, blocks, self.job.bits
@@ -168,12 +169,12 @@ class _Run:
 
         def part(rows: slice) -> QuantizedMatrix:
             floats = rotate(self.weights.read(HEAD, rows) * norm_weight)
-            return gptq.round(gptq.correct_for_inputs(floats), width)
+            return gptq.round(
+                gptq.correct_for_inputs(floats), self.job.head_bits, self.job.block_scales
+            )
 
-        job = self.job
-        width = choose_head_width(self.decoder.hidden_size, job.head_bits, job.block_scales)
         norm_weight = self.weights.read_norm_weight(FINAL_NORM) * self.decoder.logit_scale
-        gptq = fit_gptq(sample, self.count, self.workers, shrink=job.precision == "w4a16")
+        gptq = fit_gptq(sample, self.count, self.workers)
         head = self._round_by_rows(part)
         logit_range = add_headroom(self._measure_largest_logit(head, before), _LOGIT_HEADROOM)
         ranges = {"norm": self.decoder.hidden_size**0.5, "head": logit_range}

@@ -1,6 +1,7 @@
 """Choosing the integers and scales of a weight matrix."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +13,8 @@ from npu_assets.quantize.arithmetic import (
     max_of_last_axis,
     split_into_tiles,
 )
+from npu_assets.quantize.bit_allocation import BLOCK, has_blocks
 from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, QuantizedMatrix
-from npu_assets.quantize.rotation import rotate, unrotate
-from npu_assets.quantize.widths import Width
 
 _TINY = 1e-12
 _ROW_CLIPS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48)
@@ -27,10 +27,6 @@ _FEW_TOKENS = 0.6  # times the channels. Below it, a regression is cheaper among
 # less their statistics are trusted. A prediction overfits far sooner than a rounding does.
 _ROUNDING_DAMPING = 1.2
 _PREDICTION_DAMPING = 24
-# Times each unrotated channel's own power: so much for text of another kind than the calibration's,
-# and so much more times channels over tokens.
-_SHRINKAGE, _SHRINKAGE_FOR_FEW_TOKENS = 0.5, 1.5
-_LEAST_DAMPING = 1e-3
 
 
 def _round(x: Floats, bits: int) -> Floats:
@@ -51,14 +47,14 @@ def _pick_best_scales(blocks: Floats, importance: Floats, candidates: Sequence[F
 
 
 def _search_scales(
-    weights: Floats, importance: Floats, block: int
+    weights: Floats, importance: Floats, blocks: bool
 ) -> tuple[Floats, NDArray[np.uint8]]:
-    size = block or weights.shape[1]
+    size = BLOCK if blocks else weights.shape[1]
     grouped, importance = weights.reshape(len(weights), -1, size), importance.reshape(-1, size)
     full: Floats = np.maximum(max_of_last_axis(np.maximum(grouped / 7, grouped / -8)), _TINY)
-    clips = _BLOCK_CLIPS if block else _ROW_CLIPS
+    clips = _BLOCK_CLIPS if blocks else _ROW_CLIPS
     free = _pick_best_scales(grouped, importance, [full * clip for clip in clips])
-    if not block:
+    if not blocks:
         return free[:, 0], np.ones(free.shape, np.uint8)
     unit = free.max(axis=1, keepdims=True) / LARGEST_BLOCK_STEP
     near = [np.clip(np.rint(free / unit) + d, 1, LARGEST_BLOCK_STEP) * unit for d in (0, 1, -1)]
@@ -75,16 +71,17 @@ def round_to_int8(weights: Floats) -> QuantizedMatrix:
 
 
 def _choose_scales(
-    weights: Floats, importance: Floats, width: Width, workers: Workers
+    weights: Floats, importance: Floats, bits: int, block_scales: bool, workers: Workers
 ) -> QuantizedMatrix:
     """A matrix whose scales are final and whose codes are yet to be chosen."""
-    if width.bits == 8:
+    if bits == 8:
         return round_to_int8(weights)
+    blocks = has_blocks(weights.shape, bits, block_scales)
     chunks = split_into_tiles(len(weights), max(1, _SEARCH_VALUES // weights.shape[1]))
-    found = workers.map(lambda rows: _search_scales(weights[rows], importance, width.block), chunks)
+    found = workers.map(lambda rows: _search_scales(weights[rows], importance, blocks), chunks)
     scales, steps = (np.concatenate(parts) for parts in zip(*found, strict=True))
     return QuantizedMatrix(
-        np.empty(weights.shape, np.int8), scales, width.bits, steps if width.block else None
+        np.empty(weights.shape, np.int8), scales, bits, steps if blocks else None
     )
 
 
@@ -105,29 +102,15 @@ def _cholesky(hessian: Floats, order: NDArray[np.intp], damping: float) -> Float
             return upper.T
 
 
-def _shrink_to_unrotated_diagonal(hessian: Floats, strength: float) -> Floats:
-    """Damp each channel of the original residual stream in proportion to its own power.
-
-    A few outlier channels make up most of the mean power. Damping by that mean would drown all that
-    the others share, and still leave the outliers' errors too cheap.
-    """
-    powers = unrotate(copy_transposed(unrotate(hessian))).diagonal()
-    prior = rotate(copy_transposed(rotate(np.diag(strength * powers))))
-    return hessian + prior
-
-
 class Gptq:
     """GPTQ rounds input channels one by one, largest first, and the rest make up for each error.
 
     This is its LDL form, which needs one Cholesky factor and no inverse. A batch holds
     inputs [tokens, channels] and may hold a shortfall: what the outputs lack against the float
     model's, or the inputs against its inputs. Ridge regression predicts that from the inputs.
-    With `shrink`, the inputs are the rotated residual stream, and are damped in its original basis.
     """
 
-    def __init__(
-        self, batches: Iterable[Sequence[Floats]], workers: Workers, *, shrink: bool = False
-    ) -> None:
+    def __init__(self, batches: Iterable[Sequence[Floats]], workers: Workers) -> None:
         self._workers = workers
         sums: list[Floats] = []
         held: list[Sequence[Floats]] = []
@@ -146,18 +129,14 @@ class Gptq:
         workers.mirror(hessian)
         self._order = np.argsort(hessian.diagonal(), kind="stable")
         channels_per_token = len(hessian) / tokens
-        if shrink:
-            strength = _SHRINKAGE + _SHRINKAGE_FOR_FEW_TOKENS * channels_per_token
-            problems = [(_shrink_to_unrotated_diagonal(hessian, strength), _LEAST_DAMPING)]
-        else:
-            problems = [(hessian, channels_per_token * _ROUNDING_DAMPING)]
+        dampings = [channels_per_token * _ROUNDING_DAMPING]
+        if sums:
+            dampings.append(channels_per_token * _PREDICTION_DAMPING)
         self._prediction = sums[0] if sums else None
         if held:
-            self._regress_among_tokens(held, channels_per_token * _PREDICTION_DAMPING, sums[0])
-        elif sums:
-            problems.append((hessian, channels_per_token * _PREDICTION_DAMPING))
-        lower, *ridge = workers.map(lambda p: _cholesky(p[0], self._order, p[1]), problems)
-        del hessian, problems
+            self._regress_among_tokens(held, dampings.pop(), sums[0])
+        lower, *ridge = workers.map(partial(_cholesky, hessian, self._order), dampings)
+        del hessian
         if ridge:
             self._solve(ridge.pop(), self._order, sums[0])
         pivots = lower.diagonal().copy()
@@ -202,9 +181,9 @@ class Gptq:
         self._workers.add_product(result, weights, self._prediction)
         return result
 
-    def round(self, weights: Floats, width: Width) -> QuantizedMatrix:
+    def round(self, weights: Floats, bits: int, block_scales: bool) -> QuantizedMatrix:
         """Choose the scales, and then the codes."""
-        matrix = _choose_scales(weights, self._importance, width, self._workers)
+        matrix = _choose_scales(weights, self._importance, bits, block_scales, self._workers)
         scales = np.ascontiguousarray(matrix.block_scales.T)
         block = weights.shape[1] // len(scales)
         # A row of `errors` holds an input's weights until it is rounded, and its error after.
@@ -218,7 +197,7 @@ class Gptq:
                 done, column = slice(i + 1, span.stop), self._order[i]
                 scale = scales[column // block]
                 target = wanted[i - span.start] + self._feedback[i, done] @ errors[done]
-                codes[column] = rounded = _round(target / scale, width.bits)
+                codes[column] = rounded = _round(target / scale, bits)
                 errors[i] -= rounded * scale
         matrix.codes = copy_transposed(codes)
         return matrix

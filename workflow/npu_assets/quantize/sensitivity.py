@@ -10,32 +10,21 @@ from npu_assets.models.architecture import Decoder
 from npu_assets.models.blocks.layer import Block, make_blocks, run_block
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import Workers, max_of_last_axis, split_into_tiles
+from npu_assets.quantize.bit_allocation import BLOCK, has_blocks
 from npu_assets.quantize.numpy_ops import NumpyOps, measure_relative_error
-from npu_assets.quantize.widths import INT4_BLOCKS
 
 _CACHED_ROWS = 16
 
 
-def _round_quickly(weights: Floats) -> Floats:
+def _round_quickly(weights: Floats, block_scales: bool) -> Floats:
     """Return a likeness of the 4-bit matrix, by nearest rounding."""
-    size, columns = INT4_BLOCKS.block, weights.shape[1]
+    size = BLOCK if has_blocks(weights.shape, 4, block_scales) else weights.shape[1]
     rounded = np.empty(weights.shape, np.float32)
     for rows in split_into_tiles(len(weights), _CACHED_ROWS):
-        padded = np.pad(weights[rows], ((0, 0), (0, -columns % size)))
-        blocks = padded.reshape(-1, size)
+        blocks = weights[rows].reshape(-1, size)
         scales = max_of_last_axis(np.abs(blocks))[:, None] / 7.5 + 1e-12
-        rounded[rows] = (np.rint(blocks / scales) * scales).reshape(padded.shape)[:, :columns]
+        rounded[rows] = (np.rint(blocks / scales) * scales).reshape(-1, weights.shape[1])
     return rounded
-
-
-def _find_steady_directions(inputs: Sequence[Floats]) -> Floats:
-    """Return an orthonormal basis [channels, directions] of the mean input and the first tokens'.
-
-    These hold most of a normalised stream's power, and GPTQ leaves next to no error along them.
-    """
-    mean = np.concatenate([x[1:] for x in inputs]).sum(axis=0)
-    basis: Floats = np.linalg.qr(np.stack([mean, *(x[0] for x in inputs)], axis=1)).Q
-    return basis
 
 
 @dataclass
@@ -54,20 +43,16 @@ class _CachingOps(NumpyOps):
 
 
 def _measure_block(
-    block: Block, ops: NumpyOps, inputs: Sequence[Floats], workers: Workers
+    block: Block, ops: NumpyOps, inputs: Sequence[Floats], block_scales: bool, workers: Workers
 ) -> tuple[dict[str, float], list[Floats]]:
     """Return the stream's error when each matrix alone has 4 bits, and the exact outputs."""
     readers = frozenset(block.readers)
     cached = [_CachingOps(**vars(ops), unchanged=readers) for _ in inputs]
     outputs = workers.map(lambda i: run_block(block, cached[i], inputs[i]), range(len(inputs)))
-    steady = _find_steady_directions([ops.rms_norm(block.norm, hidden) for hidden in inputs])
 
     def measure(name: str) -> float:
-        weights = ops.layer.matrices[name]
-        rounded = _round_quickly(weights)
-        if name in readers:
-            rounded -= (rounded @ steady - weights @ steady) @ steady.T
-        layer = replace(ops.layer, matrices=ops.layer.matrices | {name: rounded})
+        rounded = {name: _round_quickly(ops.layer.matrices[name], block_scales)}
+        layer = replace(ops.layer, matrices=ops.layer.matrices | rounded)
         errors = []
         for exact_ops, hidden, wanted in zip(cached, inputs, outputs, strict=True):
             noisy_ops = replace(exact_ops, layer=layer, unchanged=readers - {name})
@@ -82,6 +67,7 @@ def measure_sensitivity(
     decoder: Decoder,
     load_layer: Callable[[int], NumpyOps],
     states: Sequence[Floats],
+    block_scales: bool,
     workers: Workers,
 ) -> list[dict[str, float]]:
     """Return the error of each matrix of each layer, on the embedded sequences `states`."""
@@ -89,7 +75,7 @@ def measure_sensitivity(
     for index in track(range(decoder.layers), "Measuring sensitivity"):
         ops, by_matrix = load_layer(index), dict[str, float]()
         for block in make_blocks(decoder, index):
-            errors, states = _measure_block(block, ops, states, workers)
+            errors, states = _measure_block(block, ops, states, block_scales, workers)
             by_matrix |= errors
         by_layer.append(by_matrix)
     return by_layer

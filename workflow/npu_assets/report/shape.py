@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from npu_assets.models.architecture import Decoder
 from npu_assets.models.families.family import PROJECTIONS
-from npu_assets.quantize.bit_allocation import allocate_bits
-from npu_assets.quantize.widths import INT4, INT8, choose_head_width, count_stored_bits
+from npu_assets.quantize.bit_allocation import Width, allocate_bits, count_stored_bits
 
 
 @dataclass(frozen=True)
@@ -27,16 +26,15 @@ class Shape:
         """
         blocks = settings.get("block_scales", False)
         is_8_bit = settings["precision"] == "w8a16"
-        widths = [dict.fromkeys(PROJECTIONS, INT8 if is_8_bit else INT4)] * decoder.layers
+        widths = [dict.fromkeys(PROJECTIONS, Width(8 if is_8_bit else 4, False))] * decoder.layers
         if "block_scales" in settings and not is_8_bit:
             even = [dict.fromkeys(PROJECTIONS, 1.0)] * decoder.layers
             widths = allocate_bits(even, decoder, blocks, settings.get("bits"))
         layers = sum(
-            count_stored_bits(decoder.shapes[n], w) for each in widths for n, w in each.items()
+            count_stored_bits(decoder.shapes[n], *w) for each in widths for n, w in each.items()
         )
-        head_width = choose_head_width(decoder.hidden_size, settings.get("head_bits", 8), blocks)
-        head = count_stored_bits((decoder.vocab_size, decoder.hidden_size), head_width)
-        return cls(decoder, layers / 8, head / 8)
+        head = (decoder.vocab_size, decoder.hidden_size), settings.get("head_bits", 8), blocks
+        return cls(decoder, layers / 8, count_stored_bits(*head) / 8)
 
     @property
     def layer_weights(self) -> int:
