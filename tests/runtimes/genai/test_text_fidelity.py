@@ -228,6 +228,12 @@ def test_brackets_around_a_concatenation_split_nothing_that_binds_tighter(joined
     assert render(rewrite_template(template, {}), said, {}) == "True"
 
 
+@pytest.mark.parametrize("sought", ["n % 2", "n // 2", "n / 3", "1 ** n"])
+def test_the_whole_of_an_arithmetic_operand_is_sought(sought):
+    template = f"{{% set n = 3 %}}{{% set ones = [1] %}}{{{{ {sought} in ones }}}}"
+    assert render(rewrite_template(template, {}), Conversation("", []), {}) == "True"
+
+
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     return shipped(tmp_path_factory.mktemp("engine"))

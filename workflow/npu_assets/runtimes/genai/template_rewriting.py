@@ -15,6 +15,7 @@ _KEEP_TOOLS = "{#- tool.function -#}"
 _OPENING, _CLOSING = "([{", ")]}"
 _KEYWORDS = {"and", "or", "not", "if", "else", "in", "is", "elif", "for", "set"}
 _WITHIN_CONCATENATION = {".", "|", "~", "*", "/", "//", "%", "**"}
+_WITHIN_OPERAND = _WITHIN_CONCATENATION | {"+", "-"}
 _LOOSER_THAN_CONCATENATION = {"==", "!=", "<", "<=", ">", ">=", "in", "not", "and"}
 _STRIPPED_SIDES = {"strip": "true, true", "lstrip": "true, false", "rstrip": "false, true"}
 _JSON_OPTIONS = ("ensure_ascii", "indent", "separators", "sort_keys")
@@ -35,7 +36,7 @@ def _find_group_end(tokens: list[Token], at: int, step: int) -> int:
 
 
 def _measure_operand(
-    tokens: list[Token], at: int, step: int, within: Container[str] = ".|+-~*"
+    tokens: list[Token], at: int, step: int, within: Container[str] = _WITHIN_OPERAND
 ) -> int:
     """Count the tokens from `at` on, in either direction, that the operators `within` join."""
     first = at
