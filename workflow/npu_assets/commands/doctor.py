@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _find_problems(config: Config, variant: Variant[Entry]) -> list[str]:
     try:
-        plan = make_plan(variant, Pinboard(config, recording=False))
+        plan = make_plan(variant, Pinboard(config, recording=False, online=True))
         plan.reconcile_lock()
         if problems := preflight.find_problems(variant, config.qnn_sdk_root):
             return problems

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.config.checkpoint_tasks import Description, Task, detect_task
 from npu_assets.config.chips import OLDEST_SHARING_HEXAGON, Chip
 from npu_assets.config.compilers import WITHOUT_BLOCK_SCALES, CompilerRelease
 from npu_assets.config.entry import (
@@ -58,6 +59,13 @@ class LocalEntry(LlmEntry):
     checkpoint: Checkpoint
     """A Hugging Face id or a folder. It may be an adapter's folder, if its `adapter_config.json`
     names a base model that can be found."""
+    task: Annotated[Task, AnyCase] | None = None
+    """What the model does. By default the checkpoint's files tell.
+
+    Set it to take embeddings from a checkpoint that was saved with another head, such as a masked
+    language model. Set it too for a dry run of an id that has never been fetched, which otherwise
+    shows a language model's steps.
+    """
     adapter: Checkpoint | None = None
     """A PEFT LoRA, as a Hugging Face id or a folder.
 
@@ -131,6 +139,15 @@ class LocalEntry(LlmEntry):
     them. 2.47 compiles the block scales of `w4a16` wrongly, so that pair is refused.
     """
     validation: LocalValidation = LocalValidation()
+
+    def choose_task(self, checkpoint: Description) -> Task:
+        """Return the task that the entry names, or else the one that its checkpoint shows."""
+        return self.task or detect_task(checkpoint)
+
+    def list_given_settings(self) -> list[str]:
+        """Name the settings that the config gives, such as `bits` and `validation.max_kl`."""
+        nested = (f"validation.{key}" for key in self.validation.model_fields_set)
+        return sorted({*self.model_fields_set, *nested} - {"validation"})
 
     def shares_weights(self, chip: Chip) -> bool:
         """Tell whether the prompt and token graphs share their weights on this chip."""

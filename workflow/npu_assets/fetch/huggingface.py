@@ -105,10 +105,22 @@ def check_access(repository: str, revision: str | None) -> None:
         hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
 
 
-def find_cached(repository: str, revision: str | None) -> Path | None:
+def download_if_present(repository: str, commit: str, file: str) -> bool:
+    """Fetch a file that the repository may lack. Return false if, offline, that stays unknown."""
+    if hub.try_to_load_from_cache(repository, file, revision=commit) is not None:
+        return True  # the cache also knows which files do not exist
+    with explain_errors(repository, commit, file):
+        try:
+            hub.hf_hub_download(repository, file, revision=commit, etag_timeout=_TIMEOUT_SECONDS)
+        except errors.EntryNotFoundError as error:
+            return isinstance(error, errors.RemoteEntryNotFoundError)
+    return True
+
+
+def find_cached(repository: str, revision: str | None, file: str = "config.json") -> Path | None:
     """Return the folder in which the cache has the model, perhaps in part. Nothing is fetched."""
-    config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    cached = hub.try_to_load_from_cache(repository, file, revision=revision)
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def require_weights(repository: str, commit: str) -> None:

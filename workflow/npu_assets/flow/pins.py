@@ -56,10 +56,12 @@ def require_path(entry: str, setting: str, path: Path) -> None:
 
 
 class Pinboard:
-    """A pinboard holds a run's pins. Unless `recording`, it uses no network and writes nothing."""
+    """A pinboard holds a run's pins. Unless `recording`, it writes nothing."""
 
-    def __init__(self, config: Config, *, recording: bool) -> None:
+    def __init__(self, config: Config, *, recording: bool, online: bool = False) -> None:
         self.config, self.recording = config, recording
+        self.is_online = recording or online
+        """Whether planning may fetch a checkpoint's small files."""
         self.stats = StatCache(HASHES)
         self._lock = read_lock()
         self._pins: dict[str, Pins] = defaultdict(Pins)

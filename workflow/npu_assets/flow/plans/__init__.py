@@ -3,14 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
+from npu_assets.config.checkpoint_tasks import Description, Task
 from npu_assets.config.entry import Entry
+from npu_assets.config.local import LocalEntry
 from npu_assets.config.settings import Variant
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans import boards, delivered, local
 from npu_assets.flow.plans.common import Plan
+from npu_assets.flow.plans.descriptions import describe_checkpoint
+
+# The planners of `source: local`. A task with none goes to the language models', which refuses it.
+_TASK_PLANNERS: dict[Task, Callable[[Variant[LocalEntry], Pinboard, Description], Plan[Entry]]] = {}
+
+
+def _plan_by_task(variant: Variant[LocalEntry], pins: Pinboard) -> Plan[Entry]:
+    description = describe_checkpoint(variant, pins)
+    if planner := _TASK_PLANNERS.get(variant.entry.choose_task(description)):
+        return planner(variant, pins, description)
+    return local.plan_local(variant, pins)
+
 
 _PLANNERS: dict[str, Callable[[Variant[Any], Pinboard], Plan[Entry]]] = {
-    "local": local.plan_local,
+    "local": _plan_by_task,
     "hub_export": delivered.plan_export,
     "hub_prebuilt": delivered.plan_prebuilt,
     "binaries": delivered.plan_binaries,

@@ -1,12 +1,13 @@
 """A model comes from the user's folder or from Hugging Face."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from npu_assets.base.errors import BuildError
 from npu_assets.config.entry import Entry, is_hub_id
+from npu_assets.config.local import LocalEntry
 from npu_assets.config.model_files import (
     ADAPTER,
     DESCRIPTIVE,
@@ -18,13 +19,28 @@ from npu_assets.config.model_files import (
     require_weights,
 )
 from npu_assets.config.settings import Variant
+from npu_assets.config.validation import Validation
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
+
+_SETTINGS_OF_ALL_TASKS = (
+    *Entry.model_fields,
+    *(f"validation.{key}" for key in Validation.model_fields),
+    *("checkpoint", "revision", "task"),
+)
 
 
 def make_entry_error(variant: Variant[Entry], cause: object) -> BuildError:
     """Return the error for an entry that cannot be built as it stands."""
     return BuildError(f"{variant.entry_name}: {cause}")
+
+
+def refuse_other_settings(variant: Variant[LocalEntry], kind: str, taken: Collection[str]) -> None:
+    """Refuse any setting beyond `taken` and those of every local entry, for a model of `kind`."""
+    for setting in variant.entry.list_given_settings():
+        if setting not in (*_SETTINGS_OF_ALL_TASKS, *taken):
+            cause = f"`{setting}` does not apply to {variant.entry.checkpoint}, which is {kind}."
+            raise make_entry_error(variant, f"{cause} Remove it.")
 
 
 @dataclass(frozen=True)
