@@ -14,8 +14,7 @@ from npu_assets.graphs.writer import write_graphs
 from npu_assets.models.architecture import read_decoder
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import parse_metadata
-from npu_assets.quantize.bit_allocation import BLOCK
-from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, QuantizedLayer, QuantizedMatrix
+from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
 
 _QWEN_7B = {
     "model_type": "qwen2",
@@ -24,7 +23,7 @@ _QWEN_7B = {
     "num_attention_heads": 28,
     "num_key_value_heads": 4,
 }
-_LAYERS, _CHIP = 6, "x2-elite"
+_LAYERS, _CHIP, _GROUP = 6, "x2-elite", 8
 _PEER = "AI Hub: prompt 1.9 MB, token 0; no DDR tensors"
 _ACTIVATIONS = (
     *("attention_norm", "q", "k", "v", "q_unbiased", "k_unbiased", "v_unbiased"),
@@ -34,17 +33,16 @@ _ACTIVATIONS = (
 
 
 def _write_quantized(folder: Path, config: dict[str, Any]) -> None:
-    """Random 4-bit weights with block scales. Ranges differ, so that no conversion drops out."""
+    """Random 4-bit weights with frames. Ranges differ, so that no conversion drops out."""
     folder.mkdir()
     files.write_json(folder / "config.json", config)
     decoder, random = read_decoder(folder), np.random.default_rng(0)
 
     def matrix(rows: int, columns: int, bits: int) -> QuantizedMatrix:
-        steps = random.integers(1, LARGEST_BLOCK_STEP + 1, (rows, columns // BLOCK), np.uint8)
-        steps[:, 0] = LARGEST_BLOCK_STEP
-        codes = random.integers(-8, 8, (rows, columns), np.int8)
+        group, offsets = (_GROUP, columns // _GROUP) if bits == 4 else (0, 0)
+        codes = random.integers(-8, 8, (rows, columns + offsets), np.int8)
         scales = random.uniform(1e-3, 2e-3, rows).astype(np.float32)
-        return QuantizedMatrix(codes, scales, bits, steps if bits == 4 else None)
+        return QuantizedMatrix(codes, scales, bits, group)
 
     def save(name: str, layer: QuantizedLayer) -> None:
         layer.activation_ranges = {activation: random.uniform(5, 20) for activation in _ACTIVATIONS}

@@ -66,7 +66,7 @@ rule quantize:
     resources:
         mem_mb=memory(1000, checkpoint=0.6),
     params:
-        settings("checkpoint precision context_length block_scales entry.bits entry.head_bits"),
+        settings("checkpoint precision context_length entry.bits entry.head_bits"),
     shell:
         step("quantize.quantizer:quantize")
 

@@ -10,7 +10,8 @@ from npu_assets.base.errors import BuildError
 from npu_assets.base.files import read_json
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.families.family import PROJECTIONS
-from npu_assets.quantize.bit_allocation import allocate_bits, check_budget, count_stored_bits
+from npu_assets.quantize.bit_allocation import allocate_bits, check_budget
+from npu_assets.quantize.widths import INT8, count_stored_bits
 from support.llm_rig import quantize_toy
 from support.toys import write_toy
 
@@ -24,28 +25,29 @@ def decoder(tmp_path_factory):
 
 
 def reached(decoder, widths):
-    sizes = (count_stored_bits(decoder.shapes[n], *w) for layer in widths for n, w in layer.items())
+    sizes = (count_stored_bits(decoder.shapes[n], w) for layer in widths for n, w in layer.items())
     return sum(sizes) / (LAYERS * decoder.layer_weights)
 
 
-def test_by_default_the_most_harmed_get_eight_bits_and_the_rest_block_scales(decoder):
+def test_by_default_the_most_harmed_get_eight_bits_and_the_rest_frames(decoder):
     harm = [dict.fromkeys(PROJECTIONS, 1.0) for _ in range(LAYERS)]
     harm[4]["down"] = 100
-    widths = allocate_bits(harm, decoder, True, None)
-    assert widths[4]["down"] == (8, False)
-    assert {width for layer in widths for width in layer.values()} == {(8, False), (4, True)}
-    assert 4.7 < reached(decoder, widths) <= 4.9
+    widths = allocate_bits(harm, decoder, None)
+    assert widths[4].pop("down") == INT8
+    assert all(width.group for layer in widths for width in layer.values())
+    widths[4]["down"] = INT8
+    assert 4.4 < reached(decoder, widths) <= 4.5
 
 
 @settings(max_examples=50)
-@given(st.floats(4.15, 8), st.booleans(), st.integers(0, 1000))
-def test_a_budget_is_filled_and_never_passed(decoder, budget, block_scales, seed):
+@given(st.floats(4.15, 8), st.integers(0, 1000))
+def test_a_budget_is_filled_and_never_passed(decoder, budget, seed):
     random = np.random.default_rng(seed)
     harm = [{name: random.lognormal() for name in PROJECTIONS} for _ in range(LAYERS)]
-    widths = allocate_bits(harm, decoder, block_scales, budget)
+    widths = allocate_bits(harm, decoder, budget)
     assert budget - 0.2 < reached(decoder, widths) <= budget
     by_harm = sorted(range(LAYERS), key=lambda index: harm[index]["up"])
-    ordered = [widths[index]["up"] for index in by_harm]
+    ordered = [count_stored_bits(decoder.shapes["up"], widths[index]["up"]) for index in by_harm]
     assert ordered == sorted(ordered)
 
 

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npu_assets.quantize.arithmetic import Workers, copy_transposed, max_of_last_axis
-from npu_assets.quantize.rotation import rotate
+from npu_assets.quantize.arithmetic import Workers, copy_transposed
+from npu_assets.quantize.rotation import rotate, unrotate
 from npu_assets.quantize.rounding import Gptq
+from npu_assets.quantize.widths import INT4, INT8, ROUNDING_ERROR, Width, count_stored_bits
 
 WORKERS = Workers(1)
 
@@ -24,33 +25,56 @@ def test_a_rotation_keeps_products_and_spreads_an_outlier(size):
     matrix = rotate(np.eye(size, dtype=np.float32))
     np.testing.assert_allclose(matrix @ matrix.T, np.eye(size), atol=1e-5)
     assert np.abs(matrix).max() <= 1.001 * (2 / size) ** 0.5
+    np.testing.assert_allclose(unrotate(matrix), np.eye(size), atol=1e-5)
 
 
-@pytest.mark.parametrize("block_scales", [True, False])
-def test_gptq_beats_nearest_rounding_on_unseen_inputs(block_scales):
+def round_without_feedback(weights, width):
+    return Gptq([[np.eye(weights.shape[1], dtype=np.float32)]], WORKERS).round(weights, width)
+
+
+@pytest.mark.parametrize("width", [INT4, Width(4, 32), Width(4, 8)])
+def test_gptq_beats_nearest_rounding_on_unseen_inputs(width):
     mixing = normal(0, 320, 320) * np.geomspace(1, 0.01, 320, dtype=np.float32)[:, None]
     seen, unseen, weights = (
         normal(1, 2000, 320) @ mixing,
         normal(2, 500, 320) @ mixing,
         normal(3, 40, 320),
     )
-    matrix = Gptq([[seen[:1000]], [seen[1000:]]], WORKERS).round(weights.copy(), 4, block_scales)
-    assert matrix.codes.min() == -8
-    assert matrix.codes.max() == 7
-    scales = np.repeat(matrix.block_scales, 320 // matrix.block_scales.shape[1], axis=1)
-    nearest = np.clip(np.rint(weights / scales), -8, 7) * scales
+    matrix = Gptq([[seen[:1000]], [seen[1000:]]], WORKERS).round(weights.copy(), width)
+    assert (matrix.codes.min(), matrix.codes.max()) == (-8, 7)
+    nearest = round_without_feedback(weights, width).dequantize()
     assert output_error(unseen, weights, matrix.dequantize()) < 0.5 * output_error(
         unseen, weights, nearest
     )
 
 
-def test_block_steps_are_what_the_provider_can_recover():
-    weights = normal(0, 30, 128) * np.repeat(np.float32([1, 0.001, 0.3, 0]), 32)
+@pytest.mark.parametrize("width", ROUNDING_ERROR)
+def test_each_width_has_the_size_and_error_that_bits_are_spent_by(width):
+    weights = normal(0, 64, 1024)
+    matrix = round_without_feedback(weights, width)
+    assert matrix.stored_bits == count_stored_bits(weights.shape, width)
+    error = np.square(matrix.dequantize() - weights).mean()
+    assert error == pytest.approx(ROUNDING_ERROR[width], rel=0.08, abs=1e-4)
+
+
+def test_a_frame_takes_heavy_tails_and_dead_rows():
+    weights = np.random.default_rng(0).standard_t(4, (600, 128)).astype(np.float32)
     weights[7] = 0
-    matrix = Gptq([[normal(1, 300, 128)]], WORKERS).round(weights.copy(), 4, block_scales=True)
-    assert matrix.steps.min() == 1
-    assert (matrix.steps.max(axis=1) == 16).all()
-    assert np.abs(matrix.dequantize()[7]).max() < 1e-9
+    rounded = round_without_feedback(weights, Width(4, 8)).dequantize()
+    assert np.abs(rounded[7]).max() < 1e-9
+    assert np.square(rounded - weights).sum() < 0.006 * np.square(weights).sum()
+
+
+def test_an_outlier_channel_does_not_drown_what_the_others_share():
+    mixing = normal(0, 128, 128) * np.geomspace(1, 0.02, 128, dtype=np.float32)[:, None]
+    mixing[:, 5] *= 100
+    seen, unseen = rotate(normal(1, 600, 128) @ mixing), rotate(normal(2, 600, 128) @ mixing)
+    weights = normal(3, 200, 128)
+    plain, shrunk = (
+        Gptq([[seen]], WORKERS, shrink=shrink).round(weights, Width(4, 8)).dequantize()
+        for shrink in (False, True)
+    )
+    assert output_error(unseen, weights, shrunk) < 0.8 * output_error(unseen, weights, plain)
 
 
 def test_weights_make_up_for_an_error_from_earlier_layers():
@@ -61,7 +85,7 @@ def test_weights_make_up_for_an_error_from_earlier_layers():
 
 def test_inputs_that_never_vary_do_not_stop_rounding():
     weights = normal(0, 8, 64)
-    matrix = Gptq([[np.zeros((4, 64), np.float32)]], WORKERS).round(weights.copy(), 8, False)
+    matrix = Gptq([[np.zeros((4, 64), np.float32)]], WORKERS).round(weights.copy(), INT8)
     np.testing.assert_allclose(matrix.dequantize(), weights, atol=0.02)
 
 
@@ -96,7 +120,6 @@ def test_few_tokens_are_regressed_among_themselves_to_the_same_result(monkeypatc
 def test_the_quick_array_helpers_give_what_numpy_does(rows, columns):
     x, workers = normal(rows, rows, columns), Workers(2)
     assert np.array_equal(copy_transposed(x), x.T)
-    assert np.array_equal(max_of_last_axis(x), x.max(axis=1))
     gram = np.zeros((columns, columns), np.float32)
     for batch in np.array_split(x, 2):
         workers.add_gram(gram, batch)

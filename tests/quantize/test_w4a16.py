@@ -22,14 +22,13 @@ def test_a_four_bit_bundle_is_published_after_a_brief_validation(project):
     assert 4.1 < traffic["bits_per_weight"] <= 4.4
     assert {"quality", "generation", "parts", "first_layers"} <= passed
     manifest = json.loads((project / "assets/toy/manifest.json").read_text())
-    assert manifest["settings"]["block_scales"] is True
     assert (manifest["settings"]["bits"], manifest["settings"]["head_bits"]) == (4.4, 4)
     assert sum(name.endswith(".bin") for name in manifest["files"]) == 4
 
 
-def test_only_a_chip_without_block_scales_is_quantised_apart(project):
+def test_chips_of_every_age_share_one_quantisation(project):
     write_toy(project / "toy")
     chips = ["x-elite", "8-gen-1", "888"]
     project.configure({"toy": {**ENTRY, "chip": chips}})
     output = project.build(*(f"twins/toy-{chip}" for chip in chips), "--dry-run")
-    assert output.count("rule quantize:") == 2
+    assert output.count("rule quantize:") == 1

@@ -65,7 +65,6 @@ def encodings(path):
 def _session(path, emulator):
     if emulator:
         options = {"soc_model": "60", "offload_graph_io_quantization": "0"}
-        options["enable_block_quant_weight_optimization"] = "1"
         settings = session_options(options, {"session.disable_cpu_ep_fallback": "1"})
     else:
         settings = onnxruntime.SessionOptions()

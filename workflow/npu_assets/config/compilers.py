@@ -9,8 +9,6 @@ from npu_assets.config.fields import Text
 INSTALLED = "2.51"
 OLDER = ("2.47", "2.48", "2.49", "2.50")
 """Each has a lock, envs/qairt-<release>.txt."""
-WITHOUT_BLOCK_SCALES = ("2.47",)
-"""It compiles them with no error, and computes wrongly."""
 
 
 def _check_release(text: str) -> str:

@@ -9,7 +9,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.checkpoint_tasks import Description, Task, detect_task
 from npu_assets.config.chips import OLDEST_SHARING_HEXAGON, Chip
-from npu_assets.config.compilers import WITHOUT_BLOCK_SCALES, CompilerRelease
+from npu_assets.config.compilers import CompilerRelease
 from npu_assets.config.entry import (
     Checkpoint,
     Contexts,
@@ -20,8 +20,6 @@ from npu_assets.config.entry import (
 from npu_assets.config.fields import AnyCase, Text, UserPath, Whole, fault_at
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.config.validation import LlmValidation
-
-_OLDEST_BLOCK_SCALES_HEXAGON = 69
 
 
 class LocalValidation(LlmValidation):
@@ -78,11 +76,11 @@ class LocalEntry(LlmEntry):
     """The bits for weights and for activations. The KV cache always has 8."""
     bits: float | None = Field(default=None, gt=4, le=9)
     """For `w4a16`: the most bits a weight over the decoder layers, scales included. The default is
-    4.9.
+    4.5, or a little more for a model so narrow that its scales take much of that.
 
-    Four-bit weights with block scales take about 4.3, and what is left gives 8 bits to the matrices
-    with the highest error for their size. Below that, the least sensitive matrices give up their
-    block scales. A budget that plain 4-bit weights could exceed is refused.
+    A matrix takes from 4 to 6 bits, by the size of its [frame](quantization.md#frames), or 8. Each
+    added bit goes where it removes the most KL divergence, and half a bit roughly halves the
+    weights' share of that. A budget that plain 4-bit weights could exceed is refused.
 
     Every layer sets room aside for outlier channels, so most models end a little under their
     budget. The check `traffic` gives the bits reached.
@@ -136,7 +134,7 @@ class LocalEntry(LlmEntry):
 
     The first such build installs that release from a hashed lock. Genie is checked with that
     release, and needs no newer one. GenAI is checked with the installed packages, and still needs
-    them. 2.47 compiles the block scales of `w4a16` wrongly, so that pair is refused.
+    them.
     """
     validation: LocalValidation = LocalValidation()
 
@@ -153,10 +151,6 @@ class LocalEntry(LlmEntry):
         """Tell whether the prompt and token graphs share their weights on this chip."""
         return chip.can_share_weights if self.weight_sharing is None else self.weight_sharing
 
-    def has_block_scales(self, chip: Chip) -> bool:
-        """Tell whether 4-bit weights get a scale for each block on this chip."""
-        return self.precision == "w4a16" and chip.hexagon >= _OLDEST_BLOCK_SCALES_HEXAGON
-
     @model_validator(mode="after")
     def _possible(self) -> Self:
         require_two_windows(self.context_length[0], self.prompt_window)
@@ -167,12 +161,6 @@ class LocalEntry(LlmEntry):
             fault = "With `twin: false` and no devices, nothing scores the tasks."
             raise fault_at(("validation", "max_task_drop"), f"{fault} Remove the one or the other.")
         for chip in self.chips:
-            if self.has_block_scales(chip) and self.qairt_version in WITHOUT_BLOCK_SCALES:
-                raise fault_at(
-                    "qairt_version",
-                    f"QAIRT {self.qairt_version} compiles the block scales of w4a16 wrongly. Use a"
-                    " later release, or `precision: w8a16`.",
-                )
             if self.weight_sharing and not chip.can_share_weights:
                 raise fault_at(
                     "weight_sharing",

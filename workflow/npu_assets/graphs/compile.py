@@ -10,13 +10,11 @@ from npu_assets.config.chips import Chip
 from npu_assets.graphs.binaries import binaries, count_parts
 from npu_assets.qnn.compiler import compile_graphs
 
-# Keeps block scales as whole multiples of a channel's scale (LPBQ).
-PROVIDER_OPTIONS = {"enable_block_quant_weight_optimization": "1"}
 TRAFFIC = "traffic.json"
 
 
 def _count_needed_bytes(model: Path) -> int:
-    """Count its weights and inputs once each. A scale takes at least a block's one-byte step."""
+    """Count its weights and inputs once each."""
     graph = onnx.load(model, load_external_data=False).graph
     inputs = (value.type.tensor_type for value in graph.input)
     return sum(
@@ -52,9 +50,7 @@ def compile_part(
     named = list(map(str, names))
     output.mkdir()
     binary = output / f"{part}.bin"
-    moved = compile_graphs(
-        models, chip, binary, PROVIDER_OPTIONS, names=named, environment=environment, traffic=True
-    )
+    moved = compile_graphs(models, chip, binary, names=named, environment=environment, traffic=True)
     rows = [
         {"graph": str(name.place), "window": name.window, "context": name.context}
         | {"needed": _count_needed_bytes(model), **traffic}

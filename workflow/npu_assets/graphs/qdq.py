@@ -12,8 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import copy_transposed
-from npu_assets.quantize.bit_allocation import BLOCK
+from npu_assets.quantize.frames import make_frame, measure_frame_gain
 from npu_assets.quantize.quantized import QuantizedMatrix
+from npu_assets.quantize.rounding import round_to_int8
 
 _IR_VERSION, _OPSET = 10, 21
 _INLINE_BYTES = 1024
@@ -99,6 +100,7 @@ class Graph:
         self._proto = onnx.GraphProto(name=name)
         self._dequantized: dict[str, str] = {}
         self._constants: dict[str, str] = {}
+        self._framed: dict[tuple[Tensor, int], Tensor] = {}
 
     def _node(self, kind: str, inputs: Sequence[str], output: str = "", **attributes: Any) -> str:
         name = f"{self._name}_{len(self._proto.node)}"
@@ -163,19 +165,28 @@ class Graph:
 
     def weights(self, name: str, matrix: QuantizedMatrix) -> str:
         """Add a matrix as the second input of a MatMul, and return its dequantised name."""
-        if matrix.steps is None:
-            scales, layout = matrix.scales, {"axis": 1}
-        else:
-            scales, layout = matrix.block_scales.T, {"axis": 0, "block_size": BLOCK}
         # Without an explicit zero point, the NPU reads 4-bit weights wrongly and says nothing.
-        zeros = np.zeros(scales.shape, np.int8)
+        zeros = np.zeros(matrix.scales.shape, np.int8)
         is_int4 = matrix.bits == 4
         inputs = [
             self._store.add(name, matrix.codes.T, is_int4=is_int4),
-            self._store.add(f"{name}_scale", scales),
+            self._store.add(f"{name}_scale", matrix.scales),
             self._store.add(f"{name}_zero_point", zeros, is_int4=is_int4),
         ]
-        return self._node("DequantizeLinear", inputs, "", **layout)
+        return self._node("DequantizeLinear", inputs, "", axis=1)
+
+    def apply_frame(self, x: Tensor, group: int, window: int) -> Tensor:
+        """Return the inputs of a matrix that has this `group`. Matrices share them."""
+        if not group:
+            return x
+        if (x, group) not in self._framed:
+            frame = make_frame(group)
+            weights = self.weights(f"frame_{group}", round_to_int8(frame.T))
+            max_abs = x.encoding.scale * 32767 * measure_frame_gain(group)
+            tiles = self.reshape(x, 1, -1, len(frame))
+            framed = self.op("MatMul", [tiles, weights], uint16_encoding(max_abs))
+            self._framed[x, group] = self.reshape(framed, 1, window, -1)
+        return self._framed[x, group]
 
     def op(
         self, kind: str, inputs: Sequence[Tensor | str], encoding: Encoding, **attributes: Any

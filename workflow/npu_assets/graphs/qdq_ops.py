@@ -23,7 +23,7 @@ from npu_assets.quantize.rounding import round_to_int8
 MASK_GAP = 24
 # Scores and KV cache that one attention may hold without leaving the NPU's own memory (VTCM).
 _ATTENTION_BYTES = 2 << 20
-# A larger matrix is cut by its outputs. Whole, with block scales, it spills on Hexagon v73.
+# A larger matrix is cut by its outputs. Whole, it spills on Hexagon v73.
 _MATMUL_WEIGHTS = 1 << 24
 _ROW_MULTIPLE = 256
 
@@ -79,6 +79,7 @@ class QdqOps:
             graph.weights(self._qualify(f"{name}_{start}"), matrix.rows(slice(start, start + step)))
             for start in range(0, rows, step)
         ]
+        x = graph.apply_frame(x, matrix.group, self.window)
         bias = self.layer.biases.get(name)
         encoding = self._encoding(name if bias is None else f"{name}_unbiased")
         y = graph.concat([graph.op("MatMul", [x, weights], encoding) for weights in slices], 2)

@@ -36,8 +36,9 @@ def emit_head(
         hidden, decoder.hidden_size, decoder.epsilon, uint16_encoding(ranges["norm"])
     )
     # Cut by its outputs, like other large matrices, the head spills when they are joined.
-    weights = graph.weights("head", head.matrices["head"])
-    logits = graph.op("MatMul", [normed, weights], uint16_encoding(ranges["head"]))
+    matrix = head.matrices["head"]
+    operands = graph.apply_frame(normed, matrix.group, window), graph.weights("head", matrix)
+    logits = graph.op("MatMul", operands, uint16_encoding(ranges["head"]))
     return logits if window > 1 else _fold_and_unfold(graph, logits, decoder.vocab_size)
 
 

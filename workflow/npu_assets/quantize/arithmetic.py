@@ -53,12 +53,6 @@ def copy_transposed(x: NDArray[Number]) -> NDArray[Number]:
     return result
 
 
-def max_of_last_axis(blocks: Floats) -> Floats:
-    """Return the largest along the last axis. Where that is short, `max` takes twice as long."""
-    starts = np.arange(0, blocks.size, blocks.shape[-1])
-    return np.maximum.reduceat(blocks.ravel(), starts).reshape(blocks.shape[:-1])
-
-
 class Workers:
     """Workers are threads whose number changes no result.
 

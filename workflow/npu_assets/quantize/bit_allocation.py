@@ -1,84 +1,92 @@
-"""What the matrices of a 4-bit model cost, and spending a budget of bits on them."""
+"""A 4-bit model's budget of bits is spent where each bit removes the most error."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from npu_assets.base.errors import BuildError
 from npu_assets.models.architecture import Decoder
+from npu_assets.quantize.widths import (
+    INT4,
+    ROUNDING_ERROR,
+    TILE,
+    Width,
+    count_stored_bits,
+    list_widths,
+)
 
-BLOCK = 32
-OUTLIER_COPIES = 8  # channels that the outliers' matrices have beside the block that they take
-DEFAULT_BITS = 4.9
+OUTLIER_CHANNELS = TILE  # so that the channels that stay are still whole tiles
+OUTLIER_COPIES = 8  # channels that the outliers' matrices have beside those that they take
+DEFAULT_BITS = 4.5
+# A tiny model's scales take much of the default, so it gets at least this much beyond them.
+_LEAST_DEFAULT_SPARE = 0.3
+
+Sensitivity = Sequence[Mapping[str, float]]
+"""For each layer, the loss that each matrix causes at one and the same width."""
 
 
-class Width(NamedTuple):
-    """A width gives a matrix's bits for each weight, and whether it has block scales."""
+class _Upgrade(NamedTuple):
+    """An upgrade takes one matrix from a width to the next."""
 
-    bits: int
-    block_scales: bool
-
-
-def has_blocks(shape: tuple[int, ...], bits: int, block_scales: bool) -> bool:
-    """Tell whether a matrix gets block scales, which needs 4 bits and whole blocks."""
-    return block_scales and bits == 4 and shape[1] % BLOCK == 0
-
-
-def count_stored_bits(shape: tuple[int, ...], bits: int, block_scales: bool) -> int:
-    """Count the bits of a matrix with its scales: 32 for each output and 8 for each block."""
-    rows, columns = shape
-    blocks = columns // BLOCK if has_blocks(shape, bits, block_scales) else 0
-    return rows * (columns * bits + 32 + 8 * blocks)
+    layer: int
+    name: str
+    before: Width
+    after: Width
+    added_bits: int
+    saved_loss: float
 
 
 def _count_outlier_bits(decoder: Decoder) -> int:
     """Count what the outliers' matrices add. It is set aside in each layer, as any may need it."""
-    weights = 3 * decoder.hidden_size * (BLOCK * 4 + OUTLIER_COPIES * 8)
+    weights = 3 * decoder.hidden_size * (OUTLIER_CHANNELS * 4 + OUTLIER_COPIES * 8)
     return weights + 32 * (decoder.hidden_size + 2 * OUTLIER_COPIES)
+
+
+def _count_least_bits(decoder: Decoder) -> float:
+    """Count the bits a weight when every matrix has the narrowest width."""
+    matrices = sum(count_stored_bits(shape, INT4) for shape in decoder.shapes.values())
+    return (matrices + _count_outlier_bits(decoder)) / decoder.layer_weights
+
+
+def choose_budget(decoder: Decoder, budget: float | None) -> float:
+    """Return the bits a weight that a model may take, which are the user's if they gave any."""
+    return budget or max(DEFAULT_BITS, _count_least_bits(decoder) + _LEAST_DEFAULT_SPARE)
 
 
 def check_budget(decoder: Decoder, budget: float | None) -> None:
     """Refuse a budget of bits a weight that even plain 4-bit weights could exceed."""
-    least = sum(count_stored_bits(shape, 4, False) for shape in decoder.shapes.values())
-    least += _count_outlier_bits(decoder)
-    if budget and budget * decoder.layer_weights < least:
+    least = _count_least_bits(decoder)
+    if budget and budget < least:
         raise BuildError(
             f"This model's weights and scales do not fit in {budget} bits a weight. Set `bits` to"
-            f" {-(-100 * least // decoder.layer_weights) / 100} or more."
+            f" {math.ceil(100 * least) / 100} or more."
         )
+
+
+def _list_upgrades(sensitivity: Sensitivity, decoder: Decoder) -> Iterator[_Upgrade]:
+    for layer, losses in enumerate(sensitivity):
+        for name, loss in losses.items():
+            shape = decoder.shapes[name]
+            for before, after in pairwise(list_widths(shape)):
+                added_bits = count_stored_bits(shape, after) - count_stored_bits(shape, before)
+                saved_loss = loss * (ROUNDING_ERROR[before] - ROUNDING_ERROR[after])
+                yield _Upgrade(layer, name, before, after, added_bits, saved_loss)
 
 
 def allocate_bits(
-    sensitivity: Sequence[Mapping[str, float]],
-    decoder: Decoder,
-    block_scales: bool,
-    budget: float | None,
+    sensitivity: Sensitivity, decoder: Decoder, budget: float | None
 ) -> list[dict[str, Width]]:
-    """Widen the matrices that save the most error for each added bit, while the budget lasts.
+    """Make the upgrades that save the most loss for each added bit, while the budget lasts.
 
-    To meet a budget of the user's own, the least sensitive first give up their block scales.
+    Each of a matrix's upgrades saves less for a bit than the one before, so they come in order.
     """
-    shapes = decoder.shapes
-    widths = [dict.fromkeys(layer, Width(4, block_scales)) for layer in sensitivity]
-    matrices = [(index, name) for index, layer in enumerate(sensitivity) for name in layer]
-    matrices.sort(key=lambda m: -sensitivity[m[0]][m[1]] / (shapes[m[1]][0] * shapes[m[1]][1]))
-    spare = len(sensitivity) * (
-        (budget or DEFAULT_BITS) * decoder.layer_weights - _count_outlier_bits(decoder)
-    )
-    spare -= sum(count_stored_bits(shapes[name], *widths[index][name]) for index, name in matrices)
-
-    def added(index: int, name: str, width: Width) -> int:
-        return count_stored_bits(shapes[name], *width) - count_stored_bits(
-            shapes[name], *widths[index][name]
-        )
-
-    if budget and spare < 0:
-        for index, name in reversed(matrices):
-            if spare < 0:
-                spare -= added(index, name, Width(4, False))
-                widths[index][name] = Width(4, False)
-        return widths
-    for index, name in matrices:
-        if (cost := added(index, name, Width(8, False))) <= spare:
-            widths[index][name] = Width(8, False)
-            spare -= cost
+    widths = [dict.fromkeys(losses, INT4) for losses in sensitivity]
+    spare_per_weight = choose_budget(decoder, budget) - _count_least_bits(decoder)
+    spare = spare_per_weight * len(sensitivity) * decoder.layer_weights
+    upgrades = _list_upgrades(sensitivity, decoder)
+    for upgrade in sorted(upgrades, key=lambda upgrade: -upgrade.saved_loss / upgrade.added_bits):
+        if widths[upgrade.layer][upgrade.name] == upgrade.before and upgrade.added_bits <= spare:
+            widths[upgrade.layer][upgrade.name] = upgrade.after
+            spare -= upgrade.added_bits
     return widths

@@ -17,7 +17,6 @@ from npu_assets.models.blocks.ops import OUTLIER_MLP
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
 from npu_assets.quantize.arithmetic import Workers, split_into_tiles
-from npu_assets.quantize.bit_allocation import Width
 from npu_assets.quantize.numpy_ops import NumpyOps, measure_relative_error
 from npu_assets.quantize.observer import Observer
 from npu_assets.quantize.outliers import separate_mlp_outliers, separate_norm_outliers
@@ -25,8 +24,12 @@ from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
 from npu_assets.quantize.ranges import choose_ranges, make_rounding_probe
 from npu_assets.quantize.rounding import Gptq, round_to_int8
 from npu_assets.quantize.smoothing import smooth_layer
+from npu_assets.quantize.widths import INT8, Width
 
 _BATCH_SEQUENCES = 4
+# Every later token attends to the first, whose value must stay near zero. Scaling its input by this
+# much leaves its keys and values nearly exact, at no cost to the others.
+_SINK_WEIGHT = 5
 
 Sample = Callable[[int], Sequence[Floats]]
 """It gives a sequence's inputs to a matrix and, optionally, a shortfall to make up."""
@@ -48,7 +51,7 @@ class ActivationStore:
         np.save(self.folder / f"{name}_{sequence}.npy", values)
 
 
-def fit_gptq(sample: Sample, sequences: int, workers: Workers) -> Gptq:
+def fit_gptq(sample: Sample, sequences: int, workers: Workers, *, shrink: bool = False) -> Gptq:
     """Accumulate GPTQ's Hessian over all sequences, a few at a time."""
 
     def batches() -> Iterator[list[Floats]]:
@@ -56,7 +59,7 @@ def fit_gptq(sample: Sample, sequences: int, workers: Workers) -> Gptq:
             samples = workers.map(sample, range(span.start, span.stop))
             yield [np.concatenate(arrays) for arrays in zip(*samples, strict=True)]
 
-    return Gptq(batches(), workers)
+    return Gptq(batches(), workers, shrink=shrink)
 
 
 def _measure_token_rms(x: Floats) -> Floats:
@@ -159,7 +162,7 @@ class LayerCalibration:
         for name in mlp.readers:
             self._keep(OUTLIER_MLP + name, round_to_int8(floats[OUTLIER_MLP + name]))
         gptq, writer = fit_gptq(sample, self.sequences, self.workers), OUTLIER_MLP + mlp.writer
-        self._keep(writer, gptq.round(floats[writer], 8, block_scales=False))
+        self._keep(writer, gptq.round(floats[writer], INT8))
 
     def _quantize_block(
         self, block: Block, source: ActivationStore, target: ActivationStore
@@ -189,20 +192,22 @@ class LayerCalibration:
             if self.widths is None:
                 return [exact]
             noisy = self.exact.rms_norm(block.norm, source.read("noisy", i))
+            exact[0] *= _SINK_WEIGHT
+            noisy[0] *= _SINK_WEIGHT
             return [noisy, exact - noisy]
 
         floats = self.exact.layer.matrices
-        gptq = fit_gptq(sample, self.sequences, self.workers)
+        gptq = fit_gptq(sample, self.sequences, self.workers, shrink=self.widths is not None)
         if self.widths is None:
             self._round_together(gptq, {name: floats.pop(name) for name in block.readers})
             return
         for name in block.readers:
             corrected = gptq.correct_for_inputs(floats.pop(name))
-            self._keep(name, gptq.round(corrected, *self.widths[name]))
+            self._keep(name, gptq.round(corrected, self.widths[name]))
 
     def _round_together(self, gptq: Gptq, floats: Mapping[str, Floats]) -> None:
         """Round to 8 bits. Rows are independent, so one pass over the inputs serves all."""
-        whole = gptq.round(np.concatenate(list(floats.values())), 8, block_scales=False)
+        whole = gptq.round(np.concatenate(list(floats.values())), INT8)
         start = 0
         for name, weights in floats.items():
             self._keep(name, whole.rows(slice(start, start + len(weights))))
@@ -225,7 +230,7 @@ class LayerCalibration:
             return
         gptq = fit_gptq(sample, self.sequences, self.workers)
         corrected = gptq.correct_for_outputs(floats.pop(name))
-        self._keep(name, gptq.round(corrected, *self.widths[name]))
+        self._keep(name, gptq.round(corrected, self.widths[name]))
 
     def _keep(self, name: str, matrix: QuantizedMatrix) -> None:
         self._quantized.matrices[name] = matrix

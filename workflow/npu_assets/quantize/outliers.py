@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from npu_assets.models.blocks.ops import OUTLIER_MLP, OUTLIER_NORM
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
-from npu_assets.quantize.bit_allocation import BLOCK, OUTLIER_COPIES
+from npu_assets.quantize.bit_allocation import OUTLIER_CHANNELS, OUTLIER_COPIES
 from npu_assets.quantize.observer import Observer, relative_to_median
 from npu_assets.quantize.rotation import scale_outputs
 
@@ -56,9 +56,9 @@ def separate_mlp_outliers(layer: Layer, observed: Observer) -> bool:
     """
     peaks = observed.peaks["gated"]
     order = np.argsort(peaks, kind="stable")
-    if len(peaks) <= BLOCK or peaks.max() <= _MLP_OUTLIER_RATIO * peaks[order[-BLOCK - 1]]:
+    kept, outliers = np.sort(order[:-OUTLIER_CHANNELS]), np.sort(order[-OUTLIER_CHANNELS:])
+    if not len(kept) or peaks.max() <= _MLP_OUTLIER_RATIO * peaks[kept].max():
         return False
-    kept, outliers = np.sort(order[:-BLOCK]), np.sort(order[-BLOCK:])
     # With columns of one size, a channel is only as large as what it adds, and none rounds to zero.
     column_norms = np.linalg.norm(layer.matrices["down"][:, outliers], axis=0) + 1e-20
     column_sizes = relative_to_median(column_norms, np.inf)

@@ -17,51 +17,49 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.bit_allocation import count_stored_bits
-
-LARGEST_BLOCK_STEP = 16
+from npu_assets.quantize.frames import make_frame
+from npu_assets.quantize.widths import Width
 
 
 @dataclass
 class QuantizedMatrix:
     """This holds symmetric integer weights, [outputs, inputs], with a scale for each output.
 
-    With `steps`, each block of inputs multiplies that scale by a whole number from 1 to 16: the
-    NPU's low-power block quantisation (LPBQ).
+    With a `group`, the inputs are those that its frame makes, which are more than the model's.
     """
 
     codes: NDArray[np.int8]
     scales: Floats
     bits: int
-    steps: NDArray[np.uint8] | None = None
+    group: int = 0
 
     @property
-    def block_scales(self) -> Floats:
-        """The scales as [outputs, blocks]. Without steps, a whole row is one block."""
-        return self.scales[:, None] * (1 if self.steps is None else self.steps)
+    def width(self) -> Width:
+        """The form in which the matrix is stored."""
+        return Width(self.bits, self.group)
 
     @property
     def stored_bits(self) -> int:
         """The size of the codes and scales together."""
-        return count_stored_bits(self.codes.shape, self.bits, self.steps is not None)
+        return self.codes.size * self.bits + 8 * self.scales.nbytes
 
     def dequantize(self) -> Floats:
-        """Return the weights that the codes stand for."""
-        scales = self.block_scales
-        return (self.codes.reshape(*scales.shape, -1) * scales[..., None]).reshape(self.codes.shape)
+        """Return the weights that the codes stand for, on the model's own inputs."""
+        weights: Floats = self.codes * self.scales[:, None]
+        if not self.group:
+            return weights
+        frame = make_frame(self.group)
+        return (weights.reshape(-1, frame.shape[1]) @ frame.T).reshape(len(weights), -1)
 
     @classmethod
     def stack(cls, parts: Sequence["QuantizedMatrix"]) -> "QuantizedMatrix":
         """Join matrices along their outputs."""
-        steps = [part.steps for part in parts if part.steps is not None]
         codes, scales = zip(*((part.codes, part.scales) for part in parts), strict=True)
-        joined = np.concatenate(codes), np.concatenate(scales)
-        return cls(*joined, parts[0].bits, np.concatenate(steps) if steps else None)
+        return cls(np.concatenate(codes), np.concatenate(scales), *parts[0].width)
 
     def rows(self, rows: slice) -> "QuantizedMatrix":
         """Return some of the outputs."""
-        steps = None if self.steps is None else self.steps[rows]
-        return QuantizedMatrix(self.codes[rows], self.scales[rows], self.bits, steps)
+        return QuantizedMatrix(self.codes[rows], self.scales[rows], *self.width)
 
 
 @dataclass
@@ -81,9 +79,7 @@ class QuantizedLayer:
         tensors: dict[str, NDArray[np.generic]] = {}
         for name, matrix in self.matrices.items():
             tensors[f"codes.{name}"], tensors[f"scales.{name}"] = matrix.codes, matrix.scales
-            tensors[f"bits.{name}"] = np.array(matrix.bits, np.uint8)
-            if matrix.steps is not None:
-                tensors[f"steps.{name}"] = matrix.steps
+            tensors[f"width.{name}"] = np.array(matrix.width, np.uint8)
         groups: dict[str, Mapping[str, Floats | float]] = {
             "bias": self.biases,
             "norm_weight": self.norm_weights,
@@ -100,9 +96,8 @@ class QuantizedLayer:
         for key in sorted(tensors):
             kind, name = key.split(".")
             if kind == "codes":
-                scales, bits = tensors[f"scales.{name}"], int(tensors[f"bits.{name}"])
-                steps = tensors.get(f"steps.{name}")
-                layer.matrices[name] = QuantizedMatrix(tensors[key], scales, bits, steps)
+                scales, width = tensors[f"scales.{name}"], tensors[f"width.{name}"].tolist()
+                layer.matrices[name] = QuantizedMatrix(tensors[key], scales, *width)
             elif kind == "range":
                 layer.activation_ranges[name] = float(tensors[key])
             elif kind == "bias":

@@ -1,6 +1,6 @@
 """The quantize step: a checkpoint and calibration tokens in, integer weights and ranges out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,14 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
 from npu_assets.base.progress import say, track
+from npu_assets.llm.divergence import kl_divergence
 from npu_assets.models.architecture import Decoder
 from npu_assets.models.blocks.layer import make_blocks
 from npu_assets.models.reference import make_rope_tables, rms_norm
 from npu_assets.models.tensors import EMBEDDING, FINAL_NORM, HEAD, Floats
 from npu_assets.models.weights import Weights
 from npu_assets.quantize.arithmetic import Workers, pin_kernels
-from npu_assets.quantize.bit_allocation import Width, allocate_bits
+from npu_assets.quantize.bit_allocation import allocate_bits
 from npu_assets.quantize.calibration import ActivationStore, LayerCalibration, fit_gptq
 from npu_assets.quantize.numpy_ops import NumpyOps
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
@@ -25,9 +26,11 @@ from npu_assets.quantize.ranges import add_headroom
 from npu_assets.quantize.rotation import rotate, rotate_layer
 from npu_assets.quantize.rounding import round_to_int8
 from npu_assets.quantize.sensitivity import measure_sensitivity
+from npu_assets.quantize.widths import Width, choose_head_width
 
 # Nearest rounding needs the noisy stream only to report its error.
 _REPORTED_SEQUENCES = 1
+_SENSITIVITY_TOKENS = 128
 _LOGIT_ROWS, _LOGIT_HEADROOM = 512, 3
 
 
@@ -37,7 +40,6 @@ class _Job:
     sequences: list[list[int]]
     precision: str
     context_length: int
-    block_scales: bool
     bits: float | None
     head_bits: int
     folder: Path
@@ -53,6 +55,7 @@ def _summarize_layer(
         "sqnr_db": round(sqnr, 2),
         "bits_per_weight": round(size / decoder.layer_weights, 4),
         "bits": {name: matrix.bits for name, matrix in quantized.matrices.items()},
+        "groups": {name: matrix.group for name, matrix in quantized.matrices.items()},
     }
 
 
@@ -85,6 +88,10 @@ class _Run:
         layer = rotate_layer(self.weights.read_layer(index), self.decoder, spec)
         return NumpyOps(self.decoder, spec, layer, *make_rope_tables(spec, self.job.context_length))
 
+    def _read_head(self, rows: slice) -> Floats:
+        norm_weight = self.weights.read_norm_weight(FINAL_NORM) * self.decoder.logit_scale
+        return rotate(self.weights.read(HEAD, rows) * norm_weight)
+
     def quantize_embedding(self, folder: Path) -> None:
         def part(rows: slice) -> QuantizedMatrix:
             floats = self.weights.read(EMBEDDING, rows) * self.decoder.embedding_scale
@@ -106,16 +113,27 @@ class _Run:
     def choose_widths(self) -> list[dict[str, Width]] | None:
         if self.job.precision != "w4a16":
             return None
-        path, blocks = self.job.folder / "sensitivity.json", self.job.block_scales
+        path = self.job.folder / "sensitivity.json"
         if not path.exists():
-            states = [rotate(self.weights.embed(ids)) for ids in self.job.sequences[:2]]
+            # Chats come first and the stress texts last, so these are prose and a chat.
+            chosen = self.job.sequences[self.count // 3], self.job.sequences[0]
+            states = [rotate(self.weights.embed(ids[:_SENSITIVITY_TOKENS])) for ids in chosen]
             sensitivity = measure_sensitivity(
-                self.decoder, self._load_layer, states, blocks, self.workers
+                self.decoder, self._load_layer, states, self._measure_divergences, self.workers
             )
             files.write_json(path, {"sensitivity": sensitivity})
-        return allocate_bits(
-            files.read_json(path)["sensitivity"], self.decoder, blocks, self.job.bits
-        )
+        return allocate_bits(files.read_json(path)["sensitivity"], self.decoder, self.job.bits)
+
+    def _measure_divergences(self, exact: Floats, noisy: Sequence[Floats]) -> list[float]:
+        """Compare final streams through the float head, on every other token to bound memory."""
+        normed = rms_norm(np.stack([x[::-2] for x in (exact, *noisy)]), self.decoder.epsilon)
+        logits = np.empty((*normed.shape[:2], self.decoder.vocab_size), np.float32)
+
+        def project(rows: slice) -> None:
+            logits[..., rows] = normed @ self._read_head(rows).T
+
+        self.workers.map(project, self.weights.vocabulary_chunks())
+        return [float(kl_divergence(logits[0], other).mean()) for other in logits[1:]]
 
     def _prepare_calibration(self, index: int, widths: dict[str, Width] | None) -> LayerCalibration:
         return LayerCalibration(
@@ -168,13 +186,10 @@ class _Run:
             return [noisy, exact - noisy]
 
         def part(rows: slice) -> QuantizedMatrix:
-            floats = rotate(self.weights.read(HEAD, rows) * norm_weight)
-            return gptq.round(
-                gptq.correct_for_inputs(floats), self.job.head_bits, self.job.block_scales
-            )
+            return gptq.round(gptq.correct_for_inputs(self._read_head(rows)), width)
 
-        norm_weight = self.weights.read_norm_weight(FINAL_NORM) * self.decoder.logit_scale
-        gptq = fit_gptq(sample, self.count, self.workers)
+        width = choose_head_width(self.decoder.hidden_size, self.job.head_bits)
+        gptq = fit_gptq(sample, self.count, self.workers, shrink=self.job.precision == "w4a16")
         head = self._round_by_rows(part)
         logit_range = add_headroom(self._measure_largest_logit(head, before), _LOGIT_HEADROOM)
         ranges = {"norm": self.decoder.hidden_size**0.5, "head": logit_range}
@@ -225,7 +240,6 @@ def quantize(
     context_length: int,
     output: Path,
     work: Path,
-    block_scales: bool = True,
     bits: float | None = None,
     head_bits: int = 8,
     threads: int = 1,
@@ -235,7 +249,7 @@ def quantize(
     sequences = [ids[:context_length] for ids in files.read_json(tokens)["sequences"] if ids]
     if max(map(len, sequences), default=0) < 2:
         raise BuildError("The calibration text is empty. Give it a few thousand words.")
-    asked = sequences, precision, context_length, block_scales, bits, head_bits
+    asked = sequences, precision, context_length, bits, head_bits
     folder = work / files.digest(asked)
     job = _Job(checkpoint, *asked, folder, threads)
     isolated(partial(_calibrate, job), "Quantising", env=pin_kernels())

@@ -49,6 +49,14 @@ def rotate(x: Floats, size: int | None = None) -> Floats:
     return mixed.reshape(x.shape)
 
 
+def unrotate(x: Floats) -> Floats:
+    """Undo `rotate` on the whole last axis."""
+    signs, outer, inner = make_rotation_factors(x.shape[-1])
+    mixed = outer @ x.reshape(-1, len(outer), len(inner)) @ inner
+    restored: Floats = mixed.reshape(x.shape) * signs
+    return restored
+
+
 def _rotate_outputs(layer: Layer, name: str, size: int | None = None) -> None:
     layer.matrices[name] = copy_transposed(rotate(copy_transposed(layer.matrices[name]), size))
     if name in layer.biases:

@@ -1,24 +1,21 @@
 """Choosing the integers and scales of a weight matrix."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.arithmetic import (
-    Workers,
-    copy_transposed,
-    max_of_last_axis,
-    split_into_tiles,
-)
-from npu_assets.quantize.bit_allocation import BLOCK, has_blocks
-from npu_assets.quantize.quantized import LARGEST_BLOCK_STEP, QuantizedMatrix
+from npu_assets.quantize.arithmetic import Workers, copy_transposed, split_into_tiles
+from npu_assets.quantize.frames import round_group
+from npu_assets.quantize.quantized import QuantizedMatrix
+from npu_assets.quantize.rotation import rotate, unrotate
+from npu_assets.quantize.widths import TILE, Width
 
 _TINY = 1e-12
-_ROW_CLIPS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48)
-_BLOCK_CLIPS = (1.06, 1.0, 0.94, 0.88)
+_ROW_CLIPS = (1.0, 0.88, 0.78, 0.7, 0.63, 0.57, 0.51, 0.45)
 _FEEDBACK_COLUMNS = 128
 _SEARCH_VALUES = 1 << 16
 _GATHERED_ROWS = 16  # reordering a few at a time is faster than np.ix_
@@ -27,6 +24,10 @@ _FEW_TOKENS = 0.6  # times the channels. Below it, a regression is cheaper among
 # less their statistics are trusted. A prediction overfits far sooner than a rounding does.
 _ROUNDING_DAMPING = 1.2
 _PREDICTION_DAMPING = 24
+# Times each unrotated channel's own power: so much for text of another kind than the calibration's,
+# and so much more times channels over tokens.
+_SHRINKAGE, _SHRINKAGE_FOR_FEW_TOKENS = 0.5, 1.5
+_LEAST_DAMPING = 1e-3
 
 
 def _round(x: Floats, bits: int) -> Floats:
@@ -35,54 +36,34 @@ def _round(x: Floats, bits: int) -> Floats:
     return np.rint(x, out=x).clip(-highest - 1, highest, out=x)
 
 
-def _pick_best_scales(blocks: Floats, importance: Floats, candidates: Sequence[Floats]) -> Floats:
-    """For each block [rows, blocks, values], the 4-bit scale with the least weighted error."""
-    errors = []
+def _search_int4_scales(weights: Floats, importance: Floats) -> Floats:
+    """Return each row's scale with the least weighted error. It clips the row's rarest weights."""
+    unclipped = np.maximum(np.maximum(weights.max(axis=1) / 7, weights.min(axis=1) / -8), _TINY)
+    candidates, errors = [unclipped * clip for clip in _ROW_CLIPS], []
     for scales in candidates:
-        exact = blocks / scales[..., None]
+        exact = weights / scales[:, None]
         exact -= _round(exact.copy(), 4)
-        errors.append(np.einsum("rbv,rbv,bv->rb", exact, exact, importance) * scales**2)
+        errors.append(np.square(exact, out=exact) @ importance * scales**2)
     best: Floats = np.choose(np.argmin(errors, axis=0), candidates)
     return best
 
 
-def _search_scales(
-    weights: Floats, importance: Floats, blocks: bool
-) -> tuple[Floats, NDArray[np.uint8]]:
-    size = BLOCK if blocks else weights.shape[1]
-    grouped, importance = weights.reshape(len(weights), -1, size), importance.reshape(-1, size)
-    full: Floats = np.maximum(max_of_last_axis(np.maximum(grouped / 7, grouped / -8)), _TINY)
-    clips = _BLOCK_CLIPS if blocks else _ROW_CLIPS
-    free = _pick_best_scales(grouped, importance, [full * clip for clip in clips])
-    if not blocks:
-        return free[:, 0], np.ones(free.shape, np.uint8)
-    unit = free.max(axis=1, keepdims=True) / LARGEST_BLOCK_STEP
-    near = [np.clip(np.rint(free / unit) + d, 1, LARGEST_BLOCK_STEP) * unit for d in (0, 1, -1)]
-    steps = np.rint(_pick_best_scales(grouped, importance, near) / unit).astype(np.uint8)
-    # The provider recovers a row's unit as a sixteenth of its largest block scale.
-    steps[np.arange(len(steps)), free.argmax(axis=1)] = LARGEST_BLOCK_STEP
-    return unit[:, 0], steps
-
-
 def round_to_int8(weights: Floats) -> QuantizedMatrix:
     """Round to the nearest 8-bit weights, with a scale for each output."""
-    scales = np.maximum(np.abs(weights).max(axis=1), _TINY) / 127
+    scales = _choose_int8_scales(weights)
     return QuantizedMatrix(np.rint(weights / scales[:, None]).astype(np.int8), scales, 8)
 
 
-def _choose_scales(
-    weights: Floats, importance: Floats, bits: int, block_scales: bool, workers: Workers
-) -> QuantizedMatrix:
-    """A matrix whose scales are final and whose codes are yet to be chosen."""
+def _choose_int8_scales(weights: Floats) -> Floats:
+    scales: Floats = np.maximum(np.abs(weights).max(axis=1), _TINY) / 127
+    return scales
+
+
+def _choose_scales(weights: Floats, importance: Floats, bits: int) -> Floats:
     if bits == 8:
-        return round_to_int8(weights)
-    blocks = has_blocks(weights.shape, bits, block_scales)
+        return _choose_int8_scales(weights)
     chunks = split_into_tiles(len(weights), max(1, _SEARCH_VALUES // weights.shape[1]))
-    found = workers.map(lambda rows: _search_scales(weights[rows], importance, blocks), chunks)
-    scales, steps = (np.concatenate(parts) for parts in zip(*found, strict=True))
-    return QuantizedMatrix(
-        np.empty(weights.shape, np.int8), scales, bits, steps if blocks else None
-    )
+    return np.concatenate([_search_int4_scales(weights[rows], importance) for rows in chunks])
 
 
 def _cholesky(hessian: Floats, order: NDArray[np.intp], damping: float) -> Floats:
@@ -102,15 +83,44 @@ def _cholesky(hessian: Floats, order: NDArray[np.intp], damping: float) -> Float
             return upper.T
 
 
+def _shrink_to_unrotated_diagonal(hessian: Floats, strength: float) -> Floats:
+    """Damp each channel of the original residual stream in proportion to its own power.
+
+    A few outlier channels make up most of the mean power. Damping by that mean would drown all that
+    the others share, and still leave the outliers' errors too cheap.
+    """
+    powers = unrotate(copy_transposed(unrotate(hessian))).diagonal()
+    prior = rotate(copy_transposed(rotate(np.diag(strength * powers))))
+    return hessian + prior
+
+
+class _Factors(NamedTuple):
+    """These are a Hessian's LDL factors, with the inputs in some order."""
+
+    feedback: Floats
+    """How much of each later input's error an input makes up for."""
+    importance: Floats
+    """What an error of each input still costs after that."""
+
+    @classmethod
+    def of(cls, lower: Floats) -> "_Factors":
+        pivots = lower.diagonal().copy()
+        lower /= pivots
+        return cls(lower.T, np.square(pivots / pivots.max()))
+
+
 class Gptq:
     """GPTQ rounds input channels one by one, largest first, and the rest make up for each error.
 
     This is its LDL form, which needs one Cholesky factor and no inverse. A batch holds
     inputs [tokens, channels] and may hold a shortfall: what the outputs lack against the float
     model's, or the inputs against its inputs. Ridge regression predicts that from the inputs.
+    With `shrink`, the inputs are the rotated residual stream, and are damped in its original basis.
     """
 
-    def __init__(self, batches: Iterable[Sequence[Floats]], workers: Workers) -> None:
+    def __init__(
+        self, batches: Iterable[Sequence[Floats]], workers: Workers, *, shrink: bool = False
+    ) -> None:
         self._workers = workers
         sums: list[Floats] = []
         held: list[Sequence[Floats]] = []
@@ -129,21 +139,26 @@ class Gptq:
         workers.mirror(hessian)
         self._order = np.argsort(hessian.diagonal(), kind="stable")
         channels_per_token = len(hessian) / tokens
-        dampings = [channels_per_token * _ROUNDING_DAMPING]
-        if sums:
-            dampings.append(channels_per_token * _PREDICTION_DAMPING)
         self._prediction = sums[0] if sums else None
+        prediction_damping = channels_per_token * _PREDICTION_DAMPING
         if held:
-            self._regress_among_tokens(held, dampings.pop(), sums[0])
-        lower, *ridge = workers.map(partial(_cholesky, hessian, self._order), dampings)
-        del hessian
-        if ridge:
-            self._solve(ridge.pop(), self._order, sums[0])
-        pivots = lower.diagonal().copy()
-        lower /= pivots
-        self._feedback = lower.T
-        self._importance = np.empty_like(pivots)
-        self._importance[self._order] = np.square(pivots / pivots.max())
+            self._regress_among_tokens(held, prediction_damping, sums[0])
+        elif sums:
+            self._solve(_cholesky(hessian, self._order, prediction_damping), self._order, sums[0])
+        self._hessian, self._damping = hessian, channels_per_token * _ROUNDING_DAMPING
+        if shrink:
+            strength = _SHRINKAGE + _SHRINKAGE_FOR_FEW_TOKENS * channels_per_token
+            self._hessian = _shrink_to_unrotated_diagonal(hessian, strength)
+            self._damping = _LEAST_DAMPING
+
+    @cached_property
+    def _by_size(self) -> _Factors:
+        return _Factors.of(_cholesky(self._hessian, self._order, self._damping))
+
+    @cached_property
+    def _in_tiles(self) -> _Factors:
+        rotated = rotate(copy_transposed(rotate(self._hessian, TILE)), TILE)
+        return _Factors.of(_cholesky(rotated, np.arange(len(rotated)), self._damping))
 
     def _regress_among_tokens(
         self, batches: list[Sequence[Floats]], damping: float, prediction: Floats
@@ -181,23 +196,51 @@ class Gptq:
         self._workers.add_product(result, weights, self._prediction)
         return result
 
-    def round(self, weights: Floats, bits: int, block_scales: bool) -> QuantizedMatrix:
+    def round(self, weights: Floats, width: Width) -> QuantizedMatrix:
         """Choose the scales, and then the codes."""
-        matrix = _choose_scales(weights, self._importance, bits, block_scales, self._workers)
-        scales = np.ascontiguousarray(matrix.block_scales.T)
-        block = weights.shape[1] // len(scales)
+        if not width.group:
+            return self._round_by_input(weights, width.bits)
+        round_rows = partial(_round_by_group, self._in_tiles, width.group)
+        tiles = [weights[rows] for rows in split_into_tiles(len(weights))]
+        return QuantizedMatrix.stack(self._workers.map(round_rows, tiles))
+
+    def _round_by_input(self, weights: Floats, bits: int) -> QuantizedMatrix:
+        feedback, importance = self._by_size
+        scales = _choose_scales(weights, importance[np.argsort(self._order)], bits)
         # A row of `errors` holds an input's weights until it is rounded, and its error after.
         errors = copy_transposed(weights)[self._order]
         codes = np.empty(errors.shape, np.int8)
         for span in reversed(split_into_tiles(len(errors), _FEEDBACK_COLUMNS)):
             wanted = errors[span].copy()
-            earlier = self._feedback[span, span.stop :]
-            self._workers.add_product(wanted.T, errors[span.stop :].T, earlier.T)
+            self._workers.add_product(
+                wanted.T, errors[span.stop :].T, feedback[span, span.stop :].T
+            )
             for i in reversed(range(span.start, span.stop)):
-                done, column = slice(i + 1, span.stop), self._order[i]
-                scale = scales[column // block]
-                target = wanted[i - span.start] + self._feedback[i, done] @ errors[done]
-                codes[column] = rounded = _round(target / scale, bits)
-                errors[i] -= rounded * scale
-        matrix.codes = copy_transposed(codes)
-        return matrix
+                done = slice(i + 1, span.stop)
+                target = wanted[i - span.start] + feedback[i, done] @ errors[done]
+                codes[self._order[i]] = rounded = _round(target / scales, bits)
+                errors[i] -= rounded * scales
+        return QuantizedMatrix(copy_transposed(codes), scales, bits)
+
+
+def _round_by_group(factors: _Factors, group: int, weights: Floats) -> QuantizedMatrix:
+    """Round for a frame. Feedback within a group gains nothing, so each is rounded at once."""
+    feedback, importance = factors
+    rotated = rotate(weights, TILE)
+    scales = _choose_scales(rotated, importance, 4)
+    errors = copy_transposed(rotated) / scales
+    codes = np.empty(errors.shape, np.int8)
+    offsets = np.empty((len(errors) // group, len(weights)), np.int8)
+    for span in reversed(split_into_tiles(len(errors), _FEEDBACK_COLUMNS)):
+        wanted = errors[span] + feedback[span, span.stop :] @ errors[span.stop :]
+        for start in reversed(range(span.start, span.stop, group)):
+            inputs, done = slice(start, start + group), slice(start + group, span.stop)
+            targets = wanted[start - span.start :][:group] + feedback[inputs, done] @ errors[done]
+            codes[inputs], offsets[start // group], rounded = round_group(
+                targets, importance[inputs]
+            )
+            errors[inputs] -= rounded
+    tiles = len(errors) // TILE
+    by_tile = [part.reshape(tiles, -1, len(weights)) for part in (codes, offsets)]
+    joined = np.concatenate(by_tile, axis=1).reshape(-1, len(weights))
+    return QuantizedMatrix(copy_transposed(joined), scales, 4, group)

@@ -86,11 +86,12 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
             decoder, entry.precision, contexts[-1], window, entry.layers_per_part, entry.bits
         )
         check_binary_count(decoder, groups, len(contexts), shared=entry.shares_weights(chip))
-        shape = Shape.of(decoder, vars(entry) | {"block_scales": entry.has_block_scales(chip)})
+        shape = Shape.of(decoder, vars(entry), is_local=True)
         sizes = costs.BundleSizes(shape, contexts, window, entry.shares_weights(chip))
         build = costs.estimate_local_build(sizes, entry, cores)
     else:
-        sizes = costs.BundleSizes(Shape.of(decoder, vars(entry)), contexts, window, shared=True)
+        shape = Shape.of(decoder, vars(entry), is_local=False)
+        sizes = costs.BundleSizes(shape, contexts, window, shared=True)
         build = costs.estimate_hub_build(sizes, entry)
     return Estimate(
         name=variant.name,

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from npu_assets.models.architecture import Decoder
 from npu_assets.models.families.family import PROJECTIONS
-from npu_assets.quantize.bit_allocation import Width, allocate_bits, count_stored_bits
+from npu_assets.quantize.bit_allocation import allocate_bits
+from npu_assets.quantize.widths import INT4, INT8, choose_head_width, count_stored_bits
 
 
 @dataclass(frozen=True)
@@ -19,22 +20,22 @@ class Shape:
     head_bytes: float
 
     @classmethod
-    def of(cls, decoder: Decoder, settings: Mapping[str, Any]) -> Self:
+    def of(cls, decoder: Decoder, settings: Mapping[str, Any], *, is_local: bool) -> Self:
         """Work out the sizes of a decoder's weights at the precision that `settings` ask for.
 
-        `settings` are as in a manifest. AI Hub's have no `block_scales`: all is 4 bits a row.
+        `settings` are as in a manifest. Only local builds have frames and a budget of bits.
         """
-        blocks = settings.get("block_scales", False)
         is_8_bit = settings["precision"] == "w8a16"
-        widths = [dict.fromkeys(PROJECTIONS, Width(8 if is_8_bit else 4, False))] * decoder.layers
-        if "block_scales" in settings and not is_8_bit:
+        widths = [dict.fromkeys(PROJECTIONS, INT8 if is_8_bit else INT4)] * decoder.layers
+        if is_local and not is_8_bit:
             even = [dict.fromkeys(PROJECTIONS, 1.0)] * decoder.layers
-            widths = allocate_bits(even, decoder, blocks, settings.get("bits"))
+            widths = allocate_bits(even, decoder, settings.get("bits"))
         layers = sum(
-            count_stored_bits(decoder.shapes[n], *w) for each in widths for n, w in each.items()
+            count_stored_bits(decoder.shapes[n], w) for each in widths for n, w in each.items()
         )
-        head = (decoder.vocab_size, decoder.hidden_size), settings.get("head_bits", 8), blocks
-        return cls(decoder, layers / 8, count_stored_bits(*head) / 8)
+        head_width = choose_head_width(decoder.hidden_size, settings.get("head_bits", 8))
+        head = count_stored_bits((decoder.vocab_size, decoder.hidden_size), head_width)
+        return cls(decoder, layers / 8, head / 8)
 
     @property
     def layer_weights(self) -> int:

@@ -54,7 +54,8 @@ def write_speed(*, checkpoint: Path, bundle: Path, output: Path) -> None:
     """
     manifest = read_manifest(bundle)
     try:
-        shape = Shape.of(read_decoder(checkpoint), manifest.settings)
+        is_local = manifest.source["kind"] == "local"
+        shape = Shape.of(read_decoder(checkpoint), manifest.settings, is_local=is_local)
     except (BuildError, KeyError):
         rows = []
     else:

@@ -22,7 +22,6 @@ from npu_assets.base.progress import say, track
 from npu_assets.bundle.results import Check, judge, skip, write_checks
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import prefer_packages_of
-from npu_assets.graphs.compile import PROVIDER_OPTIONS
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.reference import trace_float_model
 from npu_assets.models.rope import read_ropes
@@ -53,7 +52,7 @@ def _make_cpu_options() -> Any:
 
 def _make_emulator_options(chip: Chip) -> Any:
     entries = {"session.disable_cpu_ep_fallback": "1"}
-    return session_options(make_compile_options(chip) | PROVIDER_OPTIONS, entries)
+    return session_options(make_compile_options(chip), entries)
 
 
 def _quantize(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:

@@ -100,11 +100,6 @@ class LocalPlan(LlmPlan[LocalEntry]):
         return min(self.context_length, _MAX_CALIBRATION_LENGTH)
 
     @property
-    def block_scales(self) -> bool:
-        """Whether 4-bit weights have a scale for each block."""
-        return self.entry.has_block_scales(self.chip)
-
-    @property
     def ships_unshared(self) -> bool:
         """Whether the published binaries are free of weight sharing, as the emulator needs."""
         return not self.entry.shares_weights(self.chip)
@@ -132,7 +127,6 @@ def _describe_settings(variant: Variant[LocalEntry], calibration: Pinned | None)
         "weight_sharing": entry.shares_weights(chip),
         "calibration": calibration.sha256 if calibration else "built-in",
         "calibration_tokens": entry.calibration_tokens,
-        "block_scales": entry.has_block_scales(chip),
         "vtcm_mb": chip.vtcm_mb,
         "optimization_level": OPTIMIZATION_LEVEL,
         **entry.model_dump(include={"bits", "head_bits"}, exclude_defaults=True),

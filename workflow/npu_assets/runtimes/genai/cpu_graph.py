@@ -86,8 +86,7 @@ class _Rewriter:
         """Multiply `x` by 4-bit weights with MatMulNBits, which takes them packed."""
         name, scale = weights.input[:2]
         inputs, outputs = self._constants[name].dims
-        block = helper.get_node_attr_value(weights, "block_size") if weights.attribute[1:] else 0
-        block = block or int(np.clip(inputs & -inputs, _SMALLEST_BLOCK, _LARGEST_BLOCK))
+        block = int(np.clip(1 << inputs.bit_length() - 1, _SMALLEST_BLOCK, _LARGEST_BLOCK))
         if f"{name}_packed" not in self._store.tensors:
             codes = np.pad(self._read(name).T + 8, ((0, 0), (0, -inputs % block))).view(np.uint8)
             packed = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(outputs, -1, block // 2)

@@ -1,0 +1,47 @@
+"""The forms in which a matrix can be stored, with what each costs and loses."""
+
+from typing import NamedTuple
+
+TILE = 32
+"""A frame takes this many inputs at a time. `frames.py` explains frames."""
+
+
+class Width(NamedTuple):
+    """A width gives the bits of a matrix's codes, and how many inputs share an offset."""
+
+    bits: int
+    group: int = 0
+    """With 0, the matrix has no frame."""
+
+
+INT4, INT8 = Width(4), Width(8)
+
+ROUNDING_ERROR = {
+    INT4: 0.0115,
+    Width(4, 32): 0.0078,
+    Width(4, 16): 0.0063,
+    Width(4, 8): 0.0046,
+    Width(4, 4): 0.0026,
+    Width(4, 2): 0.0007,
+    INT8: 0.0001,
+}
+"""The mean squared error of each width on standard normal weights, narrowest first."""
+
+_HEAD_FRAME = Width(4, 16)
+
+
+def list_widths(shape: tuple[int, ...]) -> list[Width]:
+    """Return the widths that a matrix [outputs, inputs] can have, narrowest first."""
+    return [INT4, INT8] if shape[1] % TILE else list(ROUNDING_ERROR)
+
+
+def choose_head_width(hidden_size: int, bits: int) -> Width:
+    """Return the width of the output head, whose bits the user sets."""
+    return _HEAD_FRAME if bits == 4 and hidden_size % TILE == 0 else Width(bits)
+
+
+def count_stored_bits(shape: tuple[int, ...], width: Width) -> int:
+    """Count the bits of a matrix, with its offsets and a 32-bit scale for each output."""
+    rows, columns = shape
+    offsets = columns // width.group if width.group else 0
+    return rows * ((columns + offsets) * width.bits + 32)
