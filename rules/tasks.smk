@@ -54,6 +54,7 @@ rule check_tasks:
         f"logs/check_tasks/{SHAPED}.log",
     benchmark:
         f"logs/check_tasks/{SHAPED}.tsv"
+    threads: 4
     resources:
         mem_mb=memory(800, twin=2.3),
     params:

@@ -22,7 +22,6 @@ def test_the_table_is_of_the_installed_wheel_and_the_locks():
     ("entry", "words"),
     [
         (TOY | {"qairt_version": "2.45"}, "No wheel holds QAIRT '2.45'. Use one of 2.47, 2.48"),
-        (TOY | {"qairt_version": "2.47.0", "precision": "w4a16"}, "block scales of w4a16 wrongly"),
         (CNN | {"qairt_version": "2.48", "compiler": "hub"}, "is for the built-in compiler"),
     ],
 )

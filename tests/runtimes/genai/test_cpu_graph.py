@@ -15,7 +15,7 @@ from support.toys import write_toy
     [
         {"precision": "w8a16"},
         {"precision": "w4a16", "head_bits": 4},
-        {"precision": "w4a16", "block_scales": False},
+        {"precision": "w4a16", "bits": 6},
     ],
 )
 def test_packed_weights_and_trimmed_attention_change_only_the_rounding(tmp_path, options):

@@ -275,7 +275,7 @@ def test_four_bit_weights_that_only_the_npu_misreads(case, tmp_path):
             if node.input[-1].endswith("_zero_point"):
                 del node.input[-1]
 
-    case.graphs = build_graphs(case.toy, tmp_path, "w4a16", block_scales=False)
+    case.graphs = build_graphs(case.toy, tmp_path, "w4a16")
     edit(case.graphs / "token_2_of_3.onnx", drop_zero_points)
     check, _ = case.sample()
     assert check.status == "failed"

@@ -113,9 +113,11 @@ def answer_in_float(
     files.write_json(output, document)
 
 
-def check(*, tasks: Path, twin: Path, max_task_drop: float | None, output: Path) -> None:
+def check(
+    *, tasks: Path, twin: Path, max_task_drop: float | None, output: Path, threads: int = 1
+) -> None:
     """Score the twin on the tasks, against the float model's answers that `tasks` holds."""
-    session, tokenizer = load_model(twin).start(), GenaiTokenizer(twin)
+    session, tokenizer = load_model(twin, threads).start(), GenaiTokenizer(twin)
     cases, answers = files.read_json(tasks)["cases"], []
     for case in track(cases, "Answering with the twin"):
         if "choices" in case:

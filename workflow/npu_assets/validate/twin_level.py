@@ -182,7 +182,7 @@ def check(
     threads: int = 1,
 ) -> None:
     """Write the twin level's checks. `brief` plays one scenario and asks only `answers`."""
-    model, tokenizer = load_model(twin), GenaiTokenizer(twin)
+    model, tokenizer = load_model(twin, threads), GenaiTokenizer(twin)
     pieces = encode_evaluation_text(tokenizer, text)
     context, opening = model.capacity, tokenizer.opening
     texts = _cut_windows(pieces, opening, min(_TEXT_WINDOW, context - 1))

@@ -18,7 +18,7 @@ def record(*, twin: Path, checkpoint: Path, output: Path) -> None:
 
     `expected.json` has the tokens. `logits.npy` and `float_logits.npy` have a row for each.
     """
-    model = load_model(twin)
+    model = load_model(twin, threads=1)
     prompt = Tokenizer(twin).ask(_PROMPT)[-min(model.window, model.capacity - GENERATED - 1) :]
     session = model.start()
     rows = list(session.score(prompt))

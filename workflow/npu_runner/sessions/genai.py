@@ -29,11 +29,15 @@ def register_provider() -> None:
 class Model:
     """A model is a twin or a bundle that is loaded in GenAI.
 
-    With `emulated`, the folder's options that need a real NPU are overridden.
+    With `emulated`, the folder's options that need a real NPU are overridden. `threads` overrides
+    the number that its graphs use on the CPU, which changes no result.
     """
 
-    def __init__(self, folder: Path, pipeline: Pipeline, *, emulated: bool = False) -> None:
-        self.folder, self.pipeline, self._emulated = folder, pipeline, emulated
+    def __init__(
+        self, folder: Path, pipeline: Pipeline, *, emulated: bool = False, threads: int = 0
+    ) -> None:
+        self.folder, self.pipeline = folder, pipeline
+        self._emulated, self._threads = emulated, threads
         self.window, self.capacity, self.eos = pipeline.window, pipeline.capacity, pipeline.eos
         self.has_one_turn = pipeline.uses_shared_memory and not emulated
         """Whether GenAI refuses a second prompt in a conversation."""
@@ -42,6 +46,9 @@ class Model:
 
     def _load(self) -> og.Model:
         config = og.Config(str(self.folder))
+        if self._threads:
+            options = {"session_options": {"intra_op_num_threads": self._threads}}
+            config.overlay(json.dumps({"model": {"decoder": options}}))
         if self._emulated:
             for name in NPU_ONLY_OPTIONS:
                 config.set_provider_option("QNN", name, "0")

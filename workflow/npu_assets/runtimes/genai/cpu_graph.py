@@ -16,10 +16,12 @@ from onnx import TensorProto, helper
 from npu_assets.base.onnx_graph import CONTRIB
 from npu_assets.graphs.qdq import InitializerStore
 from npu_assets.qnn.ports import Port, slot_axis
+from npu_assets.quantize.arithmetic import copy_transposed
 
 _DATA_MOVEMENT_OPS = ("Reshape", "Transpose", "Slice", "Concat")
 _DIGIT_WEIGHTS = np.array([1 << 12, 1 << 6, 1], np.int32)
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 256, 16
+_INT8_KERNEL = 4  # an `accuracy_level` of MatMulNBits
 
 
 def _read_tensor(tensor: TensorProto, folder: Path) -> NDArray[Any]:
@@ -41,10 +43,12 @@ class _Rewriter:
     ) -> None:
         self._graph, self._folder, self._store = graph, folder, store
         self._inputs = inputs
+        self._is_one_token = any(port.role == "hidden" and port.shape[1] == 1 for port in inputs)
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         self._producers = {node.output[0]: node for node in graph.node}
         self._renamed: dict[str, str] = {}
         self._digits: dict[str, str] = {}
+        self._terms: dict[str, str] = {}
         self.nodes: list[onnx.NodeProto] = []
 
     def _add_node(self, kind: str, *inputs: Any, out: str = "", **attributes: Any) -> str:
@@ -82,19 +86,46 @@ class _Rewriter:
                 new = op("Slice", port.name, [past], [context], [3])
                 self._renamed[port.name] = op("Concat", cached, new, axis=3)
 
+    def _split_into_int8_terms(self, x: str, inputs: int, block: int) -> str:
+        """Return one token as two rows that add up to it, each of which survives 8-bit rounding.
+
+        The first is rounded just as MatMulNBits will round it, by the peak of each block. The
+        second is the rest, whose own rounding is then below a 16-bit step.
+        """
+        if x not in self._terms:
+            op = self._add_node
+            blocks = op("Reshape", op("Pad", x, [0, 0, 0, 0, 0, -inputs % block]), [1, -1, block])
+            peaks = op("Max", op("ReduceMax", op("Abs", blocks), [2]), np.float32(1e-30))
+            steps = op("Div", peaks, np.float32(127))
+            coarse = op("Mul", op("Round", op("Div", blocks, steps)), steps)
+            both = op("Concat", coarse, op("Sub", blocks, coarse), axis=0)
+            self._terms[x] = op("Reshape", both, [1, 2, -1])
+        return self._terms[x]
+
     def _multiply_int4(self, x: str, weights: onnx.NodeProto, out: str) -> None:
-        """Multiply `x` by 4-bit weights with MatMulNBits, which takes them packed."""
-        name, scale = weights.input[:2]
+        """Multiply `x` by 4-bit weights with MatMulNBits, which takes them packed.
+
+        For one token its integer kernel is four times as fast as the float one, even on two rows.
+        """
+        op, (name, scale) = self._add_node, weights.input[:2]
         inputs, outputs = self._constants[name].dims
         block = int(np.clip(1 << inputs.bit_length() - 1, _SMALLEST_BLOCK, _LARGEST_BLOCK))
+        padding = -inputs % block
         if f"{name}_packed" not in self._store.tensors:
-            codes = np.pad(self._read(name).T + 8, ((0, 0), (0, -inputs % block))).view(np.uint8)
-            packed = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(outputs, -1, block // 2)
-            scales = self._read(scale).reshape(-1, outputs).T
+            codes = np.pad(copy_transposed(self._read(name)), ((0, 0), (0, padding))) + 8
+            nibbles = codes.view(np.uint8)
+            packed = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).reshape(outputs, -1, block // 2)
+            scales = np.broadcast_to(self._read(scale)[:, None], packed.shape[:2])
             self._store.add(f"{name}_packed", packed)
-            self._store.add(f"{name}_scales", np.broadcast_to(scales, packed.shape[:2]))
-        sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": block, "domain": CONTRIB}
-        self._add_node("MatMulNBits", x, f"{name}_packed", f"{name}_scales", out=out, **sizes)
+            self._store.add(f"{name}_scales", scales)
+        operands = f"{name}_packed", f"{name}_scales"
+        sizes = {"N": outputs, "bits": 4, "block_size": block, "domain": CONTRIB}
+        if not self._is_one_token:
+            op("MatMulNBits", x, *operands, out=out, K=inputs, **sizes)
+            return
+        terms = self._split_into_int8_terms(x, inputs, block)
+        sizes |= {"K": inputs + padding, "accuracy_level": _INT8_KERNEL}
+        op("ReduceSum", op("MatMulNBits", terms, *operands, **sizes), [1], out=out)
 
     def _multiply_int8(self, x: onnx.NodeProto, weights: onnx.NodeProto, out: str) -> None:
         """Multiply `x` by 8-bit weights exactly, in integers.

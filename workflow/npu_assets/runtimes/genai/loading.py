@@ -1,5 +1,6 @@
 """This host loads a twin or a bundle into npu_runner's GenAI driver, or says why it cannot."""
 
+import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,8 +29,11 @@ def _require_unshared_weights(folder: Path, binaries: Sequence[Path]) -> None:
         )
 
 
-def load_model(folder: Path) -> Model:
-    """Load a twin or a bundle in GenAI. On x86, a bundle runs on the emulator."""
+def load_model(folder: Path, threads: int | None = None) -> Model:
+    """Load a twin or a bundle in GenAI. On x86, a bundle runs on the emulator.
+
+    A twin takes `threads`, or by default every core that this process may use.
+    """
     pipeline, binaries = _read_pipeline(folder), sorted(folder.glob("*.bin"))
     emulated = bool(binaries) and platform.machine() == "x86_64"
     if emulated:
@@ -37,6 +41,8 @@ def load_model(folder: Path) -> Model:
     if binaries:
         register_provider()
     try:
-        return Model(folder, pipeline, emulated=emulated)
+        if binaries:
+            return Model(folder, pipeline, emulated=emulated)
+        return Model(folder, pipeline, threads=threads or len(os.sched_getaffinity(0)))
     except RuntimeError as error:
         raise BuildError(f"ONNX Runtime GenAI cannot load {folder}: {error}") from error

@@ -25,6 +25,7 @@ from npu_assets.text.generation_defaults import choose_sampling
 _SESSION = {
     "provider_options": [],
     "graph_optimization_level": "ORT_DISABLE_ALL",
+    "intra_op_num_threads": 0,  # every core, where GenAI would take half of them
     "session.intra_op.allow_spinning": "0",
 }
 
