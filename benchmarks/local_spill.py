@@ -14,6 +14,7 @@ from npu_assets.graphs.writer import write_graphs
 from npu_assets.models.architecture import read_decoder
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import parse_metadata
+from npu_assets.quantize.frames import FRAMED
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
 
 _QWEN_7B = {
@@ -46,6 +47,7 @@ def _write_quantized(folder: Path, config: dict[str, Any]) -> None:
 
     def save(name: str, layer: QuantizedLayer) -> None:
         layer.activation_ranges = {activation: random.uniform(5, 20) for activation in _ACTIVATIONS}
+        layer.activation_ranges |= {name + FRAMED: 20 for name in layer.matrices}
         layer.activation_ranges["attended"] = layer.activation_ranges["value"]
         layer.save(folder / f"{name}.safetensors")
 

@@ -65,6 +65,16 @@ def test_a_frame_takes_heavy_tails_and_dead_rows():
     assert np.square(rounded - weights).sum() < 0.006 * np.square(weights).sum()
 
 
+@pytest.mark.parametrize("group", [32, 8])
+def test_a_frame_leaves_next_to_no_error_along_an_attention_sink(group):
+    seen, weights = normal(0, 2000, 256), normal(1, 100, 256)
+    seen[0] *= 1000
+    rounded = Gptq([[seen]], WORKERS).round(weights, Width(4, group)).dequantize()
+    assert output_error(seen[:1], weights, rounded) < 0.05 * output_error(
+        seen[1:], weights, rounded
+    )
+
+
 def test_an_outlier_channel_does_not_drown_what_the_others_share():
     mixing = normal(0, 128, 128) * np.geomspace(1, 0.02, 128, dtype=np.float32)[:, None]
     mixing[:, 5] *= 100

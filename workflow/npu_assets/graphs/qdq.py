@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import copy_transposed
-from npu_assets.quantize.frames import make_frame, measure_frame_gain
+from npu_assets.quantize.frames import make_frame
 from npu_assets.quantize.quantized import QuantizedMatrix
 from npu_assets.quantize.rounding import round_to_int8
 
@@ -100,7 +100,7 @@ class Graph:
         self._proto = onnx.GraphProto(name=name)
         self._dequantized: dict[str, str] = {}
         self._constants: dict[str, str] = {}
-        self._framed: dict[tuple[Tensor, int], Tensor] = {}
+        self._framed: dict[tuple[Tensor, int, Encoding], Tensor] = {}
 
     def _node(self, kind: str, inputs: Sequence[str], output: str = "", **attributes: Any) -> str:
         name = f"{self._name}_{len(self._proto.node)}"
@@ -175,18 +175,15 @@ class Graph:
         ]
         return self._node("DequantizeLinear", inputs, "", axis=1)
 
-    def apply_frame(self, x: Tensor, group: int, window: int) -> Tensor:
-        """Return the inputs of a matrix that has this `group`. Matrices share them."""
-        if not group:
-            return x
-        if (x, group) not in self._framed:
+    def apply_frame(self, x: Tensor, group: int, window: int, encoding: Encoding) -> Tensor:
+        """Return the inputs of a matrix whose frame has this `group`. Matrices share them."""
+        key = x, group, encoding
+        if key not in self._framed:
             frame = make_frame(group)
             weights = self.weights(f"frame_{group}", round_to_int8(frame.T))
-            max_abs = x.encoding.scale * 32767 * measure_frame_gain(group)
-            tiles = self.reshape(x, 1, -1, len(frame))
-            framed = self.op("MatMul", [tiles, weights], uint16_encoding(max_abs))
-            self._framed[x, group] = self.reshape(framed, 1, window, -1)
-        return self._framed[x, group]
+            framed = self.op("MatMul", [self.reshape(x, 1, -1, len(frame)), weights], encoding)
+            self._framed[key] = self.reshape(framed, 1, window, -1)
+        return self._framed[key]
 
     def op(
         self, kind: str, inputs: Sequence[Tensor | str], encoding: Encoding, **attributes: Any

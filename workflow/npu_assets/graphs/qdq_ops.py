@@ -15,6 +15,7 @@ from npu_assets.graphs.qdq import (
 from npu_assets.models.architecture import Activation, Decoder
 from npu_assets.models.tensors import Floats
 from npu_assets.qnn.tensor_names import StateKind, name_state
+from npu_assets.quantize.frames import FRAMED
 from npu_assets.quantize.quantized import QuantizedLayer
 from npu_assets.quantize.rotation import make_rotation_factors
 from npu_assets.quantize.rounding import round_to_int8
@@ -79,7 +80,8 @@ class QdqOps:
             graph.weights(self._qualify(f"{name}_{start}"), matrix.rows(slice(start, start + step)))
             for start in range(0, rows, step)
         ]
-        x = graph.apply_frame(x, matrix.group, self.window)
+        if matrix.group:
+            x = graph.apply_frame(x, matrix.group, self.window, self._encoding(name + FRAMED))
         bias = self.layer.biases.get(name)
         encoding = self._encoding(name if bias is None else f"{name}_unbiased")
         y = graph.concat([graph.op("MatMul", [x, weights], encoding) for weights in slices], 2)

@@ -7,6 +7,7 @@ import numpy as np
 
 from npu_assets.graphs.qdq import Encoding, Graph, Tensor, uint8_encoding, uint16_encoding
 from npu_assets.models.architecture import Decoder
+from npu_assets.quantize.frames import measure_frame_gain
 from npu_assets.quantize.quantized import QuantizedLayer
 
 _LONGEST_FOLDED_ROW, _SHORTEST_FOLDED_ROW = 256, 32
@@ -35,10 +36,13 @@ def emit_head(
     normed = graph.rms_norm(
         hidden, decoder.hidden_size, decoder.epsilon, uint16_encoding(ranges["norm"])
     )
-    # Cut by its outputs, like other large matrices, the head spills when they are joined.
     matrix = head.matrices["head"]
-    operands = graph.apply_frame(normed, matrix.group, window), graph.weights("head", matrix)
-    logits = graph.op("MatMul", operands, uint16_encoding(ranges["head"]))
+    if matrix.group:
+        encoding = uint16_encoding(ranges["norm"] * measure_frame_gain(matrix.group))
+        normed = graph.apply_frame(normed, matrix.group, window, encoding)
+    # Cut by its outputs, like other large matrices, the head spills when they are joined.
+    weights = graph.weights("head", matrix)
+    logits = graph.op("MatMul", [normed, weights], uint16_encoding(ranges["head"]))
     return logits if window > 1 else _fold_and_unfold(graph, logits, decoder.vocab_size)
 
 

@@ -17,11 +17,12 @@ from npu_assets.models.blocks.ops import OUTLIER_MLP
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
 from npu_assets.quantize.arithmetic import Workers, split_into_tiles
+from npu_assets.quantize.frames import FRAMED
 from npu_assets.quantize.numpy_ops import NumpyOps, measure_relative_error
 from npu_assets.quantize.observer import Observer
 from npu_assets.quantize.outliers import separate_mlp_outliers, separate_norm_outliers
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
-from npu_assets.quantize.ranges import choose_ranges, make_rounding_probe
+from npu_assets.quantize.ranges import choose_frame_ranges, choose_ranges, make_rounding_probe
 from npu_assets.quantize.rounding import Gptq, round_to_int8
 from npu_assets.quantize.smoothing import smooth_layer
 from npu_assets.quantize.widths import INT8, Width
@@ -113,15 +114,20 @@ class LayerCalibration:
         smooth_layer(layer, self._observed, self.exact.decoder)
         ranges = choose_ranges(self._observed)
         self._quantized = QuantizedLayer({}, layer.biases, layer.norm_weights, ranges)
-        self._noisy = replace(
-            self.exact,
-            layer=Layer({}, layer.biases, layer.norm_weights),
-            probe=make_rounding_probe(ranges),
-        )
+        round_activation, frame_peaks = make_rounding_probe(ranges), list[tuple[str, float]]()
+
+        def probe(name: str, values: Floats) -> Floats:
+            if name.endswith(FRAMED):
+                frame_peaks.append((name, float(np.abs(values).max())))
+            return round_activation(name, values)
+
+        unrounded = Layer({}, layer.biases, layer.norm_weights)
+        self._noisy = replace(self.exact, layer=unrounded, probe=probe, groups={})
         if self.exact.has_matrix(OUTLIER_MLP + self.blocks.mlp.writer):
             self._round_outliers()
         self._quantize_block(self.blocks.mixer, self.before, self.between)
         self._quantize_block(self.blocks.mlp, self.between, self.after)
+        ranges |= choose_frame_ranges(frame_peaks, self._observed)
         errors = [
             measure_relative_error(self.after.read("exact", i), self.after.read("noisy", i))
             for i in range(self.noisy_sequences)
@@ -235,3 +241,4 @@ class LayerCalibration:
     def _keep(self, name: str, matrix: QuantizedMatrix) -> None:
         self._quantized.matrices[name] = matrix
         self._noisy.layer.matrices[name] = matrix.dequantize()
+        self._noisy.groups[name] = matrix.group

@@ -16,15 +16,19 @@ from npu_assets.models.tensors import Floats
 from npu_assets.quantize.rotation import rotate
 from npu_assets.quantize.widths import TILE
 
-# In thousandths of a step, the shift of each weight of a group for each unit of its offset. They
-# were fitted to standard normal weights by alternating least squares, from random starts.
+FRAMED = "_framed"
+"""After a matrix's name, this names the activation that its frame makes."""
+
+# In thousandths of a step, the shift of each weight of a group for each unit of its offset. Their
+# sizes were fitted to standard normal weights by alternating least squares, from random starts.
+# Their signs keep the frame's entries small, so that no outlier input makes a large sum.
 _SHIFTS = {
-    2: "438 630",
-    4: "500 566 741 631",
-    8: "380 306 455 441 -243 497 358 416",
-    16: "298 364 288 346 200 447 445 157 391 402 209 251 422 299 345 486",
-    32: "395 425 285 339 449 345 472 258 374 219 289 186 263 311 162 361"
-    " 351 450 223 457 391 176 324 317 212 253 308 389 281 184 426 196",
+    2: "-438 -630",
+    4: "-500 -566 741 -631",
+    8: "-380 306 -455 -441 -243 -497 -358 416",
+    16: "298 -364 -288 346 -200 -447 445 157 -391 402 -209 251 -422 -299 -345 -486",
+    32: "-395 425 -285 -339 -449 -345 -472 -258 -374 219 -289 186 263 -311 -162 361"
+    " -351 -450 223 457 391 176 -324 317 212 -253 -308 389 281 -184 426 -196",
 }
 _OFFSETS = np.arange(-8, 8, dtype=np.float32)
 
@@ -42,21 +46,28 @@ def make_frame(group: int) -> Floats:
     return np.hstack([rotation, rotation @ sums])
 
 
+def apply_frame(x: Floats, group: int) -> Floats:
+    """Return the inputs that the NPU's matrix gets, from the model's own [tokens, channels]."""
+    return (x.reshape(-1, TILE) @ make_frame(group)).reshape(len(x), -1)
+
+
 def measure_frame_gain(group: int) -> float:
-    """Return how many times the RMS of a frame's inputs its largest outputs have."""
+    """Return a bound on a frame's outputs, in times the norm of its inputs."""
     return float(np.linalg.norm(make_frame(group), axis=0).max())
 
 
-def round_group(targets: Floats, importance: Floats) -> tuple[Floats, Floats, Floats]:
+def round_group(targets: Floats, metric: Floats) -> tuple[Floats, Floats, Floats]:
     """Round one group of rotated inputs [group, outputs], whose weights are given in steps.
 
-    Return the codes, each output's offset, and the weights that the two stand for together.
+    The cost of an error is the squared norm of its product with `metric`. Return the codes, each
+    output's offset, and the weights that the two stand for together.
     """
     shifts = _read_shifts(len(targets))[:, None]
     errors = targets - _OFFSETS[:, None, None] * shifts
     candidates = np.rint(errors)
     errors -= candidates.clip(-8, 7, out=candidates)
-    offsets = _OFFSETS[(importance @ np.square(errors, out=errors)).argmin(axis=0)]
+    weighted = np.matmul(metric, errors, out=candidates)
+    offsets = _OFFSETS[np.einsum("kgo,kgo->ko", weighted, weighted).argmin(axis=0)]
     shifted = offsets * shifts
     codes = np.rint(targets - shifted).clip(-8, 7)
     return codes, offsets, codes + shifted

@@ -10,6 +10,7 @@ from npu_assets.models.architecture import Activation, Decoder, LayerSpec
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
 from npu_assets.qnn.tensor_names import StateKind
+from npu_assets.quantize.frames import FRAMED, apply_frame
 from npu_assets.quantize.rotation import make_rotation_factors, rotate
 
 Probe = Callable[[str, Floats], Floats]
@@ -30,6 +31,8 @@ class NumpyOps:
     cos: Floats
     sin: Floats
     probe: Probe = field(default=_pass_through)
+    groups: dict[str, int] = field(default_factory=dict)
+    """The probe also sees what the frames of these matrices make of their inputs."""
 
     def has_matrix(self, name: str) -> bool:
         """Tell whether the layer has a matrix of this name."""
@@ -41,6 +44,8 @@ class NumpyOps:
 
     def linear(self, name: str, x: Floats) -> Floats:
         """Multiply by a matrix. The product before any bias is an activation of its own."""
+        if group := self.groups.get(name):
+            self.probe(name + FRAMED, apply_frame(x, group))
         y = x @ self.layer.matrices[name].T
         if name in self.layer.biases:
             y = self.probe(f"{name}_unbiased", y) + self.layer.biases[name]

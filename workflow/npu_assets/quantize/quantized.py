@@ -74,6 +74,11 @@ class QuantizedLayer:
     norm_weights: dict[str, Floats] = field(default_factory=dict)
     activation_ranges: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def groups(self) -> dict[str, int]:
+        """The group of each matrix's frame, which is 0 without one."""
+        return {name: matrix.group for name, matrix in self.matrices.items()}
+
     def save(self, path: Path) -> None:
         """Write the layer as one safetensors file."""
         tensors: dict[str, NDArray[np.generic]] = {}

@@ -55,7 +55,7 @@ def _summarize_layer(
         "sqnr_db": round(sqnr, 2),
         "bits_per_weight": round(size / decoder.layer_weights, 4),
         "bits": {name: matrix.bits for name, matrix in quantized.matrices.items()},
-        "groups": {name: matrix.group for name, matrix in quantized.matrices.items()},
+        "groups": quantized.groups,
     }
 
 

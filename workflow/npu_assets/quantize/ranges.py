@@ -2,11 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from npu_assets.models.tensors import Floats
+from npu_assets.quantize.frames import FRAMED
 from npu_assets.quantize.numpy_ops import Probe
 from npu_assets.quantize.observer import SMALLEST_RANGE, Observer
 
@@ -52,6 +53,20 @@ def choose_ranges(observed: Observer) -> dict[str, float]:
     ranges["value"] = add_headroom(peaks["v"], _KV_CACHE_HEADROOM)
     # Attention takes a weighted mean of values, which cannot leave their range.
     ranges["attended"] = ranges["value"]
+    return ranges
+
+
+def choose_frame_ranges(peaks: Iterable[tuple[str, float]], observed: Observer) -> dict[str, float]:
+    """Return the range of each frame's output, from the peaks that it had in each sequence.
+
+    They are measured, and not derived from their inputs' ranges, since a frame shrinks an outlier
+    to a third. Every spare bit counts here: the NPU drops the low 8 bits of a product's sum, which
+    with 4-bit weights is 16 times the error that it is with 8.
+    """
+    ranges: dict[str, float] = {}
+    for name, peak in peaks:
+        headroom = _choose_gated_headroom(observed) if name == f"down{FRAMED}" else HEADROOM
+        ranges[name] = max(ranges.get(name, 0), add_headroom(peak, headroom))
     return ranges
 
 

@@ -224,21 +224,25 @@ class Gptq:
 
 
 def _round_by_group(factors: _Factors, group: int, weights: Floats) -> QuantizedMatrix:
-    """Round for a frame. Feedback within a group gains nothing, so each is rounded at once."""
+    """Round for a frame. This is GPTQ by blocks: a group is rounded at once, not input by input."""
     feedback, importance = factors
     rotated = rotate(weights, TILE)
     scales = _choose_scales(rotated, importance, 4)
     errors = copy_transposed(rotated) / scales
+    groups = split_into_tiles(len(errors), group)
+    within = np.stack([feedback[inputs, inputs] for inputs in groups])
+    inverses, metrics = np.linalg.inv(within), within * np.sqrt(importance).reshape(-1, group, 1)
     codes = np.empty(errors.shape, np.int8)
-    offsets = np.empty((len(errors) // group, len(weights)), np.int8)
+    offsets = np.empty((len(groups), len(weights)), np.int8)
     for span in reversed(split_into_tiles(len(errors), _FEEDBACK_COLUMNS)):
-        wanted = errors[span] + feedback[span, span.stop :] @ errors[span.stop :]
-        for start in reversed(range(span.start, span.stop, group)):
-            inputs, done = slice(start, start + group), slice(start + group, span.stop)
-            targets = wanted[start - span.start :][:group] + feedback[inputs, done] @ errors[done]
-            codes[inputs], offsets[start // group], rounded = round_group(
-                targets, importance[inputs]
-            )
+        from_later = feedback[span, span.stop :] @ errors[span.stop :]
+        for number in reversed(range(span.start // group, span.stop // group)):
+            inputs = groups[number]
+            done = slice(inputs.stop, span.stop)
+            owed = from_later[inputs.start - span.start : inputs.stop - span.start]
+            owed += feedback[inputs, done] @ errors[done]
+            targets = errors[inputs] + inverses[number] @ owed
+            codes[inputs], offsets[number], rounded = round_group(targets, metrics[number])
             errors[inputs] -= rounded
     tiles = len(errors) // TILE
     by_tile = [part.reshape(tiles, -1, len(weights)) for part in (codes, offsets)]

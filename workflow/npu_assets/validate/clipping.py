@@ -77,9 +77,10 @@ def measure_clipping(
     }
     del table
 
-    def measure_layer(index: int, layer: Layer, ranges: Mapping[str, float], name: str) -> None:
-        spec, probe = decoder.specs[index], _LayerProbe(found[name], index, ranges)
-        ops = NumpyOps(decoder, spec, layer, *make_rope_tables(spec, context_length), probe)
+    def measure_layer(index: int, layer: Layer, saved: QuantizedLayer, name: str) -> None:
+        spec, groups = decoder.specs[index], saved.groups
+        probe = _LayerProbe(found[name], index, saved.activation_ranges)
+        ops = NumpyOps(decoder, spec, layer, *make_rope_tables(spec, context_length), probe, groups)
         states[name] = [
             run_layer(make_blocks(decoder, index), ops, hidden) for hidden in states[name]
         ]
@@ -95,7 +96,7 @@ def measure_clipping(
             saved = QuantizedLayer.load(quantized / f"layer_{index}.safetensors")
             matrices = {name: matrix.dequantize() for name, matrix in saved.matrices.items()}
             layer = Layer(matrices, saved.biases, saved.norm_weights)
-            list(pool.map(partial(measure_layer, index, layer, saved.activation_ranges), texts))
+            list(pool.map(partial(measure_layer, index, layer, saved), texts))
         head = QuantizedLayer.load(quantized / "head.safetensors")
         for rows in split_into_tiles(decoder.vocab_size, _HEAD_ROWS):
             weights = head.matrices["head"].rows(rows).dequantize()
