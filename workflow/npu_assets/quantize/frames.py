@@ -43,7 +43,7 @@ def make_frame(group: int) -> Floats:
     """Return the matrix that takes a tile of inputs to its rotated inputs and its groups' sums."""
     sums = np.kron(np.eye(TILE // group, dtype=np.float32), _read_shifts(group)[:, None])
     rotation = rotate(np.eye(TILE, dtype=np.float32))
-    return np.hstack([rotation, rotation @ sums], dtype=np.float32)
+    return np.concatenate([rotation, rotation @ sums], axis=1).astype(np.float32)
 
 
 def apply_frame(x: Floats, group: int) -> Floats:
