@@ -126,7 +126,7 @@ rule genie_config:
     log:
         f"logs/genie_config/{FOR_CHIP}.log",
     params:
-        settings("checkpoint chip runtime required=needs_genie"),
+        settings("checkpoint chip runtime source required=needs_genie"),
     shell:
         step("runtimes.genie.genie_config:write_config")
 

@@ -81,7 +81,7 @@ rule write_graphs:
     log:
         f"logs/write_graphs/{GRAPHS}.log",
     params:
-        settings("context_length=graph_context longest prompt_window"),
+        settings("context_length=graph_context prompt_window"),
     shell:
         step("graphs.writer:write_graphs")
 

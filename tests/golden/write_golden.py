@@ -3,7 +3,9 @@
 PyTorch stays out of the project's environment, so name the Python of another one that has
 torch, transformers 5.27.1 and peft 0.22.0:
 
-    PYTHONPATH=tests scripts/run python tests/golden/write_golden.py OTHER/bin/python
+    PYTHONPATH=tests scripts/run python tests/golden/write_golden.py OTHER/bin/python [CASE …]
+
+With cases, only those are computed again. PEFT is needed only for those of adapters.
 """
 
 import json
@@ -26,14 +28,48 @@ GEMMA_ROPES = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     },
 }
+MAMBA_BIASES = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "position_embedding_type": "rope",
+    "mamba_proj_bias": True,
+    "mamba_conv_bias": False,
+    "mamba_n_groups": 1,
+    "mamba_d_conv": 2,
+}
+LFM2_BIASES = {
+    "layer_types": ["conv", "conv", "full_attention"],
+    "conv_bias": True,
+    "conv_L_cache": 4,
+    "block_auto_adjust_ff_dim": False,
+    "tie_embedding": True,
+}
+QWEN3_5_MULTIMODAL = {
+    "stored": "with a tower and mtp",
+    "attention_bias": True,
+    "linear_num_value_heads": 2,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ENDS = ["embed_tokens", "lm_head"]
+# Around the edges of a prompt window of 16, and after 200 more tokens.
+HYBRID_LENGTH, HYBRID_ROWS = 240, [0, 1, 14, 15, 16, 17, 32, 33, 120, *range(232, 240)]
 # Case -> toy, sequence length, arguments of write_toy.
 MODELS = {
     "gemma3": ("gemma3", 48, {}),
     "gemma3-multimodal": ("gemma3", 48, {"stored": "multimodal", "tie_word_embeddings": True}),
     "gemma3-newer-config": ("gemma3", 48, GEMMA_ROPES),
     "granite": ("granite", 48, {"attention_bias": True, "mlp_bias": True}),
+    "granite4": ("granite4", 48, {}),
+    "granite4h": ("granite4h", HYBRID_LENGTH, {}),
+    "granite4h-biases-rope": ("granite4h", 48, MAMBA_BIASES),
+    "lfm2": ("lfm2", HYBRID_LENGTH, {}),
+    "lfm2-biases": ("lfm2", 48, LFM2_BIASES),
     "llama": ("llama", 48, {}),
     "llama-biases-linear-rope": (
         "llama",
@@ -53,6 +89,8 @@ MODELS = {
     "qwen2-sliding-yarn": ("qwen2", 48, SLIDING | {"max_window_layers": 1, "rope_scaling": YARN}),
     "qwen3": ("qwen3", 48, {}),
     "qwen3-yarn": ("qwen3", 48, {"rope_scaling": YARN | {"mscale": 2, "mscale_all_dim": 1}}),
+    "qwen3_5": ("qwen3_5", HYBRID_LENGTH, {}),
+    "qwen3_5-multimodal": ("qwen3_5", 48, QWEN3_5_MULTIMODAL),
     "smollm3": ("smollm3", 48, {}),
     "smollm3-sliding": ("smollm3", 48, SLIDING),
 }
@@ -87,7 +125,10 @@ CASES = [*MODELS, *ADAPTERS]
 
 def tokens_and_rows(case):
     length = MODELS[case][1] if case in MODELS else 48
-    return [(i * i * 7 + i * 31 + 11) % 384 for i in range(length)], [0, 1, length // 2, length - 1]
+    tokens = [(i * i * 7 + i * 31 + 11) % 384 for i in range(length)]
+    if length == HYBRID_LENGTH:  # these are forced as a reply, which an EOS would end
+        return [max(token, 2) for token in tokens], HYBRID_ROWS
+    return tokens, [0, 1, length // 2, length - 1]
 
 
 def _store(folder, form):
@@ -102,6 +143,13 @@ def _store(folder, form):
         del config["original_max_position_embeddings"]
     elif form == "head alone":
         weights[HEAD] = weights.pop(EMBEDDING)
+    elif form == "with a tower and mtp":
+        weights = {n.replace("model.", "model.language_model."): x for n, x in weights.items()}
+        weights["model.visual.merger.norm.bias"] = np.zeros(8, np.float32)
+        weights["mtp.norm.weight"] = np.zeros(8, np.float32)
+        inner = {key: value for key, value in config.items() if key != "architectures"}
+        config = {"model_type": "qwen3_5", "text_config": inner, "vision_config": {"depth": 1}}
+        config["architectures"] = ["Qwen3_5ForConditionalGeneration"]
     else:
         weights = {f"language_model.{name}": tensor for name, tensor in weights.items()}
         weights["vision_tower.vision_model.post_layernorm.bias"] = np.zeros(8, np.float32)
@@ -132,15 +180,16 @@ def write_case(folder, case):
     return base
 
 
-def run_transformers(root):
+def run_transformers(root, cases):
     import torch
-    from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    logits = {}
-    for case in CASES:
+    logits = {} if cases == CASES else dict(np.load(GOLDEN))
+    for case in cases:
         model = AutoModelForCausalLM.from_pretrained(root / case / "base", dtype=torch.float32)
         if case in ADAPTERS:
+            from peft import PeftModel
+
             if added := ADAPTERS[case][1].get("added_tokens"):
                 model.resize_token_embeddings(model.config.vocab_size + added)
             model = PeftModel.from_pretrained(model, root / case / "adapter")
@@ -152,9 +201,10 @@ def run_transformers(root):
 
 if __name__ == "__main__":
     if sys.argv[1] == "--toys":
-        run_transformers(Path(sys.argv[2]))
+        run_transformers(Path(sys.argv[2]), sys.argv[3:])
     else:
+        names = sys.argv[2:] or CASES
         with tempfile.TemporaryDirectory() as scratch:
-            for name in CASES:
+            for name in names:
                 write_case(Path(scratch, name), name)
-            subprocess.run([sys.argv[1], __file__, "--toys", scratch], check=True)
+            subprocess.run([sys.argv[1], __file__, "--toys", scratch, *names], check=True)

@@ -135,9 +135,15 @@ def test_parts_hold_every_layer_once_and_are_even(decoder, layers, width, most):
     assert max(sizes) <= most if most else max(sizes) * model.layer_weights < GRAPH_BYTES
 
 
-def shaped(decoder, layers, hidden, intermediate, heads, kv_heads):
-    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "head_size": hidden // heads}
-    return replace(decoder, layers=layers, heads=heads, kv_heads=kv_heads, **sizes)
+def shaped(folder, *sizes):
+    keys = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
+    config = {
+        "model_type": "llama",
+        "vocab_size": 384,
+        **dict(zip(keys.split(), sizes, strict=True)),
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return read_decoder(folder)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +159,8 @@ def shaped(decoder, layers, hidden, intermediate, heads, kv_heads):
         pytest.param((36, 4096, 12288, 32, 8), 7, id="Qwen3-8B"),
     ],
 )
-def test_well_known_models_have_few_parts(decoder, shape, binaries):
-    model = shaped(decoder, *shape)
+def test_well_known_models_have_few_parts(tmp_path, shape, binaries):
+    model = shaped(tmp_path, *shape)
     groups = group_layers(model)
     assert len(groups) + 2 == binaries
     check_sizes(model, groups, 8)
@@ -165,14 +171,14 @@ def test_well_known_models_have_few_parts(decoder, shape, binaries):
     ("most", "contexts", "shared", "words"),
     [(1, 1, True, "34 context .* Remove layers_per_part"), (None, 3, False, "42 .* Share weights")],
 )
-def test_a_large_model_in_too_many_binaries_is_refused(decoder, most, contexts, shared, words):
-    model = shaped(decoder, 32, 4096, 14336, 32, 8)
+def test_a_large_model_in_too_many_binaries_is_refused(tmp_path, most, contexts, shared, words):
+    model = shaped(tmp_path, 32, 4096, 14336, 32, 8)
     with pytest.raises(BuildError, match=words):
         check_binary_count(model, group_layers(model, most), contexts, shared=shared)
 
 
-def test_a_part_past_the_compilers_limit_is_refused(decoder):
-    large = replace(decoder, layers=32, hidden_size=4096, intermediate_size=16384)
+def test_a_part_past_the_compilers_limit_is_refused(tmp_path):
+    large = shaped(tmp_path, 32, 4096, 13824, 32, 1)
     check_sizes(large, [(0, 16), (16, 32)], 5)
     with pytest.raises(BuildError, match="set it to 10 or less"):
         check_sizes(large, [(0, 16), (16, 32)], 8)

@@ -8,7 +8,16 @@ from support.llm_rig import divergence, emulated_logits, genai_logits, isolated_
 
 # One for each way in which the graphs can differ. Adapters change only the weights, which
 # test_reference.py holds to PEFT's in every form.
-CASES = ["gemma3", "granite", "mistral", "phi4", "qwen2-sliding-yarn", "smollm3-sliding", "dora"]
+CASES = [
+    "gemma3",
+    "granite",
+    "granite4",
+    "mistral",
+    "phi4",
+    "qwen2-sliding-yarn",
+    "smollm3-sliding",
+    "dora",
+]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -18,6 +18,8 @@ from npu_assets.qnn.ports import assign_role
         ("swa_position_ids_sin", "rope_sin", "swa_", None),
         ("past_key_12_in", "state", "", ("key", 12)),
         ("past_value_0_out", "state", "", ("value", 0)),
+        ("conv_state_12_in", "state", "", ("conv", 12)),
+        ("recurrent_state_3_out", "state", "", ("recurrent", 3)),
         ("swa_logits", "hidden", "", None),
         ("_model_layers_5_Add_1_output_0", "hidden", "", None),
     ],

@@ -34,10 +34,18 @@ def quantize_toy(checkpoint, folder, precision="w8a16", context=64, sequences=No
     return paths["output"]
 
 
-def build_graphs(checkpoint, folder, precision="w8a16", context=64, window=16, **options):
+def build_graphs(
+    checkpoint, folder, precision="w8a16", context=64, window=16, layers_per_part=None, **options
+):
     quantized = quantize_toy(checkpoint, folder, precision, context, **options)
     sizes, plan = {"context_length": context, "prompt_window": window}, folder / "split.json"
-    split(checkpoint=checkpoint, precision=precision, output=plan, **sizes)
+    split(
+        checkpoint=checkpoint,
+        precision=precision,
+        output=plan,
+        layers_per_part=layers_per_part,
+        **sizes,
+    )
     write_graphs(quantized=quantized, split=plan, output=folder / "graphs", **sizes)
     return folder / "graphs"
 
@@ -98,9 +106,6 @@ class Runner:
         visible = np.hstack([np.tile(np.arange(past) < start, (size, 1)), np.tri(size, dtype=bool)])
         feed = {"input_ids": np.array([ids], np.int32)}
         feed["attention_mask"] = (visible * 65535).astype(np.uint16)[None, None]
-        places = np.concatenate([np.arange(past), start + np.arange(size)])
-        oldest = start + np.arange(size)[:, None] - (self.decoder.config.get("sliding_window") or 0)
-        feed["swa_attention_mask"] = feed["attention_mask"] * (places > oldest)
         for name, table in (pair for pair in self.rope.items() if pair[0] in self.encodings):
             scale, zero = self.encodings[name]
             stored = np.rint(table[None, None, start : start + size] / scale) + zero
@@ -141,12 +146,17 @@ def isolated_here(function, *arguments):
     return isolated(partial(function, *arguments), function.__name__, env=env)
 
 
-def twin_of(checkpoint, folder, **options):
-    graphs = build_graphs(checkpoint, folder, **options)
-    write_bundle_tokenizer(checkpoint=checkpoint, output=folder / "tokenizer")
-    made = {"graphs": graphs, "tokenizer": folder / "tokenizer"}
+def add_twin(checkpoint, folder):
+    """Write the twin of the graphs and the tokenizer that are in `folder`."""
+    made = {"graphs": folder / "graphs", "tokenizer": folder / "tokenizer"}
     write_twin(**made, checkpoint=checkpoint, output=folder / "twin")
     return folder / "twin"
+
+
+def twin_of(checkpoint, folder, **options):
+    build_graphs(checkpoint, folder, **options)
+    write_bundle_tokenizer(checkpoint=checkpoint, output=folder / "tokenizer")
+    return add_twin(checkpoint, folder)
 
 
 def genai_logits(twin, tokens):

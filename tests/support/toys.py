@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.families import FAMILIES
-from npu_assets.models.tensors import EMBEDDING, FINAL_NORM
+from npu_assets.models.tensors import EMBEDDING
 from npu_assets.models.weights import tensor_shapes
 
 SPECIAL_TOKENS = ["<|bos|>", "<|eos|>", "<|start|>", *(f"<|reserved_{i}|>" for i in range(5))]
@@ -20,6 +20,7 @@ CHAT_TEMPLATE = (
     "<|start|>{{ message['role'] }}\n{{ message['content'] }}<|eos|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+WRITERS = ("o_proj", "down_proj", "out_proj", "output_linear", ".w2.")
 COMMON = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -35,6 +36,15 @@ COMMON = {
     "bos_token_id": 0,
     "eos_token_id": 1,
     "pad_token_id": None,
+}
+GRANITE4 = {
+    "model_type": "granitemoehybrid",
+    "num_local_experts": 0,
+    "shared_intermediate_size": 96,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
 }
 # Each toy has the features that set its family apart.
 ARCHITECTURES = {
@@ -96,6 +106,33 @@ ARCHITECTURES = {
         "no_rope_layers": [0, 1],
         "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
     },
+    "granite4": GRANITE4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    "granite4h": GRANITE4
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 24,
+    },
+    "lfm2": {
+        "model_type": "lfm2",
+        "num_hidden_layers": 3,
+        "full_attn_idxs": [1],
+        "block_ff_dim": 170,
+        "block_multiple_of": 32,
+    },
+    "qwen3_5": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 3,
+        "full_attention_interval": 2,
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 16,
+    },
 }
 
 
@@ -154,8 +191,14 @@ def _draw(name, shape, seed, decoder):
         shape, np.float32
     )
     offset, norms = decoder.family.norm_weight_offset, decoder.family.norms
-    if name == FINAL_NORM:
+    if name == decoder.family.final_norm:
         return 2.5 + 0.25 * noise - offset
+    if name.endswith(("A_log", ".D", "linear_attn.norm.weight")):
+        return 1 + 0.3 * noise
+    if name.endswith("dt_bias"):  # heads that forget in one token, and in hundreds
+        return np.linspace(0, -7, len(noise), dtype=np.float32)
+    if len(shape) == 3:
+        return noise * shape[2] ** -0.5
     if any(f".{norms[ending]}." in name for ending in ("o", "down") if ending in norms):
         return 0.6 + 0.1 * noise - offset
     if name.endswith("norm.weight"):
@@ -164,7 +207,8 @@ def _draw(name, shape, seed, decoder):
         return 0.5 * noise
     if name == EMBEDDING:
         return noise * decoder.hidden_size**-0.5
-    return noise * (0.15 if "o_proj" in name or "down_proj" in name else 1.1) * shape[1] ** -0.5
+    is_writer = any(module in name for module in WRITERS)
+    return noise * (0.15 if is_writer else 1.1) * shape[1] ** -0.5
 
 
 def write_weights(folder, *, seed=0, dtype=ml_dtypes.bfloat16, shards=1):

@@ -6,19 +6,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_assets.base.errors import BuildError
-from npu_assets.config.runtime import Runtime
+from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.models.reference import compute_float_logits
 from npu_assets.models.rope import read_ropes, rope_tables
 from npu_assets.qnn.graph_names import GraphName
-from npu_assets.runtimes.genie.genie_config import OBSTACLE, write_config
 from npu_assets.runtimes.genie.rope import from_genie, to_genie
-from support.genie_rig import CHIP, build_for_genie, scores
+from npu_assets.runtimes.genie.sliding_window import list_required_releases
+from support.genie_rig import build_for_genie, scores
 from support.llm_rig import divergence
 from support.toys import write_toy
 
-# Linear RoPE rides on Qwen2, and YaRN on SmolLM3. Within its window, Mistral is plain Llama.
+# Linear RoPE rides on Qwen2, and YaRN on SmolLM3. Mistral's window is shorter than the prompt's.
 FAMILIES = {
-    "gemma3": {"sliding_window": 96},
+    "gemma3": {},
+    "mistral": {"sliding_window": 5},
     "granite": {},
     "phi4": {},
     "smollm3": {},
@@ -42,13 +43,18 @@ def test_across_a_change_of_context_and_after_a_rewind(tmp_path, family):
     assert divergence(wanted[1], got[1]) < 0.02
 
 
-def test_a_window_shorter_than_the_context_is_beyond_genie(tmp_path):
-    with pytest.raises(BuildError, match="sliding window is shorter than the context"):
-        build_for_genie(write_toy(tmp_path / "toy", "mistral"), tmp_path)
-    made = {name: tmp_path / name for name in ("metadata", "layout", "tokenizer")}
-    wish = {"chip": CHIP, "runtime": Runtime(), "required": False}
-    write_config(**made, **wish, checkpoint=tmp_path / "toy", output=tmp_path / "without")
-    assert "only one context is used" in (tmp_path / "without" / OBSTACLE).read_text()
+def test_a_sliding_window_names_the_releases_whose_genie_keeps_slots_in_order(tmp_path):
+    toy = write_toy(tmp_path, "mistral")
+
+    def list_releases(compiler, context=96):
+        sizes = {"context": context, "window": 2, "phases": {}}
+        network = DecoderNetwork(build_id=f"v{compiler}.0.2601", **sizes)
+        return list_required_releases(network, toy, "local")
+
+    assert (list_releases("2.48"), list_releases("2.51")) == (["2.48", "2.51"], ["2.51"])
+    assert list_releases("2.50", context=12) == []
+    with pytest.raises(BuildError, match=r"QAIRT 2\.48 or 2\.51, and `qairt_version` is 2\.50"):
+        list_releases("2.50")
 
 
 @given(st.integers(1, 4096), st.integers(8, 131072), st.integers(1, 99), st.text("_0a", max_size=5))

@@ -89,7 +89,8 @@ class LocalEntry(LlmEntry):
     """For `w4a16`: the bits of the output head. Every token reads the whole head, and 4 halves it.
     """
     context_length: Contexts = (1024,)
-    """The number of tokens that a conversation can hold, which is compiled in.
+    """The number of tokens that a conversation can hold, which is compiled in. A
+    [hybrid](models.md#hybrids) holds one `prompt_window` less under GenAI.
 
     A graph works through its whole context for every token, so a short context is faster. A list
     compiles up to eight. Genie starts on the shortest and moves up, even in the middle of a reply.

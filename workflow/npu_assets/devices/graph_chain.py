@@ -1,7 +1,8 @@
 """A prompt goes through a language model one graph at a time, with the CPU stages on this host.
 
 The prompt graphs get a whole window. The token graphs then get its last token again, over the
-cache of the others, so both must arrive at the same logits.
+cache of the others, so both must arrive at the same logits. Running state cannot give a token back,
+so a hybrid's token graphs get the window's first token instead.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -82,7 +83,8 @@ def run_graph_chain(
     cpu_stages = cpu_stages or bundle
     prompt = (Tokenizer(cpu_stages).ask(PROMPT) * network.window)[-network.window :]
     earlier: Tensors = {}
-    for chain, appends in ((network.prompt, [prompt]), (network.token, [prompt[:-1], prompt[-1:]])):
+    singly = [prompt[:1]] if network.running_state else [prompt[:-1], prompt[-1:]]
+    for chain, appends in ((network.prompt, [prompt]), (network.token, singly)):
         values = _run_cpu_stages(cpu_stages, network, *appends)
         for stage in chain:
             available = values | {
@@ -92,7 +94,7 @@ def run_graph_chain(
             outputs = run(stage, inputs)
             values |= outputs
             yield Case(stage.name, stage.binary, stage.graph, inputs, outputs)
-        earlier = values
+        earlier = {} if network.running_state else values
 
 
 def _extract_npu_graph(path: Path, stage: Stage) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from npu_assets.base.errors import BuildError
+from npu_assets.bundle.manifest import read_manifest
 from npu_assets.devices.cases import RunGraph, Tensors
 from npu_assets.devices.check_scripts import Run
 from npu_assets.devices.graph_chain import PROMPT, run_graph_chain
@@ -34,7 +35,8 @@ def _check_chained(bundle: Path, run: RunGraph) -> Check:
                 rows.append((stored - port.zero_point) * (port.scale or 1))
     prompt, token = rows
     faults = find_logit_faults(np.concatenate(rows))
-    kl = float(kl_divergence(prompt[-1], token[-1]))
+    repeated = 0 if read_manifest(bundle).model.get("running_state") else -1
+    kl = float(kl_divergence(prompt[repeated], token[-1]))
     found = f"The prompt and token graphs differ by KL {kl:.4f} on one token (limit {_MAX_KL})."
     if not faults and not kl <= _MAX_KL:
         faults = [found]

@@ -51,6 +51,9 @@ def uint8_encoding(max_abs: float) -> Encoding:
 
 
 UNIT_INTERVAL = Encoding(1 / 65536, 0)
+CLOSED_UNIT_INTERVAL = Encoding(1 / 65535, 0)
+"""This holds 1 exactly, so a product with it can leave a value as it is."""
+SIGNED_UNIT_INTERVAL = uint16_encoding(1.01)
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,16 @@ class Graph:
         """Add a constant that is already encoded."""
         return Tensor(self._store.add(name, stored), encoding)
 
+    def real_constant(self, name: str, values: Floats, encoding: Encoding | None = None) -> Tensor:
+        """Add a constant, by default in the symmetric 16-bit encoding that just holds it."""
+        encoding = encoding or uint16_encoding(max(float(np.abs(values).max()), 1e-6))
+        return self.constant(name, encoding.encode(values), encoding)
+
+    def number(self, value: float) -> Tensor:
+        """Add a constant that holds one number exactly."""
+        encoding = uint16_encoding(abs(value) or 1)
+        return self.real_constant(f"number_{value}", np.array([value], np.float32), encoding)
+
     def weights(self, name: str, matrix: QuantizedMatrix) -> str:
         """Add a matrix as the second input of a MatMul, and return its dequantised name."""
         # Without an explicit zero point, the NPU reads 4-bit weights wrongly and says nothing.
@@ -196,10 +209,13 @@ class Graph:
         """Requantise to another encoding."""
         return self._quantize(self._dequantize(x), encoding)
 
-    def rms_norm(self, x: Tensor, size: int, epsilon: float, encoding: Encoding) -> Tensor:
-        """Add an RMSNorm, whose weights are all one, over a last axis of this size."""
+    def rms_norm(
+        self, x: Tensor, size: int, epsilon: float, encoding: Encoding, weight: float = 1
+    ) -> Tensor:
+        """Add an RMSNorm, with one weight for all channels, over a last axis of this size."""
+        name = f"ones_{size}" if weight == 1 else f"ones_{size}_times_{weight}"
         ones = self.constant(
-            f"ones_{size}", np.full(size, 255, np.uint8), Encoding(1 / 255, 0, np.uint8)
+            name, np.full(size, 255, np.uint8), Encoding(weight / 255, 0, np.uint8)
         )
         operator = "SimplifiedLayerNormalization"
         return self.op(operator, [x, ones], encoding, axis=-1, epsilon=float(epsilon))
@@ -230,8 +246,11 @@ class Graph:
         return self.op("Concat", parts, parts[0].encoding, axis=axis)
 
     def save(self, path: Path) -> None:
-        """Write the model, with the initializers that it uses."""
+        """Write the model, with the inputs and initializers that it uses."""
         used = {name for node in self._proto.node for name in node.input}
+        inputs = [value for value in self._proto.input if value.name in used]
+        self._proto.ClearField("input")
+        self._proto.input.extend(inputs)
         self._proto.initializer.extend(t for n, t in self._store.tensors.items() if n in used)
         opsets = [helper.make_opsetid("", _OPSET)]
         model = helper.make_model(self._proto, opset_imports=opsets, ir_version=_IR_VERSION)

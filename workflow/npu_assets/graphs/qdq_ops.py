@@ -1,10 +1,12 @@
 """The back end that emits a layer's blocks as the NPU's operators, in AI Hub's tensor layout."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
+from npu_assets.graphs.convolution import ConvolutionEmitter
+from npu_assets.graphs.masks import Masks
 from npu_assets.graphs.qdq import (
+    SIGNED_UNIT_INTERVAL,
     UNIT_INTERVAL,
     Encoding,
     Graph,
@@ -12,7 +14,10 @@ from npu_assets.graphs.qdq import (
     uint8_encoding,
     uint16_encoding,
 )
+from npu_assets.graphs.recurrence import RecurrenceEmitter
 from npu_assets.models.architecture import Activation, Decoder
+from npu_assets.models.mixers import RecurrenceSpec
+from npu_assets.models.reference_mixers import L2_EPSILON
 from npu_assets.models.tensors import Floats
 from npu_assets.qnn.tensor_names import StateKind, name_state
 from npu_assets.quantize.frames import FRAMED
@@ -48,8 +53,7 @@ class Positions:
 
     rope_tables: tuple[Tensor, ...]
     """These are the cosines and the sines, or nothing for a layer without RoPE."""
-    mask: Tensor
-    context_length: int
+    masks: Masks
 
 
 @dataclass
@@ -98,14 +102,33 @@ class QdqOps:
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         """Emit SiLU as a Sigmoid and a Mul, or a Gelu."""
         if activation == "silu":
-            sigmoid = self.graph.op("Sigmoid", [x], UNIT_INTERVAL)
-            return self.graph.op("Mul", [x, sigmoid], x.encoding)
+            return self.graph.op("Mul", [x, self.sigmoid(x)], x.encoding)
         return self.graph.op("Gelu", [x], x.encoding, approximate="tanh")
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        """Emit a Sigmoid."""
+        return self.graph.op("Sigmoid", [x], UNIT_INTERVAL)
+
+    def scale(self, name: str, x: Tensor, parameter: str) -> Tensor:
+        """Emit a Mul by a constant."""
+        return self.multiply(name, x, self._constant(parameter, self.layer.parameters[parameter]))
 
     def rms_norm(self, name: str, x: Tensor) -> Tensor:
         """Emit an RMSNorm whose weights are all one."""
         decoder = self.decoder
         return self.graph.rms_norm(x, decoder.hidden_size, decoder.epsilon, self._encoding(name))
+
+    def normalize_groups(self, name: str, x: Tensor, size: int, epsilon: float) -> Tensor:
+        """Emit an RMSNorm between two Reshapes."""
+        groups = self.graph.reshape(x, 1, -1, size)
+        normed = self.graph.rms_norm(groups, size, epsilon, self._encoding(name))
+        return self.graph.reshape(normed, 1, self.window, -1)
+
+    def normalize_length(self, x: Tensor, size: int) -> Tensor:
+        """Emit an RMSNorm, whose weight takes the result to a length of 1."""
+        groups, epsilon = self.graph.reshape(x, 1, -1, size), L2_EPSILON / size
+        normed = self.graph.rms_norm(groups, size, epsilon, SIGNED_UNIT_INTERVAL, size**-0.5)
+        return self.graph.reshape(normed, 1, self.window, -1)
 
     def scale_and_rotate(self, name: str, x: Tensor) -> Tensor:
         """Emit a Mul, and then the rotation as a MatMul by each of its two small factors."""
@@ -161,7 +184,7 @@ class QdqOps:
         """Emit attention in slices of heads, with the KV cache's inputs and outputs."""
         graph, decoder, window = self.graph, self.decoder, self.window
         kv_heads, size = decoder.kv_heads, decoder.head_size
-        past = self.positions.context_length - window
+        past = self.positions.masks.context_length - window
         keys_in, keys_out = name_state("key", self.index)
         values_in, values_out = name_state("value", self.index)
         past_keys = graph.input(keys_in, [kv_heads, 1, size, past], keys.encoding)
@@ -185,12 +208,42 @@ class QdqOps:
         graph.output(values, values_out, [kv_heads, 1, window, size])
         return graph.concat(outputs, 2)
 
+    def convolve(self, x: Tensor, outputs: Mapping[str, int]) -> list[Tensor]:
+        """Emit the convolution, with its state's input and output."""
+        real_rows = self.positions.masks.real_rows
+        emitter = ConvolutionEmitter(self.graph, self.window, self.index, self.layer, real_rows)
+        if not isinstance(self.decoder.specs[self.index].mixer, RecurrenceSpec):
+            emitter.emit_idle_recurrent_state()
+        return emitter.emit(x, outputs)
+
+    def recur(
+        self,
+        spec: RecurrenceSpec,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        dt: Tensor,
+        betas: Tensor | None = None,
+    ) -> Tensor:
+        """Emit the recurrence, with its state's input and output."""
+        real_rows = self.positions.masks.real_rows
+        emitter = RecurrenceEmitter(
+            self.graph, self.window, self.index, self.layer, real_rows, spec
+        )
+        return emitter.emit(queries, keys, values, dt, betas)
+
+    def _get_mask(self) -> Tensor:
+        masks, sliding_window = self.positions.masks, self.decoder.specs[self.index].sliding_window
+        if sliding_window and sliding_window < masks.context_length:
+            return masks.get_sliding(sliding_window)
+        return masks.causal
+
     def _attend_slice(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         graph = self.graph
         scores = graph.op("MatMul", [queries, keys], self._encoding("scores"))
         # Adding the mask saturates a masked score at the bottom of this range, far below the rest.
         masked_range = self.layer.activation_ranges["scores"] + MASK_GAP
-        masked = graph.op("Add", [scores, self.positions.mask], uint16_encoding(masked_range))
+        masked = graph.op("Add", [scores, self._get_mask()], uint16_encoding(masked_range))
         weights = graph.op("Softmax", [masked], UNIT_INTERVAL, axis=-1)
         return graph.op("MatMul", [weights, values], self._encoding("attended"))
 
@@ -206,5 +259,4 @@ class QdqOps:
         return f"layer_{self.index}_{name}"
 
     def _constant(self, name: str, values: Floats) -> Tensor:
-        encoding = uint16_encoding(max(float(np.abs(values).max()), 1e-6))
-        return self.graph.constant(self._qualify(name), encoding.encode(values), encoding)
+        return self.graph.real_constant(self._qualify(name), values)

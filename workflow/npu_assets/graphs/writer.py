@@ -5,6 +5,7 @@ from pathlib import Path
 from npu_assets.base.files import read_json
 from npu_assets.base.progress import track
 from npu_assets.graphs.binaries import count_parts
+from npu_assets.graphs.masks import Masks
 from npu_assets.graphs.qdq import Encoding, Graph, InitializerStore, Tensor, uint16_encoding
 from npu_assets.graphs.qdq_ops import MASK_GAP, Positions, QdqOps
 from npu_assets.graphs.vocabulary import emit_embedding, emit_head
@@ -12,14 +13,14 @@ from npu_assets.models.architecture import LayerSpec, read_decoder
 from npu_assets.models.blocks.layer import make_blocks, run_layer
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.graph_names import Place
-from npu_assets.qnn.tensor_names import COS, LOGITS, MASK, SIN, SLIDING, TOKEN_IDS
+from npu_assets.qnn.tensor_names import COS, LOGITS, SIN, TOKEN_IDS
 from npu_assets.quantize.quantized import QuantizedLayer, read_activation_ranges
 
 
 class _Writer:
     """A writer fills the graphs of one part at a time, given as a graph for each window."""
 
-    def __init__(self, quantized: Path, context_length: int, longest: int) -> None:
+    def __init__(self, quantized: Path, context_length: int) -> None:
         self._folder, self._context_length = quantized, context_length
         decoder = read_decoder(quantized)
         self._decoder = decoder
@@ -30,13 +31,13 @@ class _Writer:
         ]
         self._hidden += [uint16_encoding(layer["after_down"]) for layer in ranges]
         # The floor takes the highest score of any layer to the bottom of that layer's range.
-        floor = 2 * max(layer["scores"] for layer in ranges) + MASK_GAP
+        floor = 2 * max(layer.get("scores", 0) for layer in ranges) + MASK_GAP
         self._mask = Encoding(floor / 65535, 65535)
         ropes = read_ropes(decoder.config, decoder.head_size).values()
         self._rope = {
             rope.prefix: uint16_encoding(float(rope.tables(1)[0].max())) for rope in ropes
         }
-        self._longest = longest
+        self._masks: dict[Graph, Masks] = {}
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.safetensors"
@@ -59,9 +60,9 @@ class _Writer:
         if rope := spec.rope:
             shape, encoding = [1, 1, window, rope.size // 2], self._rope[rope.prefix]
             tables = [graph.input(rope.prefix + name, shape, encoding) for name in (COS, SIN)]
-        name = SLIDING + MASK if spec.needs_sliding_mask(self._longest) else MASK
-        mask = graph.input(name, [1, 1, window, self._context_length], self._mask)
-        return Positions(tuple(tables), mask, self._context_length)
+        if graph not in self._masks:
+            self._masks[graph] = Masks(graph, window, self._context_length, self._mask)
+        return Positions(tuple(tables), self._masks[graph])
 
     def write_layers(self, graphs: dict[int, Graph], start: int, stop: int) -> None:
         hidden = {
@@ -91,14 +92,10 @@ def write_graphs(
     split: Path,
     context_length: int,
     prompt_window: int,
-    longest: int | None = None,
     output: Path,
 ) -> None:
-    """Write a graph for each `Place`, and the weights that a part's two graphs share.
-
-    The graphs of all contexts take the encodings of the `longest`.
-    """
-    writer = _Writer(quantized, context_length, longest or context_length)
+    """Write a graph for each `Place`, and the weights that a part's two graphs share."""
+    writer = _Writer(quantized, context_length)
     groups, count = read_json(split)["layers"], count_parts(split)
     output.mkdir()
     for number in track(range(1, count + 1), "Writing graphs"):

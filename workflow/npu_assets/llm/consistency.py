@@ -15,8 +15,8 @@ from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import Metadata, read_metadata
 from npu_assets.qnn.network import Stage
-from npu_assets.qnn.ports import STATE_KINDS, Port, Role, StateId, name_port, slot_axis
-from npu_assets.qnn.tensor_names import SLIDING, name_state
+from npu_assets.qnn.ports import Port, Role, StateId, name_port, slot_axis
+from npu_assets.qnn.tensor_names import CACHE_KINDS, RUNNING_KINDS, SLIDING, name_state
 
 _MAX_FAULTS_SHOWN = 5
 _HIGHEST_MASK_FLOOR = -10.0
@@ -30,6 +30,8 @@ def _locate(port: Port, stage: Stage) -> str:
 
 def _expect_shape(network: DecoderNetwork, port: Port, window: int, slots: int) -> tuple[int, ...]:
     """Return the shape that a port should have. `slots` is its length if it is a KV cache."""
+    if port.state and not port.state.is_cache:
+        return network.get_state_input(port.state).shape
     if port.state:
         shape = [network.kv_heads, 1, network.head_size, network.head_size]
         shape[slot_axis(port.state.kind)] = slots
@@ -52,8 +54,10 @@ def _find_port_fault(network: DecoderNetwork, port: Port, shape: tuple[int, ...]
         return f"has shape {list(port.shape)}, not {list(shape)}."
     if port.encoding != model.encoding:
         return f"is {port.encoding}, but {model.name} of the token graphs is {model.encoding}."
-    if port.state and port.dtype != "uint8":
+    if port.state and port.state.is_cache and port.dtype != "uint8":
         return f"is {port.dtype}; the cache must be uint8."
+    if port.state and not port.state.is_cache and port.dtype != "uint16":
+        return f"is {port.dtype}; convolution and recurrent state must be uint16."
     if port.role != "token_ids" and port.scale is None:
         return f"is {port.dtype}; export with integer activations."
     return None
@@ -70,8 +74,12 @@ def _find_port_faults(network: DecoderNetwork, stage: Stage, window: int) -> Ite
 
 
 def _find_unpaired_state(stage: Stage) -> str | None:
-    """Return the name of a port that keeps a layer from reading and writing keys and values."""
-    wanted = {StateId(kind, layer) for kind in STATE_KINDS for layer in stage.layers}
+    """Return the name of a port that keeps a layer from reading and writing both its states."""
+    wanted = {
+        StateId(kind, layer)
+        for layer in stage.layers
+        for kind in (CACHE_KINDS if layer in stage.cache_layers else RUNNING_KINDS)
+    }
     for side, ports in enumerate((stage.inputs, stage.outputs)):
         if unpaired := wanted ^ {port.state for port in ports if port.state}:
             return min(name_state(*state)[side] for state in unpaired)
@@ -105,7 +113,7 @@ def _find_phase_faults(
             yield f"{unpaired} of {stage.name} in {stage.binary} has no partner."
             return
         missing = _find_missing_positional(stage)
-        if stage.layers and missing:
+        if stage.cache_layers and missing:
             yield f"{stage.name} in {stage.binary} has layers, but takes no {missing}."
         yield from _find_port_faults(network, stage, window)
 

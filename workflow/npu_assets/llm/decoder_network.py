@@ -59,9 +59,28 @@ class DecoderNetwork(Network):
         return sum(len(stage.layers) for stage in self.token)
 
     @property
+    def cache_layers(self) -> list[int]:
+        """The layers that have a KV cache."""
+        return [layer for stage in self.token for layer in stage.cache_layers]
+
+    @property
+    def running_state(self) -> list[Port]:
+        """The inputs of convolution and recurrent state, which only a hybrid has."""
+        inputs = (port for stage in self.token for port in stage.inputs)
+        return [port for port in inputs if port.state and not port.state.is_cache]
+
+    @property
+    def max_tokens(self) -> int:
+        """The number of tokens that a conversation can hold in every runtime.
+
+        In the context's last window GenAI replays tokens, which running state would count twice.
+        """
+        return self.context - self.window if self.running_state else self.context
+
+    @property
     def value_cache_shape(self) -> tuple[int, ...]:
-        """The shape of the first layer's cached values: [KV heads, 1, slots, head size]."""
-        return self.get_state_input(StateId("value", 0)).shape
+        """The shape of the first cached values: [KV heads, 1, slots, head size]."""
+        return self.get_state_input(StateId("value", min(self.cache_layers, default=0))).shape
 
     @property
     def kv_heads(self) -> int:

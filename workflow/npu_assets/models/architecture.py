@@ -8,7 +8,8 @@ from typing import Any, Literal
 from npu_assets.base.errors import BuildError
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.families import FAMILIES
-from npu_assets.models.families.family import Config, Family, Multipliers
+from npu_assets.models.families.family import Config, CountError, Family, Multipliers, read_count
+from npu_assets.models.mixers import AttentionSpec, MatrixShapes, MixerSpec
 from npu_assets.models.refusals import explain_refusal
 from npu_assets.models.rope import Rope, read_ropes
 from npu_assets.qnn.tensor_names import SLIDING
@@ -28,6 +29,9 @@ _MOST_LAYERS = 1024
 class LayerSpec:
     """A spec holds all that a layer computes with, besides its weights."""
 
+    mixer: MixerSpec
+    shapes: MatrixShapes
+    """These are the projections of the mixer and of the MLP."""
     activation: Activation
     score_scale: float
     branch_scale: float
@@ -35,14 +39,18 @@ class LayerSpec:
     """A token sees this many positions, itself included."""
     rope: Rope | None
 
-    def needs_sliding_mask(self, context_length: int) -> bool:
-        """Tell whether the sliding window hides any position of a context of this length."""
-        return self.sliding_window is not None and self.sliding_window < context_length
+    @property
+    def weights(self) -> int:
+        """The number of weights in the layer's projections."""
+        return sum(rows * columns for rows, columns in self.shapes.values())
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """This describes a pre-norm decoder with grouped-query attention and a gated MLP."""
+    """This describes a pre-norm decoder, whose layers each have a token mixer and a gated MLP.
+
+    The heads are those of its layers of attention.
+    """
 
     family: Family
     layers: int
@@ -66,57 +74,113 @@ class Decoder:
         return self.heads // self.kv_heads
 
     @property
-    def shapes(self) -> dict[str, tuple[int, int]]:
-        """The numbers of outputs and inputs of each projection."""
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        return {
-            "q": (queries, self.hidden_size),
-            "k": (keys, self.hidden_size),
-            "v": (keys, self.hidden_size),
-            "o": (self.hidden_size, queries),
-            "gate": (self.intermediate_size, self.hidden_size),
-            "up": (self.intermediate_size, self.hidden_size),
-            "down": (self.hidden_size, self.intermediate_size),
-        }
+    def shapes(self) -> MatrixShapes:
+        """The numbers of outputs and inputs of each projection that some layer has."""
+        return {name: shape for spec in self.specs for name, shape in spec.shapes.items()}
 
     @property
     def layer_weights(self) -> int:
-        """The number of weights in one layer's projections."""
-        return sum(rows * columns for rows, columns in self.shapes.values())
+        """The number of weights in the projections of the largest layer."""
+        return max(spec.weights for spec in self.specs)
+
+    @property
+    def all_layer_weights(self) -> int:
+        """The number of weights in the projections of all layers."""
+        return sum(spec.weights for spec in self.specs)
+
+    @property
+    def attention_layers(self) -> int:
+        """The number of layers that have a KV cache."""
+        return sum(isinstance(spec.mixer, AttentionSpec) for spec in self.specs)
 
 
 def _make_unsupported_error(path: Path, what: str, fix: str) -> BuildError:
     return BuildError(f"{path}: {what} is not supported by `source: local`. {fix}")
 
 
-def _read_layer_specs(
-    config: Config, path: Path, head_size: int, multipliers: Multipliers
-) -> tuple[LayerSpec, ...]:
-    family, window = FAMILIES[config["model_type"]], config.get("sliding_window")
-    if (named := config.get(family.activation_key, "silu")) not in tuple(_ACTIVATIONS):
+def _read_attention(config: Config, family: Family) -> AttentionSpec:
+    hidden, heads = read_count(config, "hidden_size"), read_count(config, "num_attention_heads")
+    kv_heads = read_count(config, "num_key_value_heads", heads)
+    head_size = read_count(config, "head_dim", hidden // heads)
+    if heads % kv_heads:
+        raise CountError("num_key_value_heads must divide num_attention_heads")
+    if head_size % 2:
+        raise CountError(f"rotary embeddings need an even head size, not {head_size}")
+    return AttentionSpec(heads, kv_heads, head_size, family.gates_attention)
+
+
+def _read_activation(config: Config, path: Path, family: Family) -> Activation:
+    named = config.get(family.activation_key, "silu") if family.activation_key else "silu"
+    if named not in tuple(_ACTIVATIONS):
         fix = f"Only {', '.join(_ACTIVATIONS)} are."
         raise _make_unsupported_error(path, f"{family.activation_key} '{named}'", fix)
+    return _ACTIVATIONS[named]
+
+
+def _read_layer_specs(
+    config: Config, path: Path, attention: AttentionSpec, multipliers: Multipliers
+) -> tuple[LayerSpec, ...]:
+    family, window = FAMILIES[config["model_type"]], config.get("sliding_window")
+    activation, head_size = _read_activation(config, path, family), attention.head_size
     ropes = read_ropes(config, head_size)
     if ropes[""].size != head_size and not family.partial_rotary:
         factor = ropes[""].settings["partial_rotary_factor"]
         heeding = ", ".join(name for name, other in FAMILIES.items() if other.partial_rotary)
         fix = f"partial_rotary_factor is supported only for {heeding}."
         raise _make_unsupported_error(path, f"partial_rotary_factor {factor}", fix)
+    hidden, inner = config["hidden_size"], family.mlp_size(config)
+    mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
     specs = []
     for index in range(config["num_hidden_layers"]):
+        mixer = family.other_mixer(config, index) or attention
         is_sliding = family.uses_sliding_window(config, index)
         if is_sliding and window is not None and (type(window) is not int or window < 1):
             raise ValueError(f"sliding_window is {window!r}")
         rope = ropes.get(SLIDING if is_sliding else "", ropes[""])
         spec = LayerSpec(
-            activation=_ACTIVATIONS[named],
+            mixer=mixer,
+            shapes=mixer.list_matrices(hidden) | mlp,
+            activation=activation,
             score_scale=multipliers.scores or head_size**-0.5,
             branch_scale=multipliers.residual_branch,
             sliding_window=window if is_sliding else None,
-            rope=rope if family.uses_rope(config, index) else None,
+            rope=rope if mixer is attention and family.uses_rope(config, index) else None,
         )
         specs.append(spec)
     return tuple(specs)
+
+
+def _describe_decoder(config: dict[str, Any], path: Path) -> Decoder:
+    family = FAMILIES[config["model_type"]]
+    attention = _read_attention(config, family)
+    epsilon = config.get(family.epsilon_key, 1e-6)
+    if type(epsilon) not in (int, float) or not 0 < epsilon < 1:
+        raise BuildError(f"{path}: {family.epsilon_key} must lie between 0 and 1, not {epsilon!r}.")
+    switched = (names for key, names in family.bias_switches.items() if config.get(key))
+    if read_count(config, "num_hidden_layers") > _MOST_LAYERS:
+        raise _make_unsupported_error(
+            path, f"a model of over {_MOST_LAYERS} layers", "Correct the number."
+        )
+    multipliers = family.multipliers(config)
+    if not all(0 < value < math.inf for value in multipliers if value is not None):
+        raise ValueError(f"they give {multipliers}")
+    return Decoder(
+        family=family,
+        layers=config["num_hidden_layers"],
+        hidden_size=config["hidden_size"],
+        intermediate_size=family.mlp_size(config),
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_size=attention.head_size,
+        vocab_size=read_count(config, "vocab_size"),
+        epsilon=epsilon,
+        tied_embeddings=bool(next((config[k] for k in family.tie_keys if k in config), False)),
+        biased=family.biased + tuple(name for names in switched for name in names),
+        embedding_scale=multipliers.embedding,
+        logit_scale=multipliers.logits,
+        specs=_read_layer_specs(config, path, attention, multipliers),
+        config=config,
+    )
 
 
 def read_decoder(checkpoint: Path) -> Decoder:
@@ -124,53 +188,16 @@ def read_decoder(checkpoint: Path) -> Decoder:
     path, config = checkpoint / "config.json", read_config(checkpoint)
     if refused := explain_refusal(config):
         raise _make_unsupported_error(path, *refused)
-    family = FAMILIES[config["model_type"]]
-
-    def count(key: str, default: int | None = None) -> int:
-        value = default if config.get(key) is None else config[key]
-        if type(value) is not int or value < 1:
-            raise BuildError(f"{path}: {key} must be a positive whole number, not {value!r}.")
-        return value
-
-    hidden, heads = count("hidden_size"), count("num_attention_heads")
-    kv_heads = count("num_key_value_heads", heads)
-    head_size = count("head_dim", hidden // heads)
-    if heads % kv_heads:
-        raise BuildError(f"{path}: num_key_value_heads must divide num_attention_heads.")
-    if head_size % 2:
-        raise BuildError(f"{path}: rotary embeddings need an even head size, not {head_size}.")
-    epsilon = config.get("rms_norm_eps", 1e-6)
-    if type(epsilon) not in (int, float) or not 0 < epsilon < 1:
-        raise BuildError(f"{path}: rms_norm_eps must lie between 0 and 1, not {epsilon!r}.")
-    switched = (names for key, names in family.bias_switches.items() if config.get(key))
-    if count("num_hidden_layers") > _MOST_LAYERS:
-        raise _make_unsupported_error(
-            path, f"a model of over {_MOST_LAYERS} layers", "Correct the number."
-        )
     try:
-        multipliers = family.multipliers(config)
-        if not all(0 < value < math.inf for value in multipliers if value is not None):
-            raise ValueError(f"they give {multipliers}")
-        specs = _read_layer_specs(config, path, head_size, multipliers)
+        decoder = _describe_decoder(config, path)
+    except CountError as error:
+        raise BuildError(f"{path}: {error}.") from error
     except (LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise BuildError(
             f"{path}: its multipliers, windows or lists of layers are not valid ({error})."
             " Get the model's own config.json."
         ) from error
-    return Decoder(
-        family=family,
-        layers=count("num_hidden_layers"),
-        hidden_size=hidden,
-        intermediate_size=count("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        vocab_size=count("vocab_size"),
-        epsilon=epsilon,
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
-        biased=family.biased + tuple(name for names in switched for name in names),
-        embedding_scale=multipliers.embedding,
-        logit_scale=multipliers.logits,
-        specs=specs,
-        config=config,
-    )
+    if not decoder.attention_layers:
+        fix = "Both runtimes need a KV cache, so use a model with at least one."
+        raise _make_unsupported_error(path, "a model with no layer of attention", fix)
+    return decoder

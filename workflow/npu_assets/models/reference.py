@@ -3,7 +3,6 @@
 BLAS is held to one thread, because its idle threads spin, which stalls a host with busy cores.
 """
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -13,44 +12,16 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from npu_assets.base.progress import track
-from npu_assets.models.architecture import Activation, Decoder, LayerSpec
+from npu_assets.models.architecture import Decoder, LayerSpec
+from npu_assets.models.functions import activate, rms_norm, sigmoid, softmax
+from npu_assets.models.mixers import GatedDeltaSpec, Mamba2Spec, ShortConvSpec
+from npu_assets.models.reference_mixers import Past, mix_gated_delta, mix_mamba2, mix_short_conv
 from npu_assets.models.rope import Tables
 from npu_assets.models.tensors import FINAL_NORM, HEAD, Floats
 from npu_assets.models.weights import Layer, Weights
 
-KvCache = dict[str, Floats]
-
-_GELU = 2 * math.sqrt(2 / math.pi)
 _QUERY_ROWS = 256
 _RESIDENT_BYTES = 1 << 30
-
-
-def rms_norm(x: Floats, epsilon: float) -> Floats:
-    """Divide by the RMS over the last axis."""
-    normed: Floats = x / np.sqrt(np.mean(np.square(x), axis=-1, keepdims=True) + epsilon)
-    return normed
-
-
-def sigmoid(x: Floats) -> Floats:
-    """Compute the logistic function without overflow."""
-    result: Floats = 1 / (1 + np.exp(np.clip(-x, -np.inf, 80)))
-    return result
-
-
-def activate(x: Floats, kind: Activation) -> Floats:
-    """Apply SiLU or the tanh form of GELU.
-
-    Both are x times a sigmoid, since (1 + tanh(u)) / 2 is the sigmoid of 2u.
-    """
-    result: Floats = x * sigmoid(x if kind == "silu" else _GELU * x * (1 + 0.044715 * x * x))
-    return result
-
-
-def softmax(x: Floats) -> Floats:
-    """Compute the softmax over the last axis."""
-    weights: Floats = np.exp(x - x.max(axis=-1, keepdims=True))
-    weights /= weights.sum(axis=-1, keepdims=True)
-    return weights
 
 
 def split_heads(x: Floats, decoder: Decoder) -> Floats:
@@ -91,18 +62,16 @@ class _Model:
         self.weights = Weights(checkpoint)
         self.decoder = decoder = self.weights.decoder
         self._tables = cache(lambda index: make_rope_tables(decoder.specs[index], context_length))
-        fits = 4 * decoder.layers * decoder.layer_weights <= _RESIDENT_BYTES
+        fits = 4 * decoder.all_layer_weights <= _RESIDENT_BYTES
         self.layer = (
             cache(self.weights.read_layer) if resident and fits else self.weights.read_layer
         )
 
-    def _attend(
-        self, index: int, layer: Layer, projected: dict[str, Floats], past: KvCache
-    ) -> Floats:
+    def _attend(self, index: int, layer: Layer, projected: dict[str, Floats], past: Past) -> Floats:
         spec, (cos, sin) = self.decoder.specs[index], self._tables(index)
         start = past["k"].shape[2] if past else 0
         positions = slice(start, start + len(projected["q"]))
-        heads = {name: split_heads(x, self.decoder) for name, x in projected.items()}
+        heads = {name: split_heads(projected[name], self.decoder) for name in "qkv"}
         for name in "qk":
             if name in layer.norm_weights:
                 heads[name] = rms_norm(heads[name], self.decoder.epsilon) * layer.norm_weights[name]
@@ -115,10 +84,22 @@ class _Model:
             keys, values = (past[name][:, :, : start + row + _QUERY_ROWS] for name in "kv")
             scores = apply_causal_mask(queries @ keys.swapaxes(2, 3), spec.sliding_window)
             mixed.append(softmax(scores) @ values)
-        return join_heads(np.concatenate(mixed, axis=2))
+        joined = join_heads(np.concatenate(mixed, axis=2))
+        return joined * sigmoid(projected["o_gate"]) if "o_gate" in projected else joined
+
+    def _mix(self, index: int, layer: Layer, projected: dict[str, Floats], past: Past) -> Floats:
+        spec, epsilon = self.decoder.specs[index], self.decoder.epsilon
+        match spec.mixer:
+            case ShortConvSpec():
+                return mix_short_conv(layer, projected, past)
+            case GatedDeltaSpec():
+                return mix_gated_delta(spec.mixer, layer, projected, past, spec.activation, epsilon)
+            case Mamba2Spec():
+                return mix_mamba2(spec.mixer, layer, projected, past, spec.activation, epsilon)
+        return self._attend(index, layer, projected, past)
 
     def run_layer(
-        self, index: int, layer: Layer, hidden: Floats, past: KvCache | None = None
+        self, index: int, layer: Layer, hidden: Floats, past: Past | None = None
     ) -> Floats:
         spec = self.decoder.specs[index]
 
@@ -132,9 +113,10 @@ class _Model:
             return rms_norm(x, self.decoder.epsilon) * layer.norm_weights[name]
 
         x = norm("attention", hidden)
-        projected = {name: project(name, x) for name in "qkv"}
-        x = self._attend(index, layer, projected, {} if past is None else past)
-        hidden = hidden + spec.branch_scale * norm("o", project("o", x))
+        names, writer = spec.mixer.list_matrices(self.decoder.hidden_size), spec.mixer.writer
+        projected = {name: project(name, x) for name in names if name != writer}
+        x = self._mix(index, layer, projected, {} if past is None else past)
+        hidden = hidden + spec.branch_scale * norm(writer, project(writer, x))
         x = norm("mlp", hidden)
         x = activate(project("gate", x), spec.activation) * project("up", x)
         return hidden + spec.branch_scale * norm("down", project("down", x))
@@ -192,7 +174,7 @@ def generate_greedily(
     """Return the greedy continuation of each prompt, without the token that stopped it."""
     model = _Model(checkpoint, context_length, resident=True)
     answers: list[list[int]] = [[] for _ in prompts]
-    caches: list[list[KvCache]] = [[{} for _ in range(model.decoder.layers)] for _ in prompts]
+    caches: list[list[Past]] = [[{} for _ in range(model.decoder.layers)] for _ in prompts]
     unread = {i: list(prompt) for i, prompt in enumerate(prompts)}
     for step in range(max_new_tokens):
         states = {

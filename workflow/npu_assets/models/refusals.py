@@ -14,7 +14,7 @@ _INERT: dict[str, tuple[object, ...]] = {
     "rope_interleaved": (None, False),
     "per_layer_config": (None, {}),
 }
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "enable_moe_block")
 
 
 def _describe_quantization(config: Config) -> str | None:
@@ -25,6 +25,13 @@ def _describe_quantization(config: Config) -> str | None:
     if config.get("quantization"):
         return "a checkpoint quantised with MLX"
     return "a quantised checkpoint (quantization_config)" if settings else None
+
+
+def _describe_experts(config: Config) -> str | None:
+    text_config = config.get("text_config")
+    settings = text_config if isinstance(text_config, dict) else config
+    key = next(filter(settings.get, _EXPERT_KEYS), None)
+    return f"a mixture of experts ({key} {settings[key]})" if key else None
 
 
 def _explain_other_model(config: Config) -> tuple[str, str]:
@@ -39,7 +46,8 @@ def _explain_other_model(config: Config) -> tuple[str, str]:
     if "vision_config" in config:
         return (
             f"the vision-language model {what}",
-            "Use a text model. Of multimodal checkpoints, only Gemma 3's text model is taken.",
+            "Use a text model. Of multimodal checkpoints, only the text models of Gemma 3 and"
+            " Qwen3.5 are taken.",
         )
     return f"the architecture {what}", f"Use one of these types: {', '.join(FAMILIES)}."
 
@@ -48,6 +56,8 @@ def explain_refusal(config: Config) -> tuple[str, str] | None:
     """Return what is not supported and the fix, or `None` if the checkpoint can be built."""
     if what := _describe_quantization(config):
         return what, _FLOAT
+    if what := _describe_experts(config):
+        return what, "A static graph would run every expert for every token. Use a dense model."
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None or config.get("architectures") not in (None, [family.model_class]):
         return _explain_other_model(config)
@@ -56,6 +66,6 @@ def explain_refusal(config: Config) -> tuple[str, str] | None:
             return f"{key} {config[key]}", "Use a checkpoint without it."
     layer_types = config.get("layer_types")
     for layer_type in layer_types if isinstance(layer_types, list) else ():
-        if layer_type not in _LAYER_TYPES:
-            return f"layer_types '{layer_type}'", f"Only {' and '.join(_LAYER_TYPES)} are."
+        if layer_type not in family.layer_types:
+            return f"layer_types '{layer_type}'", f"Only {', '.join(family.layer_types)} are."
     return None

@@ -23,20 +23,22 @@ ALL = slice(None)
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_INNER_MODULES = ("layers.", "embed_tokens.", "norm.", "embedding_norm.")
 _NO_WEIGHTS = re.compile(
-    r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*rotary_emb\.inv_freq"
+    r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\..*|.*rotary_emb\.inv_freq"
 )
 
 
 def canonicalize_name(name: str) -> str | None:
     """Return the name that a plain decoder gives this tensor.
 
-    The vision half of a multimodal checkpoint, and tables that are computed, give `None`.
+    The vision half of a multimodal checkpoint, layers for multi-token prediction, and tables that
+    are computed give `None`.
     """
     if _NO_WEIGHTS.fullmatch(name):
         return None
     name = _TEXT_MODEL.sub("", name)
-    return f"model.{name}" if name.startswith(("layers.", "embed_tokens.", "norm.")) else name
+    return f"model.{name}" if name.startswith(_INNER_MODULES) else name
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Reading a decoder's weights a piece at a time, as `transformers` would load them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from npu_assets.base.errors import BuildError
 from npu_assets.config.model_files import ADAPTER_CONFIG, INDEX, require_weights
 from npu_assets.models.adapter import Adapter
-from npu_assets.models.architecture import Decoder, read_decoder
+from npu_assets.models.architecture import Decoder, LayerSpec, read_decoder
 from npu_assets.models.tensors import (
     ALL,
     EMBEDDING,
@@ -32,22 +32,36 @@ class Layer:
     matrices: dict[str, Floats]
     biases: dict[str, Floats]
     norm_weights: dict[str, Floats]
+    parameters: dict[str, Floats] = field(default_factory=dict)
+    """These weights of the mixer belong to no projection, as a convolution's kernel does."""
+
+
+def _list_modules(decoder: Decoder, spec: LayerSpec) -> dict[str, tuple[str, ...]]:
+    modules = decoder.family.modules.items()
+    return {module: names for module, names in modules if names[0] in spec.shapes}
+
+
+def _list_norms(decoder: Decoder, spec: LayerSpec) -> dict[str, str]:
+    places = {"attention", "mlp", *spec.shapes}
+    return {name: module for name, module in decoder.family.norms.items() if name in places}
 
 
 def tensor_shapes(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Yield the name and shape of every tensor that a checkpoint of `decoder` must hold."""
     yield EMBEDDING, (decoder.vocab_size, decoder.hidden_size)
-    for index in range(decoder.layers):
+    for index, spec in enumerate(decoder.specs):
         prefix = f"model.layers.{index}"
-        for module, names in decoder.family.modules.items():
-            rows = sum(decoder.shapes[name][0] for name in names)
-            yield f"{prefix}.{module}.weight", (rows, decoder.shapes[names[0]][1])
+        for module, names in _list_modules(decoder, spec).items():
+            rows = sum(spec.shapes[name][0] for name in names)
+            yield f"{prefix}.{module}.weight", (rows, spec.shapes[names[0]][1])
             if names[0] in decoder.biased:
                 yield f"{prefix}.{module}.bias", (rows,)
-        for name, module in decoder.family.norms.items():
+        for name, shape in spec.mixer.list_parameters().items():
+            yield f"{prefix}.{decoder.family.parameters[name]}", shape
+        for name, module in _list_norms(decoder, spec).items():
             size = decoder.head_size if name in ("q", "k") else decoder.hidden_size
             yield f"{prefix}.{module}.weight", (size,)
-    yield FINAL_NORM, (decoder.hidden_size,)
+    yield decoder.family.final_norm, (decoder.hidden_size,)
     if not decoder.tied_embeddings:
         yield HEAD, (decoder.vocab_size, decoder.hidden_size)
 
@@ -99,6 +113,7 @@ class Weights:
             )
         if self._adapter:
             self._adapter.check(shapes)
+        found[FINAL_NORM] = found[decoder.family.final_norm]
 
     def read(self, name: str, rows: slice = ALL) -> Floats:
         """Return rows of a tensor in float32, with the adapter merged in."""
@@ -131,17 +146,27 @@ class Weights:
         embedded = np.stack([rows[int(token)] for token in ids])
         return embedded * np.float32(self.decoder.embedding_scale)
 
+    def _read_projections(self, tensor: str, sizes: Sequence[int], runs: int) -> list[Floats]:
+        """Take apart a fused tensor, whose rows are `runs` runs of all its projections."""
+        fused = self.read(tensor)
+        by_run = fused.reshape(runs, -1, *fused.shape[1:])
+        pieces = np.split(by_run, np.cumsum(sizes)[:-1] // runs, axis=1)
+        return [piece.reshape(-1, *fused.shape[1:]) for piece in pieces]
+
     def read_layer(self, index: int) -> Layer:
         """Return one layer, with fused projections taken apart."""
-        decoder, prefix = self.decoder, f"model.layers.{index}"
+        decoder, spec, prefix = self.decoder, self.decoder.specs[index], f"model.layers.{index}"
         layer = Layer({}, {}, {})
-        for module, names in decoder.family.modules.items():
-            edges = np.cumsum([decoder.shapes[name][0] for name in names])[:-1]
-            matrices = np.split(self.read(f"{prefix}.{module}.weight"), edges)
+        for module, names in _list_modules(decoder, spec).items():
+            sizes = [spec.shapes[name][0] for name in names]
+            runs = decoder.heads if module in decoder.family.interleaved else 1
+            matrices = self._read_projections(f"{prefix}.{module}.weight", sizes, runs)
             layer.matrices.update(zip(names, matrices, strict=True))
             if names[0] in decoder.biased:
-                biases = np.split(self.read(f"{prefix}.{module}.bias"), edges)
+                biases = self._read_projections(f"{prefix}.{module}.bias", sizes, runs)
                 layer.biases.update(zip(names, biases, strict=True))
-        for name, module in decoder.family.norms.items():
+        for name in spec.mixer.list_parameters():
+            layer.parameters[name] = self.read(f"{prefix}.{decoder.family.parameters[name]}")
+        for name, module in _list_norms(decoder, spec).items():
             layer.norm_weights[name] = self.read_norm_weight(f"{prefix}.{module}.weight")
         return layer

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from npu_assets.bundle.manifest import GraphRecord, NetworkRecord, StateRecord
 from npu_assets.qnn.metadata import Graph
 from npu_assets.qnn.ports import Port, Role, State, assign_role
+from npu_assets.qnn.tensor_names import CACHE_KINDS
 
 
 class Stage(BaseModel):
@@ -52,6 +53,11 @@ class Stage(BaseModel):
     def layers(self) -> list[int]:
         """The layers whose state the graph reads."""
         return sorted({state.layer for state in self.states})
+
+    @property
+    def cache_layers(self) -> list[int]:
+        """The layers whose KV cache the graph reads."""
+        return sorted({state.layer for state in self.states if state.kind in CACHE_KINDS})
 
     def find_inputs(self, *roles: Role) -> list[Port]:
         """Return the inputs that have one of these roles."""

@@ -5,12 +5,22 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from npu_assets.qnn.metadata import Tensor
-from npu_assets.qnn.tensor_names import COS, LOGITS, MASK, SIN, SLIDING, TOKEN_IDS, StateKind
+from npu_assets.qnn.tensor_names import (
+    CACHE_KINDS,
+    COS,
+    LOGITS,
+    MASK,
+    RUNNING_KINDS,
+    SIN,
+    SLIDING,
+    TOKEN_IDS,
+    StateKind,
+    name_state,
+)
 
 Role = Literal["token_ids", "hidden", "mask", "rope_cos", "rope_sin", "logits", "state"]
 
 POSITIONAL_ROLES: tuple[Role, ...] = ("mask", "rope_cos", "rope_sin")
-STATE_KINDS: tuple[StateKind, ...] = ("key", "value")
 
 _NAMES: dict[Role, str] = {
     "token_ids": TOKEN_IDS,
@@ -20,7 +30,7 @@ _NAMES: dict[Role, str] = {
     "rope_sin": SIN,
 }
 _ROLES = {name: role for role, name in _NAMES.items()}
-_STATE = re.compile(r"past_(?P<kind>key|value)_(?P<layer>\d+)_(?:in|out)")
+_STATE_LAYER = re.compile(r".*_(\d{1,6})_(?:in|out)")
 
 
 class StateId(NamedTuple):
@@ -28,6 +38,11 @@ class StateId(NamedTuple):
 
     kind: StateKind
     layer: int
+
+    @property
+    def is_cache(self) -> bool:
+        """Whether it is a part of the KV cache, and not running state."""
+        return self.kind in CACHE_KINDS
 
 
 class Port(Tensor):
@@ -68,12 +83,18 @@ def name_port(role: Role, prefix: str = "") -> str:
     return prefix + _NAMES[role]
 
 
+def _find_state(name: str) -> StateId | None:
+    if not (numbered := _STATE_LAYER.fullmatch(name)):
+        return None
+    states = (StateId(kind, int(numbered[1])) for kind in (*CACHE_KINDS, *RUNNING_KINDS))
+    return next((state for state in states if name in name_state(*state)), None)
+
+
 def assign_role(tensor: Tensor) -> Port:
     """Return the tensor as a port. One of no known name passes a hidden state between parts."""
     fields = dict(tensor)
-    if state := _STATE.fullmatch(tensor.name):
-        kind: StateKind = "key" if state["kind"] == "key" else "value"
-        return Port(**fields, role="state", state=StateId(kind, int(state["layer"])))
+    if state := _find_state(tensor.name):
+        return Port(**fields, role="state", state=state)
     if role := _ROLES.get(tensor.name):
         return Port(**fields, role=role)
     role = _ROLES.get(tensor.name.removeprefix(SLIDING))

@@ -5,7 +5,12 @@ Graphs are written with these names, and `qnn.ports` reads them back as roles.
 
 from typing import Literal
 
-StateKind = Literal["key", "value"]
+StateKind = Literal["key", "value", "conv", "recurrent"]
+
+CACHE_KINDS: tuple[StateKind, ...] = ("key", "value")
+"""Attention keeps these, with a slot for each token: the KV cache."""
+RUNNING_KINDS: tuple[StateKind, ...] = ("conv", "recurrent")
+"""Other mixers keep running state, which has a fixed size and which every call replaces."""
 
 TOKEN_IDS, LOGITS = "input_ids", "logits"
 MASK, COS, SIN = "attention_mask", "position_ids_cos", "position_ids_sin"
@@ -15,5 +20,6 @@ SLIDING = "swa_"
 
 
 def name_state(kind: StateKind, layer: int) -> tuple[str, str]:
-    """Return the names of the input and the output that carry one layer's keys or values."""
-    return f"past_{kind}_{layer}_in", f"past_{kind}_{layer}_out"
+    """Return the names of the input and the output that carry one state of one layer."""
+    stem = f"past_{kind}_{layer}" if kind in CACHE_KINDS else f"{kind}_state_{layer}"
+    return f"{stem}_in", f"{stem}_out"

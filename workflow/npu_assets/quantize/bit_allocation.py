@@ -45,8 +45,9 @@ def _count_outlier_bits(decoder: Decoder) -> int:
 
 def _count_least_bits(decoder: Decoder) -> float:
     """Count the bits a weight when every matrix has the narrowest width."""
-    matrices = sum(count_stored_bits(shape, INT4) for shape in decoder.shapes.values())
-    return (matrices + _count_outlier_bits(decoder)) / decoder.layer_weights
+    shapes = (shape for spec in decoder.specs for shape in spec.shapes.values())
+    matrices = sum(count_stored_bits(shape, INT4) for shape in shapes)
+    return (matrices + decoder.layers * _count_outlier_bits(decoder)) / decoder.all_layer_weights
 
 
 def choose_budget(decoder: Decoder, budget: float | None) -> float:
@@ -83,7 +84,8 @@ def allocate_bits(
     """
     widths = [dict.fromkeys(losses, INT4) for losses in sensitivity]
     spare_per_weight = choose_budget(decoder, budget) - _count_least_bits(decoder)
-    spare = spare_per_weight * len(sensitivity) * decoder.layer_weights
+    shapes = decoder.shapes
+    spare = spare_per_weight * sum(math.prod(shapes[n]) for losses in sensitivity for n in losses)
     upgrades = _list_upgrades(sensitivity, decoder)
     for upgrade in sorted(upgrades, key=lambda upgrade: -upgrade.saved_loss / upgrade.added_bits):
         if widths[upgrade.layer][upgrade.name] == upgrade.before and upgrade.added_bits <= spare:

@@ -15,7 +15,6 @@ import numpy as np
 from npu_assets.models.blocks.layer import Block, LayerBlocks, run_block
 from npu_assets.models.blocks.ops import OUTLIER_MLP
 from npu_assets.models.tensors import Floats
-from npu_assets.models.weights import Layer
 from npu_assets.quantize.arithmetic import Workers, split_into_tiles
 from npu_assets.quantize.frames import FRAMED
 from npu_assets.quantize.numpy_ops import NumpyOps, measure_relative_error
@@ -113,7 +112,9 @@ class LayerCalibration:
         layer = self.exact.layer
         smooth_layer(layer, self._observed, self.exact.decoder)
         ranges = choose_ranges(self._observed)
-        self._quantized = QuantizedLayer({}, layer.biases, layer.norm_weights, ranges)
+        self._quantized = QuantizedLayer(
+            {}, layer.biases, layer.norm_weights, ranges, layer.parameters
+        )
         round_activation, frame_peaks = make_rounding_probe(ranges), list[tuple[str, float]]()
 
         def probe(name: str, values: Floats) -> Floats:
@@ -121,7 +122,7 @@ class LayerCalibration:
                 frame_peaks.append((name, float(np.abs(values).max())))
             return round_activation(name, values)
 
-        unrounded = Layer({}, layer.biases, layer.norm_weights)
+        unrounded = replace(layer, matrices={})
         self._noisy = replace(self.exact, layer=unrounded, probe=probe, groups={})
         if self.exact.has_matrix(OUTLIER_MLP + self.blocks.mlp.writer):
             self._round_outliers()
@@ -140,6 +141,15 @@ class LayerCalibration:
         for block, store in zip(self.blocks, (self.between, self.after), strict=True):
             hidden = run_block(block, ops, hidden)
             store.write("exact", i, hidden)
+        if "recurrent" in observer.peaks:
+            return Observer.merge([observer, self._observe_end_of_context(i)])
+        return observer
+
+    def _observe_end_of_context(self, i: int) -> Observer:
+        """A head that forgets slowly goes on filling its state long after a sequence has ended."""
+        observer, mixer, hidden = Observer(), self.blocks.mixer, self.before.read("exact", i)
+        ops = replace(self.exact, probe=observer, earlier_tokens=len(self.exact.cos) - len(hidden))
+        mixer.compute_inner(ops, ops.rms_norm(mixer.norm, hidden))
         return observer
 
     def _observe_outliers(self, i: int) -> Observer:

@@ -9,7 +9,7 @@ from npu_assets.models.tensors import Floats
 
 SMALLEST_RANGE = 1e-4
 # These are the activations that can hold an attention sink.
-_RESIDUAL_STREAM = ("after_o", "after_down", "before_outliers", f"{OUTLIER_MLP}down")
+_RESIDUAL_STREAM = ("after_o", "after_out", "after_down", "before_outliers", f"{OUTLIER_MLP}down")
 
 
 class Observer:

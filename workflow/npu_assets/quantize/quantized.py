@@ -2,7 +2,7 @@
 
 config.json             the checkpoint's own
 embedding.safetensors   `embedding` rows, each with a scale
-layer_<n>.safetensors   a layer's matrices, biases, norm weights and activation ranges
+layer_<n>.safetensors   a layer's matrices, biases, norm weights, parameters and ranges
 head.safetensors        the `head` matrix and its activation ranges
 layers.json             error and bit widths by layer, for the report
 """
@@ -73,6 +73,7 @@ class QuantizedLayer:
     biases: dict[str, Floats] = field(default_factory=dict)
     norm_weights: dict[str, Floats] = field(default_factory=dict)
     activation_ranges: dict[str, float] = field(default_factory=dict)
+    parameters: dict[str, Floats] = field(default_factory=dict)
 
     @property
     def groups(self) -> dict[str, int]:
@@ -88,6 +89,7 @@ class QuantizedLayer:
         groups: dict[str, Mapping[str, Floats | float]] = {
             "bias": self.biases,
             "norm_weight": self.norm_weights,
+            "parameter": self.parameters,
             "range": self.activation_ranges,
         }
         for kind, group in groups.items():
@@ -109,6 +111,8 @@ class QuantizedLayer:
                 layer.biases[name] = tensors[key]
             elif kind == "norm_weight":
                 layer.norm_weights[name] = tensors[key]
+            elif kind == "parameter":
+                layer.parameters[name] = tensors[key]
         return layer
 
 

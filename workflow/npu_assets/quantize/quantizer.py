@@ -14,7 +14,8 @@ from npu_assets.base.progress import say, track
 from npu_assets.llm.divergence import kl_divergence
 from npu_assets.models.architecture import Decoder
 from npu_assets.models.blocks.layer import make_blocks
-from npu_assets.models.reference import make_rope_tables, rms_norm
+from npu_assets.models.functions import rms_norm
+from npu_assets.models.reference import make_rope_tables
 from npu_assets.models.tensors import EMBEDDING, FINAL_NORM, HEAD, Floats
 from npu_assets.models.weights import Weights
 from npu_assets.quantize.arithmetic import Workers, pin_kernels
@@ -53,7 +54,7 @@ def _summarize_layer(
     return {
         "layer": index,
         "sqnr_db": round(sqnr, 2),
-        "bits_per_weight": round(size / decoder.layer_weights, 4),
+        "bits_per_weight": round(size / decoder.specs[index].weights, 4),
         "bits": {name: matrix.bits for name, matrix in quantized.matrices.items()},
         "groups": quantized.groups,
     }

@@ -24,8 +24,11 @@ _GATED = ("gated", "down", "down_unbiased")
 # An attention sink is much the same size whichever token opens the text, and each step of the range
 # that it sets is lost to all the other tokens, twice a layer.
 _SINK_HEADROOM, _SINK_RATIO = 1.25, 8
+# In mixers with running state these are products too, and so have long tails.
+_RUNNING_HEADROOM = 4.0
+_RUNNING = ("write_strength", "readout", "recurred", "with_skipped", "gated_input", "gated_output")
 # Of the 16-bit activations, only these have steps that are coarse enough to matter.
-_COARSELY_ROUNDED = ("gated", "down", "after_o", "after_down", "before_outliers")
+_COARSELY_ROUNDED = ("gated", "down", "after_o", "after_out", "after_down", "before_outliers")
 
 
 def add_headroom(peak: float, headroom: float = HEADROOM) -> float:
@@ -42,6 +45,7 @@ def _choose_gated_headroom(observed: Observer) -> float:
 def choose_ranges(observed: Observer) -> dict[str, float]:
     """Return the range of every activation of a layer. `key` and `value` are the KV cache's."""
     headroom = dict.fromkeys(_GATED, _choose_gated_headroom(observed))
+    headroom |= dict.fromkeys(_RUNNING, _RUNNING_HEADROOM)
     headroom["scores"] = _SCORE_HEADROOM
     for name, ratios in observed.sink_ratios.items():
         # The median, because in some texts a later token becomes a second sink of the same size.
@@ -49,6 +53,8 @@ def choose_ranges(observed: Observer) -> dict[str, float]:
             headroom[name] = _SINK_HEADROOM
     peaks = {name: float(channels.max()) for name, channels in observed.peaks.items()}
     ranges = {name: add_headroom(peaks[name], headroom.get(name, HEADROOM)) for name in peaks}
+    if "k_rope" not in peaks:
+        return ranges
     ranges["key"] = add_headroom(peaks["k_rope"], _KV_CACHE_HEADROOM)
     ranges["value"] = add_headroom(peaks["v"], _KV_CACHE_HEADROOM)
     # Attention takes a weighted mean of values, which cannot leave their range.
@@ -73,7 +79,8 @@ def choose_frame_ranges(peaks: Iterable[tuple[str, float]], observed: Observer) 
 def make_rounding_probe(ranges: Mapping[str, float]) -> Probe:
     """Return a probe that rounds, as the graph does, the activations whose rounding matters."""
     grids = {name: (ranges[name], 32767) for name in _COARSELY_ROUNDED if name in ranges}
-    grids |= {"k_rope": (ranges["key"], 127), "v": (ranges["value"], 127)}
+    if "key" in ranges:
+        grids |= {"k_rope": (ranges["key"], 127), "v": (ranges["value"], 127)}
 
     def probe(name: str, values: Floats) -> Floats:
         if name not in grids:

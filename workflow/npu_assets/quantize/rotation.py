@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 
 from npu_assets.models.architecture import Decoder, LayerSpec
+from npu_assets.models.mixers import AttentionSpec, RecurrenceSpec
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
 from npu_assets.quantize.arithmetic import copy_transposed
 
-_READERS = {"attention": ("q", "k", "v"), "mlp": ("gate", "up")}
 _LARGEST_FACTOR = 64
 
 
@@ -73,6 +73,29 @@ def scale_outputs(layer: Layer, name: str, by: Floats) -> None:
         layer.biases[name] *= by
 
 
+def _rotate_values(layer: Layer, attention: AttentionSpec) -> None:
+    if not attention.has_output_gate:  # a gate works channel by channel, so it fixes the basis
+        _rotate_outputs(layer, "v", attention.head_size)
+        layer.matrices["o"] = rotate(layer.matrices["o"], attention.head_size)
+
+
+def _fold_into_queries_and_keys(layer: Layer, spec: LayerSpec, head_size: int) -> None:
+    for name in {"q", "k"} & layer.norm_weights.keys():
+        heads = spec.shapes[name][0] // head_size
+        layer.norm_weights[name] = np.tile(layer.norm_weights[name], heads)
+    scale_outputs(layer, "q", np.full(spec.shapes["q"][0], spec.score_scale, np.float32))
+
+
+def _fold_into_recurrence(layer: Layer, recurrence: RecurrenceSpec) -> None:
+    parameters = layer.parameters
+    layer.biases["dt"] = layer.biases.get("dt", 0) + parameters.pop("dt_bias")
+    out_norm = np.resize(parameters.pop("out_norm"), recurrence.value_channels)
+    layer.matrices["out"] = layer.matrices["out"] * out_norm
+    if "skip" in parameters:
+        parameters["skip"] = parameters["skip"].repeat(recurrence.value_size)
+    parameters["state_scale"] = np.ones(recurrence.heads, np.float32)
+
+
 def rotate_layer(layer: Layer, decoder: Decoder, spec: LayerSpec) -> Layer:
     """Rotate the residual stream and each value head, in place.
 
@@ -80,19 +103,19 @@ def rotate_layer(layer: Layer, decoder: Decoder, spec: LayerSpec) -> Layer:
     value for every channel of every head. A norm that ends a block keeps its weight too, and the
     block's output is rotated after it, as it runs.
     """
-    for norm, names in _READERS.items():
+    mixer = spec.mixer
+    readers = [name for name in mixer.list_matrices(decoder.hidden_size) if name != mixer.writer]
+    for norm, names in (("attention", readers), ("mlp", ["gate", "up"])):
         norm_weight = layer.norm_weights.pop(norm)
         for name in names:
             layer.matrices[name] = rotate(layer.matrices[name] * norm_weight)
-    _rotate_outputs(layer, "v", decoder.head_size)
-    layer.matrices["o"] = rotate(layer.matrices["o"], decoder.head_size)
-    for name in ("o", "down"):
+    if isinstance(mixer, AttentionSpec):
+        _rotate_values(layer, mixer)
+        _fold_into_queries_and_keys(layer, spec, mixer.head_size)
+    elif isinstance(mixer, RecurrenceSpec):
+        _fold_into_recurrence(layer, mixer)
+    for name in (mixer.writer, "down"):
         scale_outputs(layer, name, np.full(decoder.hidden_size, spec.branch_scale, np.float32))
         if name not in layer.norm_weights:
             _rotate_outputs(layer, name)
-    for name in {"q", "k"} & layer.norm_weights.keys():
-        layer.norm_weights[name] = np.tile(
-            layer.norm_weights[name], decoder.shapes[name][0] // decoder.head_size
-        )
-    scale_outputs(layer, "q", np.full(decoder.shapes["q"][0], spec.score_scale, np.float32))
     return layer

@@ -44,7 +44,9 @@ class BundleSizes:
         shape, graphs = self.shape, 2 * len(self.contexts)
         multiplied = shape.layer_weights + shape.head_weights
         each = _LAYER_PROGRAM * shape.decoder.layers + _WEIGHT_PROGRAM * multiplied
-        scores = shape.decoder.layers * shape.decoder.heads * sum(self.contexts) * self.window
+        scores = (
+            shape.decoder.attention_layers * shape.decoder.heads * sum(self.contexts) * self.window
+        )
         programs = graphs * each + _SCORE_PROGRAM * scores
         return programs + self.weight_bytes * (1 if self.shared else graphs)
 
@@ -58,15 +60,17 @@ class BundleSizes:
 
     @property
     def memory_bytes(self) -> float:
-        """The device memory for the binaries and GenAI's two KV caches, one for each phase."""
-        return self.binary_bytes + self.shape.cache_bytes(2 * self.contexts[-1] - self.window - 1)
+        """The device memory for the binaries and GenAI's two copies of each kind of state."""
+        caches = self.shape.cache_bytes(2 * self.contexts[-1] - self.window - 1)
+        return self.binary_bytes + caches + 2 * self.shape.running_state_bytes
 
     @property
     def io_bytes(self) -> float:
-        """The cache and logits that all graphs declare, which is nearly all of their I/O."""
+        """The state and logits that all graphs declare, which is nearly all of their I/O."""
         caches = 2 * sum(self.shape.cache_bytes(context) for context in self.contexts)
         logits = 2 * self.shape.decoder.vocab_size * (self.window + 1) * len(self.contexts)
-        return caches + logits
+        running_state = 4 * self.shape.running_state_bytes * len(self.contexts)
+        return caches + running_state + logits
 
 
 class Cost(NamedTuple):

@@ -32,7 +32,7 @@ class Estimate:
     bundle_mb: float
     """The bundle's size."""
     memory_mb: float
-    """The device memory for weights, programs and cache, as the check `memory` counts it."""
+    """The device memory for weights, programs and state, as the check `memory` counts it."""
     io_buffers_mb: float
     """What QNN counts for all graphs' inputs and outputs when it loads them. It is not RAM in use.
     """

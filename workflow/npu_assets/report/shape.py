@@ -1,11 +1,11 @@
 """The sizes that follow from a model's config.json and an entry's settings, with no weights."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from npu_assets.models.architecture import Decoder
-from npu_assets.models.families.family import PROJECTIONS
 from npu_assets.quantize.bit_allocation import allocate_bits
 from npu_assets.quantize.widths import INT4, INT8, choose_head_width, count_stored_bits
 
@@ -26,9 +26,9 @@ class Shape:
         `settings` are as in a manifest. Only local builds have frames and a budget of bits.
         """
         is_8_bit = settings["precision"] == "w8a16"
-        widths = [dict.fromkeys(PROJECTIONS, INT8 if is_8_bit else INT4)] * decoder.layers
+        widths = [dict.fromkeys(spec.shapes, INT8 if is_8_bit else INT4) for spec in decoder.specs]
         if is_local and not is_8_bit:
-            even = [dict.fromkeys(PROJECTIONS, 1.0)] * decoder.layers
+            even = [dict.fromkeys(spec.shapes, 1.0) for spec in decoder.specs]
             widths = allocate_bits(even, decoder, settings.get("bits"))
         layers = sum(
             count_stored_bits(decoder.shapes[n], w) for each in widths for n, w in each.items()
@@ -40,7 +40,7 @@ class Shape:
     @property
     def layer_weights(self) -> int:
         """The number of weights in all decoder layers."""
-        return self.decoder.layers * self.decoder.layer_weights
+        return self.decoder.all_layer_weights
 
     @property
     def head_weights(self) -> int:
@@ -49,4 +49,11 @@ class Shape:
 
     def cache_bytes(self, context: int) -> int:
         """Return the size of an 8-bit KV cache that holds `context` tokens."""
-        return 2 * self.decoder.layers * self.decoder.kv_heads * self.decoder.head_size * context
+        decoder = self.decoder
+        return 2 * decoder.attention_layers * decoder.kv_heads * decoder.head_size * context
+
+    @property
+    def running_state_bytes(self) -> int:
+        """The size of a hybrid's 16-bit convolution and recurrent state, at any context."""
+        states = (spec.mixer.list_states().values() for spec in self.decoder.specs)
+        return 2 * sum(math.prod(shape) for shapes in states for shape in shapes)

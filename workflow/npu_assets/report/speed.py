@@ -34,9 +34,10 @@ def estimate_speed(shape: Shape, chip: str, contexts: Iterable[int]) -> list[dic
         return []
     if weights > fit["most_gb"] * _MARGIN:
         return []
-    rows, heads = [], shape.decoder.layers * shape.decoder.heads
+    rows, heads = [], shape.decoder.attention_layers * shape.decoder.heads
     for context in (n for n in contexts if fit["contexts"][0] <= n <= fit["contexts"][1]):
-        token = _predict_times(fit["token"], (weights, shape.cache_bytes(context) / 1e9))
+        state = shape.cache_bytes(context) + 2 * shape.running_state_bytes  # read, and written
+        token = _predict_times(fit["token"], (weights, state / 1e9))
         rate, highest, lowest = (round(1000 / ms, 1) for ms in token)
         work = shape.layer_weights / 1e9, heads * context / 1e6
         # A window reads all that a token reads, so it is never faster.

@@ -26,6 +26,7 @@ from npu_assets.qnn.readback import find_chip_faults, list_runtime_needs
 from npu_assets.runtimes.card import write_card
 from npu_assets.runtimes.genai.genai_config import CONFIG
 from npu_assets.runtimes.genie.genie_config import OBSTACLE
+from npu_assets.runtimes.genie.sliding_window import list_required_releases
 from npu_assets.text import token_ids
 from npu_assets.text.generation_defaults import choose_sampling
 
@@ -89,6 +90,7 @@ def assemble(
         source = {**source, "adapter": source["checkpoint"], "adapter_revision": source["revision"]}
     asked = Runtime.model_validate(settings.get("runtime", {})).sampling
     sampling = choose_sampling(asked, token_ids.read_default_sampling(tokenizer))
+    releases = list_required_releases(network, checkpoint, source["kind"]) if genie else []
     manifest = Manifest(
         kind="llm",
         name=name,
@@ -102,11 +104,13 @@ def assemble(
         model={
             "runtimes": runtimes,
             **({"without": without} if without else {}),
+            **({"genie_releases": releases} if releases else {}),
+            **({"running_state": True} if network.running_state else {}),
             "context_length": network.context,
             "contexts": [
                 context for context in list_contexts(described) if context <= network.context
             ],
-            "max_tokens": network.context,
+            "max_tokens": network.max_tokens,
             "prompt_window": network.window,
             "layers": network.layers,
             "vocab_size": network.vocab_size,

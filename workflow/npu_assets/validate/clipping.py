@@ -17,7 +17,8 @@ from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judge
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.blocks.layer import make_blocks, run_layer
-from npu_assets.models.reference import make_rope_tables, rms_norm
+from npu_assets.models.functions import rms_norm
+from npu_assets.models.reference import make_rope_tables
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
 from npu_assets.quantize.arithmetic import split_into_tiles
@@ -95,7 +96,7 @@ def measure_clipping(
         for index in track(range(decoder.layers), "Counting clipped activations"):
             saved = QuantizedLayer.load(quantized / f"layer_{index}.safetensors")
             matrices = {name: matrix.dequantize() for name, matrix in saved.matrices.items()}
-            layer = Layer(matrices, saved.biases, saved.norm_weights)
+            layer = Layer(matrices, saved.biases, saved.norm_weights, saved.parameters)
             list(pool.map(partial(measure_layer, index, layer, saved), texts))
         head = QuantizedLayer.load(quantized / "head.safetensors")
         for rows in split_into_tiles(decoder.vocab_size, _HEAD_ROWS):

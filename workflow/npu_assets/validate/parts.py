@@ -31,8 +31,9 @@ from npu_assets.qnn.emulator import one_cpu
 from npu_assets.qnn.graph_names import PHASES, Phase, Place
 from npu_assets.qnn.metadata import Tensor
 from npu_assets.qnn.network import Stage
-from npu_assets.qnn.ports import Port
+from npu_assets.qnn.ports import Port, State
 from npu_assets.qnn.provider import session_options
+from npu_assets.qnn.tensor_names import CACHE_KINDS
 from npu_assets.quantize.numpy_ops import measure_relative_error
 from npu_assets.quantize.rotation import rotate
 from npu_assets.runtimes.genai.twin import describe
@@ -62,9 +63,10 @@ def _quantize(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
     return values.astype(tensor.dtype).reshape(tensor.shape)
 
 
-def _make_kv_cache(past: Tensor, filled: NDArray[Any] | None) -> NDArray[Any]:
-    """Unused slots hold an extreme byte, which only a sound mask hides."""
-    slots = np.full(past.shape, 255, past.dtype)
+def _make_state(state: State, filled: NDArray[Any] | None) -> NDArray[Any]:
+    """The KV cache's unused slots hold an extreme byte, which only a sound mask hides."""
+    past = state.read
+    slots = np.full(past.shape, 255 if state.kind in CACHE_KINDS else past.zero_point, past.dtype)
     if filled is not None:
         slots[tuple(map(slice, filled.shape))] = filled
     return slots
@@ -95,8 +97,7 @@ class Part:
             places = np.concatenate([np.arange(context - count), start + np.arange(count)])
             is_filled = (places < start) | (np.arange(context) >= context - count)
             age = start + np.arange(count)[:, None] - places
-            sliding_window = self._decoder.config["sliding_window"] if port.prefix else context
-            return np.where(is_filled & (age >= 0) & (age < sliding_window), 0, -np.inf)
+            return np.where(is_filled & (age >= 0), 0, -np.inf)
         rope = read_ropes(self._decoder.config, self._decoder.head_size)[port.prefix]
         cos, sin = rope.tables(context)
         return (cos if port.role == "rope_cos" else sin)[start : start + count]
@@ -108,7 +109,7 @@ class Part:
             count, feed = stage.inputs[0].shape[1], {}
             for state in stage.states:
                 earlier = stored.get(state.write.name) if state.write else None
-                feed[state.read.name] = _make_kv_cache(state.read, earlier)
+                feed[state.read.name] = _make_state(state, earlier)
             for port in stage.inputs:
                 if port.is_positional:
                     real = self._make_positional_input(port, start, count, self.context)

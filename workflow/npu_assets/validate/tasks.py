@@ -27,6 +27,14 @@ _BATCH_TOKENS = 2048  # each keeps its cache, or a row of logits, while its batc
 _CHARACTERS_A_TOKEN = 16
 
 
+def _require_fit(place: str, case: Case, context: int) -> None:
+    if len(case["tokens"]) + max(map(len, case.get("choice_tokens", [[0]]))) >= context:
+        raise BuildError(
+            f"{place}: line {case['line']} does not fit in the context of {context} tokens."
+            " Shorten it, or raise context_length."
+        )
+
+
 def _tokenize_task(tokenizer: Tokenizer, place: str, task: Task, context: int | None) -> Case:
     asked = Example(place, Conversation(place, task.chat, task.tools, documents=task.documents))
     text = tokenizer.text_of(asked, enable_thinking=False)
@@ -45,14 +53,11 @@ def _tokenize_task(tokenizer: Tokenizer, place: str, task: Task, context: int | 
     case |= task.model_dump(include={"contains", "equals", "choices"}, exclude_none=True)
     if task.choices:
         case |= {"answer": task.answer, "choice_tokens": list(map(encode_choice, task.choices))}
-    needed = len(opening + tokens) + max(map(len, case.get("choice_tokens", [[0]])))
-    if context and needed >= context:
-        raise BuildError(
-            f"{place}: line {case['line']} does not fit in the context of {context} tokens."
-            " Shorten it, or raise context_length."
-        )
+    case["tokens"] = opening + tokens
+    if context:
+        _require_fit(place, case, context)
     room = context - len(opening + tokens) if context else task.max_tokens
-    return case | {"tokens": opening + tokens, "max_tokens": min(task.max_tokens, room)}
+    return case | {"max_tokens": min(task.max_tokens, room)}
 
 
 def pose(*, tasks: Path, tokenizer: Path, context_length: int | None, output: Path) -> None:
@@ -119,6 +124,8 @@ def check(
     """Score the twin on the tasks, against the float model's answers that `tasks` holds."""
     session, tokenizer = load_model(twin, threads).start(), GenaiTokenizer(twin)
     cases, answers = files.read_json(tasks)["cases"], []
+    for case in cases:  # a hybrid holds less than its context
+        _require_fit(f"validation.tasks:{case['line']}", case, session.model.capacity)
     for case in track(cases, "Answering with the twin"):
         if "choices" in case:
             answers.append(pick_choice(case, partial(score_reply, session)))

@@ -21,8 +21,8 @@ from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.validate import parts
 from npu_assets.validate.clipping import check_clipping, measure_clipping
 from npu_assets.validate.scenarios import (
-    SECOND_TURN,
     Scenario,
+    describe_running_state,
     find_overflow_faults,
     list_scenarios,
     play,
@@ -129,6 +129,8 @@ def _check_generation(
     faults = [f"{k}: mean KL {v:.4f} is over {max_kl}." for k, v in kl.items() if not v <= max_kl]
     played = f"{len(kl)} scenarios" if len(kl) > 1 else f"the scenario '{cases[0].name}'"
     success = f"Mean KL is at most {max(kl.values()):.4f} (limit {max_kl}) in {played}."
+    if model.pipeline.has_running_state:
+        success += f" {describe_running_state(kl)}"
     yield judge("generation", LEVEL, faults, success, metrics={"kl": kl, "max_kl": max_kl})
     if cases[-1].rows.stop == model.capacity:
         success = f"The context holds {model.capacity} tokens, and GenAI refuses more."
@@ -188,9 +190,9 @@ def check(
     texts = _cut_windows(pieces, opening, min(_TEXT_WINDOW, context - 1))
     kinds = encode_text_kinds(tokenizer, context - 1)
     tokens = [token for piece in pieces for token in piece if token not in model.eos]
-    cases = list_scenarios(model.window, model.capacity)
-    if brief:
-        cases = [case for case in cases if case.name == SECOND_TURN] or cases[:1]
+    cases = list_scenarios(
+        model.window, context, has_running_state=model.pipeline.has_running_state, brief=brief
+    )
     if not cases:
         raise BuildError(
             f"A context of {context} is too short to test generation in. Raise context_length, or"
@@ -225,5 +227,6 @@ def check(
         checks.append(skip("full_depth", LEVEL, f"validation.depth is brief: it skips {skipped}."))
     window = np.resize(opening + tokens, model.window + 1).tolist()
     del model, floats, kind_floats
+    context = max(context, len(window))  # a hybrid holds one window less than its graphs do
     checks.append(parts.check_against_float(graphs, checkpoint, window, context, min_part_sqnr_db))
     write_checks(output, checks)

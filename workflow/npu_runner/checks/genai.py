@@ -13,6 +13,7 @@ import numpy as np
 
 from npu_runner import sensors
 from npu_runner.checks.harness import NOT_TIMED, Job
+from npu_runner.checks.running_state import check_running_state
 from npu_runner.results import Check, judge, skip
 from npu_runner.scoring import logits, tasks
 from npu_runner.sessions import genai_config, qnn
@@ -22,7 +23,6 @@ from npu_runner.sessions.interface import Logits, score_reply
 _SAMPLE_PROMPT = "What is the capital of France?"
 _SAMPLE_TOKENS, _EMULATED_SAMPLE_TOKENS = 32, 2
 _FORCED_TOKENS, _TURN_TOKENS = 2, 7
-_ONE_ROW_ALLOWANCE = 5  # max_kl is for a mean over many rows
 _TIMED_PROMPT, _TIMED_TOKENS, _TIMED_RUNS = 128, 32, 3
 
 
@@ -125,7 +125,7 @@ def _check_second_turn(session: GenaiSession, sample: Sequence[int], max_kl: flo
             " Make a new generator for each turn, or turn that setting off.",
         )
     kl = float(logits.measure_kl(at_once, session.logits()))
-    limit = _ONE_ROW_ALLOWANCE * max_kl
+    limit = logits.ONE_ROW_ALLOWANCE * max_kl
     found = f"A second turn is KL {kl:.4f} from the same text as one prompt (limit {limit:g})."
     return judge("second_turn", [] if kl <= limit else [found], found, metrics={"kl": kl})
 
@@ -141,6 +141,10 @@ def _check_results(session: GenaiSession, tokenizer: StockTokenizer, job: Job) -
         yield _check_answers(session, tokenizer, job)
     if wants_sample:
         yield _check_second_turn(session, tokenizer.encode_question(_SAMPLE_PROMPT), max_kl)
+    model = session.model
+    if model.pipeline.has_running_state and not model.has_one_turn:
+        sample = tokenizer.encode_question(_SAMPLE_PROMPT)
+        yield check_running_state("state", session, sample, model.eos, max_kl, feeds_eos=False)
     if job.settings.get("tasks"):
         yield _check_tasks(session, tokenizer, job)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_runner.checks.harness import Job
+from npu_runner.checks.running_state import check_running_state
 from npu_runner.results import Check, judge, skip
 from npu_runner.scoring import logits
 from npu_runner.sessions import genie, qnn
@@ -81,6 +82,15 @@ def _check_without_twin(bundle: Path, config: Config) -> Check:
     return judge("genie_logits", logits.find_logit_faults(rows), success, evidence=True)
 
 
+def _check_state(bundle: Path, config: Config, max_kl: float) -> Check:
+    sample, eos = (
+        _make_plain_tokens(config, _SAMPLE_TOKENS),
+        config["dialog"]["context"]["eos-token"],
+    )
+    with closing(genie.GenieSession(bundle, config, forcing=True)) as session:
+        return check_running_state("genie_state", session, sample, eos, max_kl, feeds_eos=True)
+
+
 def _time_conversation(session: genie.GenieSession, prompt: list[int], reply: list[int]) -> float:
     session.reset()
     started = time.perf_counter()
@@ -115,12 +125,14 @@ def run_checks(job: Job) -> Iterator[Check]:
     if not job.emulator:
         qnn.require_device(emulator=False)  # an x86 machine must not pass for a device
     config = genie.read_config(job.bundle, emulator=job.emulator)
+    max_kl = job.settings.get("max_kl", logits.DEFAULT_MAX_KL)
     if job.recorded:
-        max_kl = job.settings.get("max_kl", logits.DEFAULT_MAX_KL)
         result = _check_against_twin(job.bundle, config, job.recorded, max_kl)
     else:
         result = _check_without_twin(job.bundle, config)
     yield result
+    if genie.has_running_state(config):
+        yield _check_state(job.bundle, config, max_kl)
     if job.settings.get("tasks") and not (job.bundle / "genai_config.json").exists():
         yield skip("tasks", "Devices score tasks through GenAI, which `runtimes` leaves out.")
     if result["status"] == "passed" and not job.emulator:

@@ -13,6 +13,8 @@ from npu_runner.results import Check, judge
 Logits = NDArray[np.float32]
 
 DEFAULT_MAX_KL = 0.02
+ONE_ROW_ALLOWANCE = 5
+"""A limit is for a mean over many rows of logits, so one row may have this many times as much."""
 
 _NEAR_TIE = np.log(2)
 

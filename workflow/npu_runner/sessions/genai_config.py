@@ -28,6 +28,8 @@ class Pipeline:
     uses_shared_memory: bool
     pads_windows: bool
     """Whether GenAI pads each window, as it does in the first release's bundles and twins."""
+    has_running_state: bool
+    """Whether the model is a hybrid, with convolution or recurrent state."""
 
 
 def _list_qnn_options(config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -59,6 +61,7 @@ def parse_pipeline(config: Mapping[str, Any]) -> Pipeline:
         releases_stages=any("reset_session_idx" in stage for stage in stages.values()),
         uses_shared_memory=any(o.get(SHARED_MEMORY) == "1" for o in _list_qnn_options(config)),
         pads_windows=pads_windows,
+        has_running_state="past_conv_names" in model["decoder"].get("inputs", {}),
     )
 
 

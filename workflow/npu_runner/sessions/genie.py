@@ -21,6 +21,8 @@ from npu_runner.sessions import qnn
 from npu_runner.sessions.interface import Logits, Session
 
 CONFIG = "genie_config.json"
+LINEAR_ATTENTION = "linear-attention"
+"""A hybrid's model needs this key. Without it, Genie zeroes the running state before every call."""
 
 Prompt = Sequence[int] | str
 
@@ -86,6 +88,11 @@ def read_config(bundle: Path, *, emulator: bool) -> dict[str, Any]:
     return config
 
 
+def has_running_state(config: dict[str, Any]) -> bool:
+    """Tell whether a config is that of a hybrid, which has convolution or recurrent state."""
+    return bool(config["dialog"]["engine"]["model"].get(LINEAR_ATTENTION))
+
+
 def parse_config(config: dict[str, Any]) -> ctypes.c_void_p:
     """Have Genie check every key of a config, and return its handle. No file is opened."""
     handle = _POINTER()
@@ -106,6 +113,7 @@ class GenieSession(Session[Prompt, str]):
         self._forcing, self._is_full = forcing, False
         self._waiting: Prompt | None = None
         self._sentence_code = _COMPLETE
+        self._can_rewind = not has_running_state(config)
         if forcing:
             sampler = {"version": 1, "type": "custom", "callback-name": _SAMPLER}
             config = {"dialog": config["dialog"] | {"sampler": sampler}}
@@ -137,6 +145,8 @@ class GenieSession(Session[Prompt, str]):
         """
         if self._waiting is not None:
             raise ValueError("Genie takes one prompt for each reply.")
+        if rewind and not self._can_rewind:
+            raise ValueError("Genie rewinds a hybrid wrongly. Reset, and give the text again.")
         self._waiting = prompt
         self._sentence_code = _REWIND if rewind else _COMPLETE
 

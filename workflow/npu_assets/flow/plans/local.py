@@ -84,11 +84,6 @@ class LocalPlan(LlmPlan[LocalEntry]):
         """All context lengths that are compiled."""
         return choose_contexts(self.entry)
 
-    @property
-    def longest(self) -> int | None:
-        """The longest context, if the graphs that are being written are for a shorter one."""
-        return None if self.graph_context == self.context_length else self.context_length
-
     @cached_property
     def for_each_context(self) -> list[Self]:
         """The plan of the graphs for each context length."""

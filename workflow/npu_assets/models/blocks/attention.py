@@ -12,17 +12,25 @@ class Attention:
 
     heads_per_kv_head: int
     rotary_size: int
+    has_output_gate: bool = False
 
     norm = "attention_norm"
-    readers = ("q", "k", "v")
     writer = "o"
+
+    @property
+    def readers(self) -> tuple[str, ...]:
+        """The matrices that read the residual stream."""
+        return ("q", "k", "v", "o_gate") if self.has_output_gate else ("q", "k", "v")
 
     def compute_inner(self, ops: Ops[Value], normed: Value) -> Value:
         """Return the heads' outputs, joined."""
         keys = ops.store("key", self._project_with_rope(ops, "k", normed, 1))
         values = ops.store("value", ops.split_heads(ops.linear("v", normed), 1))
         queries = self._project_with_rope(ops, "q", normed, self.heads_per_kv_head)
-        return ops.attend(queries, keys, values)
+        attended = ops.attend(queries, keys, values)
+        if not self.has_output_gate:
+            return attended
+        return ops.multiply("gated_heads", attended, ops.sigmoid(ops.linear("o_gate", normed)))
 
     def write_output(self, ops: Ops[Value], hidden: Value, normed: Value, inner: Value) -> Value:
         """Project the heads' outputs, and add them to the residual stream."""

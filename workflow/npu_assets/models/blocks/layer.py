@@ -2,10 +2,14 @@
 
 from typing import NamedTuple, Protocol
 
-from npu_assets.models.architecture import Decoder
+from npu_assets.models.architecture import Decoder, LayerSpec
 from npu_assets.models.blocks.attention import Attention
+from npu_assets.models.blocks.gated_delta import GatedDelta
+from npu_assets.models.blocks.mamba2 import Mamba2
 from npu_assets.models.blocks.mlp import GatedMlp
 from npu_assets.models.blocks.ops import Ops, Value
+from npu_assets.models.blocks.short_conv import ShortConv
+from npu_assets.models.mixers import GatedDeltaSpec, Mamba2Spec, ShortConvSpec
 
 
 class Block(Protocol):
@@ -41,11 +45,22 @@ class LayerBlocks(NamedTuple):
     mlp: GatedMlp
 
 
+def _make_mixer(decoder: Decoder, spec: LayerSpec) -> Block:
+    match spec.mixer:
+        case ShortConvSpec():
+            return ShortConv(spec.mixer)
+        case GatedDeltaSpec():
+            return GatedDelta(spec.mixer, spec.activation, decoder.epsilon)
+        case Mamba2Spec():
+            return Mamba2(spec.mixer, spec.activation, decoder.epsilon)
+    rotary_size = spec.rope.size if spec.rope else 0
+    return Attention(decoder.heads_per_kv_head, rotary_size, spec.mixer.has_output_gate)
+
+
 def make_blocks(decoder: Decoder, index: int) -> LayerBlocks:
     """Return the blocks of layer `index`."""
     spec = decoder.specs[index]
-    attention = Attention(decoder.heads_per_kv_head, spec.rope.size if spec.rope else 0)
-    return LayerBlocks(attention, GatedMlp(spec.activation))
+    return LayerBlocks(_make_mixer(decoder, spec), GatedMlp(spec.activation))
 
 
 def run_block(block: Block, ops: Ops[Value], hidden: Value) -> Value:

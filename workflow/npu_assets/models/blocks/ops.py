@@ -5,9 +5,11 @@ There are two back ends. `quantize.numpy_ops` computes, and shows each activatio
 gives, so the range that one back end observes is the range that the other encodes.
 """
 
+from collections.abc import Mapping
 from typing import Protocol, TypeVar
 
 from npu_assets.models.architecture import Activation
+from npu_assets.models.mixers import RecurrenceSpec
 from npu_assets.qnn.tensor_names import StateKind
 
 Value = TypeVar("Value")
@@ -43,8 +45,20 @@ class Ops(Protocol[Value]):
     def activate(self, x: Value, activation: Activation) -> Value:
         """Apply an activation function, whose result has the range of its input."""
 
+    def sigmoid(self, x: Value) -> Value:
+        """Apply the logistic function."""
+
+    def scale(self, name: str, x: Value, parameter: str) -> Value:
+        """Multiply each channel by its own value of the layer's `parameter`."""
+
     def rms_norm(self, name: str, x: Value) -> Value:
         """Divide each token by its RMS."""
+
+    def normalize_groups(self, name: str, x: Value, size: int, epsilon: float) -> Value:
+        """Divide each run of `size` channels by its RMS."""
+
+    def normalize_length(self, x: Value, size: int) -> Value:
+        """Divide each run of `size` channels by its Euclidean length."""
 
     def scale_and_rotate(self, name: str, x: Value) -> Value:
         """Multiply by the norm weight `name`, and rotate into the residual stream's basis."""
@@ -63,3 +77,25 @@ class Ops(Protocol[Value]):
 
     def attend(self, queries: Value, keys: Value, values: Value) -> Value:
         """Attend over the KV cache and the new entries under the causal mask, and join heads."""
+
+    def convolve(self, x: Value, outputs: Mapping[str, int]) -> list[Value]:
+        """Apply the layer's causal convolution, and keep its last inputs as state.
+
+        The channels are cut into `outputs`, each with a name and a size. The activations are
+        called `<name>_convolved`.
+        """
+
+    def recur(
+        self,
+        spec: RecurrenceSpec,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        dt: Value,
+        betas: Value | None = None,
+    ) -> Value:
+        """Write each token to the recurrent state, and return what its query then reads.
+
+        The softplus of `dt` is the step size, by which a head decays. With `betas` the delta rule
+        writes the values. Without, they are added, times the step size.
+        """

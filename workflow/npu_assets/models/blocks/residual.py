@@ -26,3 +26,14 @@ def _normalize_and_rotate(ops: Ops[Value], writer: str, terms: Sequence[Value]) 
     normed = ops.rms_norm(f"{writer}_norm", output)
     names = (writer, OUTLIER_NORM + writer)
     return [ops.scale_and_rotate(name, normed) for name in names if ops.has_norm_weight(name)]
+
+
+class RunningMixer:
+    """The mixers that keep running state share their norm and their output projection."""
+
+    norm = "mixer_norm"
+    writer = "out"
+
+    def write_output(self, ops: Ops[Value], hidden: Value, normed: Value, inner: Value) -> Value:
+        """Project the mixed tokens, and add them to the residual stream."""
+        return add_to_stream(ops, self.writer, hidden, [ops.linear(self.writer, inner)])

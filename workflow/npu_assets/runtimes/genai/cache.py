@@ -16,8 +16,9 @@ from typing import NamedTuple
 from npu_assets.base.onnx_graph import Builder
 from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.network import Stage
-from npu_assets.qnn.ports import STATE_KINDS, StateId
-from npu_assets.qnn.tensor_names import StateKind
+from npu_assets.qnn.ports import StateId
+from npu_assets.qnn.tensor_names import CACHE_KINDS, StateKind
+from npu_assets.runtimes.genai.running_state import read_running_state, write_running_state
 
 PAST = {"key": "cache_%d_a", "value": "cache_%d_b"}
 PRESENT = {"key": "updated_%d_a", "value": "updated_%d_b"}
@@ -39,12 +40,12 @@ class Buffer(NamedTuple):
     @property
     def past(self) -> str:
         """The name of the input that reads it."""
-        return PAST[STATE_KINDS[self.side]] % self.pair
+        return PAST[CACHE_KINDS[self.side]] % self.pair
 
     @property
     def present(self) -> str:
         """The name of the output that updates it."""
-        return PRESENT[STATE_KINDS[self.side]] % self.pair
+        return PRESENT[CACHE_KINDS[self.side]] % self.pair
 
     def take(self, builder: Builder) -> str:
         """Declare the buffer as an input, and return its name."""
@@ -66,18 +67,17 @@ def _count_slot_bytes(network: DecoderNetwork, kind: StateKind) -> int:
 
 
 def _count_pairs_of_a_kind(network: DecoderNetwork) -> int:
-    return -(-network.layers // 2)
+    return -(-len(network.cache_layers) // 2)
 
 
 def locate_buffer(network: DecoderNetwork, kind: StateKind, layer: int, *, prompt: bool) -> Buffer:
     """Return the buffer with a layer's keys or values, for the prompt or the token graphs."""
-    group = STATE_KINDS.index(kind) + (len(STATE_KINDS) if prompt else 0)
+    group = CACHE_KINDS.index(kind) + (len(CACHE_KINDS) if prompt else 0)
     width = _count_slot_bytes(network, kind)
     slots = network.context - (network.window if prompt else 1)
     rows = network.kv_heads * network.head_size // width
-    return Buffer(
-        group * _count_pairs_of_a_kind(network) + layer // 2, layer % 2, rows, slots * width
-    )
+    pair, side = divmod(network.cache_layers.index(layer), 2)
+    return Buffer(group * _count_pairs_of_a_kind(network) + pair, side, rows, slots * width)
 
 
 def locate_position_buffers(network: DecoderNetwork, length: int) -> tuple[Buffer, Buffer]:
@@ -87,14 +87,15 @@ def locate_position_buffers(network: DecoderNetwork, length: int) -> tuple[Buffe
 
 
 def count_cache_bytes(network: DecoderNetwork) -> int:
-    """Return the size of all buffers that hold keys and values."""
+    """Return the size of all buffers that hold keys, values and running state."""
     slots = 2 * network.context - network.window - 1
-    return 4 * _count_pairs_of_a_kind(network) * network.kv_heads * network.head_size * slots
+    cache = 4 * _count_pairs_of_a_kind(network) * network.kv_heads * network.head_size * slots
+    return cache + 2 * sum(port.nbytes for port in network.running_state)  # past and present
 
 
 def add_slots(builder: Builder, network: DecoderNetwork, new: str, unseen: tuple[str, str]) -> None:
     """Output, in bytes, the slot where `new` entries go and the slots that a prompt must copy."""
-    for kind in STATE_KINDS:
+    for kind in CACHE_KINDS:
         for name, slot in zip((_NEW, _UNSEEN_FROM, _UNSEEN_TO), (new, *unseen), strict=True):
             result = builder.output(name.format(kind), "int64", (1,))
             builder.op("Mul", slot, _count_slot_bytes(network, kind), out=result)
@@ -102,7 +103,7 @@ def add_slots(builder: Builder, network: DecoderNetwork, new: str, unseen: tuple
 
 def _list_slots_taken(network: DecoderNetwork, stage: Stage) -> Iterator[str]:
     names = (_NEW, _UNSEEN_FROM, _UNSEEN_TO) if stage in network.prompt else (_NEW,)
-    return (name.format(kind) for name in names for kind in STATE_KINDS if stage.layers)
+    return (name.format(kind) for name in names for kind in CACHE_KINDS if stage.cache_layers)
 
 
 def _read_cache(builder: Builder, network: DecoderNetwork, state: StateId, *, prompt: bool) -> str:
@@ -124,20 +125,25 @@ def wrap_with_cache(network: DecoderNetwork, stage: Stage, add_graph: AddGraph) 
         builder.input(name, "int64", (1,))
     is_prompt = stage in network.prompt
     for port in stage.inputs:
-        if port.state:
+        if port.state and port.state.is_cache:
             fed[port.name] = _read_cache(builder, network, port.state, prompt=is_prompt)
+        elif port.state:
+            read_running_state(builder, port, port.state)
         else:
             builder.input(port.name, port.dtype, port.shape)
     add_graph(builder, fed)
     # The context's last token is stored over a slot in use, so nothing is until the graph is done.
     result = next((port.name for port in stage.outputs if not port.state), None)
-    at = {kind: _NEW.format(kind) for kind in STATE_KINDS if stage.layers}
+    at = {kind: _NEW.format(kind) for kind in CACHE_KINDS if stage.cache_layers}
     if result and at:
         done = builder.op("Mul", builder.op("Size", result), 0)
         at = {kind: builder.op("Add", slot, done) for kind, slot in at.items()}
     for port in stage.outputs:
         if not port.state:
             builder.output(port.name, port.dtype, port.shape)
+            continue
+        if not port.state.is_cache:
+            write_running_state(builder, port, port.state)
             continue
         buffer = locate_buffer(network, *port.state, prompt=False)
         new = builder.declare(port.name, port.dtype, port.shape)

@@ -47,6 +47,8 @@ class _Rewriter:
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         self._producers = {node.output[0]: node for node in graph.node}
         self._renamed: dict[str, str] = {}
+        self._kept_columns: Sequence[tuple[Any, Any]] = ()
+        self._trimmed_masks: dict[str, str] = {}
         self._digits: dict[str, str] = {}
         self._terms: dict[str, str] = {}
         self.nodes: list[onnx.NodeProto] = []
@@ -64,9 +66,12 @@ class _Rewriter:
         return _read_tensor(self._constants[name], self._folder)
 
     def _trim_kv_cache(self) -> None:
-        """Cut the cache, and the masks' columns for it, after the last slot that any row sees."""
+        """Cut the cache after the last slot that any row sees."""
         masks = sorted((p for p in self._inputs if p.role == "mask"), key=lambda p: p.prefix)
-        if not masks:
+        caches = [
+            (port, port.state.kind) for port in self._inputs if port.state and port.state.is_cache
+        ]
+        if not caches:
             return
         op = self._add_node
         *_, window, context = masks[0].shape
@@ -77,14 +82,24 @@ class _Rewriter:
             is_seen = op("Sign", op("ReduceMax", columns, [0, 1, 2], keepdims=0))
             ends.append(op("ReduceMax", op("Mul", is_seen, places)))
         used = op("Cast", op("Max", *ends, np.ones(1, np.float32)), to=TensorProto.INT64)
-        for port in self._inputs:
-            if port.state:
-                axis = slot_axis(port.state.kind)
-                self._renamed[port.name] = op("Slice", port.name, [0], used, [axis])
-            elif port.role == "mask":
-                cached = op("Slice", port.name, [0], used, [3])
-                new = op("Slice", port.name, [past], [context], [3])
-                self._renamed[port.name] = op("Concat", cached, new, axis=3)
+        for port, kind in caches:
+            self._renamed[port.name] = op("Slice", port.name, [0], used, [slot_axis(kind)])
+        self._kept_columns = ([0], used), ([past], [context])
+
+    def _find_masking_nodes(self) -> Iterator[str]:
+        """Name the nodes that add a mask to attention's scores."""
+        for node in self._graph.node:
+            if node.op_type == "Softmax":
+                while node.op_type != "Add":
+                    node = self._producers[node.input[0]]
+                yield node.name
+
+    def _trim_mask(self, mask: str) -> str:
+        """Cut a mask as the KV cache was cut. Nodes that derive others from it need it whole."""
+        if mask not in self._trimmed_masks:
+            columns = [self._add_node("Slice", mask, *span, [3]) for span in self._kept_columns]
+            self._trimmed_masks[mask] = self._add_node("Concat", *columns, axis=3)
+        return self._trimmed_masks[mask]
 
     def _split_into_int8_terms(self, x: str, inputs: int, block: int) -> str:
         """Return one token as two rows that add up to it, each of which survives 8-bit rounding.
@@ -186,8 +201,11 @@ class _Rewriter:
 
     def build_graph(self) -> onnx.GraphProto:
         self._trim_kv_cache()
+        masking = set(self._find_masking_nodes()) if self._kept_columns else set()
         for node in self._graph.node:
             node.input[:] = [self._renamed.get(name, name) for name in node.input]
+            if node.name in masking:
+                node.input[1] = self._trim_mask(node.input[1])
             if not self._rewrite(node):
                 self.nodes.append(node)
         nodes = list(self._list_needed_nodes())[::-1]

@@ -10,7 +10,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED, Runtime, Sampling
 from npu_assets.llm.decoder_network import DecoderNetwork, read_network
-from npu_assets.runtimes.genai import cache, stages
+from npu_assets.runtimes.genai import cache, running_state, stages
 from npu_assets.text.generation_defaults import DEFAULT_TOP_K, choose_sampling
 from npu_assets.text.token_ids import TokenIds, read_default_sampling, read_token_ids
 
@@ -67,6 +67,9 @@ def make_genai_config(
     `session` holds the options for the graphs' stages. They take it from the decoder, the one place
     that an application can change through GenAI's `Config`.
     """
+    past, present = cache.PAST, cache.PRESENT
+    if network.running_state:
+        past, present = past | running_state.PAST, present | running_state.PRESENT
     decoder = {
         "session_options": {"log_id": "npu-assets", "provider_options": [], **session},
         "head_size": network.head_size,
@@ -77,11 +80,11 @@ def make_genai_config(
         "inputs": {
             "input_ids": stages.GENAI_TOKENS,
             "attention_mask": "unused",  # by default GenAI would feed the graphs' own mask
-            **{f"past_{kind}_names": pattern for kind, pattern in cache.PAST.items()},
+            **{f"past_{kind}_names": pattern for kind, pattern in past.items()},
         },
         "outputs": {
             "logits": stages.GENAI_LOGITS,
-            **{f"present_{kind}_names": pattern for kind, pattern in cache.PRESENT.items()},
+            **{f"present_{kind}_names": pattern for kind, pattern in present.items()},
         },
         "sliding_window": {
             "window_size": network.window,
@@ -93,12 +96,16 @@ def make_genai_config(
     }
     model = {
         "type": "decoder-pipeline",
-        "context_length": network.context,
+        "context_length": network.max_tokens,
         "vocab_size": network.vocab_size,
         **name_token_ids(ids),
         "decoder": decoder,
     }
-    search = {"max_length": network.context, "past_present_share_buffer": True, "do_sample": False}
+    search = {
+        "max_length": network.max_tokens,
+        "past_present_share_buffer": True,
+        "do_sample": False,
+    }
     return {"model": model, "search": search}
 
 

@@ -65,19 +65,23 @@ def _add_masks(
     start: str,
     window: str,
     steps: str,
+    last: str,
     sliding_window: int,
 ) -> None:
     """Add the causal mask, and the sliding-window mask if the graphs take one.
 
     A token sees the slots below the window's start, and the window up to itself.
 
-    In a sliding layer it sees only the last `sliding_window` of those.
+    In a sliding layer it sees only the last `sliding_window` of those. In a hybrid the rows after
+    the `last` token see nothing, by which its graphs know them for padding.
     """
     op, columns = builder.op, builder.constant(np.arange(network.context))
     in_window = op("Sub", columns, op("Sub", network.context, window))
     rows, is_new = op("Reshape", steps, [1, 1, -1, 1]), op("GreaterOrEqual", in_window, 0)
     causal = op("And", is_new, op("LessOrEqual", in_window, rows))
     visible = op("Or", op("Less", columns, start), causal)
+    if network.running_state:
+        visible = op("And", visible, op("LessOrEqual", rows, last))
     for mask in (port for port in network.positional if port.role == "mask"):
         if mask.prefix:
             place = op("Where", is_new, in_window, op("Sub", columns, start))
@@ -123,7 +127,7 @@ def make_position_processor(network: DecoderNetwork, config: Mapping[str, Any]) 
     token_ids = network.get_port("token_ids")
     fed = builder.output(token_ids.name, token_ids.dtype, (1, "window"))
     op("Cast", op("Reshape", tokens, [1, -1]), to=element_type(token_ids.dtype), out=fed)
-    _add_masks(builder, network, start, window, steps, config.get("sliding_window") or 0)
+    _add_masks(builder, network, start, window, steps, last, config.get("sliding_window") or 0)
     ropes, rows = read_ropes(config, network.head_size), op("Reshape", positions, [1, 1, -1])
     for port in (port for port in network.positional if port.role != "mask"):
         cos, sin = ropes.get(port.prefix, ropes[""]).tables(network.context)

@@ -14,9 +14,11 @@ from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.runtimes.genie.graphs import find_graph_faults
-from npu_assets.runtimes.genie.rope import to_genie
+from npu_assets.runtimes.genie.rope import NO_ROPE, to_genie
+from npu_assets.runtimes.genie.sliding_window import list_required_releases
 from npu_assets.text.generation_defaults import DEFAULT_TOP_K, choose_sampling
 from npu_assets.text.token_ids import TokenIds, read_default_sampling, read_token_ids
+from npu_runner.sessions.genie import LINEAR_ATTENTION
 
 CONFIG, BACKEND = "genie_config.json", "htp_backend_ext_config.json"
 OBSTACLE = "obstacle.txt"
@@ -61,10 +63,12 @@ def _make_dialog(
         use_mmap=True, spill_fill_bufsize=0, mmap_budget=0, poll=True, cpu_mask="0xe0"
     )
     htp |= {"kv-dim": network.head_size, "allow-async-init": False}
-    rope = ropes if ropes[1:] else ropes[0]
+    rope = ropes if ropes[1:] else next(iter(ropes), NO_ROPE)
     model = _add_version(
         type="binary", binary=_add_version(ctx_bins=binaries), positional_encoding=rope
     )
+    if network.running_state:
+        model[LINEAR_ATTENTION] = True
     backend = _add_version(type="QnnHtp", QnnHtp=htp, extensions=BACKEND)
     # Genie would put a BOS before every turn. The prompt format has it once.
     tokens = {"bos_token": -1, "eos_token": ids.eos}
@@ -111,6 +115,7 @@ def write_config(
     chip: Chip,
     runtime: Runtime,
     required: bool,
+    source: str = "local",
     output: Path,
 ) -> None:
     """Write Genie's config files, or else the reason why it cannot run the model.
@@ -126,6 +131,7 @@ def write_config(
         ropes = [to_genie(rope, network.context) for rope in taken]
         if fault := next(find_graph_faults(binaries), None):
             raise BuildError(fault)
+        list_required_releases(network, checkpoint, source)
     except BuildError as error:
         if required:
             raise BuildError(

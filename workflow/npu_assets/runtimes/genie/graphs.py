@@ -27,12 +27,12 @@ def _find_context_faults(network: DecoderNetwork, longest: DecoderNetwork) -> It
     cos = network.find_port("rope_cos")
     if network.find_port("mask", SLIDING):
         yield (
-            "The model's sliding window is shorter than the context, and Genie's sliding cache does"
-            " not give the model's results. A context no longer than the window needs none."
+            "The graphs take a second mask for a sliding window, and Genie's sliding cache does not"
+            " give the model's results. Those of `source: local` derive that mask themselves."
         )
-    elif not cos:
+    elif not cos and network.find_port("rope_cos", SLIDING):
         yield f"No graph takes {name_port('rope_cos')}."
-    elif cos.encoding != network.get_port("rope_sin").encoding:
+    elif cos and cos.encoding != network.get_port("rope_sin").encoding:
         yield f"{cos.name} and {name_port('rope_sin')} are encoded differently."
     if _list_cache_encodings(network) != _list_cache_encodings(longest):
         yield f"The contexts {network.context} and {longest.context} encode the cache differently."

@@ -8,6 +8,9 @@ from npu_assets.base.errors import BuildError
 from npu_assets.models.rope import Rope, read_rope_settings
 from npu_assets.models.tensors import Floats
 
+NO_ROPE = {"type": "none"}
+"""With no `positional-encoding` at all, Genie would look for the inputs of RoPE."""
+
 _ORIGINAL = "original_max_position_embeddings"
 _KEYS = {
     "default": (),

@@ -20,7 +20,7 @@ from npu_assets.qnn.binary_checks import LEVEL
 from npu_assets.qnn.readback import Binaries
 from npu_assets.runtimes.genie.genie_config import BACKEND, CONFIG
 from npu_assets.runtimes.genie.graphs import find_graph_faults
-from npu_assets.runtimes.genie.rope import from_genie
+from npu_assets.runtimes.genie.rope import NO_ROPE, from_genie
 from npu_runner.sessions import genie
 
 _TABLE_TOLERANCE = 1e-4
@@ -59,6 +59,10 @@ def _find_config_faults(
         "n-vocab": (dialog["context"]["n-vocab"], network.vocab_size),
         "eos-token": (dialog["context"]["eos-token"], manifest.model["eos_token_ids"]),
         "kv-dim": (engine["backend"]["QnnHtp"]["kv-dim"], network.head_size),
+        genie.LINEAR_ATTENTION: (
+            engine["model"].get(genie.LINEAR_ATTENTION, False),
+            bool(network.running_state),
+        ),
         "soc_model": (device["soc_model"], manifest.chip.soc_model),
         "dsp_arch": (device["dsp_arch"], f"v{manifest.chip.hexagon}"),
     }
@@ -70,7 +74,8 @@ def _find_config_faults(
 
 def _find_rope_faults(encodings: Any, manifest: Manifest, network: DecoderNetwork) -> Iterator[str]:
     listed = encodings if isinstance(encodings, list) else [encodings]
-    given = {rope.prefix: rope for rope in map(from_genie, listed)}
+    ropes = (from_genie(encoding) for encoding in listed if encoding != NO_ROPE)
+    given = {rope.prefix: rope for rope in ropes}
     for wanted in (Rope(**stated) for stated in manifest.model["ropes"]):
         cos = network.find_port("rope_cos", wanted.prefix)
         if not cos:
@@ -101,4 +106,6 @@ def check_genie_structure(
     success = f"Names, sizes and contexts ({contexts}) agree with the binaries."
     yield judge("genie_graphs", LEVEL, [*faults, *find_graph_faults(binaries)], success)
     success = f"Its settings give the checkpoint's tables at all {network.context} positions."
+    if encoding == NO_ROPE:
+        success = "The model has no RoPE, and Genie computes none."
     yield judge("genie_rope", LEVEL, rope, success)
