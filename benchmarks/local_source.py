@@ -9,6 +9,7 @@ from pathlib import Path
 import npu_assets  # noqa: F401 (turns telemetry off before ONNX Runtime loads)
 
 # isort: split
+import local_hybrids
 import local_sizes
 import local_spill
 from local_small import Comparison
@@ -28,11 +29,13 @@ def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[Row]:
             yield local_sizes.measure_quality(size, folder, wikitext)
     if "spill" in names:
         yield local_spill.measure_spill(folder)
+    if "hybrids" in names:
+        yield from local_hybrids.measure_layers(folder)
 
 
 def main() -> None:
     """Run the benchmark."""
-    names = [*_SMALL, *_SIZES, "spill"]
+    names = [*_SMALL, *_SIZES, "spill", "hybrids"]
     samples = Path(os.environ.get("NPU_ASSETS_SAMPLES", "."))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=names, default=names, help="default: all")

@@ -120,13 +120,13 @@ class QdqOps:
 
     def normalize_groups(self, name: str, x: Tensor, size: int, epsilon: float) -> Tensor:
         """Emit an RMSNorm between two Reshapes."""
-        groups = self.graph.reshape(x, 1, -1, size)
+        groups = self.graph.reshape(x, 1, self.window, -1, size)
         normed = self.graph.rms_norm(groups, size, epsilon, self._encoding(name))
         return self.graph.reshape(normed, 1, self.window, -1)
 
     def normalize_length(self, x: Tensor, size: int) -> Tensor:
         """Emit an RMSNorm, whose weight takes the result to a length of 1."""
-        groups, epsilon = self.graph.reshape(x, 1, -1, size), L2_EPSILON / size
+        groups, epsilon = self.graph.reshape(x, 1, self.window, -1, size), L2_EPSILON / size
         normed = self.graph.rms_norm(groups, size, epsilon, SIGNED_UNIT_INTERVAL, size**-0.5)
         return self.graph.reshape(normed, 1, self.window, -1)
 

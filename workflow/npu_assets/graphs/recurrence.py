@@ -1,8 +1,8 @@
 """The operators of a recurrence, Mamba2's or the gated delta rule, in 16-bit arithmetic.
 
 A prompt goes through in chunks, each as a few matrix products (Yang et al., 2024). Every tensor is
-[key heads, heads of each, channels, tokens]. So the state is always the first input of a MatMul,
-which is the only one that the NPU reads with all of its 16 bits.
+[1, heads, channels, tokens]. So the state is always the first input of a MatMul, which is the only
+one that the NPU reads with all of its 16 bits.
 """
 
 from dataclasses import dataclass
@@ -58,9 +58,6 @@ class RecurrenceEmitter:
     real_rows: Tensor | None
     spec: RecurrenceSpec
 
-    def __post_init__(self) -> None:
-        self._heads = self.spec.key_heads, self.spec.heads // self.spec.key_heads
-
     def emit(
         self, queries: Tensor, keys: Tensor, values: Tensor, dt: Tensor, betas: Tensor | None
     ) -> Tensor:
@@ -70,7 +67,6 @@ class RecurrenceEmitter:
         state_in, state_out = name_state("recurrent", self.index)
         shape = spec.list_states()["recurrent"]
         state = graph.input(state_in, shape, self._encoding("recurrent"))
-        state = graph.reshape(state, *self._heads, spec.value_size, spec.key_size)
         readouts = []
         for start in range(0, window, _CHUNK):
             size = min(_CHUNK, window - start)
@@ -80,18 +76,18 @@ class RecurrenceEmitter:
             else:
                 readout, state = self._run_chunk(chunk, state, size)
             readouts.append(readout)
-        graph.output(graph.reshape(state, *shape), state_out, shape)
+        graph.output(state, state_out, shape)
         unscale = self._powers_of_two("unscale", np.reciprocal(self._by_head("state_scale")))
         heads = self._mul(graph.concat(readouts, 3), unscale, self._encoding("recurred"))
-        if window == 1:
-            return graph.reshape(heads, 1, 1, -1)
-        return graph.transpose(graph.reshape(heads, 1, -1, window), 0, 2, 1)
+        if window > 1:
+            heads = graph.transpose(heads, 0, 3, 1, 2)
+        return graph.reshape(heads, 1, window, -1)
 
     def _prepare(
         self, queries: Tensor, keys: Tensor, values: Tensor, dt: Tensor, betas: Tensor | None
     ) -> _Chunk:
-        queries, keys = (self._to_columns(x, self.spec.key_heads, 1) for x in (queries, keys))
-        values, dt = (self._to_columns(x, *self._heads) for x in (values, dt))
+        queries, keys = self._share_among_heads(queries), self._share_among_heads(keys)
+        values, dt = (self._to_columns(x, self.spec.heads) for x in (values, dt))
         rates, scales = np.exp(self._by_head("log_rate")), self._by_head("state_scale")
         log_decays = self._scale_steps("decay", dt, -rates, LOGARITHMS)
         if betas is None:
@@ -99,7 +95,7 @@ class RecurrenceEmitter:
             factors = self._scale_steps("write", dt, scales, Encoding(strength_range / 65535, 0))
         else:
             factors = self._powers_of_two("state_scale", scales)
-            betas = self._zero_padding(self._to_columns(betas, *self._heads))
+            betas = self._zero_padding(self._to_columns(betas, self.spec.heads))
         values = self._mul(values, factors, self._encoding("update"))
         return _Chunk(queries, keys, values, log_decays, betas)
 
@@ -109,7 +105,7 @@ class RecurrenceEmitter:
         if token.betas:
             recalled = self._matmul(state, self._split(token.keys), update.encoding)
             update = self._mul(graph.op("Sub", [update, recalled], update.encoding), token.betas)
-        key_row = graph.reshape(token.keys, self.spec.key_heads, 1, 1, -1)
+        key_row = graph.reshape(token.keys, 1, -1, 1, self.spec.key_size)
         state = self._add(state, self._mul(update, key_row, state.encoding))
         return self._matmul(state, self._split(token.queries), self._encoding("readout")), state
 
@@ -165,7 +161,7 @@ class RecurrenceEmitter:
         ones = QuantizedMatrix(127 * spans.astype(np.int8), np.full(size, 1 / 127, np.float32), 8)
         flat = graph.reshape(log_decays, 1, -1, size)
         sums = graph.op("MatMul", [flat, graph.weights(f"{name}_{size}", ones)], LOGARITHMS)
-        return self._exp(graph.reshape(sums, *self._heads, rows, size))
+        return self._exp(graph.reshape(sums, 1, -1, rows, size))
 
     def _scale_steps(self, name: str, dt: Tensor, factors: Floats, encoding: Encoding) -> Tensor:
         stem = f"layer_{self.index}_{name}"
@@ -176,10 +172,20 @@ class RecurrenceEmitter:
             return x
         return self._mul(x, self.graph.reshape(self.real_rows, 1, 1, 1, self.window))
 
-    def _to_columns(self, x: Tensor, key_heads: int, heads_of_each: int) -> Tensor:
-        if self.window > 1:
-            x = self.graph.transpose(x, 0, 2, 1)
-        return self.graph.reshape(x, key_heads, heads_of_each, -1, self.window)
+    def _to_columns(self, x: Tensor, heads: int) -> Tensor:
+        graph = self.graph
+        if self.window == 1:
+            return graph.reshape(x, 1, heads, -1, 1)
+        return graph.transpose(graph.reshape(x, 1, self.window, heads, -1), 0, 2, 3, 1)
+
+    def _share_among_heads(self, x: Tensor) -> Tensor:
+        """Give each head its queries or keys. If all heads have the same, they are broadcast."""
+        graph, spec = self.graph, self.spec
+        if spec.key_heads in (1, spec.heads):
+            return self._to_columns(x, spec.key_heads)
+        by_key_head = graph.reshape(x, 1, self.window, spec.key_heads, spec.key_size)
+        repeated = graph.concat([by_key_head] * (spec.heads // spec.key_heads), 3)
+        return self._to_columns(repeated, spec.heads)
 
     def _cut(self, chunk: _Chunk, start: int, stop: int) -> _Chunk:
         return _Chunk._make(x and self.graph.slice(x, 3, start, stop) for x in chunk)
@@ -212,7 +218,7 @@ class RecurrenceEmitter:
         return self.graph.real_constant(f"layer_{self.index}_{name}", values, encoding)
 
     def _by_head(self, parameter: str) -> Floats:
-        return self.layer.parameters[parameter].reshape(*self._heads, 1, 1)
+        return self.layer.parameters[parameter].reshape(1, -1, 1, 1)
 
     def _encoding(self, activation: str) -> Encoding:
         return uint16_encoding(self.layer.activation_ranges[activation])
