@@ -7,6 +7,7 @@ import pytest
 
 from golden.write_golden import GOLDEN, tokens_and_rows, write_case
 from npu_assets.base.errors import BuildError
+from npu_assets.graphs import recurrence
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.reference import compute_float_logits, generate_greedily
 from npu_assets.report.shape import Shape
@@ -73,7 +74,8 @@ def test_the_twin_and_both_runtimes_agree_with_transformers(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["lfm2-biases", "qwen3_5-multimodal", "granite4h-biases-rope"])
-def test_a_window_of_two_chunks_and_a_part_with_no_attention(case, tmp_path):
+def test_two_chunks_a_head_at_a_time_in_parts_with_no_attention(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(recurrence, "_STATE_VALUES", 1)
     checkpoint, sizes = write_case(tmp_path, case), {"context": 192, "window": 70}
     twin = twin_of(checkpoint, tmp_path, layers_per_part=1, **sizes)
     assert max(measure_turns(checkpoint, lambda said: play_in_genai(twin, said), **sizes)) < 0.015

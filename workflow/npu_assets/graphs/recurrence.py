@@ -6,6 +6,7 @@ one that the NPU reads with all of its 16 bits.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ from npu_assets.qnn.tensor_names import name_state
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
 
 _CHUNK = 64
+# A prompt goes through this much state at a time. Qwen3.5's 32 heads would spill together.
+_STATE_VALUES = 3 << 17
 # The high byte's steps just span a 16-bit range. The low byte has room for the high one's rounding.
 _HIGH_BYTE_STEP, _LOW_BYTE_STEP = 258, 258 / 200
 
@@ -63,22 +66,18 @@ class RecurrenceEmitter:
     ) -> Tensor:
         """Do what `Ops.recur` says, on tensors that are [1, window, channels]."""
         graph, spec, window = self.graph, self.spec, self.window
-        whole = self._prepare(queries, keys, values, dt, betas)
+        inputs = self._prepare(queries, keys, values, dt, betas)
         state_in, state_out = name_state("recurrent", self.index)
         shape = spec.list_states()["recurrent"]
         state = graph.input(state_in, shape, self._encoding("recurrent"))
-        readouts = []
-        for start in range(0, window, _CHUNK):
-            size = min(_CHUNK, window - start)
-            chunk = whole if size == window else self._cut(whole, start, start + size)
-            if size == 1:
-                readout, state = self._run_token(chunk, state)
-            else:
-                readout, state = self._run_chunk(chunk, state, size)
-            readouts.append(readout)
-        graph.output(state, state_out, shape)
+        most = max(_STATE_VALUES // (spec.key_size * spec.value_size), 1)
+        count = -(-spec.heads // most) if window > 1 else 1
+        edges = (spec.heads * number // count for number in range(count + 1))
+        results = [self._run_heads(inputs, state, *span) for span in pairwise(edges)]
+        readouts, states = zip(*results, strict=True)
+        graph.output(graph.concat(states, 1), state_out, shape)
         unscale = self._powers_of_two("unscale", np.reciprocal(self._by_head("state_scale")))
-        heads = self._mul(graph.concat(readouts, 3), unscale, self._encoding("recurred"))
+        heads = self._mul(graph.concat(readouts, 1), unscale, self._encoding("recurred"))
         if window > 1:
             heads = graph.transpose(heads, 0, 3, 1, 2)
         return graph.reshape(heads, 1, window, -1)
@@ -98,6 +97,26 @@ class RecurrenceEmitter:
             betas = self._zero_padding(self._to_columns(betas, self.spec.heads))
         values = self._mul(values, factors, self._encoding("update"))
         return _Chunk(queries, keys, values, log_decays, betas)
+
+    def _run_heads(
+        self, inputs: _Chunk, state: Tensor, first: int, stop: int
+    ) -> tuple[Tensor, Tensor]:
+        """Take some of the heads through the window. Return their readouts and their new state."""
+        graph, window = self.graph, self.window
+        if stop - first < self.spec.heads:
+            shared = [inputs.queries, inputs.keys] if self.spec.key_heads == 1 else []
+            own = (x and graph.slice(x, 1, first, stop) for x in inputs[len(shared) :])
+            inputs, state = _Chunk._make([*shared, *own]), graph.slice(state, 1, first, stop)
+        readouts = []
+        for start in range(0, window, _CHUNK):
+            size = min(_CHUNK, window - start)
+            chunk = inputs if size == window else self._cut(inputs, start, start + size)
+            if size == 1:
+                readout, state = self._run_token(chunk, state)
+            else:
+                readout, state = self._run_chunk(chunk, state, size)
+            readouts.append(readout)
+        return graph.concat(readouts, 3), state
 
     def _run_token(self, token: _Chunk, state: Tensor) -> tuple[Tensor, Tensor]:
         graph, update = self.graph, token.values
