@@ -1,10 +1,12 @@
 """What a chat template means: Jinja, set up as `transformers` sets it up."""
 
 import json
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache
+from itertools import takewhile
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -25,6 +27,7 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _SEARCHED_FOR = re.compile(r"""(["'])([^"'\\\n]{1,40})\1\s+(?:not\s+)?in\s""")
 _MOST_SEARCHED = 40
+_PROBES = ("Which way is north", "Follow the compass")  # they differ at both ends, in any case
 _TOOL = {
     "type": "function",
     "function": {
@@ -165,6 +168,32 @@ def ignores_tools(template: str, said: Conversation, variables: Mapping[str, obj
 def _make_turns(*texts: str, system: str | None = None) -> list[Message]:
     turns = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
     return [*([{"role": "system", "content": system}] if system else []), *turns]
+
+
+def _count_shared_start(text: str, other: str) -> int:
+    return sum(1 for _ in takewhile(bool, map(operator.eq, text, other)))
+
+
+def _find_difference(text: str, other: str) -> tuple[int, int]:
+    """Return the start and the end of the part of `text` in which the two differ."""
+    shared_end = _count_shared_start(text[::-1], other[::-1])
+    return _count_shared_start(text, other), len(text) - shared_end
+
+
+def find_text_around_turns(render_turns: Callable[[list[Message]], str], turns: int) -> list[str]:
+    """Return what a template puts before, between and after the messages of a chat.
+
+    A template may change a message's text, so that is found as what changes along with the message.
+    There is no such text if the template drops a message, and then the result is empty.
+    """
+    texts = [_PROBES[0]] * turns
+    whole, edges = render_turns(_make_turns(*texts)), [0]
+    for turn in range(turns):
+        other = render_turns(_make_turns(*texts[:turn], _PROBES[1], *texts[turn + 1 :]))
+        if other == whole:
+            return []
+        edges += _find_difference(whole, other)
+    return [whole[start:end] for start, end in zip(edges[::2], [*edges[1::2], None], strict=True)]
 
 
 def list_basic_conversations() -> Iterator[Conversation]:

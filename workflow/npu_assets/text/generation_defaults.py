@@ -11,14 +11,13 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.runtime import Sampling
 from npu_assets.models.checkpoint_config import read_config
-from npu_assets.text.chat_template import Conversation, render
+from npu_assets.text.chat_template import Conversation, find_text_around_turns, render
 from npu_assets.text.examples import describe_first_error
 
 GENERATION_CONFIG = "generation_config.json"
 DEFAULT_TOP_K = 50
 """What `transformers` samples from unless it is told otherwise."""
 
-_QUESTION, _REPLY = "Which way is north", "Follow the compass"
 _UNSUPPORTED = {
     "num_beams": 1,
     "min_p": 0,
@@ -50,11 +49,10 @@ def parse_id_list(value: object) -> list[int]:
 def _find_ids_after_reply(
     tokenizer: Tokenizer, template: str, tokens: Mapping[str, str]
 ) -> list[int]:
-    question = {"role": "user", "content": _QUESTION}
-    turns = [question, {"role": "assistant", "content": _REPLY}, question]
-    text = render(template, Conversation("", turns), tokens) or ""
-    between = text.partition(_REPLY)[2].partition(_QUESTION)[0]
-    return list(tokenizer.encode(between, add_special_tokens=False).ids)
+    around = find_text_around_turns(
+        lambda turns: render(template, Conversation("", turns), tokens) or "", 3
+    )
+    return list(tokenizer.encode(around[2], add_special_tokens=False).ids) if around else []
 
 
 def choose_eos(

@@ -19,9 +19,7 @@ from npu_assets.qnn.readback import Binaries
 from npu_assets.runtimes.genai.genai_config import CONFIG
 from npu_assets.runtimes.genai.text_fidelity import check_fidelity
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
-from npu_assets.text.chat_template import Conversation
-
-_QUESTION, _REPLY = "Which way is north?", "Follow the compass."
+from npu_assets.text.chat_template import Conversation, find_text_around_turns
 
 
 def _find_pipeline_faults(
@@ -61,15 +59,15 @@ def _check_chat_template(tokenizer: GenaiTokenizer, eos: list[int]) -> Check:
     if not tokenizer.template:
         return skip("chat_template", LEVEL, "The checkpoint has no chat template.")
     try:
-        turn = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}]
-        text = tokenizer.apply(tokenizer.template, Conversation("", [*turn, turn[0]]))
+        around = find_text_around_turns(
+            lambda turns: tokenizer.apply(tokenizer.template, Conversation("", turns)), 3
+        )
     except BuildError as error:
         return judge("chat_template", LEVEL, [str(error)], "")
-    between = text.partition(_REPLY)[2].partition(_QUESTION)[0]
     faults = []
-    if _QUESTION not in text or _REPLY not in text:
+    if not around:
         faults.append("The chat template drops messages.")
-    elif not set(eos) & set(tokenizer.encode_in_genai(between)):
+    elif not set(eos) & set(tokenizer.encode_in_genai(around[2])):
         faults.append(
             f"A reply ends in none of the EOS ids {eos}, so it would not stop. Add the token that"
             " ends a turn to eos_token_id in the checkpoint's generation_config.json."

@@ -5,10 +5,23 @@ a row of UTF-8 bytes.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from npu_assets.runtimes.genai.case_tables import make_case_tables
 from npu_assets.text.chat_template import WHITE_SPACE
+
+CASE_METHODS = ("upper", "lower", "capitalize", "title")
+AFFIX_METHODS = ("replace", "removeprefix", "removesuffix", "join")
+"""Each method of these two groups has a macro, `<method>_text`, that takes the string first."""
+FILTERS = {
+    "upper": ("", "upper_text(SUBJECT)"),
+    "lower": ("", "lower_text(SUBJECT)"),
+    "capitalize": ("", "capitalize_text(SUBJECT)"),
+    "title": ("", "case_walk(SUBJECT, 'capital', 'small', 'spaced')"),
+    "replace": (", old, new, count=none", "replace_text(SUBJECT, old ~ '', new ~ '', count)"),
+}
+"""GenAI looks a filter up among the variables, so a macro can stand in. Jinja keeps its own."""
 
 _GIVEN_BY_GENAI = ("bos_token", "eos_token")
 _LEAD_BYTES = (
@@ -33,6 +46,25 @@ def _read_macros(group: str) -> str:
     return source.replace("TRAIL_BYTES", quote("".join(map(chr, range(0x80, 0xC0)))))
 
 
+def _define_filter(name: str) -> str:
+    parameters, body = FILTERS[name]
+    body = body.replace("SUBJECT", "('None' if filtered is none else filtered ~ '')")
+    return f"{{% macro {name}(filtered{parameters}) %}}{{{{ {body} }}}}{{% endmacro %}}"
+
+
+def _write_string_macros(body: str) -> Iterator[str]:
+    used = re.findall(r"""(?:\|\s*|\bmap\("|%- filter )(?=(\w+))""", body)
+    filters = [_define_filter(name) for name in FILTERS if name in used]
+    words = set(re.findall(r"\w+", " ".join([body, *filters])))
+    if words & {"case_walk", *(f"{method}_text" for method in CASE_METHODS)}:
+        tables = ", ".join(f"'{name}': {quote(text)}" for name, text in make_case_tables().items())
+        yield f"{{% set case_tables = {{{tables}}} %}}"
+        yield _read_macros("case")
+    if words & {f"{method}_text" for method in AFFIX_METHODS}:
+        yield _read_macros("affixes")
+    yield from filters
+
+
 def write_prelude(body: str, tokens: Mapping[str, str]) -> str:
     """Return the definitions that the rewritten template `body` needs. It may need none."""
     words = set(re.findall(r"\w+", body))
@@ -51,4 +83,5 @@ def write_prelude(body: str, tokens: Mapping[str, str]) -> str:
         parts.append(_read_macros("strip"))
     if "to_json" in words:
         parts.append(_read_macros("json"))
-    return "".join(parts)
+    # The tables of case come first: GenAI parses a tag the slower, the more text follows it.
+    return "".join([*_write_string_macros(body), *parts])

@@ -5,7 +5,12 @@ from collections.abc import Callable, Container, Iterator, Mapping
 
 from jinja2 import nodes
 
-from npu_assets.runtimes.genai.template_prelude import quote, write_prelude
+from npu_assets.runtimes.genai.template_prelude import (
+    AFFIX_METHODS,
+    CASE_METHODS,
+    quote,
+    write_prelude,
+)
 from npu_assets.text.chat_template import ENVIRONMENT, without_generation_tags
 
 Token = tuple[str, str]
@@ -61,6 +66,11 @@ def _join_tokens(tokens: list[Token]) -> str:
     return text
 
 
+def _lex(expression: str) -> list[Token]:
+    lexed = ENVIRONMENT.lex(f"{{{{ {expression} }}}}")
+    return [(kind, text) for _, kind, text in lexed if kind != "whitespace"][1:-1]
+
+
 def _rewrite_replace_calls(tokens: list[Token]) -> list[Token]:
     """GenAI's strings have no `replace`. Splitting and joining does the same."""
     for at in range(len(tokens)):
@@ -69,7 +79,20 @@ def _rewrite_replace_calls(tokens: list[Token]) -> list[Token]:
                 first = at - _measure_operand(tokens, at - 1, -1, ".")
                 joined = f"({_join_tokens(tokens[first:at])}.split({old}) | join({new}))"
                 rest = tokens[at + 7 :]
-                return _rewrite_replace_calls([*tokens[:first], ("done", joined), *rest])
+                return _rewrite_replace_calls([*tokens[:first], *_lex(joined), *rest])
+    return tokens
+
+
+def _rewrite_limited_splits(tokens: list[Token]) -> list[Token]:
+    """GenAI's `split` takes no limit, so the pieces past that are joined again."""
+    for at in range(len(tokens)):
+        match [text if kind == "operator" else (kind, text) for kind, text in tokens[at : at + 7]]:
+            case [".", ("name", "split"), "(", (_, separator), ",", ("integer", limit), ")"]:
+                first = at - _measure_operand(tokens, at - 1, -1, ".")
+                pieces = f"{_join_tokens(tokens[first:at])}.split({separator})"
+                last = f"[{pieces}[{limit}:] | join({separator})]"
+                whole = f"({pieces}[:{limit}] + ({last} if ({pieces} | length) > {limit} else []))"
+                return _rewrite_limited_splits([*tokens[:first], *_lex(whole), *tokens[at + 7 :]])
     return tokens
 
 
@@ -121,7 +144,11 @@ def _make_macro_call(
     arguments = [*tokens[first:at], *([("operator", ","), ("done", fixed)] if fixed else [])]
     if tokens[at + 3][1] != ")":
         arguments.append(("operator", ","))
-    return [*tokens[:first], ("name", macro), ("operator", "("), *arguments, *tokens[at + 3 :]]
+    end = _find_group_end(tokens, at + 2, 1) + 1
+    call = [("name", macro), ("operator", "("), *arguments, *tokens[at + 3 : end]]
+    if tokens[end : end + 1] in ([("operator", ".")], [("operator", "[")]):
+        call = [("operator", "("), *call, ("operator", ")")]  # GenAI cannot go on from a bare call
+    return [*tokens[:first], *call, *tokens[end:]]
 
 
 def _rename_json_options(tokens: list[Token], opening: int) -> list[Token]:
@@ -134,13 +161,16 @@ def _rename_json_options(tokens: list[Token], opening: int) -> list[Token]:
 
 
 def _insert_macro_calls(tokens: list[Token]) -> list[Token]:
-    """Send `strip` and its kin, and `tojson` with arguments, to the prelude's macros."""
+    """Send the methods of strings, and `tojson` with arguments, to the prelude's macros."""
     for at in range(1, len(tokens) - 3):
         mark, name, bracket, argument = (text for _, text in tokens[at : at + 4])
         if (mark, bracket) == (".", "(") and name in _STRIPPED_SIDES:
             first = at - _measure_operand(tokens, at - 1, -1, ".")
             sides = _STRIPPED_SIDES[name]
             return _insert_macro_calls(_make_macro_call(tokens, first, at, "strip_text", sides))
+        if (mark, bracket) == (".", "(") and name in (*CASE_METHODS, *AFFIX_METHODS):
+            first = at - _measure_operand(tokens, at - 1, -1, ".")
+            return _insert_macro_calls(_make_macro_call(tokens, first, at, f"{name}_text", ""))
         if (mark, name, bracket) == ("|", "tojson", "(") and argument != ")":
             first = at - _measure_operand(tokens, at - 1, -1, ".|")
             renamed = _rename_json_options(tokens, at + 2)
@@ -156,7 +186,7 @@ def _requote(literal: str) -> str:
 
 def _mend_tag(tokens: list[Token]) -> list[Token]:
     tokens = _bracket_concatenations(tokens)
-    tokens = _rewrite_replace_calls(_insert_macro_calls(tokens))
+    tokens = _insert_macro_calls(_rewrite_replace_calls(_rewrite_limited_splits(tokens)))
     return _rewrite_in_operators(tokens)
 
 
@@ -178,7 +208,7 @@ def _split_template(template: str, mend: Callable[[list[Token]], list[Token]]) -
 
 def needs_prelude(template: str, tokens: Mapping[str, str]) -> bool:
     """Tell whether the template uses a variable or function that GenAI lacks or gets wrong."""
-    body = "".join(_split_template(without_generation_tags(template), _insert_macro_calls))
+    body = "".join(_split_template(without_generation_tags(template), _mend_tag))
     return bool(write_prelude(body, tokens))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnxruntime_genai as og
 
 from npu_assets.base.errors import BuildError
+from npu_assets.runtimes.genai.template_gaps import list_gaps
 from npu_assets.text.chat_template import Conversation, freeze_date, list_basic_conversations
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.text.vocabulary import NORMALIZATION
@@ -50,13 +51,21 @@ class GenaiTokenizer(Tokenizer):
                 tools=json.dumps(said.tools) if said.tools is not None else None,
                 add_generation_prompt=said.ask,
             )
-        except RuntimeError as error:
+        except (RuntimeError, UnicodeDecodeError) as error:  # its slices can cut a character
             cause = str(error).strip().partition("\n")[0].rstrip(":.")
+            if gaps := list_gaps(template, self._has_filter):
+                cause = f"it lacks {' and '.join(gaps)} ({cause})"
             raise BuildError(
                 f"ONNX Runtime GenAI cannot render the chat template: {cause}. Put a simpler one"
                 " in the checkpoint's chat_template.jinja."
             ) from error
         return str(text)
+
+    def _has_filter(self, name: str) -> bool:
+        """GenAI keeps its filters among a template's variables."""
+        template = f"{{{{ 'yes' if {name} is defined else 'no' }}}}"
+        said = json.dumps(next(list_basic_conversations()).messages)
+        return bool(self._tokenizer.apply_chat_template(said, template_str=template) == "yes")
 
     def require_genai_rendering(self) -> None:
         """Refuse a template with which GenAI cannot render so much as one question."""

@@ -15,13 +15,14 @@ from npu_assets.text.chat_template import (
     WHITE_SPACE,
     Conversation,
     Message,
+    find_text_around_turns,
     render_chat,
     render_or_raise,
 )
 from npu_assets.text.tokenizer import ORIGINAL
 from npu_assets.text.vocabulary import get_special_tokens, load_tokenizer, read_opening_ids
 
-_FIRST, _REPLY, _NEXT = "FIRSTMESSAGE", "MODELREPLY", "NEXTMESSAGE"
+_FIRST = "FIRSTMESSAGE"
 _PERCENT = "\ue000"
 """Stands for the percent sign of a date's format until the others have been escaped."""
 _OTHER_DAY = datetime(2031, 11, 23, 14, 35, 46)
@@ -86,10 +87,9 @@ class Prompts:
 
     def format(self) -> Format:
         """Return the text around a user's messages, on the fixed day."""
-        first, _, after = self.render(_make_turns(_FIRST)).partition(_FIRST)
-        between = (
-            self.render(_make_turns(_FIRST, _REPLY, _NEXT)).partition(_REPLY)[2].partition(_NEXT)[0]
-        )
+        first, after = find_text_around_turns(self.render, 1) or ("", "")
+        around = find_text_around_turns(self.render, 3)
+        between = around[2] if around else ""
         later = self.strip_eos(between.lstrip(" "))
         return Format(first, between if later is None else later, after)
 
@@ -97,9 +97,11 @@ class Prompts:
         """Return the text before the first message as a format for strftime, if it holds a date."""
 
         def opening(strftime_now: Callable[[str], str]) -> str:
-            said = Conversation("", _make_turns(_FIRST))
-            text = render_or_raise(self._template or "", said, self._tokens, strftime_now)
-            return text.partition(_FIRST)[0]
+            def render_turns(turns: list[Message]) -> str:
+                said = Conversation("", turns)
+                return render_or_raise(self._template or "", said, self._tokens, strftime_now)
+
+            return next(iter(find_text_around_turns(render_turns, 1)), "")
 
         with suppress(jinja2.TemplateError):
             marked = opening(lambda pattern: pattern.replace("%", _PERCENT))
