@@ -108,8 +108,8 @@ class LocalEntry(LlmEntry):
     host. The weights are then stored twice for each context.
     """
     calibration: UserPath | None = None
-    """A text file, or a `.jsonl` file of chats and texts, to calibrate on in place of the built-in
-    prose and code.
+    """A text file, or a [JSON file of chats and texts](models.md#data-files), to calibrate on in
+    place of the built-in prose and code.
 
     Up to four built-in chats and the stress texts are always added. Use text like your users',
     above all at `w4a16`.

@@ -1,6 +1,5 @@
-"""A .jsonl file of chats and texts, to calibrate or to evaluate on."""
+"""A JSON file of chats and texts, to calibrate or to evaluate on."""
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -9,10 +8,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.text import data_forms
 from npu_assets.text.chat_template import Conversation, ignores_tools, render_chat
+from npu_assets.text.json_records import parse_records
 
 MAX_TEXT_BYTES = 64 << 20
-_FORMS = 'Give {"messages": [{"role": …, "content": …}, …]} or {"text": …}.'
+_FORMS = (
+    'Give {"messages": [{"role": …, "content": …}, …]}, {"text": …}, "conversations", "instruction"'
+    ' with "output", or "prompt" with "completion".'
+)
 
 
 class ChatMessage(BaseModel):
@@ -77,7 +81,7 @@ class Example(NamedTuple):
 
 
 def is_jsonl(path: Path) -> bool:
-    """Tell by its name whether a file holds JSON lines.
+    """Tell by its name whether a file holds JSON.
 
     A .json file counts, so that it is read or refused, and never taken for prose.
     """
@@ -85,24 +89,11 @@ def is_jsonl(path: Path) -> bool:
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield each line's place, as `file:line`, and its parsed value."""
-    for number, line in enumerate(files.read_text(path, MAX_TEXT_BYTES).split("\n"), 1):
-        if line.strip():
-            try:
-                value = json.loads(line)
-                json.dumps(value, ensure_ascii=False).encode()  # it fails on a lone surrogate
-            except UnicodeEncodeError as error:
-                raise BuildError(
-                    f"{path}:{number}: line {number} has half of a character,"
-                    f" {error.object[error.start]!a}. Complete or remove it."
-                ) from error
-            except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", "nested too deeply")
-                raise BuildError(
-                    f"{path}:{number}: line {number} is not JSON ({cause}). Put one whole object on"
-                    " each line."
-                ) from error
-            yield f"{path}:{number}", value
+    """Yield each record's place, which ends in `:line`, and its parsed value.
+
+    The file has JSON lines, pretty-printed objects, or one array.
+    """
+    return parse_records(path, files.read_text(path, MAX_TEXT_BYTES))
 
 
 def describe_first_error(error: ValidationError) -> str:
@@ -112,14 +103,32 @@ def describe_first_error(error: ValidationError) -> str:
     return ": ".join(filter(None, (".".join(map(str, fault["loc"])), cause)))
 
 
+def _to_plain_form(record: Any) -> Any:
+    """A record that has a text beside its columns is that text, since a trainer formatted it."""
+    if isinstance(record, str):
+        return {"text": record}
+    if isinstance(record, list):
+        record = {"messages": record}
+    if not isinstance(record, dict):
+        return record
+    if record.get("text") and not data_forms.has_chat_key(record):
+        return record
+    messages = data_forms.read_chat(record)
+    if not (data_forms.has_chat_key(record) or data_forms.is_finished(messages)):
+        return record
+    return record | {"messages": messages, "tools": data_forms.read_tools(record)}
+
+
 def read_examples(path: Path) -> list[Example]:
-    """Read every chat and text of a .jsonl file, and refuse a line that is neither."""
+    """Read every chat and text of a JSON file, and refuse a record that is neither."""
     found = []
     for place, value in read_json_lines(path):
         try:
-            line = _Line.model_validate(value)
+            line = _Line.model_validate(_to_plain_form(value))
         except ValidationError as error:
             raise BuildError(f"{place}: {describe_first_error(error)}. {_FORMS}") from error
+        except ValueError as error:
+            raise BuildError(f"{place}: {error}. {_FORMS}") from error
         if line.messages:
             messages = [message.model_dump() for message in line.messages]
             said = Conversation(place, messages, line.tools, ask=False, documents=line.documents)

@@ -6,9 +6,12 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from npu_assets.base.errors import BuildError
+from npu_assets.text import data_forms
 from npu_assets.text.examples import ChatMessage, describe_first_error, read_json_lines
 
 MOST_TASKS = 5000
+_SPARE_TOKENS, _MOST_TOKENS = 8, 4096
+_POSING_KEYS = {"prompt", "messages", "tools", "documents", "answer", "max_tokens"}
 _FORMS = (
     'A line has "prompt" or "messages", and one of "contains", "equals", or "choices" with'
     ' "answer".'
@@ -44,7 +47,7 @@ class Task(BaseModel):
     equals: Words | None = None
     choices: list[Words] | None = Field(default=None, min_length=2, max_length=64)
     answer: Words | None = None
-    max_tokens: int = Field(default=32, ge=1, le=4096)
+    max_tokens: int = Field(default=32, ge=1, le=_MOST_TOKENS)
 
     @model_validator(mode="before")
     @classmethod
@@ -75,15 +78,38 @@ class Task(BaseModel):
         return [message.model_dump() for message in said]
 
 
+def _to_task_form(record: Any) -> Any:
+    """Take a record of training data as a task. With no other judge, its last reply is wanted."""
+    if not isinstance(record, dict):
+        return record
+    given = {key: value for key, value in record.items() if value is not None}
+    has_judge = given.keys() & (Task.model_fields.keys() - _POSING_KEYS)
+    if has_judge and given.keys() & {"prompt", "messages"}:
+        return record
+    messages = data_forms.read_chat(given)
+    reply = messages.pop() if data_forms.is_finished(messages) else None
+    if not messages or not (has_judge or reply):
+        return record
+    task = {key: given[key] for key in given.keys() - data_forms.FORM_KEYS}
+    task |= {"messages": messages, "tools": data_forms.read_tools(given)}
+    if has_judge:
+        return task | {"answer": given.get("answer")}
+    wanted = ChatMessage.model_validate(reply).content or ""
+    room = min(len(wanted.encode()) + _SPARE_TOKENS, _MOST_TOKENS)  # a token has a byte or more
+    return {"max_tokens": room, **task, "equals": wanted}
+
+
 def read_tasks(path: Path) -> dict[str, Task]:
     """Read a file's tasks, by their places as `file:line`."""
     tasks = {}
     for place, value in read_json_lines(path):
         try:
-            tasks[place] = Task.model_validate(value)
+            tasks[place] = Task.model_validate(_to_task_form(value))
         except ValidationError as error:
             cause, line = describe_first_error(error), place.rpartition(":")[2]
             raise BuildError(f"{place}: line {line} is no task: {cause}. {_FORMS}") from error
+        except ValueError as error:
+            raise BuildError(f"{place}: {error}. {_FORMS}") from error
         if len(tasks) > MOST_TASKS:
             raise BuildError(f"{path} has more than {MOST_TASKS} tasks. Keep a sample of them.")
     if not tasks:
