@@ -5,6 +5,16 @@ PREPARED = "{model}-{precision}-{key}"
 BOARD = "{model}-{precision}-{chip}-{key}"
 
 
+def model_folder(plan):
+    """Choose the rule that gives the model's folder. The user's own needs none."""
+    return rules.export_encoder if plan.is_encoder else fetched(plan)
+
+
+def made_samples(plan):
+    """Choose the rule that makes the samples, unless the user gives them as arrays."""
+    return rules.encoder_samples if plan.is_encoder else None
+
+
 def prepared_onnx(plan):
     """Choose the rule that gives the model to compile."""
     return rules.search_precision if plan.is_searched else rules.prepare_onnx
@@ -12,6 +22,8 @@ def prepared_onnx(plan):
 
 def compiled_onnx(plan):
     """Choose the rule of the entry's compiler."""
+    if plan.shared:
+        return rules.compile_lengths
     by_compiler = {"hub": rules.compile_on_hub, "qairt": rules.qairt_context}
     return by_compiler.get(plan.entry.compiler, rules.compile_onnx)
 
@@ -19,8 +31,10 @@ def compiled_onnx(plan):
 rule prepare_onnx:
     """Give the model static shapes, and quantise it."""
     input:
-        folder=need(fetched),
+        folder=need(model_folder),
+        samples=need(made_samples),
         masks_like=need(lambda plan: (rules.prepare_onnx, plan.masks_like)),
+        ranges_like=need(prepared_onnx, of="for_longest"),
     output:
         directory(f"build/prepare_onnx/{PREPARED}"),
     log:
@@ -42,7 +56,8 @@ rule prepare_onnx:
 rule search_precision:
     """Find the operators that need more than 8 bits."""
     input:
-        folder=need(fetched),
+        folder=need(model_folder),
+        samples=need(made_samples),
         prepared=need(rules.prepare_onnx),
         recorded=need(lambda plan: rules.record_onnx),
         environment=need(environment),
@@ -129,7 +144,8 @@ rule assemble_onnx:
 rule record_onnx:
     """Record what the source model gives on the CPU."""
     input:
-        folder=need(fetched),
+        folder=need(model_folder),
+        samples=need(made_samples),
     output:
         directory(f"build/record_onnx/{PREPARED}"),
     log:

@@ -50,7 +50,8 @@ rule fetch:
     localrule: True
     params:
         settings(
-            "remote.repository commit remote.weights remote.file remote.adapter +checkpoint_files",
+            "remote.repository commit remote.weights remote.file remote.adapter"
+            " remote.further_files +checkpoint_files",
             code=False,
             check_inputs=lambda plan: plan.remote.weights,
         ),

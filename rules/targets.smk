@@ -16,9 +16,14 @@ def archived(plan):
     return ([published, (rules.publish, plan.for_target(f"dist/{plan.name}.tar"))], plan)
 
 
+def has_twin(plan):
+    """Tell whether the entry has `source: local`."""
+    return plan.source == "local" or plan.is_encoder
+
+
 def twin_of(plan):
     """Name what twins/<name> needs."""
-    if plan.source != "local":
+    if not has_twin(plan):
         raise make_entry_error(plan.variant, "it has no twin; only `source: local` makes one.")
     return (rules.publish, plan.for_target(f"twins/{plan.name}"))
 
@@ -38,7 +43,7 @@ def everything(plan):
     """List every target that an entry has, so that `prune` knows what to keep."""
     devices = [report_of(plan, f"devices/{name}.json") for name in flow.config.devices]
     kits = [kit_of(plan, platform) for platform in plan.kit_platforms]
-    return [archived, twin_of if plan.source == "local" else None, devices, kits]
+    return [archived, twin_of if has_twin(plan) else None, devices, kits]
 
 
 flow.everything, flow.released = everything, rules.publish

@@ -8,6 +8,8 @@
 
 def bundle(plan):
     """Choose the rule that stages the bundle. Language models and board models meet here."""
+    if plan.is_encoder:
+        return rules.assemble_encoder
     by_source = {"onnx": rules.assemble_onnx, "litert": rules.assemble_litert}
     return by_source.get(plan.source, rules.assemble)
 
@@ -35,6 +37,8 @@ def checks(plan):
         chosen.append(rules.check_traffic)
         if "twin" not in plan.skipped:
             chosen += [rules.check_twin, rules.check_tasks if plan.tasks else None]
+    if plan.is_encoder:
+        chosen.append(encoder_checks)
     if "emulator" not in plan.skipped:
         chosen.append(emulator_checks)
     return [*chosen, (rules.check_device, plan.for_each_device)]
@@ -177,7 +181,8 @@ rule check_board:
         bundle=need(bundle, of="trial"),
         recorded=need(recorded),
         environment=need(environment),
-        folder=need(fetched),
+        folder=need(model_folder),
+        samples=need(made_samples),
     output:
         f"build/check_board/{BOARD}.json",
     log:
@@ -188,7 +193,7 @@ rule check_board:
         mem_mb=memory(800, bundle=4, folder=8),
     params:
         settings(
-            "folder file evaluating explaining settings=emulator_settings",
+            "folder file evaluating explaining settings=emulator_settings shipped=ships_unshared",
             kind="check",
         ),
     shell:

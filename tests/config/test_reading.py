@@ -83,7 +83,10 @@ def test_anchors_and_merges_share_settings(load):
         ("    precision: w8a61\n", "my.yaml:6: .*Did you mean 'w8a16'"),
         ("    context_length: many\n", "my.yaml:6: .*valid integer.*'many'"),
         ("    context_length: 9999999\n", "my.yaml:6: .*131072"),
-        ("    context_length: 64\n", "my.yaml:6: .*at least twice prompt_window"),
+        (
+            "    context_length: 64\n    prompt_window: 64\n",
+            "my.yaml:6: .*at least twice prompt_window",
+        ),
         ("    devices: [laptop]\n", "my.yaml:6: .*'laptop' is not under"),
         ("\tprecision: w8a16\n", "my.yaml:6: Not valid YAML"),
         ("release: [mnie]\n", "my.yaml:6: .*Did you mean 'mine'"),

@@ -23,6 +23,7 @@ from npu_assets.boards.recording import read_recording
 from npu_assets.boards.samples import Sample
 from npu_assets.bundle.manifest import Manifest, read_manifest
 from npu_assets.bundle.results import Check, skip, write_checks
+from npu_assets.config.validation import Evidence
 from npu_assets.devices.check_scripts import run_on_emulator
 from npu_assets.fetch.environments import prefer_packages_of, site_of
 from npu_runner.scripts import check_board
@@ -76,12 +77,18 @@ def check(
     environment: Path | None,
     settings: dict[str, Any],
     folder: Path,
+    samples: Path | None = None,
     file: str,
     evaluating: EvaluationSettings,
     explaining: DiagnosisSettings | None = None,
+    shipped: bool = True,
     output: Path,
 ) -> None:
-    """Check the bundle on the CPU and the emulator, diagnose any failure, and write the results."""
+    """Check the bundle on the CPU and the emulator, diagnose any failure, and write the results.
+
+    `shipped` says whether these are the binaries that are published.
+    """
+    evaluating = evaluating.with_made_samples(samples)
     manifest, source = read_manifest(bundle), explaining.source if explaining else None
     on_cpu = _check_on_the_cpu(
         bundle, recorded, evaluating, folder / file, source, environment, output.parent
@@ -95,7 +102,10 @@ def check(
     # An ONNX bundle is emulated by the release that compiled it.
     env = prefer_packages_of(environment) if manifest.kind == "onnx" else {}
     settings = {**settings, "is_explained": bool(explaining)}
-    checks = run_on_emulator(check_board, bundle, recorded, settings, output.parent, env=env)
+    evidence: Evidence = "emulated" if shipped else "emulated-recompile"
+    checks = run_on_emulator(
+        check_board, bundle, recorded, settings, output.parent, evidence, env=env
+    )
     for each in checks:
         if explaining and "lost_by" in each.metrics:
             diagnose(each, explaining, folder, bundle, recorded, environment, output.parent)

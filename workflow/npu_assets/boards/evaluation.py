@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.boards import random_inputs
 from npu_assets.boards.gates import RANDOM
 from npu_assets.boards.interface import Array, Interface, is_quantized_here
+from npu_assets.boards.made_samples import ABOUT, CALIBRATION, EVALUATION
 from npu_assets.boards.ranges import Range, read_peaks
 from npu_assets.boards.sample_split import SampleSplit, split_samples, spread_evenly
 from npu_assets.boards.samples import Sample, Samples
@@ -64,9 +66,24 @@ class EvaluationSettings(NamedTuple):
     calibration: Path | None = None
     preprocessing: Preprocessing | None = None
     ranges: Path | None = None
+    origin: str | None = None
+    """These words name the samples, if a rule made them."""
+
+    def with_made_samples(self, folder: Path | None) -> "EvaluationSettings":
+        """Take the samples that a rule has made in `folder`, if there is one."""
+        if not folder:
+            return self
+        origin = files.read_json(folder / ABOUT)["origin"]
+        return self._replace(
+            calibration=folder / CALIBRATION, data=folder / EVALUATION, origin=origin
+        )
 
     def split(self, inputs: Sequence[Tensor], precision: str) -> SampleSplit | None:
         """Return which samples steered the build and which are fresh, or None if there are none."""
+        split = self._split_files(inputs, precision)
+        return split._replace(origin=self.origin) if split and self.origin else split
+
+    def _split_files(self, inputs: Sequence[Tensor], precision: str) -> SampleSplit | None:
         if self.calibration and is_quantized_here(precision):
             split = split_samples(self.calibration, self.data, inputs, self.preprocessing)
             if self.ranges and not self.data:  # which samples an earlier build saw is not known

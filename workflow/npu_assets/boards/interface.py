@@ -13,7 +13,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import MANIFEST, Manifest
 from npu_assets.config.chips import Chip
-from npu_assets.qnn.metadata import Tensor
+from npu_assets.qnn.metadata import Graph, Metadata, Tensor
 
 Array = NDArray[Any]
 AS_IS = "as-is"
@@ -30,6 +30,12 @@ class Interface(BaseModel):
     file: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+
+    def find_graph(self, binary: Metadata) -> Graph:
+        """Return the model's graph in a binary that may hold it at several shapes."""
+        shapes = {tensor.shape for tensor in self.inputs}
+        fitting = (g for g in binary.graphs if all(t.shape in shapes for t in g.inputs))
+        return next(fitting, binary.graphs[0])
 
 
 class Offload(BaseModel):

@@ -47,8 +47,9 @@ def _make_cases(bundle: Path, recorded: Path, recording: Recording) -> Iterator[
     model = parse_contents(read_manifest(bundle)).portable
     whole = Partition(binary=BINARY, graph="", wrapper=model, data=WHOLE)
     for part in recording.partitions or [whole]:
-        graphs = read_metadata((bundle / part.binary).with_suffix(".json")).graphs
-        graph = next(graph for graph in graphs if part.graph in ("", graph.name))
+        metadata = read_metadata((bundle / part.binary).with_suffix(".json"))
+        name = part.graph or model.find_graph(metadata).name
+        graph = next(graph for graph in metadata.graphs if graph.name == name)
         paths = [recorded / f"{part.data}_{number}.npz" for number in range(recording.samples)]
         keys = [f"out_{number}" for number in range(len(part.wrapper.outputs))]
         if part.data == WHOLE and recording.mask_input is not None:

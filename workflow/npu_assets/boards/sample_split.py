@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from npu_assets.base import progress
 from npu_assets.base.errors import BuildError
+from npu_assets.boards.made_samples import CALIBRATION, EVALUATION
 from npu_assets.boards.samples import Sample, Samples
 from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor
@@ -87,6 +88,12 @@ class CalibrationSettings(NamedTuple):
     data: Path | None = None
     """These are the evaluation samples, which must steer nothing."""
     ranges: Path | None = None
+
+    def with_made_samples(self, folder: Path | None) -> "CalibrationSettings":
+        """Take the samples that a rule has made in `folder`, if there is one."""
+        if not folder:
+            return self
+        return self._replace(calibration=folder / CALIBRATION, data=folder / EVALUATION)
 
     def split(self, inputs: Sequence[Tensor], precision: str) -> SampleSplit:
         """Return which samples may steer the build."""

@@ -99,6 +99,8 @@ def check_onnx_bundle(
         for listed in (contents.portable, contents.compiled)
         for fault in _find_model_faults(bundle, manifest, listed, binaries)
     ]
+    other_lengths = (name for name in manifest.files if name.startswith("model_ctx_"))
+    faults += (f for name in other_lengths for f in find_wrapper_faults(bundle / name, binaries))
     yield judge("models", LEVEL, faults, "Both models load, and have the listed tensors.")
     if not faults:
         nodes = onnx.load(bundle / contents.compiled.file, load_external_data=False).graph.node

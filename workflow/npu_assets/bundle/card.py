@@ -35,7 +35,7 @@ def _format_cell(value: object) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
-def render(template: Path, folder: Path, manifest: Manifest, **values: object) -> None:
+def render(template: Path, folder: Path, manifest: Manifest | None, **values: object) -> None:
     """Write `<module>.<name>.j2` as `folder/<name>`. The rest of the bundle is there already."""
     jinja = jinja2.Environment(
         loader=jinja2.FileSystemLoader(template.parent),

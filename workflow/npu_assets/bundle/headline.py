@@ -49,6 +49,11 @@ def choose_board_metrics(checks: Sequence[Check]) -> Mapping[str, Any]:
     return on_cpu if on_cpu.get("sample_count", 0) > emulated.get("sample_count", 0) else emulated
 
 
+def find_answer_metrics(checks: Sequence[Check]) -> Mapping[str, Any]:
+    """Return an encoder's figures for its task: the twin's, or at fp16 the emulator's."""
+    return next((c.metrics for c in checks if c.name == "answers" and "unit" in c.metrics), {})
+
+
 def find_worst_sqnr(metrics: Mapping[str, Any]) -> float | None:
     """Return the SQNR of a check's worst output, in dB."""
     return min((db for db in metrics.get("sqnr_db", {}).values() if db is not None), default=None)
@@ -94,6 +99,8 @@ def _list_findings(checks: Sequence[Check]) -> Iterator[str]:
             f" the twin {first['twin_float_sqnr_db']:.1f} dB."
         )
     yield from _list_board_findings(checks, whole)
+    if findings := find_answer_metrics(checks).get("findings"):
+        yield findings
 
 
 def summarize_findings(report: Report) -> str:

@@ -13,9 +13,12 @@ from pathlib import Path
 
 from npu_assets.base.isolation import CrashError, isolated
 from npu_assets.bundle.task_file import Answer, Request, read_task
+from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 
 # For each task, the function that takes a folder and a `Request`, and returns an `Answer`.
-_RUNNERS: dict[str, str] = {}
+_RUNNERS = {
+    **dict.fromkeys(ENCODER_TASKS, "npu_assets.encoders.loading:answer_request"),
+}
 
 
 def _decode_argument(argument: str) -> str:

@@ -21,6 +21,16 @@ from npu_assets.config.fields import AnyCase, Text, UserPath, Whole, fault_at
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.config.validation import LlmValidation
 
+_Pixels = Annotated[int, Field(ge=32, le=4096)]
+
+
+ENCODER_SETTINGS = (
+    *("image_size", "ranges", "allow_cpu_fallback"),
+    *("validation.data", "validation.samples", "validation.min_sqnr_db", "validation.min_cosine"),
+    *("validation.min_slice_sqnr_db", "validation.min_agreement", "validation.max_accuracy_drop"),
+)
+"""These settings of a local entry are for encoders, and not for language models."""
+
 
 class LocalValidation(LlmValidation):
     """A local build has a twin, so it takes these further settings under `validation`."""
@@ -48,10 +58,32 @@ class LocalValidation(LlmValidation):
     `w8a16` and 10 at `w4a16`."""
     min_emulator_sqnr_db: float = Field(default=15, allow_inf_nan=False)
     """The limit of the check `first_layers`: the emulator's SQNR against the twin, in dB."""
+    data: UserPath | None = None
+    """For an encoder: the samples to judge by, in any form that `calibration` takes. By default
+    they are a quarter of `calibration`, or else built-in ones. At most 500 are taken."""
+    samples: int | None = Field(default=None, ge=1, le=500)
+    """For an encoder: how many samples run on the emulator and on devices. The default is 2, since
+    the CPU runs them all. At `fp16`, the check `answers` takes 8 by default."""
+    min_sqnr_db: PositiveFloat | None = None
+    """For an encoder: the least SQNR of its graph's outputs, as for an ONNX model."""
+    min_slice_sqnr_db: float | None = Field(default=None, ge=0)
+    """For an encoder: the same for each part of an output, as for an ONNX model."""
+    min_agreement: float = Field(default=0.9, ge=0, le=1)
+    """For an encoder: the least share of its decisions that are the float model's, or near ties."""
+    min_cosine: float | None = Field(default=None, gt=0, le=1)
+    """For embeddings and image features: the least cosine of any sample to the float model's. The
+    default is 0.95 at `w8a8`, and otherwise 0.99."""
+    max_accuracy_drop: float | None = Field(default=None, ge=0, le=1)
+    """For a classifier with labelled samples: the most by which its share of right labels may lie
+    under the float model's. By default there is no limit."""
 
 
 class LocalEntry(LlmEntry):
-    """This language model is quantised and compiled on this host, from its checkpoint."""
+    """This model is quantised and compiled on this host, from its checkpoint.
+
+    It may be a language model or [an encoder](../guides/encoders.md). A setting that does not apply
+    to its task is refused.
+    """
 
     source: Literal["local"]
     checkpoint: Checkpoint
@@ -72,8 +104,9 @@ class LocalEntry(LlmEntry):
     """
     adapter_revision: Text | None = None
     """A branch, tag or commit of the Hugging Face adapter."""
-    precision: Annotated[Literal["w8a16", "w4a16"], AnyCase] = "w8a16"
-    """The bits for weights and for activations. The KV cache always has 8."""
+    precision: Annotated[Literal["w8a16", "w4a16", "w8a8", "fp16", "auto"], AnyCase] = "w8a16"
+    """The bits for weights and for activations. A language model takes `w8a16` or `w4a16`, and its
+    KV cache always has 8. An encoder takes the precisions of an ONNX model."""
     bits: float | None = Field(default=None, gt=4, le=9)
     """For `w4a16`: the most bits a weight over the decoder layers, scales included. The default is
     4.5, or a little more for a model so narrow that its scales take much of that.
@@ -96,6 +129,9 @@ class LocalEntry(LlmEntry):
     compiles up to eight. Genie starts on the shortest and moves up, even in the middle of a reply.
     GenAI takes the longest, so with `runtimes: [genai]` only that is compiled. The model is
     quantised once, for the longest.
+
+    For a text encoder it is the most tokens of a text, and the default is 128, or the checkpoint's
+    limit if that is less. With a list, each text takes the shortest graph that it fits in.
     """
     prompt_window: int = Field(default=64, ge=2, le=4096)
     """The number of tokens that a prompt graph takes at once. It can be at most half of the
@@ -113,7 +149,16 @@ class LocalEntry(LlmEntry):
 
     Up to four built-in chats and the stress texts are always added. Use text like your users',
     above all at `w4a16`.
+
+    An encoder takes [texts or a folder of pictures](../guides/encoders.md#use-your-own-samples).
     """
+    image_size: tuple[_Pixels, _Pixels] | None = None
+    """For a detector: the height and width that pictures are stretched to. The default is the
+    checkpoint's own if that is fixed, and otherwise `[480, 480]`."""
+    ranges: UserPath | None = None
+    """For an encoder: the `ranges.json` of an earlier bundle, to use in place of calibrating."""
+    allow_cpu_fallback: bool = False
+    """For an encoder: leave operators that the NPU refuses on the CPU."""
     calibration_tokens: int = Field(default=4096, ge=256, le=1 << 20)
     """The most tokens of text and chats to calibrate on, in runs of 256 that are spread over the
     text.
@@ -148,13 +193,29 @@ class LocalEntry(LlmEntry):
         nested = (f"validation.{key}" for key in self.validation.model_fields_set)
         return sorted({*self.model_fields_set, *nested} - {"validation"})
 
+    def require_language_model_settings(self) -> None:
+        """Refuse what a language model cannot take. A config is read before its task is known."""
+        given = [name for name in self.list_given_settings() if name in ENCODER_SETTINGS]
+        if self.precision not in ("w8a16", "w4a16"):
+            given.append(f"precision: {self.precision}")
+        if given:
+            raise BuildError(
+                f"`{given[0]}` is not for language models, and {self.checkpoint} is taken for one."
+                " Remove it, or set `task`."
+            )
+        try:
+            require_two_windows(self.context_length[0], self.prompt_window)
+        except ValueError as error:
+            raise BuildError(str(error)) from None
+
     def shares_weights(self, chip: Chip) -> bool:
         """Tell whether the prompt and token graphs share their weights on this chip."""
         return chip.can_share_weights if self.weight_sharing is None else self.weight_sharing
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
-        require_two_windows(self.context_length[0], self.prompt_window)
+        if "prompt_window" in self.model_fields_set:  # which shows a language model
+            require_two_windows(self.context_length[0], self.prompt_window)
         if self.precision != "w4a16" and (self.bits or self.head_bits == 4):
             key = "bits" if self.bits else "head_bits"
             raise fault_at(key, f"Set `precision: w4a16` too, or remove {key}.")

@@ -62,6 +62,12 @@ class Config(Settings):
     `compiler: qairt` and `adb` devices need it. With it, the SDK's own utility also writes the
     metadata of a language model's binaries. It does not replace the built-in compiler.
     """
+    torch_python: UserPath | None = None
+    """A Python that has PyTorch and `transformers`, for exporting encoders. The default is the
+    variable `NPU_ASSETS_TORCH_PYTHON`.
+
+    With neither, the first encoder installs `envs/torch.txt` into `build/`, which takes gigabytes.
+    """
 
     @cached_property
     def variants(self) -> dict[str, Variant[Entry]]:

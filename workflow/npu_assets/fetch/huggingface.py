@@ -172,6 +172,7 @@ def fetch(
     weights: bool = False,
     file: str | None = None,
     adapter: bool = False,
+    further_files: tuple[str, ...] = (),
     output: Path,
 ) -> None:
     """Fetch a checkpoint or an adapter, or else the model `file` with its data and licences.
@@ -197,6 +198,7 @@ def fetch(
         patterns = (*DESCRIPTIVE, *WEIGHTS)
     else:
         patterns = DESCRIPTIVE
+    patterns += further_files
     first = ADAPTER_CONFIG if adapter else "config.json"
     if weights and not (file or adapter):
         _refuse_leftover_adapter(repository, snapshot("config.json", ADAPTER_CONFIG))

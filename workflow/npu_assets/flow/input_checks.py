@@ -13,6 +13,7 @@ from npu_assets.base.isolation import isolated
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.flow.pins import UNRESOLVED
 from npu_assets.flow.plans.boards import BoardPlan, OnnxPlan
+from npu_assets.flow.plans.encoders import EncoderPlan
 from npu_assets.flow.plans.llm import LlmPlan
 from npu_assets.flow.plans.local import LocalPlan
 from npu_assets.flow.plans.origin import Remote
@@ -139,13 +140,54 @@ def _check_board(plan: BoardPlan[Any], scratch: Path) -> None:
         Samples(plan.samples.evaluation.path, inputs, plan.entry.preprocessing)
 
 
+def _fetch_small_files(plan: EncoderPlan, remote: Remote, folder: Path) -> Path:
+    from npu_assets.fetch import huggingface
+
+    first = ADAPTER_CONFIG if remote.adapter else "config.json"
+    asked = _choose_revision(remote, plan.commit)
+    commit = huggingface.resolve_commit(remote.repository, asked, first)
+    if remote.weights:
+        huggingface.require_weights(remote.repository, commit)
+    huggingface.fetch(
+        repository=remote.repository,
+        commit=commit,
+        adapter=bool(remote.adapter),
+        further_files=remote.further_files or (),
+        output=folder,
+    )
+    return folder
+
+
+def _check_encoder(plan: EncoderPlan, scratch: Path) -> None:
+    from npu_assets.encoders.examples import read_examples
+    from npu_assets.encoders.refusals import refuse_unsupported
+
+    for samples in filter(None, (plan.calibration, plan.evaluation)):
+        read_examples(samples.path, plan.task)
+    adapter = plan.adapter.path if plan.adapter else None
+    if plan.for_adapter and plan.for_adapter.remote:
+        adapter = _fetch_small_files(plan.for_adapter, plan.for_adapter.remote, scratch / "adapter")
+    if plan.remote:
+        name, folder = (
+            plan.remote.repository,
+            _fetch_small_files(plan, plan.remote, scratch / "base"),
+        )
+    else:
+        assert plan.checkpoint
+        name, folder = str(plan.checkpoint.path), plan.checkpoint.path
+    refuse_unsupported(name, folder, adapter, plan.task, plan.lengths)
+    _ = plan.torch_versions  # this refuses a Python that lacks a package
+
+
 def _check(plan: AnyPlan) -> None:
     if plan.tasks:
         from npu_assets.text.tasks import read_tasks
 
         read_tasks(plan.tasks.path)
     with tempfile.TemporaryDirectory() as scratch:
-        if isinstance(plan, BoardPlan):
+        if isinstance(plan, EncoderPlan):
+            _check_encoder(plan, Path(scratch))
+        elif isinstance(plan, BoardPlan):
             _check_board(plan, Path(scratch))
         elif isinstance(plan, LlmPlan):
             _check_llm(plan, Path(scratch))

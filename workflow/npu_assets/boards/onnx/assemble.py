@@ -35,10 +35,11 @@ def _sort_by_names(values: Any, names: Sequence[str]) -> None:
     values.sort(key=lambda value: names.index(value.name))
 
 
-def _wrap_whole(
+def wrap_whole(
     metadata: Metadata, context: str | bytes, model: Interface, float_io: bool, path: Path
 ) -> Interface:
-    graph = metadata.graphs[0]
+    """Write the EPContext model for a model that is wholly on the NPU, and describe it."""
+    graph = model.find_graph(metadata)
     wrapper = make_plain_wrapper(graph, context, metadata.build_id, quantized_io=not float_io)
 
     def expose(tensor: Tensor, side: Sequence[Tensor]) -> Tensor:
@@ -119,7 +120,7 @@ def assemble(
         offload = wrap_partial(compiled / PARTIAL, metadata, context, path)
         interface = about.model.model_copy(update={"file": path.name})
     else:
-        interface, offload = _wrap_whole(metadata, context, about.model, float_io, path), Offload()
+        interface, offload = wrap_whole(metadata, context, about.model, float_io, path), Offload()
     portable = _convert_io(output, about.model, about.cast_ends)
     interface = _convert_io(output, interface, about.cast_ends, about.whole_outputs)
     for file in (portable.file, interface.file):

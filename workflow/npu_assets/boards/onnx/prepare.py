@@ -149,6 +149,7 @@ def _write(opened: LoadedModel, about: Prepared, quantized_io: bool, output: Pat
 def prepare(
     *,
     folder: Path,
+    samples: Path | None = None,
     source: Source,
     precision: str,
     per_channel: bool = True,
@@ -156,12 +157,17 @@ def prepare(
     quantized_io: bool = False,
     allow_cpu_fallback: bool = False,
     masks_like: Path | None = None,
+    ranges_like: Path | None = None,
     output: Path,
 ) -> None:
     """Write the model, prepared.json and, if it was quantised here, ranges.json.
 
     `masks_like` is this step's result for the quantised model, if another tool is to quantise.
+    `ranges_like` is its result for the same model at another shape, whose calibration is taken.
     """
+    calibrating = calibrating.with_made_samples(samples)
+    if ranges_like:
+        calibrating = CalibrationSettings(ranges=ranges_like / RANGES)
     scratch = output.parent
     opened = source.load_simplified(folder, scratch)
     output.mkdir()

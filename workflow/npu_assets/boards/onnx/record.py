@@ -48,6 +48,7 @@ def _find_whole_outputs(model: ir.Model, sample: Sample, scratch: Path) -> list[
 def record(
     *,
     folder: Path,
+    samples: Path | None = None,
     source: Source,
     precision: str,
     evaluating: EvaluationSettings,
@@ -55,6 +56,7 @@ def record(
     output: Path,
 ) -> None:
     """Write the samples for the emulator and for devices, with the results and limits to meet."""
+    evaluating = evaluating.with_made_samples(samples)
     reference, model = open_reference(source, folder, gates, precision, output.parent)
     inputs, outputs = reference.inputs, reference.model.outputs
     as_is = model_file.is_quantized(model)

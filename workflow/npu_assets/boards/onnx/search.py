@@ -203,6 +203,7 @@ class Search:
 def search(
     *,
     folder: Path,
+    samples: Path | None = None,
     source: Source,
     prepared: Path,
     recorded: Path,
@@ -226,7 +227,7 @@ def search(
             files.copy(path, output / path.name)
         return
     about = recording.read_recording(recorded)
-    trials = record_trials(source, folder, calibrating, about, scratch)
+    trials = record_trials(source, folder, calibrating.with_made_samples(samples), about, scratch)
     opened = source.load_simplified(folder, scratch)
     calibration = Calibration.model_validate(files.read_json(prepared / RANGES))
     assert opened.masks is not None

@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from npu_assets.config.checkpoint_tasks import Description, Task
+from npu_assets.config.checkpoint_tasks import Description
 from npu_assets.config.entry import Entry
 from npu_assets.config.local import LocalEntry
 from npu_assets.config.settings import Variant
+from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 from npu_assets.flow.pins import Pinboard
-from npu_assets.flow.plans import boards, delivered, local
+from npu_assets.flow.plans import boards, delivered, encoders, local
 from npu_assets.flow.plans.common import Plan
 from npu_assets.flow.plans.descriptions import describe_checkpoint
 
 # The planners of `source: local`. A task with none goes to the language models', which refuses it.
-_TASK_PLANNERS: dict[Task, Callable[[Variant[LocalEntry], Pinboard, Description], Plan[Entry]]] = {}
+_TASK_PLANNERS: dict[str, Callable[[Variant[LocalEntry], Pinboard, Description], Plan[Entry]]] = {
+    **dict.fromkeys(ENCODER_TASKS, encoders.plan_encoder),
+}
 
 
 def _plan_by_task(variant: Variant[LocalEntry], pins: Pinboard) -> Plan[Entry]:

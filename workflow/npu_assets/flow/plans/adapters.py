@@ -84,16 +84,25 @@ def _separate_base_and_adapter(entry: LocalEntry) -> tuple[str, str | None, str 
     return entry.checkpoint, entry.revision, adapter
 
 
-def locate_model(variant: Variant[LocalEntry], pins: Pinboard) -> AdaptedModel:
-    """Find the weights and the adapter of a local entry, and hash those that are folders."""
+def locate_model(
+    variant: Variant[LocalEntry], pins: Pinboard, further_files: tuple[str, ...] = ()
+) -> AdaptedModel:
+    """Find the weights and the adapter of a local entry, and hash those that are folders.
+
+    `further_files` are patterns of what the task reads beyond a language model's files.
+    """
     entry = variant.entry
     try:
         checkpoint, revision, adapter = _separate_base_and_adapter(entry)
     except BuildError as error:
         raise make_entry_error(variant, error) from None
-    origin = locate_checkpoint(variant, pins, checkpoint, revision, weights=True)
+    origin = locate_checkpoint(
+        variant, pins, checkpoint, revision, weights=True, further_files=further_files
+    )
     if adapter and is_hub_id(adapter):
-        remote = Remote(adapter, entry.adapter_revision, adapter=True)
+        remote = Remote(
+            adapter, entry.adapter_revision, adapter=True, further_files=further_files or None
+        )
         origin = replace(origin, facts={**origin.facts, "adapter": adapter})
         return AdaptedModel(origin, adapter_origin=Origin(adapter.partition("/")[2], remote=remote))
     if not (adapter or _holds_adapter_config(Path(entry.checkpoint))):
@@ -101,7 +110,7 @@ def locate_model(variant: Variant[LocalEntry], pins: Pinboard) -> AdaptedModel:
     folder = Path(adapter or checkpoint)
     if not _holds_adapter_config(folder):
         raise make_entry_error(variant, f"{folder} has no {ADAPTER_CONFIG}. Correct `adapter`.")
-    patterns = (*ADAPTER, *SETTINGS) if adapter else ADAPTER
+    patterns = (*ADAPTER, *SETTINGS, *further_files) if adapter else ADAPTER
     pinned = pins.pin(variant.entry_name, "adapter", folder, matching(folder, patterns), patterns)
     facts = {**origin.facts, "adapter": folder.absolute().name, "adapter_sha256": pinned.sha256}
     return AdaptedModel(replace(origin, facts=facts), adapter=pinned if adapter else None)

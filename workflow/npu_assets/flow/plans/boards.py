@@ -22,7 +22,7 @@ from npu_assets.qnn.sdk import compiler_files
 
 E = TypeVar("E", bound=BoardEntry, covariant=True)
 
-_CHECK_SCRIPTS = ("check_board.py",)
+CHECK_SCRIPTS = ("check_board.py",)
 _GATES = {"min_sqnr_db", "min_slice_sqnr_db", "min_equal", "min_cosine", "min_top1", "padding_mask"}
 
 
@@ -45,6 +45,11 @@ class BoardPlan(Plan[E]):
     """This is the plan of an ONNX or LiteRT model, as opposed to a language model."""
 
     samples: SampleFiles
+
+    @property
+    def ships_unshared(self) -> bool:
+        """Whether the published binaries are free of weight sharing, as the emulator needs."""
+        return True
 
     @property
     def folder(self) -> Pinned | None:
@@ -140,6 +145,11 @@ class OnnxPlan(BoardPlan[OnnxEntry]):
     earlier_compiles: Sequence[EarlierCompile]
     masks_like: "OnnxPlan | None" = None
     """Set on the `static` plan: the quantised plan whose attention masks it follows."""
+
+    @cached_property
+    def for_longest(self) -> Self | None:
+        """The plan whose calibration this one takes over, as an encoder's shorter lengths do."""
+        return None
 
     @cached_property
     def static(self) -> Self:
@@ -261,7 +271,8 @@ def _pin_samples(variant: Variant[BoardEntry], pins: Pinboard) -> SampleFiles:
     )
 
 
-def _describe_compiling(variant: Variant[BoardEntry]) -> dict[str, Any]:
+def describe_compiling(variant: Variant[BoardEntry]) -> dict[str, Any]:
+    """Return the compiler's options, as the manifest records them."""
     return {"vtcm_mb": variant.chip.vtcm_mb, "optimization_level": OPTIMIZATION_LEVEL}
 
 
@@ -296,13 +307,13 @@ def plan_onnx(variant: Variant[OnnxEntry], pins: Pinboard) -> OnnxPlan:
         record = chip.model_dump(mode="json")
         earlier = list(find_earlier_compiles(record, entry.hub_options, JOURNALS))
     else:
-        asked |= _describe_compiling(variant)
+        asked |= describe_compiling(variant)
     environment = environment_for(entry.qairt_version)
     if environment:
         asked["qairt_version"] = entry.qairt_version
     return OnnxPlan(
         variant=variant,
-        tools=Tools(pins, _CHECK_SCRIPTS),
+        tools=Tools(pins, CHECK_SCRIPTS),
         origin=origin,
         samples=samples,
         asked=asked,
@@ -316,9 +327,9 @@ def plan_litert(variant: Variant[LitertEntry], pins: Pinboard) -> LitertPlan:
     """Plan an entry with `source: litert`."""
     return LitertPlan(
         variant=variant,
-        tools=Tools(pins, _CHECK_SCRIPTS),
+        tools=Tools(pins, CHECK_SCRIPTS),
         origin=_locate_model(variant, pins),
         samples=_pin_samples(variant, pins),
-        asked=_describe_compiling(variant),
+        asked=describe_compiling(variant),
         environment="litert",
     )

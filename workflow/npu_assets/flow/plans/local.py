@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from npu_assets.base.errors import BuildError
 from npu_assets.base.resources import PACKAGE
 from npu_assets.config.compilers import environment_for
 from npu_assets.config.local import LocalEntry
@@ -138,6 +139,10 @@ def plan_local(variant: Variant[LocalEntry], pins: Pinboard) -> LocalPlan:
         return pins.pin(variant.entry_name, setting, path) if path else None
 
     entry = variant.entry
+    try:
+        entry.require_language_model_settings()
+    except BuildError as error:
+        raise make_entry_error(variant, error) from None
     tools, tasks = find_tools(pins), pin_tasks(variant, pins)
     model = locate_model(variant, pins)
     if entry.runtime.low_memory and entry.shares_weights(variant.chip):

@@ -55,6 +55,7 @@ class Remote:
     weights: bool | None = None
     file: str | None = None
     adapter: bool | None = None
+    further_files: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,14 @@ def locate_checkpoint(
     revision: str | None,
     *,
     weights: bool = False,
+    further_files: tuple[str, ...] = (),
 ) -> Origin:
-    """Find a language model's checkpoint, and hash it if it is a folder."""
+    """Find a checkpoint, and hash it if it is a folder."""
     if checkpoint.lower().endswith(".gguf"):
         raise make_entry_error(variant, f"{checkpoint} {GGUF}")
     if is_hub_id(checkpoint):
-        return Origin(checkpoint.partition("/")[2], remote=Remote(checkpoint, revision, weights))
+        remote = Remote(checkpoint, revision, weights, further_files=further_files or None)
+        return Origin(checkpoint.partition("/")[2], remote=remote)
     folder = Path(checkpoint)
     if not (folder / "config.json").is_file():
         ggufs = matching(folder, ["*.gguf"]) if folder.is_dir() else []
@@ -94,7 +97,8 @@ def locate_checkpoint(
             f"the checkpoint '{checkpoint}' is neither a folder that holds config.json nor a"
             " Hugging Face id such as owner/model. Correct `checkpoint`.",
         )
-    read = set(matching(folder, SETTINGS))
+    small_files = (*SETTINGS, *further_files)
+    read = set(matching(folder, small_files))
     weight_patterns: tuple[str, ...] = ()
     if weights:
         read.update(require_weights(folder))  # or the lock file would record their absence
@@ -107,6 +111,6 @@ def locate_checkpoint(
     return Origin(
         model,
         facts={"checkpoint": model, "sha256": sha256},
-        folder=pins.hash(folder, read, (*SETTINGS, *weight_patterns)),
+        folder=pins.hash(folder, read, (*small_files, *weight_patterns)),
         folder_with_notices=replace(described, sha256=sha256),
     )

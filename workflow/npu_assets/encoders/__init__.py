@@ -1,0 +1,1 @@
+"""Hugging Face encoders are exported to ONNX, and built as board models that know their task."""

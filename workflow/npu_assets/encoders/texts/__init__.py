@@ -1,0 +1,32 @@
+"""These built-in texts calibrate and judge a text encoder whose entry names none."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from npu_assets.encoders.examples import Example, read_examples
+
+_JOINED = 6
+
+
+def _vary(pairs: Sequence[Example], task: str) -> list[Example]:
+    """Mix short texts with long ones, and for a reranker, right passages with wrong ones."""
+    queries, passages = zip(*(pair.texts for pair in pairs), strict=True)
+    examples = []
+    for index, pair in enumerate(pairs):
+        following = [passages[(index + step) % len(pairs)] for step in range(1, _JOINED + 1)]
+        text = [passages[index], queries[index], " ".join(following)][index % 3]
+        if task == "reranking":
+            passage = following[0] if index % 3 == 1 else text
+            examples.append(pair._replace(texts=(queries[index], passage)))
+        else:
+            examples.append(pair._replace(texts=(text,)))
+    return examples
+
+
+def list_built_in_texts(task: str) -> tuple[list[Example], list[Example]]:
+    """Return the examples to calibrate on and those to judge by, which share no sentence."""
+    calibration, evaluation = (
+        _vary(read_examples(Path(__file__).with_name(name), "reranking"), task)
+        for name in ("calibration.tsv", "evaluation.tsv")
+    )
+    return calibration, evaluation
