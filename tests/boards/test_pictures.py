@@ -151,11 +151,14 @@ def test_other_files_are_named_to_the_user(linked, capsys, name):
     assert f"1, such as {linked}/{name}" in capsys.readouterr().err
 
 
-def test_other_forms_of_a_picture_are_left_out_and_other_arrays_are_refused(tmp_path):
+def test_what_a_trainer_left_is_left_out_and_an_unreadable_picture_is_refused(tmp_path):
     Image.fromarray(BYTES).save(tmp_path / "a.png")
     for name in ("a.npy", "a.CR2", "a.txt", "a.json", "labels.cache", "Thumbs.db"):
         (tmp_path / name).touch()
     assert np.array_equal(read(tmp_path, dtype="uint8"), [BYTES])
-    (tmp_path / "b.npy").touch()
-    with pytest.raises(BuildError, match=r"both arrays \(b\.npy\)"):
+    for name in ("train.cache.npy", "a_0512x0512_sd.npz"):
+        (tmp_path / name).touch()
+    assert np.array_equal(read(tmp_path, dtype="uint8"), [BYTES])
+    (tmp_path / "b.heic").touch()
+    with pytest.raises(BuildError, match=r"b\.heic looks like a sample"):
         read(tmp_path)

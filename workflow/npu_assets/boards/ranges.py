@@ -28,8 +28,16 @@ _FEWEST_PEAKS, _MOST_HEADROOM = 4, 8.0
 _REMEDY = "Take it from a bundle of this model and precision, or remove `ranges`."
 
 
+class Rounding(BaseModel):
+    """A rounding says how one matrix departs from the nearest 8-bit weights, as packed arrays."""
+
+    steps: str = ""
+    """This is added to the nearest codes."""
+    bias_shift: str = ""
+
+
 class Calibration(BaseModel):
-    """A calibration holds the activation ranges and raised operators of ranges.json."""
+    """A calibration holds the activation ranges, raised operators and roundings of ranges.json."""
 
     format_version: int = 1
     precision: str
@@ -38,6 +46,8 @@ class Calibration(BaseModel):
     """An attention mask adds this to the score of a masked position."""
     raised: dict[str, Level] = Field(default_factory=dict, exclude_if=lambda names: not names)
     """These operators have more than the base precision."""
+    rounding: dict[str, Rounding] = Field(default_factory=dict, exclude_if=lambda found: not found)
+    """The keys are digests of the float weights. Any other matrix is rounded to nearest."""
 
 
 def estimate_headroom(peaks: Sequence[float]) -> float:

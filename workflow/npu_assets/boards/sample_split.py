@@ -12,7 +12,7 @@ from npu_assets.boards.samples import Sample, Samples
 from npu_assets.config.boards import Preprocessing
 from npu_assets.qnn.metadata import Tensor
 
-_MAX_HELD_OUT = 1000
+_MAX_HELD_OUT, _MAX_FOR_ROUNDING = 1000, 256
 
 
 def spread_evenly(numbers: Sequence[int], count: int) -> list[int]:
@@ -111,3 +111,11 @@ class CalibrationSettings(NamedTuple):
         steps = progress.track(split.steering, "calibrating")
         chosen = split.calibration.pick(split.steering)
         return (sample for _, sample in zip(steps, chosen, strict=True))
+
+    def read_for_rounding(
+        self, inputs: Sequence[Tensor], precision: str
+    ) -> tuple[Iterator[Sample], int]:
+        """Return the samples that the weights' rounding is chosen on, and their number."""
+        split = self.split(inputs, precision)
+        chosen = spread_evenly(split.steering, _MAX_FOR_ROUNDING)
+        return split.calibration.pick(chosen), len(chosen)

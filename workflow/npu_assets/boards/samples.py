@@ -25,9 +25,9 @@ from npu_assets.qnn.metadata import Tensor
 Sample = list[Array]
 """A sample has an array for each input, in the input's own type and shape."""
 
-_UNREADABLE_SAMPLES = (
+_UNREADABLE_PICTURES: tuple[str, ...] = (
     *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".jp2", ".jxl"),
-    *(".nef", ".npz", ".pfm", ".raw"),
+    *(".nef", ".pfm", ".raw"),
 )
 _DAMAGE = (ValueError, EOFError, SyntaxError, TokenError, TypeError, RuntimeError)
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error)
@@ -186,21 +186,17 @@ def _drop_companions(others: Sequence[Path], samples: Sequence[Path]) -> list[Pa
 def _sort_out(
     path: Path, found: Sequence[Path], *, expects_pictures: bool
 ) -> tuple[list[Path], list[Path]]:
-    """Return the arrays or else the pictures. Whatever may be a further sample is refused."""
+    """Return the arrays or else the pictures, and refuse what may be a further sample.
+
+    Arrays beside the pictures that the entry expects are a trainer's caches or labels.
+    """
     arrays, pictures = _select_by_suffix(found, [".npy"]), _select_by_suffix(found, images.SUFFIXES)
-    if arrays and pictures:
-        if not expects_pictures:
-            pictures = []
-        elif further := _drop_companions(arrays, pictures):
-            raise BuildError(
-                f"{path} holds both arrays ({further[0].name}) and images ({pictures[0].name})."
-                " Move the arrays out, or remove `preprocessing` if they are the samples."
-            )
-        else:
-            arrays = []
-    if unread := _drop_companions(
-        _select_by_suffix(found, _UNREADABLE_SAMPLES), arrays or pictures
-    ):
+    unreadable = (*_UNREADABLE_PICTURES, ".npz")
+    if pictures and expects_pictures:
+        arrays, unreadable = [], _UNREADABLE_PICTURES
+    elif arrays:
+        pictures = []
+    if unread := _drop_companions(_select_by_suffix(found, unreadable), arrays or pictures):
         raise BuildError(
             f"{unread[0]} looks like a sample, but only .npy files and common images are read from"
             " a folder. Convert such files or move them out; name a .npz file by itself."

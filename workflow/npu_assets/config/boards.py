@@ -209,15 +209,16 @@ class BoardEntry(Entry):
       sample. 16-bit and float pictures keep their depth.
 
     A folder is read with all its subfolders, linked ones too. Hidden files are ignored. The build
-    names other files that it leaves out: labels, another form of a sample right beside it, and
-    pictures beside arrays if there is no `preprocessing`. It stops at a dangling link, and at what
-    may be a further sample: other arrays beside pictures, or HEIC, DICOM and camera raw files.
+    names other files that it leaves out, such as labels and a trainer's caches. Where there are
+    both pictures and arrays, `preprocessing` chooses the pictures. It stops at a dangling link, and
+    at HEIC, DICOM and camera raw files, which may be further samples.
     """
     preprocessing: Preprocessing | None = None
     """How pictures become samples. A folder of pictures needs it."""
     ranges: UserPath | None = None
     """The `ranges.json` of an earlier bundle, to use in place of calibrating. It also says which
-    operators were raised, and it makes the bundle independent of the host's CPU."""
+    operators were raised and how the weights were rounded, so it makes the bundle independent of
+    the host's CPU."""
     allow_cpu_fallback: bool = False
     """Leave operators that the NPU refuses on the CPU. Without it they fail the build, which lists
     them. The manifest, the bundle's README and the report count them."""
@@ -252,7 +253,8 @@ class OnnxEntry(BoardEntry):
     """The sizes of dynamic axes: a number for an axis's name, as in `batch: 1`, or a whole shape
     for an input's name, as in `image: [1, 3, 224, 224]`."""
     per_channel: bool = True
-    """Give each output channel of a convolution or linear layer its own weight scale."""
+    """Give each output channel of a convolution or linear layer its own weight scale. Without
+    that, weights are rounded to nearest, and not by GPTQ."""
     io: Annotated[Literal["float", "quantized"], AnyCase] | None = None
     """The types of the inputs and outputs of `model_ctx.onnx`. By default they are the model's own.
 

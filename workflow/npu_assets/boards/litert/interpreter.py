@@ -54,6 +54,11 @@ class Runner:
             ) from None
         return [self.read_tensor(index) for index in self._outputs]
 
+    def list_shapes(self) -> dict[int, list[int]]:
+        """Return the shape that each tensor has in the loaded model, by its index."""
+        details = self._interpreter.get_tensor_details()
+        return {tensor["index"]: tensor["shape"].tolist() for tensor in details}
+
     def read_tensor(self, index: int) -> Array:
         """Return the values that the tensor at this index had in the last run."""
         values: Array = self._interpreter.get_tensor(index)

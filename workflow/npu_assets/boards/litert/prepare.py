@@ -9,7 +9,7 @@ import numpy as np
 from npu_assets.base import files, progress
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import AS_IS, PREPARED, Array, Prepared
-from npu_assets.boards.litert import tflite
+from npu_assets.boards.litert import linear_layers, tflite
 from npu_assets.boards.litert.associated_files import copy_associated_files
 from npu_assets.boards.litert.interpreter import Runner
 from npu_assets.boards.litert.rewrite import rewrite
@@ -17,6 +17,7 @@ from npu_assets.boards.litert.whole_numbers import find_whole_numbers
 from npu_assets.boards.ranges import Calibration, Range, measure_ranges, read_ranges, write_ranges
 from npu_assets.boards.sample_split import CalibrationSettings
 from npu_assets.boards.samples import Sample
+from npu_assets.boards.weight_rounding import choose_roundings
 from npu_assets.boards.whole_numbers import align_range_to_integers
 
 PLAIN = "model.tflite"
@@ -44,11 +45,15 @@ def _keep_whole_numbers(
     return kept
 
 
-def _quantize(source: Path, ranges: Mapping[str, Range], precision: str, target: Path) -> None:
+def _quantize(model: Any, found: Calibration, precision: str, scratch: Path, target: Path) -> None:
     from ai_edge_litert.tools import flatbuffer_utils
     from ai_edge_quantizer import quantizer, recipe
 
-    tensors = flatbuffer_utils.read_model(str(source)).subgraphs[0].tensors
+    ranges = _keep_whole_numbers(model, found.ranges, precision)
+    layers, source = linear_layers.find_layers(model), scratch / "corrected.tflite"
+    linear_layers.correct_biases(layers, found.rounding)
+    flatbuffer_utils.write_model(model, str(source))
+    tensors = model.subgraphs[0].tensors
     ranks = {t.name.decode(): 0 if t.shape is None else len(t.shape) for t in tensors}
     limits = {
         name: {
@@ -67,7 +72,9 @@ def _quantize(source: Path, ranges: Mapping[str, Range], precision: str, target:
             f"ai-edge-quantizer cannot quantise the model to {precision}:"
             f" {str(error).strip().rstrip('.')}. Try another precision."
         ) from error
-    target.write_bytes(result.quantized_model)
+    quantized = flatbuffer_utils.read_model_from_bytearray(bytearray(result.quantized_model))
+    linear_layers.correct_weights(quantized, layers, found.rounding)
+    flatbuffer_utils.write_model(quantized, str(target))
 
 
 def prepare(
@@ -86,7 +93,8 @@ def prepare(
     if source.is_quantized:
         progress.say(f"  {file} is already quantised, and is taken as it is")
         precision = AS_IS
-    needs_rewriting = tflite.DENSIFY in source.operators or source.has_packed_weights
+    is_sparse = tflite.DENSIFY in source.operators
+    needs_rewriting = is_sparse or source.has_packed_weights or source.may_lack_shapes
     if precision in (AS_IS, "fp16") and needs_rewriting:
         rewrite(environment, folder / file, output / PLAIN)
         copy_associated_files(folder / file, output / PLAIN)
@@ -107,10 +115,14 @@ def prepare(
                 return ((name, runner.read_tensor(index)) for name, index in indices.items())
 
             measured = measure_ranges(map(read_activations, samples), precision)
-            found = Calibration(precision=precision, ranges=measured)
+            samples, count = calibrating.read_for_rounding(source.signature_inputs, precision)
+            runs = (dict(read_activations(sample)) for sample in samples)
+            rounding = choose_roundings(
+                linear_layers.find_layers(model), runs, count, output.parent
+            )
+            found = Calibration(precision=precision, ranges=measured, rounding=rounding)
         write_ranges(output, found)
-        ranges = _keep_whole_numbers(model, found.ranges, precision)
-        _quantize(float_model, ranges, precision, output / PLAIN)
+        _quantize(model, found, precision, output.parent, output / PLAIN)
         copy_associated_files(folder / file, output / PLAIN)
         try:
             Runner(environment, output / PLAIN)

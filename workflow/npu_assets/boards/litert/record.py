@@ -53,11 +53,14 @@ def _wrap_partition(
 def open_reference(environment: Path, path: Path, scratch: Path) -> Reference:
     """Return the user's own model, ready to run through XNNPACK."""
     source = tflite.read_source(path)
-    if source.has_packed_weights:  # XNNPACK would round its activations to 8 bits on the way
-        unpacked = scratch / "unpacked"
-        rewrite(environment, path, unpacked)
-        path = unpacked
-    return Reference(source.interface, source.signature_inputs, Runner(environment, path))
+    interface = source.interface
+    # With packed weights, XNNPACK would round the activations to 8 bits on the way.
+    if source.has_packed_weights or source.may_lack_shapes:
+        rewrite(environment, path, scratch / "reference")
+        path = scratch / "reference"
+    if source.may_lack_shapes:
+        interface = tflite.read_tflite(path).interface
+    return Reference(interface, source.signature_inputs, Runner(environment, path))
 
 
 def record(
@@ -115,8 +118,8 @@ def record(
         groups=groups,
         origin=origin,
         reference=f"the {'given' if source.is_quantized else 'float'} model on XNNPACK",
-        gates=gates.fill_defaults(precision, source.interface.outputs, output, origin, whole),
-        mask_input=gates.find_mask_input(source.signature_inputs, source.interface.outputs),
+        gates=gates.fill_defaults(precision, reference.model.outputs, output, origin, whole),
+        mask_input=gates.find_mask_input(source.signature_inputs, reference.model.outputs),
         partitions=partitions,
     )
     recording.write_recording(output, done)

@@ -95,8 +95,19 @@ def _convert_float16_weights(model: Any) -> None:
             buffer.data = None
 
 
+def _declare_shapes(model: Any, source: Path, environment: Path) -> None:
+    """Write down the shapes that LiteRT gives a custom operator's results as it loads the model.
+
+    A file has none for those of an SSD's TFLite_Detection_PostProcess.
+    """
+    shapes = Runner(environment, source, xnnpack=False).list_shapes()
+    graph = model.subgraphs[0]
+    for index in (index for operator in graph.operators for index in operator.outputs):
+        graph.tensors[index].shape = shapes.get(index, graph.tensors[index].shape)
+
+
 def rewrite(environment: Path, source: Path, target: Path) -> Any:
-    """Write and return the model with dense weights and unique names.
+    """Write and return the model with dense weights, unique names and all shapes.
 
     Tensors keep their indices.
     """
@@ -108,7 +119,10 @@ def rewrite(environment: Path, source: Path, target: Path) -> Any:
         code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
     _name_tensors(model)
     _densify(model, source, environment)
-    if read_tflite(source).has_packed_weights:
+    summary = read_tflite(source)
+    if summary.may_lack_shapes:
+        _declare_shapes(model, source, environment)
+    if summary.has_packed_weights:
         _unpack_weights(model)
     _convert_float16_weights(model)
     flatbuffer_utils.write_model(model, str(target))

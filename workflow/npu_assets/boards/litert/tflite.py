@@ -63,6 +63,12 @@ class Model:
     """These are the names of all tensors, by index."""
 
     @property
+    def may_lack_shapes(self) -> bool:
+        """This is true if it has a custom operator, and an output with no shape."""
+        has_custom = any(isinstance(kind, str) for kind in self.operators)
+        return has_custom and any(not tensor.shape for tensor in self.interface.outputs)
+
+    @property
     def signature_inputs(self) -> list[Tensor]:
         """These are the inputs by the names that people know: `x`, not `serving_default_x:0`."""
         return [

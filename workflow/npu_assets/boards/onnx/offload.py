@@ -10,6 +10,7 @@ import onnx_ir as ir
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import Offload
 from npu_assets.boards.onnx import graphs, storage
+from npu_assets.boards.onnx.high_rank import MAX_RANK, has_too_many_axes
 from npu_assets.config.chips import Chip
 
 _NAMES_SHOWN = 8
@@ -63,9 +64,11 @@ def describe_refusal(compiled: Path, source: Path, chip: Chip, precision: str) -
     unshown = len(names) - _NAMES_SHOWN
     more = f", and {unshown} more in the log" if unshown > 0 else ""
     counts = _count_by_type(nodes, 0).describe_cpu_operators()
+    too_wide = any(map(has_too_many_axes, nodes))
+    cause = f" Some have tensors of over {MAX_RANK} axes, which no NPU takes." if too_wide else ""
     return (
         f"The NPU of {chip.name} refuses {counts} at precision {precision}:"
-        f" {', '.join(names[:_NAMES_SHOWN])}{more}."
+        f" {', '.join(names[:_NAMES_SHOWN])}{more}.{cause}"
     )
 
 

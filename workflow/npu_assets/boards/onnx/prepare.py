@@ -59,6 +59,7 @@ def _calibrate(
     masks: Masks,
     calibrating: CalibrationSettings,
     precision: str,
+    per_channel: bool,
     scratch: Path,
 ) -> Calibration:
     from npu_assets.boards.onnx import quantizer  # slow to import
@@ -74,8 +75,12 @@ def _calibrate(
                 " Remove `ranges`."
             )
     else:
-        chosen = partial(calibrating.read_samples, model_file.describe_inputs(model), precision)
+        inputs = model_file.describe_inputs(model)
+        chosen = partial(calibrating.read_samples, inputs, precision)
         found = quantizer.calibrate(model, masks, chosen, precision, scratch)
+        if per_channel:
+            samples, count = calibrating.read_for_rounding(inputs, precision)
+            found.rounding = quantizer.calibrate_rounding(model, samples, count, scratch)
     if precision != "w8a16":
         found.raised = mixed_precision.merge_highest(
             mixed_precision.raise_mismatched_concats(model.graph, found.ranges),
@@ -177,7 +182,7 @@ def prepare(
         progress.say(f"  {source.file} is already quantised, and is taken as it is")
         precision = AS_IS
     elif precision != "fp16":
-        found = _calibrate(model, masks, calibrating, precision, scratch)
+        found = _calibrate(model, masks, calibrating, precision, per_channel, scratch)
         found.raised |= dict.fromkeys(on_cpu, "cpu")
         masks.set_floor(model, found.mask_floor or FLOAT_FLOOR)
         write_quantized(opened, found, per_channel, quantized_io, output)

@@ -12,15 +12,16 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
-from npu_assets.boards.onnx import control_flow, graphs, storage
+from npu_assets.boards.onnx import control_flow, graphs, linear_layers, storage
 from npu_assets.boards.onnx.clips import find_bounds
 from npu_assets.boards.onnx.constants import NORMS, WEIGHTED, unshare_constants
 from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
 from npu_assets.boards.onnx.masks import Masks
 from npu_assets.boards.onnx.mixed_precision import Raised
 from npu_assets.boards.onnx.whole_numbers import find_whole_numbers
-from npu_assets.boards.ranges import Calibration, Range, measure_ranges, widen_range
+from npu_assets.boards.ranges import Calibration, Range, Rounding, measure_ranges, widen_range
 from npu_assets.boards.samples import Sample
+from npu_assets.boards.weight_rounding import choose_roundings
 from npu_assets.boards.whole_numbers import Whole, align_range_to_integers
 
 _ACTIVATIONS = {"auto": QuantType.QUInt8, "w8a8": QuantType.QUInt8, "w8a16": QuantType.QUInt16}
@@ -62,6 +63,19 @@ def calibrate(
         masks.set_floor(model, floor)
         ranges = _measure_activations(model, samples(), precision, folder)
     return Calibration(precision=precision, ranges=ranges, mask_floor=floor)
+
+
+def calibrate_rounding(
+    model: ir.Model, samples: Iterable[Sample], count: int, folder: Path
+) -> dict[str, Rounding]:
+    """Choose the weights' rounding on `count` samples."""
+    layers, path = linear_layers.find_layers(model.graph), folder / "exposed.onnx"
+    if not (names := list(dict.fromkeys(layer.input_name for layer in layers))):
+        return {}
+    storage.save_model(graphs.copy_with_outputs(model, names), path, external_data=True)
+    session = open_cpu_session(path)
+    runs = (dict(zip(names, run_session(session, sample), strict=True)) for sample in samples)
+    return choose_roundings(layers, runs, count, folder)
 
 
 def _bound_ranges(
@@ -187,6 +201,13 @@ def _make_norm_overrides(graph: ir.Graph) -> dict[str, dict[str, Any]]:
     }
 
 
+def _make_matmul_overrides(layers: Iterable[linear_layers.OnnxLayer]) -> dict[str, dict[str, Any]]:
+    """Return overrides for a scale for each output, which ONNX Runtime gives only Conv and Gemm."""
+    weights = (layer.node.inputs[1] for layer in layers if layer.node.op_type == "MatMul")
+    by_channel = {"quant_type": QuantType.QInt8, "symmetric": True, "axis": 1}
+    return {name: dict(by_channel) for name in graphs.list_names(weights)}
+
+
 def _stays_float(node: ir.Node, raised: Raised) -> bool:
     is_raised = raised.get(graphs.get_name(node)) in ("fp16", "cpu")
     return is_raised or node.op_type == "Cast" or bool(graphs.list_subgraphs(node))
@@ -213,6 +234,10 @@ def quantize_to_qdq(
     unshare_constants(graph, raised)
     whole_numbers = find_whole_numbers(graph)
     overrides = _make_norm_overrides(graph)
+    rounded = (node for node in graph if per_channel and not _stays_float(node, raised))
+    layers = linear_layers.find_layers(rounded)
+    linear_layers.correct_biases(layers, calibration.rounding)
+    overrides |= _make_matmul_overrides(layers)
     if raised and calibration.precision != "w8a16":
         uint16_ranges = {name: widen_range(*ends, "w8a16") for name, ends in ranges.items()}
         uint16_ranges = uint16_ranges if calibration.precision == "auto" else ranges
@@ -249,6 +274,7 @@ def quantize_to_qdq(
     quantizer.quantize_model()
     quantizer.model.topological_sort()
     result = storage.from_proto(quantizer.model.model)
+    linear_layers.correct_weights(result.graph, layers, calibration.rounding)
     control_flow.follow_quantizer(floats.graph, result.graph)
     result.graph.sort()
     if not whole:

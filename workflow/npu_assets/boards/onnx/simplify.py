@@ -5,11 +5,19 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 import onnxruntime
-from onnx_ir.passes.common import RemoveUnusedOpsetsPass
+from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 from onnxruntime.quantization.execution_providers.qnn import preprocess
 from onnxruntime.quantization.onnx_model import ONNXModel
 
-from npu_assets.boards.onnx import composites, control_flow, graphs, pads_and_pools, storage
+from npu_assets.boards.onnx import (
+    composites,
+    control_flow,
+    graphs,
+    high_rank,
+    pads_and_pools,
+    rewrites,
+    storage,
+)
 from npu_assets.boards.onnx.clips import decompose_clips
 from npu_assets.boards.onnx.cpu import open_cpu_session
 from npu_assets.boards.onnx.versions import upgrade_opset
@@ -69,3 +77,13 @@ def simplify_model(original: ir.Model, folder: Path) -> ir.Model:
         model.opset_imports.setdefault("", model.opset_imports["ai.onnx"])
     RemoveUnusedOpsetsPass()(model)
     return model
+
+
+def rewrite_for_npu(model: ir.Model) -> None:
+    """Rewrite what the NPU refuses, in a simplified model whose weights are attached."""
+    before = set(model.graph)
+    rewrites.replace_einsums(model.graph)
+    rewrites.replace_mask_gathers(model.graph)
+    high_rank.join_axes(model.graph)
+    if set(model.graph) != before:
+        RemoveUnusedNodesPass()(model)

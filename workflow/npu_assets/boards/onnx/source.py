@@ -79,6 +79,7 @@ class Source(NamedTuple):
             unpack_weights(model, scratch)
         model = simplify.simplify_model(model, scratch)
         storage.attach_weights(model, scratch)
+        simplify.rewrite_for_npu(model)
         masks = Masks(model)
         masks.set_floor(model, FLOAT_FLOOR)
         return opened._replace(model=model, masks=masks)
