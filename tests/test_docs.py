@@ -89,6 +89,13 @@ def check_snakemake(words, blocks, folder, configfiles=()):
 
 def check_ours(words, blocks, folder):
     args, others = our_parser().parse_known_args(words)
+    if words[0] == "build" and args.chip:
+        [checkpoint] = args.names
+        entry = {"source": "local", "checkpoint": checkpoint, "chip": args.chip}
+        blocks.append(folder / f"one-off-{len(blocks)}.json")
+        blocks[-1].write_text(json.dumps({"models": {checkpoint.rpartition("/")[2]: entry}}))
+        check_snakemake(others, blocks, folder, args.configfile)
+        return
     if words[0] == "build":
         targets = [n if "/" in n or n == "release" else f"assets/{n}" for n in args.names]
         check_snakemake([*targets, *others], blocks, folder, args.configfile)
@@ -223,4 +230,4 @@ def test_every_release_number_agrees(capsys):
         cli.main(["--version"])
     assert capsys.readouterr().out == f"npu-assets {version}\n"
     assert read_tool_versions([]) == {"npu-assets": version}  # a manifest's `tools`
-    assert re.search(r"^## (.*)", (REPOSITORY / "CHANGELOG.md").read_text(), re.M)[1] == version
+    assert re.search(r"^## (\d.*)", (REPOSITORY / "CHANGELOG.md").read_text(), re.M)[1] == version

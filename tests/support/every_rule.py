@@ -17,6 +17,7 @@ _SDK_PROGRAMS = (
 )
 _SDK_LIBRARIES = "libQnnHtp.so libQnnHtpNetRunExtensions.so libQnnModelDlc.so"
 _EXPORT = {"source": "hub_export", "hub_model": "toy", "checkpoint": "toy", "chip": "x-elite"}
+_ENCODER = {"source": "local", "checkpoint": "toy", "task": "embedding", "chip": "x-elite"}
 ENTRIES = {
     "toy": TOY | {"devices": ["here"], "validation": {"tasks": "tasks.jsonl"}},
     "brief": TOY | {"validation": {"depth": "brief"}, "runtime": {"sampling": {"top_k": 5}}},
@@ -31,6 +32,7 @@ ENTRIES = {
     "dlc": CNN | {"compiler": "qairt"},
     "library": CNN | {"compiler": "qairt", "qairt_route": "library"},
     "lite": LITE,
+    "encoder": _ENCODER | {"context_length": [16, 32]},
 }
 
 

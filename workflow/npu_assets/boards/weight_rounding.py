@@ -24,6 +24,7 @@ from npu_assets.boards.linear_layers import (
 from npu_assets.boards.ranges import Rounding
 from npu_assets.quantize.arithmetic import Workers
 from npu_assets.quantize.rounding import Gptq
+from npu_assets.quantize.widths import INT8
 
 _ROWS = 4096  # of each layer's inputs, over all samples
 _FEWEST_ROWS = 16  # below it, the error of their mean costs more than the correction gains
@@ -32,7 +33,7 @@ _MAX_WEIGHTS = 600_000_000  # of a model; more would make ranges.json too large 
 
 
 def _round_with_gptq(matrix: Array, rows: Array) -> Array:
-    rounded = Gptq([[rows]], Workers(1)).round(matrix, 8, False)
+    rounded = Gptq([[rows]], Workers(1)).round(matrix, INT8)
     return np.asarray(rounded.codes * rounded.scales[:, None])
 
 

@@ -10,6 +10,8 @@ or a size more than 15% outside those, gets no speed.
 All those models have 4-bit layers, so an 8-bit model is taken for a 4-bit one of as many bytes. The
 time to the first token is for one prompt window of 128 tokens. A smaller window takes at most that
 time, but a prompt needs more of them.
+
+An encoder gets rough sizes and costs, from the size of its weights, and no speed.
 """
 
 import argparse

@@ -152,7 +152,7 @@ class LocalEntry(LlmEntry):
 
     An encoder takes [texts or a folder of pictures](../guides/encoders.md#use-your-own-samples).
     """
-    image_size: tuple[_Pixels, _Pixels] | None = None
+    image_size: tuple[_Pixels, ...] | None = Field(default=None, min_length=2, max_length=2)
     """For a detector: the height and width that pictures are stretched to. The default is the
     checkpoint's own if that is fixed, and otherwise `[480, 480]`."""
     ranges: UserPath | None = None

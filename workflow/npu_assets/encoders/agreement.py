@@ -41,7 +41,8 @@ def measure_least_cosine(wanted: Answers, found: Answers) -> float:
 def _compare_orders(wanted: Any, found: Any, tied_gap: float) -> Iterator[Decision]:
     for one, other in combinations(range(len(wanted)), 2):
         gap = wanted[one] - wanted[other]
-        yield Decision(np.sign(gap) == np.sign(found[one] - found[other]), abs(gap) < tied_gap)
+        is_same = np.sign(gap) == np.sign(found[one] - found[other])
+        yield Decision(bool(is_same), bool(abs(gap) < tied_gap))
 
 
 def compare_neighbours(wanted: Answers, found: Answers, count: int = 5) -> Iterator[Decision]:
@@ -74,7 +75,7 @@ def compare_labels(wanted: Answers, found: Answers, activation: str) -> Iterator
         own = next(row for row in exact["labels"] if row["label"] == label)
         scores = np.array([own["score"], best["score"]])
         scores = activate(scores, "softmax") if activation == "none" else scores
-        yield Decision(label == best["label"], scores[0] > _TIED_SCORE_RATIO * scores[1])
+        yield Decision(label == best["label"], bool(scores[0] > _TIED_SCORE_RATIO * scores[1]))
 
 
 def _compare_findings(

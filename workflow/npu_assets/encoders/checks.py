@@ -22,7 +22,7 @@ from npu_runner.encoder.model import Encoder
 from npu_runner.encoder.text import Tokens
 
 _NAME = "answers"
-_EMULATED_SAMPLES = 8
+_FP16_SAMPLES = 8
 _ADVICE = "Calibrate on samples like these, or try `precision: auto` or `fp16`."
 
 
@@ -165,6 +165,6 @@ def check_emulated(
     if len(encoder.settings["compiled"]) > 1:
         checks.append(_check_lengths(exported, encoder, samples, gates.get_min_sqnr_db(precision)))
     if precision == "fp16":
-        count = count or _EMULATED_SAMPLES
+        count = count or _FP16_SAMPLES
         checks.append(_judge_answers(exported, encoder, samples, count, limits, "emulator"))
     write_checks(output, checks)

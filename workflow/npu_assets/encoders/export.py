@@ -18,6 +18,7 @@ from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.encoders.pytorch import job as jobs
 from npu_assets.encoders.refusals import BY_HAND, refuse_unsupported
 from npu_assets.encoders.sentence_modules import SentenceModules, read_sentence_modules
+from npu_assets.encoders.tasks import DEFAULT_LENGTH
 from npu_assets.encoders.torch_environment import read_torch_versions
 from npu_assets.fetch.environments import python_of
 from npu_runner.encoder.model import Encoder
@@ -27,7 +28,6 @@ from npu_runner.encoder.pooling import DENSE_WEIGHTS
 TOOLS = "tools.json"
 """This file has the versions of the packages that made the export."""
 
-_DEFAULT_LENGTH = 128
 _MAX_ERROR = 1e-3  # of a tensor's largest value
 # Our package comes last on the path, so that none of the workflow's libraries hides PyTorch's.
 _START = (
@@ -115,7 +115,7 @@ def export(
         checkpoint=str(checkpoint.absolute()),
         adapter=str(adapter.absolute()) if adapter else None,
         lengths=list(lengths),
-        default_length=min(own_length or _DEFAULT_LENGTH, _DEFAULT_LENGTH),
+        default_length=min(own_length or DEFAULT_LENGTH, DEFAULT_LENGTH),
         image_size=list(image_size) if image_size else None,
         probe_picture=str(scratch / "probe.png"),
         scratch=str(scratch),

@@ -33,6 +33,10 @@ TASKS = {
         "a detector", "AutoModelForObjectDetection", ("logits", "pred_boxes"), takes_pictures=True
     ),
 }
+DEFAULT_LENGTH = 128
+DETECTOR_SIZE = (480, 480)  # the least that DETR was trained on
+EMULATED_SAMPLES = 2  # each takes the emulator seconds to minutes, and the CPU runs them all
+
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 ENCODER_FILES = (

@@ -140,6 +140,34 @@ def require_weights(repository: str, commit: str) -> None:
     )
 
 
+def measure_weights(repository: str, commit: str) -> int:
+    """Return the bytes of a checkpoint's safetensors weights, without downloading any."""
+    require_weights(repository, commit)
+    if isinstance(
+        cached := hub.try_to_load_from_cache(repository, "model.safetensors", revision=commit), str
+    ):
+        return Path(cached).stat().st_size
+    with explain_errors(repository, commit), suppress(errors.RemoteEntryNotFoundError):
+        url = hub.hf_hub_url(repository, "model.safetensors", revision=commit)
+        return hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size or 0
+    index = files.read_json(download(repository, commit, INDEX))
+    return int(index.get("metadata", {}).get("total_size", 0))
+
+
+def find_bare_adapter(repository: str) -> Path | None:
+    """Return the cached folder of a repository that has an adapter and no model of its own."""
+    if find_cached(repository, None):
+        return None
+    try:
+        download(repository, None, "config.json")
+    except BuildError as error:
+        try:
+            return download(repository, None, ADAPTER_CONFIG).parent
+        except BuildError:
+            raise error from None
+    return None
+
+
 def _is_damaged(cached: Path) -> bool:
     """Tell whether a cached file's content differs from the hash that names it.
 

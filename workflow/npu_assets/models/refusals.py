@@ -49,6 +49,16 @@ def _explain_other_model(config: Config) -> tuple[str, str]:
             "Use a text model. Of multimodal checkpoints, only the text models of Gemma 3 and"
             " Qwen3.5 are taken.",
         )
+    if named.endswith(("ForMaskedLM", "ForPreTraining")):
+        return (
+            f"the pretrained encoder {what}, which has no task yet,",
+            "Name a fine-tuned model, or set `task: embedding` for the mean of its token states.",
+        )
+    if isinstance(classes, list) and not named.endswith(("ForCausalLM", "LMHeadModel")):
+        return (
+            f"the task of {what}",
+            "Export it to ONNX yourself, and build that with `source: onnx`.",
+        )
     return f"the architecture {what}", f"Use one of these types: {', '.join(FAMILIES)}."
 
 

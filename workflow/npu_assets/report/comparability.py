@@ -35,6 +35,13 @@ MEASURES = (
         " build them again.",
     ),
     Measure(
+        "Encoders' answers",
+        "samples",
+        ("agreement", "cosine", "accuracy", "float_accuracy"),
+        "answers_sha256",
+        "Give the entries the same samples, all run by `validation.samples`, and build again.",
+    ),
+    Measure(
         "Task scores",
         "tasks",
         ("task_score", "task_interval", "float_task_score"),

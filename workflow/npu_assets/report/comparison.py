@@ -11,6 +11,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.headline import (
     choose_board_metrics,
+    find_answer_metrics,
     find_task_checks,
     find_worst_sqnr,
     get_metrics,
@@ -63,6 +64,13 @@ class Build:
     emulator_sqnr_db: float | None = None
     emulator_samples_sha256: str | None = None
     """These two are of the emulator's few samples, where `sqnr_db` may be of all on the CPU."""
+    agreement: float | None = None
+    """For an encoder: the share of its decisions that are the float model's."""
+    cosine: float | None = None
+    accuracy: float | None = None
+    float_accuracy: float | None = None
+    answers_sha256: str | None = None
+    """This identifies the samples behind the last four."""
     not_compared: dict[str, str] = field(default_factory=dict)
     """For each figure that is left out for having been measured on other data: why, and the fix."""
 
@@ -93,6 +101,10 @@ def read_build(name: str) -> Build:
     emulated = get_metrics(checks, "emulator", "agreement")
     build.emulator_sqnr_db = find_worst_sqnr(emulated)
     build.emulator_samples_sha256 = emulated.get("samples_sha256")
+    answers = find_answer_metrics(checks)
+    build.agreement, build.cosine = answers.get("same"), answers.get("cosine")
+    build.accuracy, build.float_accuracy = answers.get("accuracy"), answers.get("float_accuracy")
+    build.answers_sha256 = answers.get("samples_sha256")
     tasks = next((check.metrics for check in find_task_checks(checks)), {})
     build.task_score, build.float_task_score = tasks.get("quantized"), tasks.get("float")
     build.task_interval, build.task_count = tasks.get("quantized_interval"), tasks.get("count")
@@ -185,6 +197,10 @@ _ROWS = {
     "KL from float": ("kl", "{:.4f}"),
     "Top-1 agreement": ("top1", "{:.1%}"),
     "Signal to noise, dB": ("sqnr_db", "{:.1f}"),
+    "Answers as in float": ("agreement", "{:.1%}"),
+    "Least cosine to float": ("cosine", "{:.4f}"),
+    "Accuracy": ("accuracy", "{:.1%}"),
+    "Accuracy in float": ("float_accuracy", "{:.1%}"),
     "Tasks": ("task_count", "{}"),
     "Task score": ("task_score", "{:.0%}"),
     "Its 95% interval": ("task_interval", "{0[0]:.0%} to {0[1]:.0%}"),

@@ -82,7 +82,7 @@ class Cost(NamedTuple):
 
 
 @cache
-def _measure_slowness() -> float:
+def measure_slowness() -> float:
     """Measure how many times slower this host is than the one that the rates were fitted on."""
 
     def seconds() -> float:
@@ -124,7 +124,7 @@ def estimate_local_build(sizes: BundleSizes, entry: LocalEntry, cores: int) -> C
     most = max(stop - start for start, stop in group_layers(shape.decoder, entry.layers_per_part))
     part = max(most * shape.decoder.layer_weights, shape.head_weights)
     busy = 1 + 0.7 * (min(cores, _MOST_USEFUL_CORES) - 1)
-    seconds = _estimate_cpu_seconds(sizes, entry, part) * _measure_slowness() / busy
+    seconds = _estimate_cpu_seconds(sizes, entry, part) * measure_slowness() / busy
     compiling = 7e8 + 6 * part * len(sizes.contexts) ** 0.6
     checking = 1e9
     if checks.twin:
@@ -156,4 +156,4 @@ def estimate_hub_build(sizes: BundleSizes, entry: HubExportEntry | HubPrebuiltEn
         memory = known.memory_gb * 1e9 if known and known.memory_gb else 6 * floats
         disk += (known.cache_gb + known.scratch_gb) * 1e9 if known else 4 * floats
         return Cost(_EXPORT_SECONDS, memory, disk)
-    return Cost((30 + sizes.bundle_bytes / 5e7) * _measure_slowness(), 1e9, disk)
+    return Cost((30 + sizes.bundle_bytes / 5e7) * measure_slowness(), 1e9, disk)

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.config.checkpoint_tasks import MODULES, Description
 from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry, base_of
-from npu_assets.config.model_files import ADAPTER_CONFIG
+from npu_assets.config.model_files import ADAPTER_CONFIG, require_weights
 from npu_assets.config.settings import Config, Variant, bare_name
+from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 from npu_assets.graphs.split import check_binary_count, plan_parts
-from npu_assets.models.architecture import Decoder, read_decoder
+from npu_assets.models.architecture import read_decoder
 from npu_assets.report import costs
+from npu_assets.report.encoder_estimates import EncoderSizes, estimate_encoder
 from npu_assets.report.shape import Shape
 from npu_assets.report.speed import estimate_speed
 
@@ -48,7 +52,8 @@ class Estimate:
     `context`, `tokens_per_s` and `first_window_ms`, and a `…_range` for the last two."""
 
 
-def _load_decoder(entry: Estimable, workdir: Path) -> Decoder:
+def _locate_config(entry: Estimable, workdir: Path) -> tuple[Path, str]:
+    """Return the folder with the model's config.json, and what messages call that file."""
     from npu_assets.fetch.huggingface import download
 
     known = None if isinstance(entry, LocalEntry) else entry.known
@@ -62,12 +67,48 @@ def _load_decoder(entry: Estimable, workdir: Path) -> Decoder:
         named, own = base_of(workdir / named, workdir)
         revision = revision or own
     if (workdir / named).exists() or not is_hub_id(named):
-        return read_decoder(workdir / named)
-    config = download(named, revision, "config.json")
-    try:
-        return read_decoder(config.parent)
-    except BuildError as error:
-        raise BuildError(str(error).replace(str(config), named)) from error
+        return workdir / named, str(workdir / named / "config.json")
+    return download(named, revision, "config.json").parent, named
+
+
+def _describe(entry: LocalEntry, folder: Path, config_name: str, workdir: Path) -> Description:
+    from npu_assets.fetch import huggingface
+
+    if config_name != str(folder / "config.json"):
+        huggingface.download_if_present(config_name, folder.name, MODULES)
+    adapter, adapter_task = workdir / (entry.adapter or entry.checkpoint) / ADAPTER_CONFIG, None
+    if entry.adapter and not adapter.is_file() and is_hub_id(entry.adapter):
+        adapter = huggingface.download(entry.adapter, entry.adapter_revision, ADAPTER_CONFIG)
+    if adapter.is_file():
+        adapter_task = files.read_json(adapter).get("task_type")
+    config = files.read_json(folder / "config.json")
+    return Description(config, (folder / MODULES).is_file(), adapter_task)
+
+
+def _measure_weights(folder: Path, config_name: str) -> int:
+    from npu_assets.fetch import huggingface
+
+    if config_name == str(folder / "config.json"):
+        return sum(path.stat().st_size for path in require_weights(folder))
+    return huggingface.measure_weights(config_name, folder.name)
+
+
+def _make_estimate(
+    name: str,
+    sizes: costs.BundleSizes | EncoderSizes,
+    build: costs.Cost,
+    speed: list[dict[str, Any]],
+) -> Estimate:
+    return Estimate(
+        name=name,
+        bundle_mb=round(sizes.bundle_bytes / 1e6, 1),
+        memory_mb=round(sizes.memory_bytes / 1e6, 1),
+        io_buffers_mb=round(sizes.io_bytes / 1e6, 1),
+        build_minutes=round(build.seconds / 60, 1),
+        host_memory_mb=round(build.memory_bytes / 1e6),
+        disk_mb=round(build.disk_bytes / 1e6),
+        speed=speed,
+    )
 
 
 def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
@@ -77,7 +118,19 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
             f"`source: {entry.source}` has no estimate. It is for language models whose source is"
             " local, hub_export or hub_prebuilt."
         )
-    decoder, asked = _load_decoder(entry, workdir), entry.context_length or _PUBLISHED_CONTEXT
+    folder, config_name = _locate_config(entry, workdir)
+    if isinstance(entry, LocalEntry):
+        model = _describe(entry, folder, config_name, workdir)
+        if (task := entry.choose_task(model)) in ENCODER_TASKS:
+            size = _measure_weights(folder, config_name)
+            found = estimate_encoder(entry, chip, model.config, task, size)
+            return _make_estimate(variant.name, *found, speed=[])
+        entry.require_language_model_settings()
+    try:
+        decoder = read_decoder(folder)
+    except BuildError as error:
+        raise BuildError(str(error).replace(str(folder / "config.json"), config_name)) from error
+    asked = entry.context_length or _PUBLISHED_CONTEXT
     contexts = asked if isinstance(asked, tuple) else (asked,)
     contexts = contexts if "genie" in (entry.runtimes or ["genie"]) else contexts[-1:]
     window = getattr(entry, "prompt_window", _PUBLISHED_WINDOW)
@@ -93,15 +146,8 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
         shape = Shape.of(decoder, vars(entry), is_local=False)
         sizes = costs.BundleSizes(shape, contexts, window, shared=True)
         build = costs.estimate_hub_build(sizes, entry)
-    return Estimate(
-        name=variant.name,
-        bundle_mb=round(sizes.bundle_bytes / 1e6, 1),
-        memory_mb=round(sizes.memory_bytes / 1e6, 1),
-        io_buffers_mb=round(sizes.io_bytes / 1e6, 1),
-        build_minutes=round(build.seconds / 60, 1),
-        host_memory_mb=round(build.memory_bytes / 1e6),
-        disk_mb=round(build.disk_bytes / 1e6),
-        speed=estimate_speed(sizes.shape, chip.name, contexts),
+    return _make_estimate(
+        variant.name, sizes, build, estimate_speed(sizes.shape, chip.name, contexts)
     )
 
 

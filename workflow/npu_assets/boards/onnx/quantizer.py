@@ -234,8 +234,8 @@ def quantize_to_qdq(
     unshare_constants(graph, raised)
     whole_numbers = find_whole_numbers(graph)
     overrides = _make_norm_overrides(graph)
-    rounded = (node for node in graph if per_channel and not _stays_float(node, raised))
-    layers = linear_layers.find_layers(rounded)
+    rounded = [node for node in graph if not _stays_float(node, raised)]
+    layers = linear_layers.find_layers(rounded) if per_channel and calibration.rounding else []
     linear_layers.correct_biases(layers, calibration.rounding)
     overrides |= _make_matmul_overrides(layers)
     if raised and calibration.precision != "w8a16":

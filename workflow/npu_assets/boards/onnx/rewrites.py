@@ -144,7 +144,7 @@ def replace_mask_gathers(graph: ir.Graph) -> None:
     """
     for node in [node for node in graph if node.op_type == "GatherND" and has_static_shapes(node)]:
         data, indices = graphs.get_input(node), graphs.read_constant(node.inputs[1])
-        if indices is None or node.attributes.get_int("batch_dims", 0):
+        if indices is None or graphs.get_attributes(node).get("batch_dims"):
             continue
         shape = read_shape(data)
         places = np.arange(math.prod(shape)).reshape(shape)[tuple(np.moveaxis(indices, -1, 0))]

@@ -36,7 +36,13 @@ def _fold_constants(model: ir.Model, folder: Path) -> ir.Model:
     )
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # folds quantised weights
     open_cpu_session(before, options)
-    return storage.open_model(after)
+    folded = storage.open_model(after)
+    # ONNX Runtime fuses further MatMuls when it loads the result, and fails if it gives one of
+    # their shapes a name that it has given before.
+    for name, value in list(folded.graph.initializers.items()):
+        if name.startswith(("gemm_input_shape", "gemm_output_shape")):
+            value.name = f"folded/{name}"
+    return folded
 
 
 def _infer_shapes(model: ir.Model) -> ir.Model:

@@ -1,5 +1,6 @@
 """These steps add task.json, the tokenizer and a program to an ONNX bundle, or make a twin."""
 
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,7 @@ def assemble(
     _copy_folder(bundle, output)
     manifest, settings = read_manifest(bundle), files.read_json(exported / TASK_FILE)
     contents, longest = parse_contents(manifest), settings["portable"]["length"]
-    pairs = zip(shorter, compiled or [None] * len(shorter), strict=True)
+    pairs = zip_longest(shorter, compiled)
     graphs = [_add_length(output, prepared, own, chip, manifest) for prepared, own in pairs]
     settings["portable"]["file"] = contents.portable.file
     settings["compiled"] = [*graphs, {"file": contents.compiled.file, "length": longest}]

@@ -13,10 +13,9 @@ from npu_assets.base.errors import BuildError
 from npu_assets.encoders.pytorch import timm_resnets
 from npu_assets.encoders.pytorch.job import PROBE_TEXTS, Job
 from npu_assets.encoders.pytorch.loading import read_config_file
-from npu_assets.encoders.tasks import PROCESSOR_FILES, TOKENIZER_FILES
+from npu_assets.encoders.tasks import DETECTOR_SIZE, PROCESSOR_FILES, TOKENIZER_FILES
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_DETECTOR_SIZE = [480, 480]  # the least that DETR was trained on
 _CONVNEXT_STRETCHES_FROM = 384
 
 
@@ -93,7 +92,7 @@ def _fix_size(job: Job, processor: Any) -> None:
     """Stretch all pictures to one size, where the processor would give each its own."""
     size = processor.size
     if job.task == "object-detection":
-        own = [size.height, size.width] if size.height else _DETECTOR_SIZE
+        own = (size.height, size.width) if size.height else DETECTOR_SIZE
         height, width = job.image_size or own
         processor.size, processor.do_pad = type(size)(height=height, width=width), False
 

@@ -13,7 +13,7 @@ from npu_assets.config.model_files import SETTINGS, sample_files
 from npu_assets.config.settings import Variant
 from npu_assets.config.validation import Validation
 from npu_assets.encoders.pytorch.job import LENGTH_AXIS, MODEL
-from npu_assets.encoders.tasks import ENCODER_FILES, TASKS
+from npu_assets.encoders.tasks import EMULATED_SAMPLES, ENCODER_FILES, TASKS
 from npu_assets.encoders.torch_environment import VARIABLE, read_torch_versions
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
@@ -25,8 +25,6 @@ from npu_assets.flow.plans.tools import Tools
 _SETTINGS = (*ENCODER_SETTINGS, "adapter", "adapter_revision", "precision", "calibration")
 _TEXT_SETTINGS = ("context_length", "weight_sharing")
 _ONNX_LIMITS = {*Validation.model_fields, "min_sqnr_db", "min_slice_sqnr_db"}
-# The emulator takes about ten seconds for each billion multiplications. The CPU runs every sample.
-_EMULATED_SAMPLES = 2
 _MIN_COSINE = {"w8a8": 0.95, "w8a16": 0.99, "auto": 0.99, "fp16": 0.99}
 
 
@@ -165,6 +163,10 @@ def _refuse_unsuited_settings(variant: Variant[LocalEntry], task: str) -> None:
     if task not in ("text-classification", "image-classification"):
         taken.remove("validation.max_accuracy_drop")
     refuse_other_settings(variant, kind.title, taken)
+    try:
+        entry.runtime.refuse_genai_settings()
+    except ValueError as error:
+        raise make_entry_error(variant, f"runtime: {error}") from None
     if entry.precision == "w4a16":
         raise make_entry_error(variant, "w4a16 is for language models. Use w8a16, w8a8 or fp16.")
     if entry.precision == "fp16" and not chip.fp16:
@@ -176,7 +178,7 @@ def _refuse_unsuited_settings(variant: Variant[LocalEntry], task: str) -> None:
 def _make_onnx_entry(entry: LocalEntry, task: str) -> OnnxEntry:
     validation = BoardValidation(
         **entry.validation.model_dump(include=_ONNX_LIMITS),
-        samples=entry.validation.samples or _EMULATED_SAMPLES,
+        samples=entry.validation.samples or EMULATED_SAMPLES,
         min_top1=0,  # the check `answers` judges the labels
         padding_mask="attention_mask" if task in ("embedding", "token-classification") else None,
     )
