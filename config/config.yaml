@@ -74,6 +74,12 @@ models:
     prompt_window: 128
     validation: {depth: brief}
 
+  whisper_small: # speech to text; see docs/guides/speech.md
+    source: local
+    checkpoint: openai/whisper-small
+    revision: 973afd24965f72e36ca33b3055d56a652f456b4d
+    chip: x-elite
+
   llama32_3b: # needs an AI Hub token, Meta's licence on Hugging Face, and 80 GB of RAM and swap
     source: hub_export
     hub_model: llama_v3_2_3b_instruct

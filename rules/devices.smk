@@ -12,7 +12,7 @@ def replay(plan):
         return (
             None if plan.source == "onnx" and plan.entry.allow_cpu_fallback else rules.board_replay
         )
-    return rules.record_replay if plan.source == "local" else None
+    return {"local": rules.record_replay, "speech": rules.speech_replay}.get(plan.source)
 
 
 rule record_replay:

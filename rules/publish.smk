@@ -10,6 +10,8 @@ def staged(plan):
         return rules.checksums
     if plan.target.startswith("twins/") and plan.is_encoder:
         return rules.encoder_twin
+    if plan.target.startswith("twins/") and plan.source == "speech":
+        return rules.speech_twin
     if plan.target.startswith("twins/"):
         return rules.twin_sampling if plan.has_own_sampling else rules.twin
     by_folder = {"assets": bundle, "kits": rules.kit, "dist": rules.archive}

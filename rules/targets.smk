@@ -18,7 +18,7 @@ def archived(plan):
 
 def has_twin(plan):
     """Tell whether the entry has `source: local`."""
-    return plan.source == "local" or plan.is_encoder
+    return plan.source in ("local", "speech") or plan.is_encoder
 
 
 def twin_of(plan):

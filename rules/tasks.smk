@@ -4,7 +4,7 @@
 
 def tasks(plan):
     """Choose what a device is asked. Only a local build has the weights to answer in float."""
-    if not plan.tasks:
+    if not plan.tasks or plan.source == "speech":
         return None
     return rules.float_tasks if plan.source == "local" else rules.pose_tasks
 

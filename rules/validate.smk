@@ -10,13 +10,22 @@ def bundle(plan):
     """Choose the rule that stages the bundle. Language models and board models meet here."""
     if plan.is_encoder:
         return rules.assemble_encoder
-    by_source = {"onnx": rules.assemble_onnx, "litert": rules.assemble_litert}
+    by_source = {
+        "onnx": rules.assemble_onnx,
+        "litert": rules.assemble_litert,
+        "speech": rules.assemble_speech,
+    }
     return by_source.get(plan.source, rules.assemble)
 
 
 def recorded(plan):
     """Choose the rule that records expected results. Delivered binaries have none."""
-    by_source = {"local": rules.record, "onnx": rules.record_onnx, "litert": rules.record_litert}
+    by_source = {
+        "local": rules.record,
+        "onnx": rules.record_onnx,
+        "litert": rules.record_litert,
+        "speech": rules.record_speech,
+    }
     return by_source.get(plan.source)
 
 
@@ -24,6 +33,8 @@ def emulator_checks(plan):
     """Choose the rules of the emulator level."""
     if plan.source in ("onnx", "litert"):
         return rules.check_board
+    if plan.source == "speech":
+        return rules.check_speech_emulator
     if plan.source == "local" and plan.brief:
         return rules.check_first_layers
     by_runtime = {"genai": rules.check_emulator, "genie": rules.check_genie}
@@ -37,6 +48,8 @@ def checks(plan):
         chosen.append(rules.check_traffic)
         if "twin" not in plan.skipped:
             chosen += [rules.check_twin, rules.check_tasks if plan.tasks else None]
+    if plan.source == "speech":
+        chosen.append(rules.check_speech_twin)
     if plan.is_encoder:
         chosen.append(encoder_checks)
     if "emulator" not in plan.skipped:
@@ -45,8 +58,15 @@ def checks(plan):
 
 
 def speed_estimate(plan):
-    """Choose the rule that estimates a language model's speed."""
+    """Choose the rule that estimates a language model's or a Whisper's speed."""
+    if plan.source == "speech":
+        return rules.estimate_speech_speed
     return None if plan.source in ("onnx", "litert") else rules.estimate_speed
+
+
+def media(plan):
+    """Choose the rule whose folder holds the recordings that the report plays."""
+    return rules.float_speech if plan.source == "speech" else None
 
 
 rule check_structure:
@@ -239,6 +259,7 @@ rule page:
         summary=need(rules.summarize),
         bundle=need(bundle),
         layers=need(lambda plan: rules.quantize if plan.source == "local" else None),
+        media=need(media),
     output:
         f"build/page/{NAMED}.html",
     log:

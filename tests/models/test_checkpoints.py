@@ -51,7 +51,7 @@ def decoder(tmp_path_factory):
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised with FP8"),
         ({"quantization": {"bits": 4}}, "quantised with MLX"),
         ({"model_type": "qwen2_vl", "vision_config": {}}, "vision-language model.*text model"),
-        ({"model_type": "whisper"}, "speech model Whisper.*source: onnx"),
+        ({"model_type": "whisper"}, "speech model Whisper.*remove `task`"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0"),
         ({"layer_types": ["mamba"]}, "layer_types 'mamba'"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),

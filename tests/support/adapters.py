@@ -70,3 +70,17 @@ def write_adapter(folder, base, *, added_tokens=0, **settings):
     described = {"task_type": "CAUSAL_LM", "base_model_name_or_path": str(base)} | settings
     (folder / "adapter_config.json").write_text(json.dumps(described))
     return folder
+
+
+def write_lora(folder, weights, modules):
+    """A LoRA on the named modules of any model. Return `weights` with it merged in."""
+    settings, tensors, merged = {"peft_type": "LORA", "r": 4, "lora_alpha": 8}, {}, dict(weights)
+    for module in modules:
+        pieces = dict(_low_rank(module, weights[f"{module}.weight"].shape, settings))
+        first, second = pieces.values()
+        merged[f"{module}.weight"] = weights[f"{module}.weight"] + 2 * second @ first
+        tensors |= {f"base_model.model.{name}": piece for name, piece in pieces.items()}
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return merged

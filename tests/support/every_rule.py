@@ -9,6 +9,7 @@ from snakemake.settings.types import OutputSettings, ResourceSettings
 
 from support.board_rig import CNN, LITE, write_cnn
 from support.projects import REPOSITORY, TOY, Project
+from support.speech import TOY_WHISPER, write_whisper
 from support.toys import write_toy
 
 _SDK_PROGRAMS = (
@@ -33,12 +34,14 @@ ENTRIES = {
     "library": CNN | {"compiler": "qairt", "qairt_route": "library"},
     "lite": LITE,
     "encoder": _ENCODER | {"context_length": [16, 32]},
+    "ears": TOY_WHISPER,
 }
 
 
 def _write_inputs(folder):
     write_toy(folder / "toy")
     write_toy(folder / "binaries")
+    write_whisper(folder / "whisper")
     write_cnn(folder / "net.onnx")
     placeholders = [
         *("tasks.jsonl", "samples.npz", "lite.npz", "net.tflite", "binaries/part1_of_1.bin"),

@@ -80,6 +80,8 @@ def _list_findings(checks: Sequence[Check]) -> Iterator[str]:
     quality = get_metrics(checks, "twin", "quality")
     if quality.get("kl") is not None:
         yield f"Against float: KL {quality['kl']:.4f}, top-1 agreement {quality['top1']:.1%}."
+    if errors := get_metrics(checks, "twin", "word_errors"):
+        yield f"Word error rate: {errors['wer']:.1%}, and {errors['float_wer']:.1%} in float."
     for check in find_task_checks(checks):
         tasks, device = check.metrics, check.name.rpartition("/")[0]
         ideal = f", and {format_task_score(tasks, 'float')} in float" if "float" in tasks else ""

@@ -76,7 +76,7 @@ class Manifest(BaseModel):
 
     format_version: int = 1
     kind: str
-    """This is "llm", "onnx" or "litert"."""
+    """This is "llm", "speech", "onnx" or "litert"."""
     name: str
     source: dict[str, Any]
     settings: dict[str, Any]

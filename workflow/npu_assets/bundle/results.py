@@ -14,6 +14,9 @@ from npu_assets.bundle.manifest import MANIFEST
 from npu_assets.bundle.ownership import replacing
 from npu_assets.config.validation import Evidence
 
+WHOLE_MODEL = "whole_model"
+"""A check of this name says which graphs the emulator left out. It then earns no verdict."""
+
 _STRENGTH: tuple[Evidence, ...] = get_args(Evidence)
 _LEVELS = ("structure", "twin", "emulator", "device")
 _MAX_FAULTS_SHOWN = 5
@@ -98,6 +101,8 @@ def decide_verdict(checks: Sequence[Check]) -> Evidence | Literal["failed"]:
     """Return the strongest evidence that the checks earn, or `failed` if any of them failed."""
     if any(check.status == "failed" for check in checks):
         return "failed"
+    if any(check.name == WHOLE_MODEL for check in checks):
+        checks = [check for check in checks if check.level != "emulator"]
     earned = [check.evidence for check in checks if check.status == "passed" and check.evidence]
     return max(earned, key=_STRENGTH.index, default="structure-only")
 

@@ -14,6 +14,7 @@ from typing import get_args
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import CrashError, isolated
+from npu_assets.bundle.task_file import TASK_FILE
 from npu_assets.config.entry import RuntimeName
 from npu_assets.runtimes.titles import TITLES
 
@@ -61,6 +62,8 @@ def _read_prompts(fd: int) -> Iterator[str]:
 def _talk(args: argparse.Namespace) -> None:
     from npu_assets.runtimes.table import RUNTIMES
 
+    if (args.folder / TASK_FILE).is_file():
+        raise BuildError(f"{args.folder} is no language model. Use `npu-assets run` on it.")
     present = (
         name for name, runtime in RUNTIMES.items() if (args.folder / runtime.config).exists()
     )

@@ -1,4 +1,4 @@
-"""Estimate the size, memory, build time and speed of language models.
+"""Estimate the size, memory, build time and speed of language models and of Whisper.
 
 It takes entries whose source is `local`, `hub_export` or `hub_prebuilt`, and downloads only each
 model's `config.json`. `--json` prints the fields of the Python API's `Estimate`.
@@ -11,7 +11,8 @@ All those models have 4-bit layers, so an 8-bit model is taken for a 4-bit one o
 time to the first token is for one prompt window of 128 tokens. A smaller window takes at most that
 time, but a prompt needs more of them.
 
-An encoder gets rough sizes and costs, from the size of its weights, and no speed.
+An encoder gets rough sizes and costs, from the size of its weights, and no speed. For Whisper, the
+speed is what Qualcomm publishes for its own graphs of the same size and precision.
 """
 
 import argparse
@@ -47,7 +48,7 @@ def _format_with_range(row: dict[str, Any], key: str, digits: int) -> str:
 
 def _make_speed_rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
     for each in found:
-        for row in each["speed"]:
+        for row in (row for row in each["speed"] if "context" in row):
             rate = _format_with_range(row, "tokens_per_s", digits=1)
             first = _format_with_range(row, "first_window_ms", digits=0)
             yield [each["name"], str(row["context"]), rate, first]
@@ -68,6 +69,12 @@ def run(args: argparse.Namespace) -> int:
         print("\nSpeed is an estimate for Qualcomm's runtime, from its published figures.")
         print("The first token comes after one prompt window, of 128 tokens in those figures.")
         print(format_table([["", "Context", "Tokens/s (range)", "First token, ms (range)"], *rows]))
+    for each in found:
+        for row in (row for row in each["speed"] if "encoder_ms" in row):
+            print(
+                f"\nFor a Whisper like {each['name']}, Qualcomm publishes {row['encoder_ms']:.0f}"
+                f" ms to encode 30 seconds, and then {row['tokens_per_s']:.0f} tokens/s."
+            )
     if without := [each["name"] for each in found if not each["speed"]]:
         print(f"\nNo published speed covers the chip, size and context of {', '.join(without)}.")
     return 0

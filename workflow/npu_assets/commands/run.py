@@ -18,6 +18,7 @@ from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 # For each task, the function that takes a folder and a `Request`, and returns an `Answer`.
 _RUNNERS = {
     **dict.fromkeys(ENCODER_TASKS, "npu_assets.encoders.loading:answer_request"),
+    "speech-recognition": "npu_assets.speech.transcriber:answer_request",
 }
 
 

@@ -58,9 +58,21 @@ class LocalValidation(LlmValidation):
     `w8a16` and 10 at `w4a16`."""
     min_emulator_sqnr_db: float = Field(default=15, allow_inf_nan=False)
     """The limit of the check `first_layers`: the emulator's SQNR against the twin, in dB."""
+    emulator_minutes: float = Field(default=5, ge=0, allow_inf_nan=False)
+    """The longest that the emulator should spend on Whisper's encoder, or on a vision tower.
+
+    If the whole would take longer by our estimate, only the first parts run, and the best verdict
+    without a device is `twin`. The part with the first layer always runs.
+    """
+    max_wer_rise: float | None = Field(default=None, ge=0, le=1)
+    """For speech: the limit of the check `word_errors`, which is the twin's word error rate less
+    the float model's. By default there is no limit."""
     data: UserPath | None = None
     """For an encoder: the samples to judge by, in any form that `calibration` takes. By default
-    they are a quarter of `calibration`, or else built-in ones. At most 500 are taken."""
+    they are a quarter of `calibration`, or else built-in ones. At most 500 are taken.
+
+    For speech it is [a folder of recordings](../guides/speech.md#judge-it-on-your-own-recordings).
+    """
     samples: int | None = Field(default=None, ge=1, le=500)
     """For an encoder: how many samples run on the emulator and on devices. The default is 2, since
     the CPU runs them all. At `fp16`, the check `answers` takes 8 by default."""
@@ -81,8 +93,8 @@ class LocalValidation(LlmValidation):
 class LocalEntry(LlmEntry):
     """This model is quantised and compiled on this host, from its checkpoint.
 
-    It may be a language model or [an encoder](../guides/encoders.md). A setting that does not apply
-    to its task is refused.
+    It may be a language model, [an encoder](../guides/encoders.md) or
+    [Whisper](../guides/speech.md). A setting that does not apply to its task is refused.
     """
 
     source: Literal["local"]
@@ -106,7 +118,10 @@ class LocalEntry(LlmEntry):
     """A branch, tag or commit of the Hugging Face adapter."""
     precision: Annotated[Literal["w8a16", "w4a16", "w8a8", "fp16", "auto"], AnyCase] = "w8a16"
     """The bits for weights and for activations. A language model takes `w8a16` or `w4a16`, and its
-    KV cache always has 8. An encoder takes the precisions of an ONNX model."""
+    KV cache always has 8. An encoder takes the precisions of an ONNX model.
+
+    Whisper takes `fp16` or `w8a16`, and its default is `fp16` on every chip that has that.
+    """
     bits: float | None = Field(default=None, gt=4, le=9)
     """For `w4a16`: the most bits a weight over the decoder layers, scales included. The default is
     4.5, or a little more for a model so narrow that its scales take much of that.
@@ -151,6 +166,7 @@ class LocalEntry(LlmEntry):
     above all at `w4a16`.
 
     An encoder takes [texts or a folder of pictures](../guides/encoders.md#use-your-own-samples).
+    Whisper takes a folder of recordings, of which it hears twelve windows; `fp16` needs none.
     """
     image_size: tuple[_Pixels, ...] | None = Field(default=None, min_length=2, max_length=2)
     """For a detector: the height and width that pictures are stretched to. The default is the
@@ -195,7 +211,8 @@ class LocalEntry(LlmEntry):
 
     def require_language_model_settings(self) -> None:
         """Refuse what a language model cannot take. A config is read before its task is known."""
-        given = [name for name in self.list_given_settings() if name in ENCODER_SETTINGS]
+        others = (*ENCODER_SETTINGS, "validation.emulator_minutes", "validation.max_wer_rise")
+        given = [name for name in self.list_given_settings() if name in others]
         if self.precision not in ("w8a16", "w4a16"):
             given.append(f"precision: {self.precision}")
         if given:
@@ -207,6 +224,16 @@ class LocalEntry(LlmEntry):
             require_two_windows(self.context_length[0], self.prompt_window)
         except ValueError as error:
             raise BuildError(str(error)) from None
+
+    def choose_speech_precision(self, chip: Chip) -> str:
+        """Return a Whisper's precision, which by default is fp16 where the chip has that."""
+        if "precision" not in self.model_fields_set:
+            return "fp16" if chip.fp16 else "w8a16"
+        if self.precision not in ("fp16", "w8a16"):
+            raise BuildError(f"Whisper has no {self.precision}. Use fp16 or w8a16.")
+        if self.precision == "fp16" and not chip.fp16:
+            raise BuildError(f"the NPU of {chip.name} has no fp16. Use `precision: w8a16`.")
+        return self.precision
 
     def shares_weights(self, chip: Chip) -> bool:
         """Tell whether the prompt and token graphs share their weights on this chip."""

@@ -23,6 +23,8 @@ SETTINGS = (
     "added_tokens.json",
     *TEMPLATE_FILES,
 )
+SPEECH_FILES = ("vocab.json", "merges.txt")
+"""A Whisper may have these in place of tokenizer.json."""
 DESCRIPTIVE = (*SETTINGS, *NOTICES)
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER = ("adapter_config.json", "adapter_model.safetensors")

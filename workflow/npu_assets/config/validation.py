@@ -68,6 +68,7 @@ class LlmValidation(Validation):
 
     - `prompt` is one question. In its place, `messages` is a chat that awaits the reply, and may
       come with `tools`.
+    - For Whisper, `audio` takes their place. It is the path of a recording, from the file's folder.
     - `contains` or `equals` is text that the reply must hold, or be. Case and runs of spaces do not
       count.
     - In their place, `choices` lists replies, and the one whose tokens are likeliest together must

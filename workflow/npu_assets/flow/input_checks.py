@@ -17,6 +17,7 @@ from npu_assets.flow.plans.encoders import EncoderPlan
 from npu_assets.flow.plans.llm import LlmPlan
 from npu_assets.flow.plans.local import LocalPlan
 from npu_assets.flow.plans.origin import Remote
+from npu_assets.flow.plans.speech import SpeechPlan
 from npu_assets.flow.settings import AnyPlan
 
 
@@ -76,7 +77,13 @@ def _apply_adapter(plan: LlmPlan[Any], checkpoint: Path, scratch: Path) -> Path:
         asked = _choose_revision(remote, plan.for_adapter.commit)
         commit = huggingface.resolve_commit(remote.repository, asked, ADAPTER_CONFIG)
         adapter = scratch / "adapter"
-        huggingface.fetch(repository=remote.repository, commit=commit, adapter=True, output=adapter)
+        huggingface.fetch(
+            repository=remote.repository,
+            commit=commit,
+            adapter=True,
+            further_files=remote.further_files or (),
+            output=adapter,
+        )
     if adapter:
         adapt(checkpoint=checkpoint, adapter=adapter, output=scratch / "adapted")
     return scratch / "adapted" if adapter else checkpoint
@@ -140,7 +147,7 @@ def _check_board(plan: BoardPlan[Any], scratch: Path) -> None:
         Samples(plan.samples.evaluation.path, inputs, plan.entry.preprocessing)
 
 
-def _fetch_small_files(plan: EncoderPlan, remote: Remote, folder: Path) -> Path:
+def _fetch_small_files(plan: AnyPlan, remote: Remote, folder: Path) -> Path:
     from npu_assets.fetch import huggingface
 
     first = ADAPTER_CONFIG if remote.adapter else "config.json"
@@ -179,6 +186,22 @@ def _check_encoder(plan: EncoderPlan, scratch: Path) -> None:
     _ = plan.torch_versions  # this refuses a Python that lacks a package
 
 
+def _check_speech(plan: SpeechPlan, scratch: Path) -> None:
+    from npu_assets.speech.input_checks import check_checkpoint, check_recordings
+
+    given = (plan.calibration, plan.data, plan.tasks)
+    check_recordings(*(pinned.path if pinned else None for pinned in given))
+    if plan.remote:
+        folder = _fetch_small_files(plan, plan.remote, scratch / "base")
+    else:
+        assert plan.checkpoint
+        folder = plan.checkpoint.path
+    try:
+        check_checkpoint(_apply_adapter(plan, folder, scratch))
+    except BuildError as error:
+        raise BuildError(str(error).replace(str(folder), plan.entry.checkpoint)) from error
+
+
 def _check(plan: AnyPlan) -> None:
     if plan.tasks:
         from npu_assets.text.tasks import read_tasks
@@ -187,6 +210,8 @@ def _check(plan: AnyPlan) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(plan, EncoderPlan):
             _check_encoder(plan, Path(scratch))
+        elif isinstance(plan, SpeechPlan):
+            _check_speech(plan, Path(scratch))
         elif isinstance(plan, BoardPlan):
             _check_board(plan, Path(scratch))
         elif isinstance(plan, LlmPlan):

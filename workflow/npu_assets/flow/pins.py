@@ -97,10 +97,18 @@ class Pinboard:
         path: Path,
         members: Iterable[Path] | None = None,
         sought: Sequence[str] = (),
+        attachments: Sequence[Path] = (),
     ) -> Pinned:
-        """Hash the user's file or folder that `setting` names, and note it for the lock file."""
+        """Hash the user's file or folder that `setting` names, and note it for the lock file.
+
+        `attachments` are files that it refers to, which count as a part of it.
+        """
         require_path(entry, setting, path)
         pinned = self.hash(path, members, sought)
+        if attachments:
+            hashes = {each: self.stats.get(each, files.sha256) for each in (path, *attachments)}
+            sha256 = hashlib.sha256(" ".join(hashes.values()).encode()).hexdigest()
+            pinned = Pinned(path, sha256, pinned.size, hashes)
         self._refuse_published(entry, setting, pinned)
         self._pins[entry].inputs[setting] = pinned.sha256
         return pinned

@@ -27,7 +27,7 @@ class Encoding:
 
     scale: float
     zero_point: int
-    dtype: type[np.uint8] | type[np.uint16] = np.uint16
+    dtype: type[np.uint8] | type[np.uint16] | type[np.float16] = np.uint16
 
     @property
     def onnx_type(self) -> int:
@@ -36,8 +36,10 @@ class Encoding:
 
     def encode(self, values: Floats) -> NDArray[Any]:
         """Round real values to the stored type, and saturate them."""
+        if self == FLOAT16:
+            return values.astype(np.float16)
         stored = np.rint(values / np.float32(self.scale)) + self.zero_point
-        return np.asarray(np.clip(stored, 0, np.iinfo(self.dtype).max), self.dtype)
+        return np.asarray(np.clip(stored, 0, 256 ** np.dtype(self.dtype).itemsize - 1), self.dtype)
 
 
 def uint16_encoding(max_abs: float) -> Encoding:
@@ -54,6 +56,8 @@ UNIT_INTERVAL = Encoding(1 / 65536, 0)
 CLOSED_UNIT_INTERVAL = Encoding(1 / 65535, 0)
 """This holds 1 exactly, so a product with it can leave a value as it is."""
 SIGNED_UNIT_INTERVAL = uint16_encoding(1.01)
+FLOAT16 = Encoding(1, 0, np.float16)
+"""A tensor with this encoding is not quantised, and gets no DQ or Q node."""
 
 
 @dataclass(frozen=True)
@@ -128,12 +132,16 @@ class Graph:
     def _dequantize(self, x: Tensor | str) -> str:
         if isinstance(x, str):
             return x
+        if x.encoding == FLOAT16:
+            return x.name
         if x.name not in self._dequantized:
             inputs = [x.name, *self._parameters(x.encoding)]
             self._dequantized[x.name] = self._node("DequantizeLinear", inputs)
         return self._dequantized[x.name]
 
     def _quantize(self, value: str, encoding: Encoding, name: str = "") -> Tensor:
+        if encoding == FLOAT16:
+            return Tensor(value, encoding)
         inputs = [value, *self._parameters(encoding)]
         return Tensor(self._node("QuantizeLinear", inputs, name), encoding)
 

@@ -8,6 +8,7 @@ from npu_assets.config.model_files import (
     ADAPTER,
     ADAPTER_CONFIG,
     SETTINGS,
+    SPEECH_FILES,
     TEMPLATE_FILES,
     matching,
     weight_files,
@@ -16,11 +17,13 @@ from npu_assets.models.adapter import Adapter
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.tensors import EMBEDDING
 
+_SMALL_FILES = (*SETTINGS, *SPEECH_FILES)
+
 
 def _choose_settings(checkpoint: Path, adapter: Path) -> dict[str, Path]:
     """The adapter's tokenizer and template win. Its config.json, if any, is only the base's."""
     base, own = (
-        {path.relative_to(folder).as_posix(): path for path in matching(folder, SETTINGS)}
+        {path.relative_to(folder).as_posix(): path for path in matching(folder, _SMALL_FILES)}
         for folder in (checkpoint, adapter)
     )
     replaced: list[str] = []

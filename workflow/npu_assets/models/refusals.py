@@ -41,7 +41,7 @@ def _explain_other_model(config: Config) -> tuple[str, str]:
     if model_type == "whisper":
         return (
             f"the speech model Whisper, {what},",
-            "Export its encoder to ONNX, and build that with `source: onnx`.",
+            "It is no language model, so remove `task`.",
         )
     if "vision_config" in config:
         return (

@@ -66,7 +66,8 @@ def tensor_shapes(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield HEAD, (decoder.vocab_size, decoder.hidden_size)
 
 
-def _find_stored(checkpoint: Path) -> dict[str, Stored]:
+def find_stored(checkpoint: Path) -> dict[str, Stored]:
+    """List a checkpoint's tensors by their canonical names, without reading their values."""
     found: dict[str, Stored] = {}
     for path in (path for path in require_weights(checkpoint) if path.name != INDEX):
         for stored in list_stored_tensors(path):
@@ -84,7 +85,7 @@ class Weights:
 
     def __init__(self, checkpoint: Path) -> None:
         self.decoder = decoder = read_decoder(checkpoint)
-        self._stored = found = _find_stored(checkpoint)
+        self._stored = found = find_stored(checkpoint)
         self._adapter = Adapter(checkpoint) if (checkpoint / ADAPTER_CONFIG).exists() else None
         # Where both are stored, each is taken as it is, whatever the config says.
         if decoder.tied_embeddings and (either := found.get(EMBEDDING) or found.get(HEAD)):

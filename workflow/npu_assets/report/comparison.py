@@ -111,7 +111,7 @@ def read_build(name: str) -> Build:
     build.tasks, build.tasks_sha256 = tasks.get("cases", []), tasks.get("tasks_sha256")
     rates = (row.get("tokens_per_s") for *_, rows in figures.chart_speeds(checks) for row in rows)
     build.tokens_per_s = max(filter(None, rates), default=None)
-    estimated = {row["context"]: row["tokens_per_s"] for row in report.estimated_speed}
+    estimated = {row.get("context"): row["tokens_per_s"] for row in report.estimated_speed}
     build.estimated_tokens_per_s = estimated.get(build.context)
     return build
 

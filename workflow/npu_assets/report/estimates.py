@@ -9,6 +9,7 @@ from typing import Any
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.checkpoint_tasks import MODULES, Description
+from npu_assets.config.chips import Chip
 from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry, base_of
@@ -17,10 +18,12 @@ from npu_assets.config.settings import Config, Variant, bare_name
 from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 from npu_assets.graphs.split import check_binary_count, plan_parts
 from npu_assets.models.architecture import read_decoder
-from npu_assets.report import costs
+from npu_assets.report import costs, speech_estimates
 from npu_assets.report.encoder_estimates import EncoderSizes, estimate_encoder
 from npu_assets.report.shape import Shape
+from npu_assets.report.speech_estimates import SpeechSizes
 from npu_assets.report.speed import estimate_speed
+from npu_assets.speech.whisper import read_shape
 
 _PUBLISHED_WINDOW, _PUBLISHED_CONTEXT = 128, 4096
 
@@ -49,7 +52,10 @@ class Estimate:
     """The disk space for the checkpoint, the work under `build/` and the bundle."""
     speed: list[dict[str, Any]]
     """An estimate for Qualcomm's runtime, for each context that its published figures cover:
-    `context`, `tokens_per_s` and `first_window_ms`, and a `…_range` for the last two."""
+    `context`, `tokens_per_s` and `first_window_ms`, and a `…_range` for the last two.
+
+    For Whisper it is Qualcomm's own figure, as one row of `encoder_ms` and `tokens_per_s`.
+    """
 
 
 def _locate_config(entry: Estimable, workdir: Path) -> tuple[Path, str]:
@@ -95,7 +101,7 @@ def _measure_weights(folder: Path, config_name: str) -> int:
 
 def _make_estimate(
     name: str,
-    sizes: costs.BundleSizes | EncoderSizes,
+    sizes: costs.BundleSizes | EncoderSizes | SpeechSizes,
     build: costs.Cost,
     speed: list[dict[str, Any]],
 ) -> Estimate:
@@ -109,6 +115,15 @@ def _make_estimate(
         disk_mb=round(build.disk_bytes / 1e6),
         speed=speed,
     )
+
+
+def _estimate_speech(
+    name: str, entry: LocalEntry, chip: Chip, folder: Path, cores: int
+) -> Estimate:
+    shape, precision = read_shape(folder), entry.choose_speech_precision(chip)
+    build = speech_estimates.estimate_build(shape, precision, entry, cores)
+    speed = speech_estimates.look_up_speed(shape, chip, precision)
+    return _make_estimate(name, speech_estimates.estimate_sizes(shape, precision), build, speed)
 
 
 def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
@@ -125,6 +140,8 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
             size = _measure_weights(folder, config_name)
             found = estimate_encoder(entry, chip, model.config, task, size)
             return _make_estimate(variant.name, *found, speed=[])
+        if task == "speech-recognition":
+            return _estimate_speech(variant.name, entry, chip, folder, cores)
         entry.require_language_model_settings()
     try:
         decoder = read_decoder(folder)

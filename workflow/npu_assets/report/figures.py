@@ -127,6 +127,11 @@ def list_headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tupl
             least = min(db or 0 for db in ratios.values())
             yield f"{least:.1f} dB", f"on the emulator, for {emulated['sample_count']} of them"
     quality = get_metrics(checks, "twin", "quality")
+    if "same_transcripts" in quality:
+        yield format_number(quality["kl"]), "mean KL from the float model"
+        yield f"{quality['same_transcripts']} of {quality['recordings']}", "transcripts as in float"
+    if errors := get_metrics(checks, "twin", "word_errors"):
+        yield f"{errors['wer']:.1%}", f"word error rate; {errors['float_wer']:.1%} in float"
     if {"kl", "top1", "perplexity", "float_perplexity"} <= quality.keys():
         yield format_number(quality["kl"]), "mean KL from the float model"
         yield f"{quality['top1']:.1%}", "same best token as in float"

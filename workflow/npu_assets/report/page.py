@@ -1,5 +1,6 @@
 """report.html: one page that needs no network and runs no script."""
 
+import base64
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,9 @@ from npu_assets.bundle.headline import (
     get_metrics,
     summarize_findings,
 )
-from npu_assets.bundle.manifest import Manifest, read_manifest
+from npu_assets.bundle.manifest import Manifest, NetworkRecord, read_manifest
 from npu_assets.bundle.ownership import replacing
-from npu_assets.bundle.results import Check, Report, decide_verdict, read_report
+from npu_assets.bundle.results import WHOLE_MODEL, Check, Report, decide_verdict, read_report
 from npu_assets.report import figures
 from npu_assets.report.html import write_html
 from npu_assets.report.task_scores import find_poor_score
@@ -27,6 +28,8 @@ _LEVELS = {
     "emulator": "Do Qualcomm's kernels give the right results?",
     "device": "Do the shipped bytes run on hardware?",
 }
+_OF_NO_RUNTIME = ("replay", WHOLE_MODEL)
+_MEDIA_TYPES = {".jpg": "image/jpeg", ".mp3": "audio/mpeg"}
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def _judge_runtimes(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tup
     """Yield each runtime's title, the verdict that it earns alone, and what that rests on."""
     for name in manifest.runtimes:
         own = [c for c in checks if find_runtime(c) == name and c.level not in ("twin", "policy")]
-        own = [check for check in own if not check.name.endswith("/replay")]  # no runtime's
+        own = [check for check in own if check.name.rpartition("/")[2] not in _OF_NO_RUNTIME]
         verdict = decide_verdict(own)
         telling = (c for c in own if c.status == "failed" or c.evidence == verdict)
         otherwise = (
@@ -113,9 +116,19 @@ def _lay_out_single_model(manifest: Manifest) -> list[dict[str, Any]]:
     return [ends("In", "inputs"), {"unit": "NPU", "lanes": lanes}, ends("Out", "outputs")]
 
 
+def _lay_out_network(network: NetworkRecord) -> dict[str, Any]:
+    binaries = [graph.binary for graphs in network.phases.values() for graph in graphs]
+    return {"unit": "NPU", "lanes": {network.name.capitalize(): binaries}}
+
+
 def _lay_out_pipeline(bundle: Path, manifest: Manifest) -> list[dict[str, Any]]:
     """Return the diagram's columns in running order. Each has named lanes of stages."""
     config = bundle / "genai_config.json"
+    if manifest.kind == "speech":
+        return [
+            {"unit": "CPU", "lanes": {"": ["log-mel"]}},
+            *map(_lay_out_network, manifest.networks),
+        ]
     if manifest.kind != "llm":
         return _lay_out_single_model(manifest)
     if not config.is_file():
@@ -155,6 +168,17 @@ def _list_provenance(manifest: Manifest) -> dict[str, list[tuple[str, str]]]:
     return {title: list(_flatten(values)) for title, values in sections.items()}
 
 
+def _embed_media(checks: Sequence[Check], folder: Path) -> dict[str, list[str]]:
+    """Return each sample's pictures or recording as data URLs, by its prompt."""
+
+    def embed(path: Path) -> str:
+        content = base64.b64encode(path.read_bytes()).decode()
+        return f"data:{_MEDIA_TYPES[path.suffix]};base64,{content}"
+
+    samples = (sample for check in checks for sample in check.metrics.get("samples", ()))
+    return {s["prompt"]: [embed(folder / n) for n in s["media"]] for s in samples if "media" in s}
+
+
 def _write(output: Path, name: str, report: Report, **content: Any) -> None:
     said = {"meaning": explain_verdict(report), "findings": summarize_findings(report)}
     content["poor_score"] = find_poor_score(report.checks)
@@ -167,13 +191,15 @@ def write_page(
     summary: Path,
     bundle: Path,
     layers: Path | None,
+    media: Path | None = None,
     transports: dict[str, str],
     emulators: list[str],
     output: Path,
 ) -> None:
     """Write report.html for a bundle, from its validation summary and its manifest.
 
-    `transports` and `emulators` describe the entry's devices.
+    `transports` and `emulators` describe the entry's devices. `media` holds the pictures and
+    recordings that the samples name.
     """
     report, manifest = read_report(summary), read_manifest(bundle)
     checks = report.checks
@@ -200,6 +226,7 @@ def write_page(
         layer_error=figures.chart_layer_sqnr(measured),
         agreement=[*figures.chart_operator_sqnr(checks), *figures.chart_agreement(checks)],
         answers=figures.collect_answers(checks),
+        media=_embed_media(checks, media) if media else {},
         provenance=_list_provenance(manifest),
     )
 
@@ -207,4 +234,4 @@ def write_page(
 def write_unbuilt_page(summary: Path) -> None:
     """Replace the page beside `summary`, which tells of a build that never reached its checks."""
     with replacing(summary.with_name("report.html")) as draft:
-        _write(draft, summary.parent.name, read_report(summary), manifest=None)
+        _write(draft, summary.parent.name, read_report(summary), manifest=None, media={})

@@ -41,6 +41,7 @@ class Task(BaseModel):
 
     prompt: Words | None = None
     messages: list[ChatMessage] | None = Field(default=None, min_length=1)
+    audio: Words | None = None
     tools: list[dict[str, Any]] | None = None
     documents: Any = None
     contains: Words | None = None
@@ -61,7 +62,7 @@ class Task(BaseModel):
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
-        if (self.prompt is None) == (self.messages is None):
+        if (self.prompt is None) == (self.messages is None) and not self.audio:
             raise ValueError('it needs either "prompt" or "messages"')
         if sum(way is not None for way in (self.contains, self.equals, self.choices)) != 1:
             raise ValueError("it needs exactly one way to judge the reply")

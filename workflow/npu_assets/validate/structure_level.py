@@ -9,9 +9,11 @@ from npu_assets.bundle.archive import open_bundle
 from npu_assets.bundle.manifest import Manifest, find_file_faults, read_manifest
 from npu_assets.bundle.results import Check, judge, skip, write_checks
 from npu_assets.runtimes.structure import check_llm_structure
+from npu_assets.speech.structure import check_speech_structure
 
 _BY_KIND: dict[str, Callable[[Path, Manifest, int | None, Path | None], Iterable[Check]]] = {
     "llm": check_llm_structure,
+    "speech": check_speech_structure,
     "onnx": check_onnx_bundle,
     "litert": check_litert_bundle,
 }

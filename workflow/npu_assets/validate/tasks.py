@@ -36,6 +36,10 @@ def _require_fit(place: str, case: Case, context: int) -> None:
 
 
 def _tokenize_task(tokenizer: Tokenizer, place: str, task: Task, context: int | None) -> Case:
+    if task.audio:
+        raise BuildError(
+            f'{place}: "audio" is for speech models, and this is none. Remove the line.'
+        )
     asked = Example(place, Conversation(place, task.chat, task.tools, documents=task.documents))
     text = tokenizer.text_of(asked, enable_thinking=False)
     opening = [] if tokenizer.original else tokenizer.opening
@@ -49,7 +53,9 @@ def _tokenize_task(tokenizer: Tokenizer, place: str, task: Task, context: int | 
         return whole[len(tokens) :] if is_apart else tokenizer.encode(spaced)
 
     case: Case = {"line": int(place.rpartition(":")[2]), "prompt": task.chat[-1]["content"] or ""}
-    case["digest"] = files.digest([task.model_dump(exclude={"prompt", "messages"}), task.chat])
+    case["digest"] = files.digest(
+        [task.model_dump(exclude={"prompt", "messages", "audio"}), task.chat]
+    )
     case |= task.model_dump(include={"contains", "equals", "choices"}, exclude_none=True)
     if task.choices:
         case |= {"answer": task.answer, "choice_tokens": list(map(encode_choice, task.choices))}

@@ -9,13 +9,14 @@ from npu_assets.config.local import LocalEntry
 from npu_assets.config.settings import Variant
 from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 from npu_assets.flow.pins import Pinboard
-from npu_assets.flow.plans import boards, delivered, encoders, local
+from npu_assets.flow.plans import boards, delivered, encoders, local, speech
 from npu_assets.flow.plans.common import Plan
 from npu_assets.flow.plans.descriptions import describe_checkpoint
 
 # The planners of `source: local`. A task with none goes to the language models', which refuses it.
 _TASK_PLANNERS: dict[str, Callable[[Variant[LocalEntry], Pinboard, Description], Plan[Entry]]] = {
     **dict.fromkeys(ENCODER_TASKS, encoders.plan_encoder),
+    "speech-recognition": speech.plan_speech,
 }
 
 

@@ -12,6 +12,7 @@ from npu_assets.config.runtime import Runtime, Sampling
 from npu_assets.config.settings import Variant
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
+from npu_assets.flow.plans.attachments import pin_samples
 from npu_assets.flow.plans.common import Plan
 from npu_assets.flow.plans.origin import Origin
 from npu_assets.flow.plans.tools import Tools
@@ -32,8 +33,7 @@ def find_tools(pins: Pinboard) -> Tools:
 
 def pin_tasks(variant: Variant[LlmEntry], pins: Pinboard) -> Pinned | None:
     """Hash the entry's `validation.tasks`, if it has any."""
-    tasks = variant.entry.validation.tasks
-    return pins.pin(variant.entry_name, "validation.tasks", tasks) if tasks else None
+    return pin_samples(variant, pins, "validation.tasks", variant.entry.validation.tasks)
 
 
 def choose_contexts(entry: LocalEntry | HubExportEntry) -> list[int]:
