@@ -16,7 +16,7 @@ from local_small import Comparison
 from measure import Row, print_table
 
 _SMALL = ("cost", "w8a16", "w4a16")
-_SIZES = ("135M", "1.7B")
+_SIZES = tuple(local_sizes.PEER_TYPES)
 
 
 def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[Row]:
@@ -24,9 +24,10 @@ def _rows(names: list[str], folder: Path, wikitext: Path) -> Iterator[Row]:
         comparison = Comparison(folder, wikitext)
         for name in small:
             yield from comparison.cost() if name == "cost" else comparison.quality(name)
-    for size in _SIZES:
-        if size in names:
-            yield local_sizes.measure_quality(size, folder, wikitext)
+    for size in (size for size in _SIZES if size in names):
+        for bits in local_sizes.PEER_TYPES[size]:
+            built = local_sizes.build_twin(size, bits, folder)
+            yield from local_sizes.compare_with_llama_cpp(size, bits, built, wikitext)
     if "spill" in names:
         yield local_spill.measure_spill(folder)
     if "hybrids" in names:

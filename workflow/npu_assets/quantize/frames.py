@@ -35,7 +35,7 @@ _OFFSETS = np.arange(-8, 8, dtype=np.float32)
 
 @cache
 def _read_shifts(group: int) -> Floats:
-    return np.array(_SHIFTS[group].split(), np.float32) / 1000
+    return np.array(_SHIFTS[group].split(), np.float32) / np.float32(1000)
 
 
 @cache
@@ -43,7 +43,7 @@ def make_frame(group: int) -> Floats:
     """Return the matrix that takes a tile of inputs to its rotated inputs and its groups' sums."""
     sums = np.kron(np.eye(TILE // group, dtype=np.float32), _read_shifts(group)[:, None])
     rotation = rotate(np.eye(TILE, dtype=np.float32))
-    return np.concatenate([rotation, rotation @ sums], axis=1).astype(np.float32)
+    return np.hstack([rotation, rotation @ sums])
 
 
 def apply_frame(x: Floats, group: int) -> Floats:
