@@ -20,8 +20,9 @@ _CHUNK_TOKENS, _CHUNKS = 256, 24
 _WIKITEXT_CHARACTERS = 17_000  # about 16 chunks. Our own prose and code fill the others
 
 
-def _find_program(name: str) -> str:
-    return shutil.which(name) or sys.exit(f"{name} is not on PATH. Install llama.cpp.")
+def _run_program(name: str, *arguments: object) -> None:
+    program = shutil.which(name) or sys.exit(f"{name} is not on PATH. Install llama.cpp.")
+    measure([program, *map(str, arguments)], Path.cwd())
 
 
 class LlamaCpp:
@@ -33,7 +34,7 @@ class LlamaCpp:
         decoder = self._weights.decoder
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, decoder.layers)
         self._names = {
-            name: names.get_name(name, try_suffixes=(".weight",))
+            name: str(names.get_name(name, try_suffixes=(".weight",)))
             for name, _ in tensor_shapes(decoder)
         }
         folder.mkdir(exist_ok=True)
@@ -81,9 +82,9 @@ class LlamaCpp:
             text = self._folder / "calibration.txt"
             wikitext = (self._wikitext / "valid.txt").read_text("utf-8")[:_WIKITEXT_CHARACTERS]
             text.write_text(wikitext + _OUR_CALIBRATION.read_text("utf-8"), "utf-8")
-            sizes = ["-c", str(_CHUNK_TOKENS), "-b", str(_CHUNK_TOKENS), "--chunks", str(_CHUNKS)]
-            command = [_find_program("llama-imatrix"), "-m", model, "-f", text, "-o", importance]
-            measure([*command, *sizes, "--no-ppl", "-t", _count_cores()], self._folder)
+            paths = "-m", model, "-f", text, "-o", importance
+            sizes = "-c", _CHUNK_TOKENS, "-b", _CHUNK_TOKENS, "--chunks", _CHUNKS
+            _run_program("llama-imatrix", *paths, *sizes, "--no-ppl", "-t", _count_cores())
         return model, importance
 
     def quantize(self, kind: str, output: Path) -> float:
@@ -93,9 +94,9 @@ class LlamaCpp:
         """
         model, importance = self._prepared
         quantized = output / "quantized.gguf"
-        command = [_find_program("llama-quantize"), "--imatrix", importance]
-        command += ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
-        measure([*command, model, quantized, kind, _count_cores()], self._folder)
+        ends = "--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"
+        job = model, quantized, kind, _count_cores()
+        _run_program("llama-quantize", "--imatrix", importance, *ends, *job)
         stored = {tensor.name: tensor for tensor in gguf.GGUFReader(quantized).tensors}
         restored = {}
         for name, theirs in self._names.items():
@@ -115,5 +116,5 @@ def _join_merge(merge: str | list[str]) -> str:
     return merge if isinstance(merge, str) else " ".join(merge)
 
 
-def _count_cores() -> str:
-    return str(len(os.sched_getaffinity(0)))
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0))

@@ -1,5 +1,6 @@
 """Two sizes of SmolLM2 at 4 bits, here and in llama.cpp, on WikiText-2, chats and code."""
 
+import json
 import tempfile
 from collections.abc import Iterator
 from importlib import resources
@@ -37,7 +38,7 @@ def windows_of(twin: Path, wikitext: Path) -> Windows:
 def _encode_texts(tokenizer: Path, wikitext: Path) -> dict[str, Windows]:
     """The code is Snakemake's, which the lock holds at one release."""
     encoder = Tokenizer(tokenizer)
-    chats = files.read_json(Path(__file__).with_name("chats.json"))
+    chats = json.loads(Path(__file__).with_name("chats.json").read_bytes())
     code = encoder.encode(resources.files("snakemake").joinpath("dag.py").read_text("utf-8"))
     return {
         "WikiText": windows_of(tokenizer, wikitext),

@@ -1,4 +1,4 @@
-# Context binaries of any source -> a staged bundle for ONNX Runtime GenAI and Genie.
+# Context binaries of any source -> a staged bundle for ONNX Runtime GenAI, Genie and GenieX.
 # It needs a folder of context binaries, the checkpoint's config and its tokenizer files.
 
 
@@ -15,6 +15,16 @@ def for_genai(plan):
 def for_genie(plan):
     """Choose the rule that writes Genie's files, if the bundle is for it."""
     return rules.genie_config if "genie" in plan.runtimes else None
+
+
+def for_geniex(plan):
+    """Choose the rule that writes GenieX's file, if the bundle is for it."""
+    return rules.geniex_metadata if "geniex" in plan.runtimes else None
+
+
+def older_compiler(plan):
+    """Choose the rule that installs a local build's compiler, if that is an older release."""
+    return environment if plan.source == "local" else None
 
 
 def matched(plan):
@@ -131,6 +141,24 @@ rule genie_config:
         step("runtimes.genie.genie_config:write_config")
 
 
+rule geniex_metadata:
+    """Write metadata.json, if GenieX can run the binaries."""
+    input:
+        binaries=need(binaries),
+        metadata=need(rules.inspect),
+        layout=need(rules.layout),
+        genie=need(rules.genie_config),
+        checkpoint=need(checkpoint_of),
+    output:
+        directory(f"build/geniex_metadata/{FOR_CHIP}"),
+    log:
+        f"logs/geniex_metadata/{FOR_CHIP}.log",
+    params:
+        settings("checkpoint source required=needs_geniex"),
+    shell:
+        step("runtimes.geniex.metadata:write_metadata")
+
+
 rule assemble:
     """Assemble the bundle, with its model card and manifest."""
     input:
@@ -139,6 +167,8 @@ rule assemble:
         layout=need(rules.layout),
         genai=need(for_genai),
         genie=need(for_genie),
+        geniex=need(for_geniex),
+        environment=need(older_compiler),
         tokenizer=need(rules.bundle_tokenizer),
         checkpoint=need(base_of, of="with_notices"),
     output:

@@ -12,6 +12,8 @@ def staged(plan):
         return rules.encoder_twin
     if plan.target.startswith("twins/") and plan.source == "speech":
         return rules.speech_twin
+    if plan.target == f"dist/{plan.name}.tar.sig":
+        return rules.sign
     if plan.target.startswith("twins/"):
         return rules.twin_sampling if plan.has_own_sampling else rules.twin
     by_folder = {"assets": bundle, "kits": rules.kit, "dist": rules.archive}
@@ -22,6 +24,8 @@ def prerequisites(plan):
     """Choose the rules that must succeed before the copy is made."""
     if plan.target == "dist/SHA256SUMS":
         return [archived(member) for member in plan.members]
+    if plan.target == f"dist/{plan.name}.tar.sig":
+        return (rules.publish, plan.for_target(f"dist/{plan.name}.tar"))
     if plan.target.startswith("dist/"):
         return published(plan)
     return rules.gate if plan.target.startswith("assets/") else None
@@ -76,6 +80,21 @@ rule archive:
         settings("name"),
     shell:
         step("bundle.archive:write_archive")
+
+
+rule sign:
+    """Sign the archive."""
+    input:
+        archive=need(rules.archive),
+    output:
+        f"build/sign/{NAMED}.sig",
+    log:
+        f"logs/sign/{NAMED}.log",
+    localrule: True  # so that the key stays on this host
+    params:
+        settings("key=signing_key"),
+    shell:
+        step("bundle.signing:sign")
 
 
 rule checksums:

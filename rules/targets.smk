@@ -13,7 +13,9 @@ def published(plan):
 
 def archived(plan):
     """List what dist/<name>.tar needs."""
-    return ([published, (rules.publish, plan.for_target(f"dist/{plan.name}.tar"))], plan)
+    suffixes = (".tar", ".tar.sig") if plan.signing_key else (".tar",)
+    copies = [plan.for_target(f"dist/{plan.name}{suffix}") for suffix in suffixes]
+    return ([published, (rules.publish, copies)], plan)
 
 
 def has_twin(plan):
@@ -94,7 +96,7 @@ rule kits:
 
 
 rule dist:
-    """A bundle as a release archive."""
+    """A bundle as a release archive, with its signature if there is a `signing_key`."""
     input:
         flow.target("dist/{name}.tar", archived),
     log:

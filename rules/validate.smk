@@ -38,7 +38,7 @@ def emulator_checks(plan):
     if plan.source == "local" and plan.brief:
         return rules.check_first_layers
     by_runtime = {"genai": rules.check_emulator, "genie": rules.check_genie}
-    return [by_runtime[runtime] for runtime in plan.runtimes]
+    return [by_runtime.get(runtime) for runtime in plan.runtimes]
 
 
 def checks(plan):
@@ -129,10 +129,11 @@ rule check_twin:
 
 
 rule check_emulator:
-    """Run every graph through GenAI on Qualcomm's emulator."""
+    """Run every graph through GenAI, on the emulator of the release that compiled it."""
     input:
         bundle=need(rules.assemble, of="trial"),
         expected=need(recorded),
+        environment=need(older_compiler),
     output:
         f"build/check_emulator/{FOR_CHIP}.json",
     log:
@@ -156,7 +157,7 @@ rule check_genie:
     input:
         bundle=need(rules.assemble, of="trial"),
         expected=need(recorded),
-        environment=need(lambda plan: environment if plan.source == "local" else None),
+        environment=need(older_compiler),
     output:
         f"build/check_genie/{FOR_CHIP}.json",
     log:

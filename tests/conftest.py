@@ -8,7 +8,12 @@ from npu_assets.base import files
 from support.projects import TOY, Project
 from support.toys import write_toy
 
-pytest_plugins = ["support.device_fixtures", "support.hub_fixtures", "support.smollm2"]
+pytest_plugins = [
+    "support.device_fixtures",
+    "support.hub_fixtures",
+    "support.scripted_toy",
+    "support.smollm2",
+]
 
 # Tests start hundreds of short processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

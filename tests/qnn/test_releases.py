@@ -5,6 +5,7 @@ import pytest
 from onnxruntime_qnn.build_and_package_info import qnn_version
 
 from npu_assets.base.errors import BuildError
+from npu_assets.base.files import read_json
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.config.compilers import INSTALLED, OLDER
 from npu_assets.config.load import load_config
@@ -22,6 +23,9 @@ def test_the_table_is_of_the_installed_wheel_and_the_locks():
     ("entry", "words"),
     [
         (TOY | {"qairt_version": "2.45"}, "No wheel holds QAIRT '2.45'. Use one of 2.47, 2.48"),
+        (TOY | {"runs_in": "windows-ml", "qairt_version": "2.49"}, "refuses binaries of 2.49"),
+        (TOY | {"runs_in": "Foundry-Local", "chip": "8-elite"}, "is for Windows, and 8-elite runs"),
+        (TOY | {"runs_in": "windows-ml", "runtimes": "geniex"}, "through GenAI. Add genai"),
         (CNN | {"qairt_version": "2.48", "compiler": "hub"}, "is for the built-in compiler"),
     ],
 )
@@ -48,3 +52,22 @@ def test_the_oldest_release_passes_on_its_emulator_and_loads_on_ours(rebuilt):
     assert checks["agreement"]["status"] == checks["genie_agreement"]["status"] == "passed"
     assert checks["traffic"]["metrics"]["token_read_bytes"] > 0
     assert "their own release" in checks["genie_agreement"]["detail"]
+
+
+def test_a_bundle_for_windows_ml_gives_the_twins_logits_on_that_provider(rebuilt, built):
+    rebuilt.configure({"toy": TOY | {"runs_in": "windows-ml"}})
+    rebuilt.build("assets/toy")
+    manifest = read_manifest(rebuilt / "assets/toy")
+    assert manifest.runtime["qairt"].startswith("2.48.") and manifest.model["weight_sharing"]
+    assert (manifest.runtime["onnxruntime-qnn"], manifest.runtime["onnxruntime"]) == (
+        "2.4.0",
+        "1.26.0",
+    )
+    [agreement] = (
+        check for check in rebuilt.report("toy")["checks"] if check["name"] == "agreement"
+    )
+    assert agreement["status"] == "passed" and "their own release" in agreement["detail"]
+    assert read_json(rebuilt / "assets/toy/inference_model.json") == {"Name": "toy-qnn-npu:1"}
+    cards = [(project / "assets/toy/README.md").read_text() for project in (rebuilt, built)]
+    assert all("foundry model run toy-qnn-npu" in card for card in cards)
+    assert ["provider refuses these binaries" in card for card in cards] == [False, True]

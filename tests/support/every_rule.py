@@ -47,7 +47,7 @@ def _write_inputs(folder):
         *("tasks.jsonl", "samples.npz", "lite.npz", "net.tflite", "binaries/part1_of_1.bin"),
         *(f"sdk/bin/x86_64-linux-clang/{name}" for name in _SDK_PROGRAMS.split()),
         *(f"sdk/lib/x86_64-linux-clang/{name}" for name in _SDK_LIBRARIES.split()),
-        "lora/adapter_model.safetensors",
+        *("lora/adapter_model.safetensors", "key.pem"),
     ]
     for name in placeholders:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,8 @@ def load_workflow(folder):
     """Yield Snakemake's workflow object, with `folder` as the working directory."""
     _write_inputs(Path(folder))
     devices = {"here": {"transport": "local"}, "far": {"transport": "kit", "result": "{name}.json"}}
-    Project(folder).configure(ENTRIES, devices=devices, release=["net"], qnn_sdk_root="sdk")
+    top_level = {"release": ["net"], "qnn_sdk_root": "sdk", "signing_key": "key.pem"}
+    Project(folder).configure(ENTRIES, devices=devices, **top_level)
     with chdir(folder), SnakemakeApi(OutputSettings()) as api:
         loaded = api.workflow(ResourceSettings(cores=1), snakefile=REPOSITORY / "Snakefile")
         yield loaded._workflow

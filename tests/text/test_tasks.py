@@ -41,8 +41,19 @@ def test_an_answer_is_a_choice_or_its_place(tmp_path, choices, answer, meant):
     [
         ("{'prompt': 1}", "not JSON"),
         ("[1]", "no object"),
-        ({"prompt": "?", "contain": "a"}, "exactly one way"),
-        (GOOD | {"equals": "a"}, "exactly one way"),
+        ({"prompt": "?", "expects": "a"}, "needs a way to judge"),
+        (GOOD | {"choices": ["a", "b"], "answer": 0}, "no other way"),
+        ({"prompt": "?", "contain": "a"}, 'Write "contains"'),
+        (GOOD | {"RegExp": "a"}, 'Write "regex"'),
+        (GOOD | {"json-schema": {}}, 'Write "json_schema"'),
+        (GOOD | {"schema": {}}, 'Write "json_schema"'),
+        (GOOD | {"tool_calls": []}, 'Write "tool_call"'),
+        (GOOD | {"regex": "("}, "no regular expression"),
+        (GOOD | {"json_schema": {"type": "text"}}, "no JSON schema"),
+        (GOOD | {"json_schema": {"items": {"$ref": "other.json"}}}, "nothing is fetched"),
+        (GOOD | {"tool_call": {"name": "f", "args": {}}}, "args"),
+        (GOOD | {"tool_call": {"name": "f"}, "tools": [{"name": "g"}]}, "has no f"),
+        (GOOD | {"constrained": True}, "needs just one of"),
         ({"contains": "a"}, 'either "prompt" or "messages"'),
         (GOOD | {"contains": " "}, "contains"),
         ({"prompt": "?", "choices": ["a", "b"], "answer": "B"}, "one of"),
@@ -59,6 +70,18 @@ def test_a_bad_line_is_named(tmp_path, line, words):
 def test_a_table_of_a_data_set_reads_alike(tmp_path):
     padded = GOOD | {"answer": ["its own"], "max_tokens": None, "choices": None}
     assert read(tmp_path, padded, GOOD | {"max_tokens": 32.0}) == read(tmp_path, GOOD, GOOD)
+
+
+def test_a_data_sets_own_keys_stay_allowed(tmp_path):
+    own = dict.fromkeys(("id", "category", "context", "source", "tags", "comment", "content"), "x")
+    assert read(tmp_path, GOOD | own) == read(tmp_path, GOOD)
+
+
+def test_a_training_chat_that_ends_in_a_call_asks_for_that_call(tmp_path):
+    call = {"type": "function", "function": {"name": "tide", "arguments": '{"day": 3}'}}
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call]}]
+    [task] = read(tmp_path, {"messages": messages})
+    assert task.judges == {"tool_call": {"name": "tide", "arguments": {"day": 3}}}
 
 
 def test_no_tasks_and_too_many_are_refused(tmp_path):

@@ -107,8 +107,17 @@ def estimate(
         raise BuildError(explain(error)) from error
 
 
-def verify(path: PathLike, *, qnn_sdk_root: PathLike | None = None) -> list[Check]:
-    """Check a bundle's folder or archive, and return the checks; a `BuildError` names a fault."""
+def verify(
+    path: PathLike, *, qnn_sdk_root: PathLike | None = None, public_key: PathLike | None = None
+) -> list[Check]:
+    """Check a bundle's folder or archive, and return the checks; a `BuildError` names a fault.
+
+    With `public_key`, the archive must have that key's signature beside it.
+    """
     from npu_assets.validate.structure_level import verify_bundle  # it loads the runtimes
 
-    return verify_bundle(Path(path), Path(qnn_sdk_root) if qnn_sdk_root else None)
+    sdk = Path(qnn_sdk_root) if qnn_sdk_root else None
+    try:
+        return verify_bundle(Path(path), sdk, public_key=Path(public_key) if public_key else None)
+    except OSError as error:
+        raise BuildError(explain(error)) from error

@@ -19,6 +19,7 @@ from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.runtimes.genai.twin import write_sampling_twin
 from npu_assets.runtimes.genie import genie_config
+from npu_assets.text.chat_settings import ChatSettings
 from npu_assets.text.token_ids import FILES
 from npu_assets.text.vocabulary import NORMALIZATION
 from npu_runner.normalization import normalize
@@ -98,7 +99,7 @@ def test_chat_samples_and_checks_stay_greedy(built, made, tmp_path):
     greedy = load_model(built / "twins/toy")
     sampled = load_model(sampling_twin(built, made, tmp_path / "twin", random_seed=1))
     assert checked(sampled) == checked(greedy)
-    assert list(Chat(sampled).reply("Hi", 20)) != list(Chat(greedy).reply("Hi", 20))
+    assert len({"".join(Chat(m, ChatSettings()).reply("Hi", 20)) for m in (sampled, greedy)}) == 2
 
 
 def test_genie_gets_the_checkpoints_sampling(built, made, tmp_path):

@@ -49,7 +49,7 @@ def test_one_folder_passes_under_both_runtimes(built, phone):
         assert f"<td>{verdict}</td><th>ONNX Runtime GenAI</th>" in page
     assert "in the worst of 2 contexts" in page
     model = read_manifest(phone / "assets/phone").model
-    assert (model["contexts"], model["runtimes"]) == ([32, 128], ["genai", "genie"])
+    assert (model["contexts"], model["runtimes"]) == ([32, 128], ["genai", "genie", "geniex"])
     assert read_json(phone / "assets/phone/genai_config.json")["model"]["context_length"] == 128
     assert len(list((phone / "build/quantize").glob("[!.]*"))) == 1
 
@@ -74,7 +74,8 @@ def test_a_planted_fault_fails_the_structure_level(phone, tmp_path, change, chec
     failed = [
         c for c in run_structure_checks(edited(phone, tmp_path, change)) if c.status == "failed"
     ]
-    assert [found.name for found in failed] == [check] and words in failed[0].detail
+    also = [] if check == "genie_config" else ["geniex_contract"]  # it reads the same settings
+    assert [found.name for found in failed] == [check, *also] and words in failed[0].detail
 
 
 def test_a_wrong_rope_setting_gives_no_error_in_genie_but_fails_on_the_emulator(phone, tmp_path):

@@ -12,6 +12,7 @@ from npu_assets.base.seal import Hashes, hash_files, require_sealed
 from npu_assets.bundle.manifest import MANIFEST
 from npu_assets.bundle.ownership import Ownership, replacing, withdraw
 from npu_assets.bundle.results import read_checks, read_report
+from npu_assets.bundle.signing import is_signature_of, locate_signature
 
 CHECKSUMS = Path("dist/SHA256SUMS")
 
@@ -59,6 +60,7 @@ def _swap_in(source: Path, target: Path) -> None:
         require_sealed(source, hashes)
         if target.parent == CHECKSUMS.parent and target != CHECKSUMS:
             _withdraw_stale_checksums(target, hashes["."])
+            _withdraw_stale_signature(target, hashes["."])
 
 
 def _withdraw_stale_checksums(archive: Path, sha256: str) -> None:
@@ -67,6 +69,12 @@ def _withdraw_stale_checksums(archive: Path, sha256: str) -> None:
     if any(not line.startswith(sha256.encode()) for line in ours):
         withdraw(CHECKSUMS)
         progress.say(f"  {CHECKSUMS} was out of date, and is gone. `release` makes a new one.")
+
+
+def _withdraw_stale_signature(archive: Path, sha256: str) -> None:
+    signature = locate_signature(archive)
+    if signature.is_file() and not is_signature_of(signature, sha256):
+        withdraw(signature)
 
 
 def publish(*, source: Path, target: Path, output: Path) -> None:

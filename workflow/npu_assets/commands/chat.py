@@ -10,13 +10,14 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
+from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import CrashError, isolated
 from npu_assets.bundle.task_file import TASK_FILE
-from npu_assets.config.entry import RuntimeName
 from npu_assets.runtimes.titles import TITLES
+
+_RUNTIMES = ("genai", "genie")
 
 
 def _decode_argument(argument: str) -> str:
@@ -36,10 +37,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--runtime",
         type=str.lower,
-        choices=get_args(RuntimeName),
+        choices=_RUNTIMES,
         help="the runtime to use; by default GenAI, if the bundle is for it",
     )
     parser.add_argument("--system", type=_decode_argument, help="a system message")
+    parser.add_argument(
+        "--tools",
+        type=Path,
+        metavar="FILE",
+        help="a JSON list of tools; the turn after a call is the tool's result",
+    )
+    parser.add_argument(
+        "--schema", type=Path, metavar="FILE", help="a JSON schema that every reply is held to"
+    )
     parser.add_argument("--max-tokens", type=int, default=256, help="the longest reply")
 
 
@@ -61,22 +71,23 @@ def _read_prompts(fd: int) -> Iterator[str]:
 
 def _talk(args: argparse.Namespace) -> None:
     from npu_assets.runtimes.table import RUNTIMES
+    from npu_assets.text.chat_settings import ChatSettings, read_tools
 
     if (args.folder / TASK_FILE).is_file():
         raise BuildError(f"{args.folder} is no language model. Use `npu-assets run` on it.")
-    present = (
-        name for name, runtime in RUNTIMES.items() if (args.folder / runtime.config).exists()
-    )
+    tools = args.tools and read_tools(args.tools)
+    settings = ChatSettings(args.system, tools, args.schema and files.read_json(args.schema))
+    present = (name for name in _RUNTIMES if (args.folder / RUNTIMES[name].config).exists())
     name = args.runtime or next(present, "genai")
     runtime = RUNTIMES[name]
-    if not (args.folder / runtime.config).is_file():
+    if not (runtime.start_chat and (args.folder / runtime.config).is_file()):
         raise BuildError(
             f"{args.folder} has no {runtime.config}. Name a language model's bundle that is for"
             f" {TITLES[name]}; its README says so. Twins are for GenAI."
         )
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # Qualcomm's libraries print their own messages there
-    chat = runtime.start_chat(args.folder, args.system)
+    chat = runtime.start_chat(args.folder, settings)
     for prompt in args.prompt or _read_prompts(0):
         for piece in chat.reply(prompt, args.max_tokens):
             print(piece, end="", flush=True)
@@ -89,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
     """Hold the conversation in a child process, so that a runtime's crash becomes a message."""
     if args.max_tokens < 1:
         raise BuildError("--max-tokens must be at least 1.")
-    names = ("folder", "runtime", "prompt", "system", "max_tokens")
+    names = ("folder", "runtime", "prompt", "system", "tools", "schema", "max_tokens")
     talk = partial(_talk, argparse.Namespace(**{name: getattr(args, name) for name in names}))
     try:
         isolated(talk, f"Running {args.folder}")

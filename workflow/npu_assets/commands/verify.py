@@ -8,8 +8,14 @@ from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the bundle, and the optional SDK to read it with."""
+    """Declare the bundle, and the optional key and SDK to check it with."""
     parser.add_argument("bundle", type=Path, help="such as assets/NAME or dist/NAME.tar")
+    parser.add_argument(
+        "--public-key",
+        type=Path,
+        metavar="FILE",
+        help="a PEM file; the archive must have this key's signature beside it",
+    )
     parser.add_argument(
         "--qnn-sdk-root",
         type=Path,
@@ -21,5 +27,5 @@ def run(args: argparse.Namespace) -> int:
     """Print each structure check. A failed one ends the command with an error."""
     from npu_assets.validate.structure_level import verify_bundle  # it loads the runtimes
 
-    verify_bundle(args.bundle, args.qnn_sdk_root, print)
+    verify_bundle(args.bundle, args.qnn_sdk_root, print, args.public_key)
     return 0

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from npu_assets.config.compilers import CompilerRelease
+from npu_assets.config.compilers import CompilerRelease, Host, require_windows
 from npu_assets.config.entry import Entry
 from npu_assets.config.fields import (
     AnyCase,
@@ -274,7 +274,10 @@ class OnnxEntry(BoardEntry):
     `hub` uploads the QDQ or fp16 model to Qualcomm AI Hub, compiles it to a DLC and links that. Job
     ids go into `journals/`, so a rerun takes up submitted jobs.
     """
-    qairt_version: CompilerRelease | None = None
+    runs_in: Host | None = None
+    """Say `windows-ml` or `foundry-local` if the bundle will run there. Their QNN provider refuses
+    binaries of a newer compiler, so `qairt_version` is then "2.48" by default."""
+    qairt_version: CompilerRelease = None
     """An older release of the built-in compiler: "2.47", "2.48", "2.49" or "2.50". The default is
     2.51.
 
@@ -300,11 +303,13 @@ class OnnxEntry(BoardEntry):
                 "allow_cpu_fallback",
                 f"`compiler: {self.compiler}` compiles whole models only. Use `compiler: builtin`.",
             )
+        require_windows(self.chips, self.runs_in)
         if self.compiler != "builtin" and self.qairt_version:
+            key = "runs_in" if self.runs_in else "qairt_version"
             raise fault_at(
-                "qairt_version",
-                "`qairt_version` is for the built-in compiler. An SDK has its own release, and AI"
-                " Hub takes one in `hub_options`.",
+                key,
+                f"`{key}` is for the built-in compiler. An SDK has its own release, and AI Hub"
+                " takes one in `hub_options`.",
             )
         if self.compiler == "qairt" and self.precision == "auto":
             raise fault_at("precision", "The SDK quantises by itself. Use w8a8, w8a16 or fp16.")

@@ -48,6 +48,11 @@ class Chip(BaseModel):
         return not (self.os or "").startswith(("Android", "Windows"))
 
     @property
+    def may_run_windows(self) -> bool:
+        """Whether the chip's machines run Windows, or no source says what they run."""
+        return (self.os or "Windows").startswith("Windows")
+
+    @property
     def soc_models(self) -> set[int]:
         """Every number by which a toolchain knows this chip."""
         return {self.soc_model, self.litert_soc_model or self.soc_model}

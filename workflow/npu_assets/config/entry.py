@@ -24,7 +24,7 @@ MAX_CONTEXT = 131_072
 
 Checkpoint = Annotated[Text, AfterValidator(lambda text: str(host_path(text)))]
 ContextLength = Annotated[int, Field(ge=8, le=MAX_CONTEXT)]
-RuntimeName = Literal["genai", "genie"]
+RuntimeName = Literal["genai", "genie", "geniex"]
 _MOST_CONTEXTS = 8
 
 
@@ -33,6 +33,12 @@ def _as_list(value: object) -> object:
     if isinstance(value, str) and ", " in value:
         return value.split(", ")
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _complete_runtimes(names: tuple[str, ...]) -> tuple[str, ...]:
+    """GenieX reads Genie's config, so it brings Genie with it."""
+    needed = ("genie",) if "geniex" in names else ()
+    return tuple(dict.fromkeys((*names, *needed)))
 
 
 Contexts = Annotated[
@@ -45,7 +51,7 @@ _Runtimes = Annotated[
     tuple[Annotated[RuntimeName, AnyCase], ...],
     Field(min_length=1),
     OneOrMore,
-    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+    AfterValidator(_complete_runtimes),
 ]
 
 
@@ -105,6 +111,6 @@ class LlmEntry(Entry):
     """The runtimes that must be able to run the bundle. The files of any other are left out.
 
     By default a bundle gets the files of each runtime that can run it, and its README and report
-    say why one is missing.
+    say why one is missing. `geniex` brings `genie` with it, since it reads that one's config.
     """
     validation: LlmValidation = LlmValidation()

@@ -9,7 +9,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.checkpoint_tasks import Description, Task, detect_task
 from npu_assets.config.chips import OLDEST_SHARING_HEXAGON, Chip
-from npu_assets.config.compilers import CompilerRelease
+from npu_assets.config.compilers import CompilerRelease, Host, require_windows
 from npu_assets.config.entry import (
     Checkpoint,
     Contexts,
@@ -190,13 +190,15 @@ class LocalEntry(LlmEntry):
     gets parts of up to 1.65 billion weights, and is refused if it needs over 32 binaries. The
     division never depends on the host.
     """
-    qairt_version: CompilerRelease | None = None
+    runs_in: Host | None = None
+    """Say `windows-ml` or `foundry-local` if the bundle will run there. Their QNN provider refuses
+    binaries of a newer compiler, so `qairt_version` is then "2.48" by default."""
+    qairt_version: CompilerRelease = None
     """An older compiler for an application that ships an older runtime: "2.47", "2.48", "2.49" or
     "2.50". The default is 2.51.
 
-    The first such build installs that release from a hashed lock. Genie is checked with that
-    release, and needs no newer one. GenAI is checked with the installed packages, and still needs
-    them.
+    The first such build installs that release, with ONNX Runtime 1.26, from a hashed lock. The
+    bundle is checked with those two under each runtime, and needs no newer ones.
     """
     validation: LocalValidation = LocalValidation()
 
@@ -249,6 +251,9 @@ class LocalEntry(LlmEntry):
         if not (self.validation.max_task_drop is None or self.validation.twin or self.devices):
             fault = "With `twin: false` and no devices, nothing scores the tasks."
             raise fault_at(("validation", "max_task_drop"), f"{fault} Remove the one or the other.")
+        require_windows(self.chips, self.runs_in)
+        if self.runs_in and "genai" not in (self.runtimes or ["genai"]):
+            raise fault_at("runtimes", f"{self.runs_in} runs bundles through GenAI. Add genai.")
         for chip in self.chips:
             if self.weight_sharing and not chip.can_share_weights:
                 raise fault_at(

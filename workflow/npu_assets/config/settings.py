@@ -53,6 +53,12 @@ class Config(Settings):
     """The machines that can check a bundle, each under the name that entries list."""
     release: Annotated[tuple[Name, ...], OneOrMore] = ()
     """The entries that the target `release` packs into `dist/`."""
+    signing_key: UserPath | None = None
+    """A private elliptic-curve key in a PEM file. With it, each `dist/<name>.tar` gets
+    [a signature](../guides/release.md#sign-the-archives) beside it.
+
+    It needs the `signing` extra. An encrypted key's password goes in `NPU_ASSETS_KEY_PASSWORD`.
+    """
     locked: bool = False
     """Refuse any build that would change `npu-assets.lock`, and any published archive that has no
     checksum in `npu-assets.downloads.json`."""

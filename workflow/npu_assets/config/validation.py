@@ -63,19 +63,24 @@ class LlmValidation(Validation):
     shipped one.
 
     The float model, the twin and each device that runs GenAI answer greedily, in the model's chat
-    template, with thinking off where that has `enable_thinking`. A line has these keys, and any
-    others are ignored:
+    template, with thinking off where that has `enable_thinking`. A line has these keys. Others,
+    such as `id`, are ignored, unless they look like a misspelling of one that judges:
 
     - `prompt` is one question. In its place, `messages` is a chat that awaits the reply, and may
       come with `tools`.
     - For Whisper, `audio` takes their place. It is the path of a recording, from the file's folder.
     - `contains` or `equals` is text that the reply must hold, or be. Case and runs of spaces do not
-      count.
+      count. If `equals` is an object or a list, the reply must be that JSON.
+    - `regex` must be found in the reply. Anchor it with `^` and `$` to match all of it.
+    - `json_schema` must fit the reply, which must be JSON and nothing else.
+    - `tool_call` has the `name`, and perhaps the `arguments`, of the one call that it must make.
+    - A line may have several of those, and all must hold. With `constrained: true`, decoding is
+      held to its `regex`, its `json_schema` or a call of any of its `tools`, in float too.
     - In their place, `choices` lists replies, and the one whose tokens are likeliest together must
       be `answer`. That is a choice's text or its place from 0; among numbers, a value comes before
       a place. A choice that begins another, as 1 begins 10, counts only where it does not go on.
       Longer choices are less likely, so keep them alike.
-    - `max_tokens` is the longest reply, 32 by default.
+    - `max_tokens` is the longest reply, 32 by default, and 256 for JSON or a call.
     """
     max_task_drop: float | None = Field(default=None, ge=0, le=1)
     """The limit of the check `tasks`: the float model's share of right answers, less the quantised

@@ -61,7 +61,7 @@ class Job:
         if runtimes := self.manifest.runtimes:
             travelling = {script.name for script in self.scripts}
             by_runtime = LLM_SCRIPTS | {"genai": names[0]}
-            names = [by_runtime[name] for name in runtimes if by_runtime[name] in travelling]
+            names = [by_runtime[name] for name in runtimes if by_runtime.get(name) in travelling]
         own = [
             make_script_command(name, "bundle", "recorded" if self.recorded else None)
             for name in names

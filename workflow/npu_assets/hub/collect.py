@@ -5,11 +5,11 @@ from pathlib import Path
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.hub.delivery import ESSENTIAL, GENIE_CONFIG, open_delivery
+from npu_assets.hub.delivery import ESSENTIAL, GENIE_CONFIG, GENIEX_METADATA, open_delivery
 
 
 def collect(*, source: Path, member: str, output: Path) -> None:
-    """Write each context binary as `<stem>.bin`.
+    """Write each context binary as `<stem>.bin`, with Qualcomm's metadata.json if it came too.
 
     They are copies, so that no damage to a result reaches an export or the user's own files.
     """
@@ -24,6 +24,9 @@ def collect(*, source: Path, member: str, output: Path) -> None:
         output.mkdir()
         for stem, item in binaries.items():
             delivery.extract(item, output / f"{stem}.bin")
+        metadata = delivery.find_beside_binaries(GENIEX_METADATA)
+        if metadata and metadata.size <= files.MAX_JSON_BYTES:
+            delivery.extract(metadata, output / GENIEX_METADATA)
 
 
 def _keep_genie_eos(folder: Path) -> None:

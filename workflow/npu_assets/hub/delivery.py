@@ -25,11 +25,14 @@ from npu_assets.base.files import MAX_BYTES
 from npu_assets.config.model_files import DESCRIPTIVE, TEMPLATE_FILES
 
 MAX_MEMBERS = 100_000
-GENIE_CONFIG = "genie_config.json"
+GENIE_CONFIG, GENIEX_METADATA = "genie_config.json", "metadata.json"
 ESSENTIAL = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 _HEADER = re.compile(rb"\0\0\0[\x01-\x0f]\0\0\0")
-_TAKEN_STEMS = ("manifest", "genai_config", "tokenizer", "tokenizer_config", "special_tokens_map")
+_TAKEN_STEMS = (
+    *("manifest", "genai_config", "metadata", "inference_model"),
+    *("tokenizer", "tokenizer_config", "special_tokens_map"),
+)
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, OverflowError)
 
 
@@ -120,6 +123,11 @@ class Delivery:
                 stem += "_"
             named[stem] = item
         return named
+
+    def find_beside_binaries(self, name: str) -> Item | None:
+        """Return the file of this name in the binaries' own folder, if there is one."""
+        wanted = next(iter(self.find_binaries().values())).name.with_name(name)
+        return next((item for item in self.items if item.name == wanted), None)
 
     def find_model_files(self) -> dict[str, Item]:
         """Return the tokenizer, config and licence files that lie nearest to the binaries."""

@@ -93,6 +93,10 @@ class Decoder:
         """The number of layers that have a KV cache."""
         return sum(isinstance(spec.mixer, AttentionSpec) for spec in self.specs)
 
+    def slides_within(self, context: int) -> bool:
+        """Tell whether some layer's sliding window is shorter than this context."""
+        return any(spec.sliding_window and spec.sliding_window < context for spec in self.specs)
+
 
 def _make_unsupported_error(path: Path, what: str, fix: str) -> BuildError:
     return BuildError(f"{path}: {what} is not supported by `source: local`. {fix}")

@@ -3,7 +3,7 @@
 BLAS is held to one thread, because its idle threads spin, which stalls a host with busy cores.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -170,8 +170,12 @@ def generate_greedily(
     max_new_tokens: int,
     stop_ids: Collection[int],
     context_length: int,
+    choosers: Mapping[int, Callable[[Floats], int]] | None = None,
 ) -> list[list[int]]:
-    """Return the greedy continuation of each prompt, without the token that stopped it."""
+    """Return the greedy continuation of each prompt, without the token that stopped it.
+
+    `choosers` holds, by a prompt's place, what chooses its tokens in place of the largest logit.
+    """
     model = _Model(checkpoint, context_length, resident=True)
     answers: list[list[int]] = [[] for _ in prompts]
     caches: list[list[Past]] = [[{} for _ in range(model.decoder.layers)] for _ in prompts]
@@ -190,7 +194,9 @@ def generate_greedily(
                 states = {
                     i: model.run_layer(index, layer, x, caches[i][index]) for i, x in states.items()
                 }
-            best = model.logits(np.stack([x[-1] for x in states.values()])).argmax(axis=1).tolist()
+            logits = model.logits(np.stack([x[-1] for x in states.values()]))
+        rows = zip(states, logits, strict=True)
+        best = [int((choosers or {}).get(i, np.argmax)(row)) for i, row in rows]
         unread = {i: [t] for i, t in zip(states, best, strict=True) if t not in stop_ids}
         for i, ids in unread.items():
             answers[i] += ids

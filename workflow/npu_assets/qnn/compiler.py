@@ -12,7 +12,6 @@ from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import prefer_packages_of
 from npu_assets.qnn.compiler_process import run_compiler
 from npu_assets.qnn.ddr_traffic import Traffic, read_traffic
-from npu_assets.qnn.provider import PROVIDER
 
 # The compiler copies uninitialised heap bytes into its output. These make glibc clear every
 # allocation; its per-thread cache would hand memory back uncleared.
@@ -49,7 +48,7 @@ def compile_graphs(
 ) -> list[Traffic]:
     """Write one context binary with a graph for each model, all on the NPU, sharing weights.
 
-    A graph's name is one of `names`, then a hash of its model's file name. They must not all agree.
+    The graphs get `names`. Without those, each is named by a hash of its model's file name.
     `environment` holds the wheels of another release to compile with.
     `options` adds to the provider options. With `provider_model`, operators may stay on the CPU:
     the provider's own model, which shows them, goes there. If all stay, nothing is written.
@@ -59,7 +58,6 @@ def compile_graphs(
         folder = Path(scratch).resolve()
         models = [model.absolute() for model in models]
         options = {**make_compile_options(chip), **(options or {})}
-        names = names or [PROVIDER] * len(models)
         whole = not provider_model
         job = partial(run_compiler, models, names, chip.name, options, folder, whole, traffic)
         activity = f"Compiling {output.name} for {chip.name}"

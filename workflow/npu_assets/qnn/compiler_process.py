@@ -9,7 +9,8 @@ import onnxruntime
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.ort_messages import format_ort_error
-from npu_assets.qnn.provider import session_options
+from npu_assets.qnn.bare_names import cut_graph_names
+from npu_assets.qnn.provider import PROVIDER, session_options
 
 # A session's level tells the compiler what to say. All of that is then logged as verbose.
 _VERBOSE, _INFO = 0, 1
@@ -29,8 +30,10 @@ def run_compiler(
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     onnxruntime.set_default_logger_severity(_VERBOSE)
+    if names:
+        cut_graph_names(names)
     sessions = []
-    for number, (model, name) in enumerate(zip(models, names, strict=True), 1):
+    for number, model in enumerate(models, 1):
         entries = {
             "ep.context_enable": "1",
             "ep.context_embed_mode": "0",
@@ -40,7 +43,7 @@ def run_compiler(
         if len(models) > 1:
             entries["ep.share_ep_contexts"] = "1"
             entries["ep.stop_share_ep_contexts"] = str(int(number == len(models)))
-        settings = session_options(options, entries, name)
+        settings = session_options(options, entries, names[number - 1] if names else PROVIDER)
         settings.intra_op_num_threads = 1
         if traffic:
             settings.log_severity_level = _INFO

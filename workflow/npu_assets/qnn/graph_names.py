@@ -46,7 +46,7 @@ class GraphName(NamedTuple):
     def parse(cls, name: str) -> Self | None:
         """Read the start of a compiled graph's name, or return `None` if it has another form.
 
-        Anything may follow: ONNX Runtime's compiler adds the name again, and a hash.
+        Anything may follow: left to itself, ONNX Runtime's compiler adds a hash.
         """
         found = _COMPILED.match(name)
         return cls(*map(int, found.groups())) if found else None

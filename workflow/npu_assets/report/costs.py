@@ -96,7 +96,8 @@ def measure_slowness() -> float:
 def _count_emulated_contexts(sizes: BundleSizes, entry: LocalEntry) -> int:
     """Count the contexts that the emulator runs: the longest in GenAI, and each in Genie."""
     runtimes = entry.runtimes or get_args(RuntimeName)
-    return sum(len(sizes.contexts) if runtime == "genie" else 1 for runtime in runtimes)
+    by_runtime = {"genai": 1, "genie": len(sizes.contexts)}
+    return sum(by_runtime.get(runtime, 0) for runtime in runtimes)
 
 
 def _estimate_cpu_seconds(sizes: BundleSizes, entry: LocalEntry, largest_part: float) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from npu_assets.bundle.manifest import (
 from npu_assets.config.chips import Chip
 from npu_assets.config.model_files import ADAPTER_CONFIG, LICENCES, matching
 from npu_assets.config.runtime import Runtime
+from npu_assets.fetch.environments import versions_in
 from npu_assets.llm.arrange import list_contexts
 from npu_assets.llm.decoder_network import read_network
 from npu_assets.models.checkpoint_config import read_config
@@ -24,16 +26,20 @@ from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.readback import find_chip_faults, list_runtime_needs
 from npu_assets.runtimes.card import write_card
+from npu_assets.runtimes.genai import foundry
 from npu_assets.runtimes.genai.genai_config import CONFIG
-from npu_assets.runtimes.genie.genie_config import OBSTACLE
 from npu_assets.runtimes.genie.sliding_window import list_required_releases
+from npu_assets.runtimes.obstacle import OBSTACLE
 from npu_assets.text import token_ids
 from npu_assets.text.generation_defaults import choose_sampling
 
 
-def _list_needs(build_id: str, runtimes: Sequence[str], tools: Mapping[str, str]) -> dict[str, str]:
-    """Genie needs only a QAIRT as new as the compiler. The wrappers need the checked provider."""
+def _list_needs(
+    build_id: str, runtimes: Sequence[str], tools: Mapping[str, str], environment: Path | None
+) -> dict[str, str]:
+    """Genie needs only a QAIRT as new as the compiler. GenAI needs the wheels that checked it."""
     needs = {**list_runtime_needs(build_id), "onnxruntime-genai": tools["onnxruntime-genai"]}
+    needs |= versions_in(environment) if environment else {}
     return {name: v for name, v in needs.items() if name == "qairt" or "genai" in runtimes}
 
 
@@ -44,6 +50,8 @@ def assemble(
     layout: Path,
     genai: list[Path],
     genie: Path | None,
+    geniex: Path | None = None,
+    environment: Path | None = None,
     tokenizer: Path,
     checkpoint: Path,
     name: str,
@@ -54,16 +62,19 @@ def assemble(
 ) -> None:
     """Gather a language model's binaries, runtime files and tokenizer, with a card and manifest.
 
-    `genai` and `genie` hold each runtime's own files, if the entry wants it.
+    `genai`, `genie` and `geniex` hold each runtime's own files, if the entry wants it.
+    `environment` holds the release that compiled the binaries, if that is not the installed one.
     """
     network, target = read_network(layout), Target.of(chip)
-    without = {}
-    if genie and (genie / OBSTACLE).exists():
-        without["genie"] = (genie / OBSTACLE).read_text("utf-8")
-        genie = None
-    runtimes = [runtime for runtime, given in (("genai", genai), ("genie", genie)) if given]
+    own_files, without = {"genai": genai} if genai else {}, {}
+    for runtime, folder in (("genie", genie), ("geniex", geniex)):
+        if folder and (folder / OBSTACLE).exists():
+            without[runtime] = (folder / OBSTACLE).read_text("utf-8")
+        elif folder:
+            own_files[runtime] = [folder]
+    runtimes = list(own_files)
     described = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
-    if not genie:  # only Genie has a use for the other contexts
+    if "genie" not in runtimes:  # GenAI has no use for the other contexts
         described = {n: described[n] for n in sorted({stage.binary for stage in network.stages})}
     if faults := find_chip_faults(described, target):
         raise BuildError(f"{faults[0]} Correct `chip`, or get binaries for that chip.")
@@ -71,7 +82,7 @@ def assemble(
     for binary in map(Path, described):
         files.link(binaries / binary, output / binary)
         files.copy(metadata / binary.with_suffix(".json"), output / binary.with_suffix(".json"))
-    for made in filter(None, (*genai, genie)):
+    for made in chain.from_iterable(own_files.values()):
         if made.is_dir():
             for path in files.members(made):
                 files.link(path, output / path.name)
@@ -90,7 +101,11 @@ def assemble(
         source = {**source, "adapter": source["checkpoint"], "adapter_revision": source["revision"]}
     asked = Runtime.model_validate(settings.get("runtime", {})).sampling
     sampling = choose_sampling(asked, token_ids.read_default_sampling(tokenizer))
-    releases = list_required_releases(network, checkpoint, source["kind"]) if genie else []
+    releases = []
+    if "genie" in runtimes:
+        releases = list_required_releases(network, checkpoint, source["kind"])
+    if genai and chip.may_run_windows:
+        foundry.write_model_file(output, name)
     manifest = Manifest(
         kind="llm",
         name=name,
@@ -99,7 +114,7 @@ def assemble(
         chip=target,
         qairt_build=network.build_id,
         tools=tools,
-        runtime=_list_needs(network.build_id, runtimes, tools),
+        runtime=_list_needs(network.build_id, runtimes, tools, environment),
         networks=[network.to_record()],
         model={
             "runtimes": runtimes,

@@ -8,11 +8,15 @@ from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.base.versions import parse_release
 from npu_assets.bundle.card import read_licence, render
 from npu_assets.bundle.manifest import Manifest
 from npu_assets.config.chips import Chip
+from npu_assets.config.compilers import WINDOWS_ML
 from npu_assets.config.runtime import Runtime
+from npu_assets.runtimes.genai.foundry import name_in_foundry
 from npu_assets.runtimes.genie.prompts import Format, Prompts, Trimmed
+from npu_assets.runtimes.titles import TITLES
 from npu_assets.text.generation_defaults import find_unsupported_settings
 from npu_assets.text.vocabulary import NORMALIZATION
 
@@ -46,13 +50,17 @@ def write_card(folder: Path, manifest: Manifest, chip: Chip, checkpoint: Path) -
     text_settings = files.read_json(folder / "tokenizer_config.json")
     normalization = text_settings.get(NORMALIZATION, {})
     markers = "|".join(map(re.escape, normalization.get("verbatim", [])))
-    is_phone = (chip.os or "Android").startswith("Android")
+    leading = "genie" if (chip.os or "Android").startswith("Android") else "genai"
     render(
         Path(__file__).with_suffix(".README.md.j2"),
         folder,
         manifest,
-        runtimes=sorted(manifest.runtimes, key=lambda name: (name == "genie") != is_phone),
-        may_run_windows=(chip.os or "Windows").startswith("Windows"),
+        runtimes=sorted(manifest.runtimes, key=lambda name: name != leading),
+        titles=TITLES,
+        may_run_windows=chip.may_run_windows,
+        foundry_name=name_in_foundry(manifest.name),
+        windows_ml=WINDOWS_ML,
+        suits_windows_ml=parse_release(manifest.qairt_build)[:2] <= parse_release(WINDOWS_ML)[:2],
         licence=read_licence(checkpoint),
         chats=bool(text_settings.get("chat_template")),
         form=normalization.get("form"),

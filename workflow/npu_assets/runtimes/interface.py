@@ -9,6 +9,7 @@ from npu_assets.bundle.manifest import Manifest
 from npu_assets.bundle.results import Check
 from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.readback import Binaries
+from npu_assets.text.chat_settings import ChatSettings
 
 
 class Chat(Protocol):
@@ -31,5 +32,5 @@ class LlmRuntime:
     config: str
     """A folder that has this file is for the runtime."""
     check_structure: Callable[[Path, Manifest, DecoderNetwork, Binaries], Iterable[Check]]
-    start_chat: Callable[[Path, str | None], Chat]
-    """It takes the folder, and a system message if there is one."""
+    start_chat: Callable[[Path, ChatSettings], Chat] | None
+    """A runtime that this project cannot drive has none."""

@@ -2,5 +2,6 @@
 
 from npu_assets.runtimes.genai import runtime as genai
 from npu_assets.runtimes.genie import runtime as genie
+from npu_assets.runtimes.geniex import runtime as geniex
 
-RUNTIMES = {"genai": genai.RUNTIME, "genie": genie.RUNTIME}
+RUNTIMES = {"genai": genai.RUNTIME, "genie": genie.RUNTIME, "geniex": geniex.RUNTIME}

@@ -2,7 +2,7 @@
 
 from npu_assets.bundle.results import Check
 
-TITLES = {"genai": "ONNX Runtime GenAI", "genie": "Genie"}
+TITLES = {"genai": "ONNX Runtime GenAI", "genie": "Genie", "geniex": "GenieX"}
 
 
 def find_runtime(check: Check) -> str:

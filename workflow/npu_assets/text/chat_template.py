@@ -165,6 +165,28 @@ def ignores_tools(template: str, said: Conversation, variables: Mapping[str, obj
     return render(template, said, variables) == render(template, other, variables)
 
 
+def render_conversation(
+    template: str, said: Conversation, variables: Mapping[str, object], *, dated: bool
+) -> str:
+    """Render a conversation, and refuse it if its tools would not be shown.
+
+    With no template, a conversation is its messages' text.
+    """
+    if template:
+        text = render_chat(template, said, variables, dated=dated)
+    else:
+        text = "\n".join(message["content"] or "" for message in said.messages)
+    if said.tools and (not template or ignores_tools(template, said, variables)):
+        subject = f"{said.title}: this" if said.title else "This"
+        cause = "'s chat template ignores them" if template else " has no chat template"
+        raise BuildError(
+            f"{subject} chat has tools, but the model{cause}, so the model would never hear of"
+            " them. Put a template that renders `tools` in the checkpoint's chat_template.jinja, or"
+            " describe the tools in a system message instead."
+        )
+    return text
+
+
 def _make_turns(*texts: str, system: str | None = None) -> list[Message]:
     turns = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
     return [*([{"role": "system", "content": system}] if system else []), *turns]

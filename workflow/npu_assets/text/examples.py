@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.text import data_forms
-from npu_assets.text.chat_template import Conversation, ignores_tools, render_chat
+from npu_assets.text.chat_template import Conversation, render_conversation
 from npu_assets.text.json_records import parse_records
 
 MAX_TEXT_BYTES = 64 << 20
@@ -62,22 +62,7 @@ class Example(NamedTuple):
         if isinstance(self.content, str):
             return self.content
         said = self.content._replace(title=self.place)
-        if template:
-            text = render_chat(template, said, tokens, dated=False)
-        else:
-            text = "\n".join(message["content"] or "" for message in said.messages)
-        if said.tools and (not template or ignores_tools(template, said, tokens)):
-            cause = (
-                "the model's chat template ignores them"
-                if template
-                else "the model has no chat template"
-            )
-            raise BuildError(
-                f"{self.place}: this chat has tools, but {cause}, so the model would never hear of"
-                " them. Put a template that renders `tools` in the checkpoint's"
-                " chat_template.jinja, or describe the tools in a system message instead."
-            )
-        return text
+        return render_conversation(template, said, tokens, dated=False)
 
 
 def is_jsonl(path: Path) -> bool:

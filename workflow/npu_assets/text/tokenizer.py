@@ -11,7 +11,7 @@ from npu_assets.base import files
 from npu_assets.text.chat_template import (
     Conversation,
     Message,
-    render_chat,
+    render_conversation,
 )
 from npu_assets.text.examples import Example
 from npu_assets.text.vocabulary import (
@@ -56,12 +56,28 @@ class Tokenizer:
         """Return the ids that `transformers` gives the text, with no BOS added."""
         return list(self.own.encode(text, add_special_tokens=False).ids)
 
+    @property
+    def chat_opening(self) -> list[int]:
+        """What comes before a rendered conversation. A template has its own opening."""
+        return [] if self.original else self.opening
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None = None,
+        *,
+        ask: bool = True,
+        may_think: bool = True,
+    ) -> str:
+        """Return a conversation's text; with `ask`, up to where the model's reply starts."""
+        said = Conversation("", messages, tools or None, ask=ask)
+        switches = {} if may_think else {"enable_thinking": False}
+        variables = {**get_special_tokens(self.settings), **switches}
+        return render_conversation(self.original, said, variables, dated=self._dated)
+
     def chat(self, messages: Sequence[Message], *, ask: bool = True) -> list[int]:
-        """Return a conversation's tokens; with `ask`, up to where the model's reply starts."""
-        if self.original:
-            said, tokens = Conversation("", messages, ask=ask), get_special_tokens(self.settings)
-            return self.encode(render_chat(self.original, said, tokens, dated=self._dated))
-        return self.opening + self.encode("\n".join(message["content"] for message in messages))
+        """Return the tokens of a conversation without tools."""
+        return self.chat_opening + self.encode(self.render(messages, ask=ask))
 
     def text_of(self, example: Example, **switches: bool) -> str:
         """Return an example as the checkpoint's own template renders it."""

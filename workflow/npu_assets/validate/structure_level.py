@@ -8,6 +8,7 @@ from npu_assets.boards.structure import check_litert_bundle, check_onnx_bundle
 from npu_assets.bundle.archive import open_bundle
 from npu_assets.bundle.manifest import Manifest, find_file_faults, read_manifest
 from npu_assets.bundle.results import Check, judge, skip, write_checks
+from npu_assets.bundle.signing import verify_signature
 from npu_assets.runtimes.structure import check_llm_structure
 from npu_assets.speech.structure import check_speech_structure
 
@@ -38,10 +39,22 @@ def run_structure_checks(
     return checks
 
 
-def verify_bundle(path: Path, sdk: Path | None, show: Callable[[str], object] = str) -> list[Check]:
-    """Check a bundle's folder or archive, `show` the results, and raise if any check fails."""
+def verify_bundle(
+    path: Path,
+    sdk: Path | None,
+    show: Callable[[str], object] = str,
+    public_key: Path | None = None,
+) -> list[Check]:
+    """Check a bundle's folder or archive, `show` the results, and raise if any check fails.
+
+    With `public_key`, an archive is not even opened unless that key has signed it.
+    """
+    checks = []
+    if public_key:
+        verify_signature(path, public_key)
+        checks.append(judge("signature", "structure", [], f"The key of {public_key} signed it."))
     with open_bundle(path) as folder:
-        checks = run_structure_checks(folder, sdk=sdk)
+        checks += run_structure_checks(folder, sdk=sdk)
     show("\n".join(f"{check.status:8}{check.name}: {check.detail}" for check in checks))
     if failed := [check.detail for check in checks if check.status == "failed"]:
         raise BuildError(f"{path} is not sound. {' '.join(failed)}")

@@ -1,7 +1,7 @@
 """The user's tasks are posed as tokens, and answered by the float model and then by the twin."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from npu_assets.models.reference import compute_float_logits, generate_greedily
 from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.text.chat_template import Conversation
+from npu_assets.text.constraints import ConstrainedChoice, load_vocabulary
 from npu_assets.text.examples import Example
 from npu_assets.text.tasks import Task, read_tasks
 from npu_assets.text.token_ids import read_token_ids
 from npu_assets.text.tokenizer import Tokenizer
-from npu_runner.scoring.tasks import judge_answers, pick_choice
+from npu_runner.scoring.tasks import judge_answers, pick_choice, read_constraint
 from npu_runner.sessions.interface import score_reply
 
 Case = dict[str, Any]
@@ -53,12 +54,18 @@ def _tokenize_task(tokenizer: Tokenizer, place: str, task: Task, context: int | 
         return whole[len(tokens) :] if is_apart else tokenizer.encode(spaced)
 
     case: Case = {"line": int(place.rpartition(":")[2]), "prompt": task.chat[-1]["content"] or ""}
-    case["digest"] = files.digest(
-        [task.model_dump(exclude={"prompt", "messages", "audio"}), task.chat]
-    )
-    case |= task.model_dump(include={"contains", "equals", "choices"}, exclude_none=True)
+    case["digest"] = files.digest(task.identity)
+    case |= task.judges
+    if task.tool_call and task.tools:
+        case["tools"] = task.tools
+    try:
+        if constraint := task.make_constraint():
+            case["constraint"] = constraint
+    except BuildError as error:
+        raise BuildError(f'{place}: {error} Simplify it, or remove "constrained".') from error
     if task.choices:
-        case |= {"answer": task.answer, "choice_tokens": list(map(encode_choice, task.choices))}
+        case |= {"choices": task.choices, "answer": task.answer}
+        case["choice_tokens"] = list(map(encode_choice, task.choices))
     case["tokens"] = opening + tokens
     if context:
         _require_fit(place, case, context)
@@ -112,11 +119,16 @@ def answer_in_float(
     document, encoder = files.read_json(posed), GenaiTokenizer(tokenizer)
     written = [case for case in document["cases"] if "choices" not in case]
     written.sort(key=lambda case: case["max_tokens"])
+    eos = read_token_ids(tokenizer).eos
+    vocabulary = cache(partial(load_vocabulary, tokenizer, eos[0]))
     for batch in track(list(_split_batches(written)), "Answering in float"):
         prompts, longest = [case["tokens"] for case in batch], batch[-1]["max_tokens"]
-        replies = generate_greedily(
-            checkpoint, prompts, longest, read_token_ids(tokenizer).eos, context_length
-        )
+        choosers = {
+            place: ConstrainedChoice(vocabulary(), constraint)
+            for place, constraint in enumerate(map(read_constraint, batch))
+            if constraint
+        }
+        replies = generate_greedily(checkpoint, prompts, longest, eos, context_length, choosers)
         for case, reply in zip(batch, replies, strict=True):
             case["float"] = encoder.decode(reply[: case["max_tokens"]])
     for batch in _split_batches([case for case in document["cases"] if "choices" in case]):
@@ -136,7 +148,7 @@ def check(
         if "choices" in case:
             answers.append(pick_choice(case, partial(score_reply, session)))
         else:
-            session.reset()
+            session.reset(read_constraint(case))
             session.append(case["tokens"])
             answers.append(tokenizer.decode(list(session.generate(case["max_tokens"]))))
     found = judge_answers(cases, answers, max_task_drop)

@@ -14,6 +14,7 @@ import numpy as np
 from npu_runner import sensors
 from npu_runner.checks.harness import NOT_TIMED, Job
 from npu_runner.checks.running_state import check_running_state
+from npu_runner.constraint import Constraint
 from npu_runner.results import Check, judge, skip
 from npu_runner.scoring import logits, tasks
 from npu_runner.sessions import genai_config, qnn
@@ -47,9 +48,10 @@ def _generate_reply(
     prompt: Sequence[int],
     max_tokens: int,
     stop_at: str | None = None,
+    constraint: Constraint | None = None,
 ) -> list[str]:
     """Return the text of each token of the reply, which ends early once it holds `stop_at`."""
-    session.reset()
+    session.reset(constraint)
     session.append(prompt[-(session.model.capacity - 1) :])
     stream, pieces = tokenizer.create_stream(), []
     for token in session.generate(max_tokens):
@@ -102,7 +104,8 @@ def _check_tasks(session: GenaiSession, tokenizer: StockTokenizer, job: Job) -> 
     def answer(case: tasks.Case) -> str:
         if "choices" in case:
             return tasks.pick_choice(case, partial(score_reply, session))
-        return "".join(_generate_reply(session, tokenizer, case["tokens"], case["max_tokens"]))
+        asked, constraint = (case["tokens"], case["max_tokens"]), tasks.read_constraint(case)
+        return "".join(_generate_reply(session, tokenizer, *asked, constraint=constraint))
 
     cases = job.settings["tasks"]
     return tasks.judge_answers(cases, list(map(answer, cases)), job.settings.get("max_task_drop"))

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_runner.constraint import Constraint
 from npu_runner.results import Check, judge
+from npu_runner.scoring.replies import describe_expected, is_right_reply
 
 Case = Mapping[str, Any]
 """A case is a tokenised task, with its `line`, `prompt`, `digest` and `tokens`.
 
-It also has `max_tokens` with `contains` or `equals`, or else `choices`, `choice_tokens` and
-`answer`. Where there is a float model, `float` is that model's answer.
+It also has `max_tokens` with judging keys and any `constraint`, or else `choices`, `choice_tokens`
+and `answer`. Where there is a float model, `float` is that model's answer.
 """
 ScoreReply = Callable[[Sequence[int], Sequence[int]], NDArray[np.float32]]
 """Such a function returns the logits after a prompt, and after each token of a reply."""
@@ -45,17 +47,16 @@ def pick_choice(case: Case, score_reply: ScoreReply) -> str:
     return str(case["choices"][int(np.argmax(chances))])
 
 
-def _fold(text: str) -> str:
-    return " ".join(text.casefold().split())
+def read_constraint(case: Case) -> Constraint | None:
+    """Return what the case's reply is held to while it is decoded, if anything."""
+    return Constraint(*case["constraint"]) if "constraint" in case else None
 
 
 def is_right(case: Case, answer: str) -> bool:
-    """Return whether an answer is the case's choice, or equals or contains its text."""
+    """Return whether an answer is the case's choice, or a reply that satisfies it."""
     if "choices" in case:
         return bool(answer == case["answer"])
-    if "equals" in case:
-        return _fold(answer) == _fold(case["equals"])
-    return _fold(case["contains"]) in _fold(answer)
+    return is_right_reply(case, answer)
 
 
 def compute_wilson_interval(right: int, count: int) -> list[float]:
@@ -66,7 +67,7 @@ def compute_wilson_interval(right: int, count: int) -> list[float]:
 
 
 def _describe_case(case: Case, answer: str) -> dict[str, Any]:
-    expected = next(case[key] for key in ("contains", "equals", "answer") if key in case)
+    expected = case["answer"] if "choices" in case else describe_expected(case)
     row = {"line": case["line"], "prompt": case["prompt"], "expected": expected}
     answers = {"float": case["float"]} if "float" in case else {}
     for side, text in (answers | {"quantized": answer}).items():

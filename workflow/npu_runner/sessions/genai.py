@@ -2,7 +2,7 @@
 
 import gc
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime_genai as og
 import onnxruntime_qnn
 
+from npu_runner.constraint import Constraint
 from npu_runner.normalization import normalize
 from npu_runner.sessions.genai_config import Pipeline
 from npu_runner.sessions.interface import Logits, Session
@@ -18,6 +19,10 @@ from npu_runner.sessions.qnn import NPU_ONLY_OPTIONS, PROVIDER
 # The outputs of a pipeline's stages from which the logits of a whole window are read.
 _STORED_LOGITS, _LOGITS_ENCODING = "logits", "logits_encoding"
 _DEQUANTIZED_LOGITS, _LAST_ROW = "logits_dequantized", "last_row"
+
+Search = Mapping[str, float]
+"""These are GenAI's search options, which override those of a folder's config."""
+GREEDY: Search = {"do_sample": False, "repetition_penalty": 1.0}
 
 
 @cache
@@ -59,17 +64,19 @@ class Model:
 
     def start(self, *, greedy: bool = True) -> "GenaiSession":
         """Start a conversation. Unless it is `greedy`, it samples as the folder's config says."""
-        return GenaiSession(self, greedy=greedy)
+        return GenaiSession(self, GREEDY if greedy else {})
 
-    def create_generator(self, *, greedy: bool) -> og.Generator:
+    def create_generator(self, search: Search, constraint: Constraint | None) -> og.Generator:
         """Return GenAI's own object for a new conversation, which a session drives."""
         if self.pipeline.releases_stages and self._is_used:
             self.close()  # a new generator crashes on a released stage
             self._model = self._load()
         self._is_used = True
         params = og.GeneratorParams(self._model)
-        if greedy:
-            params.set_search_options(do_sample=False, repetition_penalty=1.0)
+        if search:
+            params.set_search_options(**search)
+        if constraint:
+            params.set_guidance(*constraint)
         return og.Generator(self._model, params)
 
     def close(self) -> None:
@@ -81,15 +88,17 @@ class Model:
 class GenaiSession(Session[Sequence[int], int]):
     """This session takes and yields token ids, and can show the logits at every position."""
 
-    def __init__(self, model: Model, *, greedy: bool) -> None:
-        self.model, self._greedy = model, greedy
+    def __init__(self, model: Model, search: Search) -> None:
+        self.model, self.search = model, search
         self._generator: og.Generator = None
         self.reset()
 
-    def reset(self) -> None:
-        """Start a new conversation."""
+    def reset(self, constraint: Constraint | None = None) -> None:
+        """Start a new conversation. A `constraint` holds for its first reply, and its only one."""
         self.close()  # so that two KV caches are never held at once
-        self._generator = self.model.create_generator(greedy=self._greedy)
+        self._generator = self.model.create_generator(self.search, constraint)
+        self._is_spent = bool(constraint)
+        """A generator that has a constraint, or that failed on a prompt, takes no further turn."""
         self.tokens: list[int] = []
         """The tokens that the model was given or has chosen, except for any EOS that it chose."""
         self._is_behind = False
@@ -104,11 +113,29 @@ class GenaiSession(Session[Sequence[int], int]):
         """Whether the context has no room for another token."""
         return len(self.tokens) >= self.model.capacity
 
+    def prepare_for(
+        self, tokens: Sequence[int], constraint: Constraint | None = None
+    ) -> Sequence[int]:
+        """Return the end of a whole conversation that is still to be appended.
+
+        That is all of it, after a reset, unless it only adds to what the KV cache holds.
+        """
+        known = len(self.tokens)
+        has_grown = known < len(tokens) and list(tokens[:known]) == self.tokens
+        is_spent = self._is_spent or (known and self.model.has_one_turn)
+        if constraint or is_spent or not has_grown:
+            self.reset(constraint)
+        return tokens[len(self.tokens) :]
+
     def append(self, tokens: Sequence[int], /) -> None:
         """Feed `tokens` through the prompt graphs."""
         if self._is_behind:
             self.logits()
-        self._generator.append_tokens(np.array(tokens, np.int32))
+        try:
+            self._generator.append_tokens(np.array(tokens, np.int32))
+        except RuntimeError:
+            self._is_spent = True
+            raise
         self.tokens += tokens
 
     def logits(self) -> Logits:

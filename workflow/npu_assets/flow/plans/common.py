@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.resources import ROOT
+from npu_assets.bundle.signing import require_library
 from npu_assets.config.chips import WHEEL_SKELS, Chip
 from npu_assets.config.devices import KIT_PLATFORMS
 from npu_assets.config.entry import Entry
@@ -132,6 +133,16 @@ class Plan(Generic[E]):
     def lock(self) -> Pinned:
         """The lock of `environment`."""
         return self.pins.hash(locate_lock(self.environment))
+
+    @cached_property
+    def signing_key(self) -> Pinned | None:
+        """The key that signs archives. It changes no bundle, so no lock or manifest names it."""
+        if not (key := self.pins.config.signing_key):
+            return None
+        require_library()
+        if not key.is_file():
+            raise BuildError(f"signing_key: {key} is no file. Name your private key's PEM file.")
+        return self.pins.hash(key)
 
     @property
     def shared(self) -> bool:

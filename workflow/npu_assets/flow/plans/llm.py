@@ -113,6 +113,11 @@ class LlmPlan(Plan[E]):
         return "genie" in (self.entry.runtimes or ())
 
     @property
+    def needs_geniex(self) -> bool:
+        """Whether a bundle that GenieX cannot run is a fault."""
+        return "geniex" in (self.entry.runtimes or ())
+
+    @property
     def has_own_sampling(self) -> bool:
         """Whether the entry sets `runtime.sampling`."""
         return self.runtime.sampling != Sampling()

@@ -7,14 +7,16 @@ from pathlib import Path
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import read_manifest
 from npu_assets.runtimes.genie.prompts import Prompts
-from npu_assets.text.chat_template import Message
+from npu_assets.text.chat_settings import ChatSettings, make_next_message
 from npu_runner.sessions import genie
 
 
 class Chat:
     """A chat keeps its messages, and sends Genie only the text that its KV cache lacks."""
 
-    def __init__(self, folder: Path, system: str | None = None) -> None:
+    def __init__(self, folder: Path, settings: ChatSettings) -> None:
+        if settings.schema is not None:
+            raise BuildError("Only GenAI takes --schema. Use the twin, or a bundle that is for it.")
         model = read_manifest(folder).model
         emulator = platform.machine() == "x86_64"
         if emulator and model["weight_sharing"]:
@@ -25,7 +27,7 @@ class Chat:
         self.capacity: int = model["context_length"]
         self._longest_prompt: int = self.capacity - model["prompt_window"] + 1
         self._prompts = Prompts(folder, model["eos_token_ids"], dated=True)
-        self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._settings, self._messages = settings, settings.start_messages()
         self._known: str | None = None
         """What Genie holds, if its last reply came to an end."""
         try:
@@ -40,8 +42,8 @@ class Chat:
 
     def reply(self, prompt: str, max_tokens: int) -> Iterator[str]:
         """Yield the reply to `prompt` piece by piece."""
-        messages = [*self._messages, {"role": "user", "content": prompt}]
-        whole = self._prompts.render(messages)
+        messages = [*self._messages, make_next_message(self._messages, prompt)]
+        whole = self._prompts.render(messages, self._settings.tools)
         count = len(self._prompts.tokenizer.encode(whole, add_special_tokens=False))
         if not count:
             raise BuildError("The prompt is empty. Write something.")
@@ -63,4 +65,4 @@ class Chat:
         except RuntimeError as error:
             raise BuildError(str(error)) from error
         self._known = whole + "".join(said) if len(said) < max_tokens else None
-        self._messages = [*messages, {"role": "assistant", "content": "".join(said)}]
+        self._messages = [*messages, self._settings.make_reply_message("".join(said))]

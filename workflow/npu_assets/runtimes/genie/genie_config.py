@@ -16,13 +16,12 @@ from npu_assets.qnn.metadata import read_metadata
 from npu_assets.runtimes.genie.graphs import find_graph_faults
 from npu_assets.runtimes.genie.rope import NO_ROPE, to_genie
 from npu_assets.runtimes.genie.sliding_window import list_required_releases
+from npu_assets.runtimes.obstacle import OBSTACLE
 from npu_assets.text.generation_defaults import DEFAULT_TOP_K, choose_sampling
 from npu_assets.text.token_ids import TokenIds, read_default_sampling, read_token_ids
 from npu_runner.sessions.genie import LINEAR_ATTENTION
 
 CONFIG, BACKEND = "genie_config.json", "htp_backend_ext_config.json"
-OBSTACLE = "obstacle.txt"
-"""What the step writes in place of the others."""
 
 _TOKENIZER, _OWN_TOKENIZER = "tokenizer.json", "genie_tokenizer.json"
 _IDLE_CONTEXTS = " Without Genie only one context is used, so compiling the others gains nothing."

@@ -16,7 +16,7 @@ from npu_assets.text.chat_template import (
     Conversation,
     Message,
     find_text_around_turns,
-    render_chat,
+    render_conversation,
     render_or_raise,
 )
 from npu_assets.text.tokenizer import ORIGINAL
@@ -55,7 +55,7 @@ class Prompts:
         self._dated = dated
         self.tokenizer = load_tokenizer(folder)
         settings = files.read_json(folder / "tokenizer_config.json")
-        self._template = settings.get(ORIGINAL, settings.get("chat_template"))
+        self._template = settings.get(ORIGINAL, settings.get("chat_template")) or ""
         self._tokens = get_special_tokens(settings)
         self._opening = "".join(
             str(self.tokenizer.id_to_token(n)) for n in read_opening_ids(folder)
@@ -73,13 +73,11 @@ class Prompts:
             return spaced
         return self._opening + text
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> str:
         """Render a whole conversation, up to where the model's reply starts."""
-        if not self._template:
-            return self._add_opening("\n".join(message["content"] for message in messages))
-        return render_chat(
-            self._template, Conversation("", messages), self._tokens, dated=self._dated
-        )
+        said = Conversation("", messages, tools)
+        text = render_conversation(self._template, said, self._tokens, dated=self._dated)
+        return text if self._template else self._add_opening(text)
 
     def strip_eos(self, text: str) -> str | None:
         """Return `text` without its leading EOS token, or `None` if it starts with none."""
@@ -99,7 +97,7 @@ class Prompts:
         def opening(strftime_now: Callable[[str], str]) -> str:
             def render_turns(turns: list[Message]) -> str:
                 said = Conversation("", turns)
-                return render_or_raise(self._template or "", said, self._tokens, strftime_now)
+                return render_or_raise(self._template, said, self._tokens, strftime_now)
 
             return next(iter(find_text_around_turns(render_turns, 1)), "")
 
@@ -113,7 +111,7 @@ class Prompts:
 
     def find_trimmed(self) -> Trimmed:
         """Return the characters that the template removes from the ends of a user's message."""
-        arguments = re.findall(r"(?:trim|strip)\s*\(([^)]*)", self._template or "")
+        arguments = re.findall(r"(?:trim|strip)\s*\(([^)]*)", self._template)
         candidates = dict.fromkeys(WHITE_SPACE + "".join(arguments))
         plain = self.render(_make_turns(_FIRST))
         return Trimmed(

@@ -17,10 +17,7 @@ def list_required_releases(network: DecoderNetwork, checkpoint: Path, source: st
     Raises:
         BuildError: The release that compiled the network is not among them.
     """
-    if source != "local":
-        return []
-    windows = (spec.sliding_window for spec in read_decoder(checkpoint).specs)
-    if not any(window and window < network.context for window in windows):
+    if source != "local" or not read_decoder(checkpoint).slides_within(network.context):
         return []
     compiler = ".".join(map(str, parse_release(network.build_id)[:2]))
     if compiler not in _ORDERLY_RELEASES:

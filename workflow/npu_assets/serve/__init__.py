@@ -1,0 +1,1 @@
+"""`npu-assets serve` offers OpenAI's API over twins and bundles."""
