@@ -52,6 +52,7 @@ rule compile_lengths:
     """Compile all lengths into one binary, with shared weights."""
     input:
         prepared=need(lambda plan: (prepared_onnx, [*plan.for_shorter_lengths, plan])),
+        environment=need(environment),
     output:
         directory(f"build/compile_lengths/{BOARD}"),
     log:

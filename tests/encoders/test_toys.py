@@ -3,18 +3,21 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
+import openai
 import pytest
 
 import npu_assets
 from npu_assets.encoders.loading import load_encoder
 from support.board_rig import manifest_of
 from support.projects import REPOSITORY, Project
+from support.served import serving
 
 TEXT, OTHER = "Ann saw Oban, twice.", "A ferry stops."
 SETTINGS = {
-    "embedder": {"context_length": [16, 32]},
+    "embedder": {"context_length": [16, 32], "qairt_version": "2.48"},
     "reranker": {"precision": "fp16", "validation": {"samples": 4}},
     "tagger": {"context_length": [24, 40], "weight_sharing": False},
     "adapter": {"validation": {"data": "lines.jsonl"}},
@@ -69,12 +72,29 @@ def test_embeddings_are_pooled_as_the_checkpoint_says_and_a_cut_is_told(encoders
     assert np.dot(json.loads(said.splitlines()[-1])["embedding"], wanted[TEXT * 3]) > 0.999
 
 
+def test_the_server_gives_the_same_embeddings_and_refuses_to_cut(encoders, expected):
+    *texts, too_long = expected["embedder"]
+    with serving(encoders / "twins/embedder") as server:
+        embed = partial(server.connect().embeddings.create, model="embedder")
+        for options in ({}, {"encoding_format": "float"}):  # the client's default is base64
+            reply = embed(input=texts, **options)
+            pairs = zip(reply.data, texts, strict=True)
+            assert min(np.dot(row.embedding, expected["embedder"][t]) for row, t in pairs) > 0.999
+        assert reply.usage.total_tokens == 25
+        for refused, words in (([TEXT, too_long], "input 1 has more"), ([5, 6], "Send texts")):
+            with pytest.raises(openai.BadRequestError, match=words):
+                embed(input=refused)
+        with pytest.raises(openai.BadRequestError, match="not for /v1/chat/completions"):
+            server.connect().chat.completions.create(model="embedder", messages=[{"role": "user"}])
+
+
 def test_lengths_share_one_binary_where_they_may(encoders):
     for name, binaries, verdict in (
         ("embedder", {"model.bin"}, "emulated-recompile"),
         ("tagger", {"model.bin", "model_24.bin"}, "emulated"),
     ):
         manifest = manifest_of(encoders / "assets" / name)
+        assert manifest["qairt_build"].startswith("v2.48") == (name == "embedder")
         graphs = [network["phases"]["inference"][0] for network in manifest["networks"]]
         assert {graph["binary"] for graph in graphs} == binaries
         assert len({(graph["binary"], graph["graph"]) for graph in graphs}) == 2

@@ -26,7 +26,7 @@ def find_libraries(module, seen):
 @pytest.mark.parametrize(
     ("script", "libraries"),
     [
-        ("check_llm", ONNX_RUNTIME | {"onnxruntime_genai"}),
+        ("check_llm", ONNX_RUNTIME | {"onnxruntime_genai", "jsonschema", "referencing"}),
         ("check_genie", ONNX_RUNTIME),
         ("check_replay", ONNX_RUNTIME),
         ("check_board", ONNX_RUNTIME | {"ai_edge_litert"}),

@@ -14,12 +14,14 @@ from starlette.types import ASGIApp
 
 from npu_assets.serve.chat import answer_chat
 from npu_assets.serve.completions import complete
+from npu_assets.serve.embeddings import embed
 from npu_assets.serve.errors import ApiError
 from npu_assets.serve.guard import Access, Guard
 from npu_assets.serve.language_model import LanguageModel
 from npu_assets.serve.models import Served
 from npu_assets.serve.reply import Reply, Work
-from npu_assets.serve.requests import ChatRequest, CompletionRequest, Request
+from npu_assets.serve.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Request
+from npu_runner.encoder.model import Encoder
 
 R = TypeVar("R", bound=Request)
 M = TypeVar("M")
@@ -83,6 +85,7 @@ def make_app(models: Mapping[str, Served], access: Access) -> ASGIApp:
         Route("/v1/models/{name}", _describe_model),
         _route("/v1/chat/completions", ChatRequest, LanguageModel, answer_chat),
         _route("/v1/completions", CompletionRequest, LanguageModel, complete),
+        _route("/v1/embeddings", EmbeddingRequest, Encoder, embed),
     ]
     refused = (ApiError, ValidationError, HTTPException, ClientDisconnect)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(refused, _refuse))

@@ -11,12 +11,13 @@ import anyio
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.task_file import TASK_FILE, read_task
 from npu_assets.config.checkpoint_tasks import Task
+from npu_assets.encoders.loading import load_encoder
 from npu_assets.serve.errors import ApiError
 from npu_assets.serve.language_model import LanguageModel
 
 T = TypeVar("T")
 
-_LOADERS: dict[str, Callable[[Path], Any]] = {}
+_LOADERS: dict[str, Callable[[Path], Any]] = {"embedding": load_encoder}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from npu_assets.config.boards import BoardValidation, OnnxEntry
 from npu_assets.config.checkpoint_tasks import Description
+from npu_assets.config.compilers import environment_for
 from npu_assets.config.local import ENCODER_SETTINGS, LocalEntry
 from npu_assets.config.model_files import SETTINGS, sample_files
 from npu_assets.config.settings import Variant
@@ -22,7 +23,10 @@ from npu_assets.flow.plans.boards import CHECK_SCRIPTS, OnnxPlan, SampleFiles, d
 from npu_assets.flow.plans.origin import Origin, make_entry_error, refuse_other_settings
 from npu_assets.flow.plans.tools import Tools
 
-_SETTINGS = (*ENCODER_SETTINGS, "adapter", "adapter_revision", "precision", "calibration")
+_SETTINGS = (
+    *ENCODER_SETTINGS,
+    *("adapter", "adapter_revision", "precision", "calibration", "qairt_version", "runs_in"),
+)
 _TEXT_SETTINGS = ("context_length", "weight_sharing")
 _ONNX_LIMITS = {*Validation.model_fields, "min_sqnr_db", "min_slice_sqnr_db"}
 _MIN_COSINE = {"w8a8": 0.95, "w8a16": 0.99, "auto": 0.99, "fp16": 0.99}
@@ -214,12 +218,15 @@ def plan_encoder(variant: Variant[LocalEntry], pins: Pinboard, model: Descriptio
     _refuse_unsuited_settings(variant, task)
     located = locate_model(variant, pins, ENCODER_FILES)
     as_onnx = Variant(variant.name, variant.entry_name, _make_onnx_entry(entry, task), variant.chip)
+    environment = environment_for(entry.qairt_version)
+    compiler = {"qairt_version": entry.qairt_version} if environment else {}
     return EncoderPlan(
         variant=as_onnx,
         tools=Tools(pins, CHECK_SCRIPTS),
         origin=located.origin,
         samples=SampleFiles(None, pin("ranges", entry.ranges), None),
-        asked={"task": task, **describe_compiling(as_onnx)},
+        asked={"task": task, **describe_compiling(as_onnx), **compiler},
+        environment=environment,
         toolchain=None,
         earlier_compiles=(),
         local=entry,
