@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
+import openai
 import pytest
 
 import npu_assets
@@ -30,6 +32,7 @@ from npu_runner.sessions.genai import register_provider
 from npu_runner.transcription import decode_recording, list_text_tokens
 from support.cards import run_python_programs
 from support.projects import Project
+from support.served import serving
 from support.speech import TOY_WHISPER, make_chirp, write_sound, write_whisper
 
 JUDGED = {"data": "heard", "tasks": "tasks.jsonl", "max_task_drop": 0, "max_wer_rise": 0}
@@ -128,18 +131,30 @@ def test_run_and_the_programs_of_the_readme_give_the_float_transcript(built):
     assert "npu-assets run" in built.cli("chat", "twins/board", "--prompt", "hi", succeeds=False)
 
 
-def test_a_transcriber_takes_bytes_a_language_and_more_than_30_seconds(built, tmp_path):
+def test_a_transcriber_takes_more_than_30_seconds(built):
     transcriber, checkpoint = Transcriber(built / "twins/laptop"), built / "whisper"
     long = np.concatenate([make_chirp(20), make_chirp(20, pitch=900)])
     found = transcriber.transcribe(long)
     assert found.text == transcribe_in_float(checkpoint, long) and found.seconds == 40
     assert len(found.text) > len(transcribe_in_float(checkpoint, long[:320000]))
+
+
+def test_the_server_transcribes_an_upload_in_the_language_given(built, tmp_path):
     (short := tmp_path / "short.mp3").write_bytes(encode_mp3(make_chirp(2)))
-    german = transcriber.transcribe_file(short.read_bytes(), "German")
-    assert german.language == "de"
-    assert german.text == transcribe_in_float(checkpoint, read_sound(short), "de")
-    with pytest.raises(BuildError, match="Name one of de, en, hi"):
-        transcriber.transcribe(long, "fr")
+    wanted = transcribe_in_float(built / "whisper", read_sound(short), "de")
+    with serving(built / "twins/laptop") as server:
+        send = partial(server.connect().audio.transcriptions.create, model="laptop", file=short)
+        german = send(language="German", response_format="verbose_json")
+        assert (german.language, german.text) == ("de", wanted)
+        assert send(language="de").text == wanted
+        assert send(language="de", response_format="text") == f"{wanted}\n"
+        for options, words in (
+            ({"language": "fr"}, "Name one of de, en, hi"),
+            ({"file": b"no sound"}, "damaged or no sound file"),
+            ({"response_format": "srt"}, "response_format"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=words):
+                send(**options)
 
 
 def test_a_device_times_the_encoder_and_the_decoder(built, monkeypatch):

@@ -20,13 +20,21 @@ from npu_assets.serve.guard import Access, Guard
 from npu_assets.serve.language_model import LanguageModel
 from npu_assets.serve.models import Served
 from npu_assets.serve.reply import Reply, Work
-from npu_assets.serve.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Request
+from npu_assets.serve.requests import (
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    Request,
+    TranscriptionRequest,
+)
+from npu_assets.serve.transcriptions import transcribe
+from npu_assets.speech.transcriber import Transcriber
 from npu_runner.encoder.model import Encoder
 
 R = TypeVar("R", bound=Request)
 M = TypeVar("M")
 
-_LONGEST_NAME_SHOWN = 200
+_LONGEST_NAME_SHOWN, _MOST_FIELDS = 200, 32
 
 
 def _find_model(http: Http, name: str) -> Served:
@@ -46,11 +54,21 @@ async def _describe_model(http: Http) -> Response:
     return JSONResponse(_find_model(http, http.path_params["name"]).describe())
 
 
-def _route(path: str, body: type[R], kind: type[M], work: Callable[[M, R], Work]) -> Route:
-    """Return an endpoint that takes this JSON `body`, for models of this `kind`."""
+async def _read_form(http: Http) -> dict[str, str | bytes]:
+    async with http.form(max_files=1, max_fields=_MOST_FIELDS) as form:
+        return {key: v if isinstance(v, str) else await v.read() for key, v in form.items()}
+
+
+def _route(
+    path: str, body: type[R], kind: type[M], work: Callable[[M, R], Work], *, is_form: bool = False
+) -> Route:
+    """Return an endpoint that takes this `body`, for models of this `kind`."""
 
     async def answer(http: Http) -> Response:
-        request = body.model_validate_json(await http.body())
+        if is_form:
+            request = body.model_validate(await _read_form(http))
+        else:
+            request = body.model_validate_json(await http.body())
         served = _find_model(http, request.model)
         steps = work(served.require(kind, path), request)
         return Reply(steps, served.turn, stream=getattr(request, "stream", False))
@@ -70,7 +88,7 @@ async def _refuse(http: Http, error: Any) -> Response:
     if isinstance(error, ValidationError):
         error = _word_invalid(error)
     elif isinstance(error, HTTPException):
-        message = f"{error.detail}: {http.method} {http.url.path}. The API is under /v1."
+        message = f"{http.method} {http.url.path}: {error.detail}"
         error = ApiError(message, status=error.status_code)
     elif isinstance(error, ClientDisconnect):
         error = ApiError("The request was cut off.")
@@ -86,6 +104,9 @@ def make_app(models: Mapping[str, Served], access: Access) -> ASGIApp:
         _route("/v1/chat/completions", ChatRequest, LanguageModel, answer_chat),
         _route("/v1/completions", CompletionRequest, LanguageModel, complete),
         _route("/v1/embeddings", EmbeddingRequest, Encoder, embed),
+        _route(
+            "/v1/audio/transcriptions", TranscriptionRequest, Transcriber, transcribe, is_form=True
+        ),
     ]
     refused = (ApiError, ValidationError, HTTPException, ClientDisconnect)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(refused, _refuse))

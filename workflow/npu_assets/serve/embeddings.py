@@ -10,7 +10,7 @@ from npu_runner.encoder.model import Encoder
 _MOST_CHARACTERS_A_TOKEN = 128
 
 
-def _require_fit(encoder: Encoder, index: int, text: str | list[int]) -> str:
+def _require_fit(encoder: Encoder, index: int, text: object) -> str:
     if not isinstance(text, str):
         raise ApiError("Send texts. Token ids belong to another tokenizer.", param="input")
     length = encoder.settings["text"]["length"]

@@ -14,10 +14,14 @@ from npu_assets.config.checkpoint_tasks import Task
 from npu_assets.encoders.loading import load_encoder
 from npu_assets.serve.errors import ApiError
 from npu_assets.serve.language_model import LanguageModel
+from npu_assets.speech.transcriber import Transcriber
 
 T = TypeVar("T")
 
-_LOADERS: dict[str, Callable[[Path], Any]] = {"embedding": load_encoder}
+_LOADERS: dict[str, Callable[[Path], Any]] = {
+    "embedding": load_encoder,
+    "speech-recognition": Transcriber,
+}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBytes, model_validator
 
 from npu_assets.text.chat_template import Message
 
@@ -217,8 +217,10 @@ class EmbeddingRequest(Request):
 
 
 class TranscriptionRequest(Request):
-    """These are the fields of /v1/audio/transcriptions, beside its file."""
+    """This is the form of /v1/audio/transcriptions."""
 
+    file: StrictBytes
     language: str | None = None
     response_format: Literal["json", "text", "verbose_json"] = "json"
-    stream: Literal["false"] = "false"
+    prompt: Literal[""] = ""
+    streaming: Literal["false"] = Field(default="false", alias="stream")

@@ -38,13 +38,12 @@ def digest_sound(samples: Samples) -> str:
 
 def _list_tasks(tasks: Path) -> Iterator[tuple[Recording, Case]]:
     for place, task in read_tasks(tasks).items():
-        if not task.audio or task.choices:
+        if not task.audio or task.choices or task.constrained:
             raise BuildError(
                 f'{place}: a speech model\'s task has "audio", and a transcript as "equals" or a'
                 ' part of it as "contains".'
             )
-        case = task.model_dump(exclude={"audio"}, exclude_none=True)
-        case |= {"line": int(place.rpartition(":")[2]), "prompt": task.audio}
+        case = task.judges | {"line": int(place.rpartition(":")[2]), "prompt": task.audio}
         transcript = task.equals if isinstance(task.equals, str) else None
         yield Recording(task.audio, locate_attachment(task.audio, tasks), transcript), case
 

@@ -1,18 +1,18 @@
 """A twin or a bundle turns sound into text here, for `run`, `serve` and the checks."""
 
-import io
 import platform
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from npu_assets.base.errors import BuildError
 from npu_assets.bundle.task_file import Answer, Request
-from npu_assets.media.sound import SAMPLE_RATE, Samples, decode_sound, read_sound
+from npu_assets.media.sound import SAMPLE_RATE, Samples, read_sound
 from npu_assets.speech.languages import find_language_code
 from npu_runner.sessions.genai import register_provider
 from npu_runner.sessions.qnn import NPU_ONLY_OPTIONS
 from npu_runner.sessions.whisper import Whisper
-from npu_runner.transcription import decode_recording, list_text_tokens
+from npu_runner.transcription import Decoded, decode_recording, list_text_tokens
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,21 @@ class Transcriber:
             raise BuildError(f"The model has no language '{asked}'. Name one of {codes}.")
         return code if known else None
 
-    def transcribe(self, samples: Samples, language: str | None = None) -> Transcript:
-        """Transcribe sound of any length at 16 kHz. By default the model finds the language."""
+    def decode_windows(self, samples: Samples, language: str | None) -> Iterator[Decoded]:
+        """Decode sound at 16 kHz, a window at a time. By default the model finds the language."""
         code = self._find_language(language) if language else None
-        windows = list(decode_recording(self._model, samples, code))
-        text = self._model.decode(list_text_tokens(windows, self._model.prompting))
-        return Transcript(text, windows[0].language, len(samples) / SAMPLE_RATE)
+        return decode_recording(self._model, samples, code)
 
-    def transcribe_file(self, data: bytes, language: str | None = None) -> Transcript:
-        """Transcribe the bytes of a sound file."""
-        return self.transcribe(decode_sound(io.BytesIO(data), "The sound file"), language)
+    def join_windows(self, windows: Sequence[Decoded]) -> str:
+        """Return the text of a recording's decoded windows."""
+        return self._model.decode(list_text_tokens(windows, self._model.prompting))
+
+    def transcribe(self, samples: Samples, language: str | None = None) -> Transcript:
+        """Transcribe sound of any length."""
+        windows = list(self.decode_windows(samples, language))
+        return Transcript(
+            self.join_windows(windows), windows[0].language, len(samples) / SAMPLE_RATE
+        )
 
 
 def answer_request(folder: Path, request: Request) -> Answer:

@@ -26,7 +26,7 @@ _SETTINGS = (
     *("adapter", "adapter_revision", "calibration", "layers_per_part", "precision"),
     *("qairt_version", "validation.data", "validation.emulator_minutes", "validation.max_kl"),
     *("validation.max_emulator_kl", "validation.max_task_drop", "validation.max_wer_rise"),
-    *("validation.min_replay_sqnr_db", "validation.tasks"),
+    *("validation.min_replay_sqnr_db", "validation.tasks", "runs_in"),
 )
 _LANGUAGE_MODEL_RUNTIME = (
     *("device_filtering_options", "enable_htp_shared_memory_allocator", "log_level"),
