@@ -39,6 +39,15 @@ _QWEN3_5 = {
 _GRANITE4 = {"model_type": "granitemoehybrid", "num_local_experts": 0, "num_key_value_heads": 4}
 # The first layer of each is measured. A model needs attention, so some have a second.
 SHAPES: dict[str, dict[str, Any]] = {
+    "Gemma 3 1B, sliding window": {
+        "model_type": "gemma3_text",
+        "layer_types": ["sliding_attention"],
+        "sliding_window": 512,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+    },
     "Granite 4 350M, attention": _GRANITE4
     | {
         "layer_types": ["attention"],

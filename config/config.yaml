@@ -30,6 +30,15 @@ models:
     prompt_window: 128
     validation: {depth: brief}
 
+  granite4_350m: # it calls tools
+    source: local
+    checkpoint: ibm-granite/granite-4.0-350m
+    revision: bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2
+    precision: w8a16
+    chip: x-elite
+    context_length: 1024
+    prompt_window: 64
+
   qwen3_0_6b_local:
     source: local
     checkpoint: Qwen/Qwen3-0.6B

@@ -60,16 +60,17 @@ rule fetch:
 
 
 rule adapt:
-    """Set the adapter beside the model's weights."""
+    """Set the adapters beside the model's weights."""
     input:
         checkpoint=need(fetched),
         adapter=need(rules.fetch, of="for_adapter"),
+        later_downloads=need(rules.fetch, of="for_later_adapters"),
     output:
         directory(f"build/adapt/{MODEL}"),
     log:
         f"logs/adapt/{MODEL}.log",
     params:
-        settings("checkpoint adapter"),
+        settings("checkpoint adapter later_adapters=later_adapter_folders"),
     shell:
         step("models.adapted:adapt")
 

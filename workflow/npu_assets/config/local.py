@@ -100,7 +100,8 @@ class LocalEntry(LlmEntry):
     source: Literal["local"]
     checkpoint: Checkpoint
     """A Hugging Face id or a folder. It may be an adapter's folder, if its `adapter_config.json`
-    names a base model that can be found."""
+    names a base model that can be found. Of a Trainer's output folder with no weights of its own,
+    the last `checkpoint-N` is taken."""
     task: Annotated[Task, AnyCase] | None = None
     """What the model does. By default the checkpoint's files tell.
 
@@ -108,14 +109,16 @@ class LocalEntry(LlmEntry):
     language model. Set it too for a dry run of an id that has never been fetched, which otherwise
     shows a language model's steps.
     """
-    adapter: Checkpoint | None = None
-    """A PEFT LoRA, as a Hugging Face id or a folder.
+    adapter: Checkpoint | Annotated[tuple[Checkpoint, ...], Field(min_length=1)] | None = None
+    """A PEFT LoRA, as a Hugging Face id or a folder. A language model also takes a list of them,
+    which are merged in order.
 
     It is merged into each tensor as that is read, so no second copy of the model is written. Its
     tokenizer and chat template win over the base model's. The lock file and the manifest record it.
     """
-    adapter_revision: Text | None = None
-    """A branch, tag or commit of the Hugging Face adapter."""
+    adapter_revision: Text | tuple[Text | None, ...] | None = None
+    """A branch, tag or commit of the Hugging Face adapter. A list of adapters takes a list, with
+    `null` where there is none."""
     precision: Annotated[Literal["w8a16", "w4a16", "w8a8", "fp16", "auto"], AnyCase] = "w8a16"
     """The bits for weights and for activations. A language model takes `w8a16` or `w4a16`, and its
     KV cache always has 8. An encoder takes the precisions of an ONNX model.
@@ -237,9 +240,33 @@ class LocalEntry(LlmEntry):
             raise BuildError(f"the NPU of {chip.name} has no fp16. Use `precision: w8a16`.")
         return self.precision
 
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The adapters that `adapter` names, in order."""
+        return (self.adapter,) if isinstance(self.adapter, str) else self.adapter or ()
+
+    @property
+    def first_adapter(self) -> str | None:
+        """The adapter that is merged first, if there is one."""
+        return next(iter(self.adapters), None)
+
+    @property
+    def adapter_revisions(self) -> tuple[str | None, ...]:
+        """The revision of each adapter. There is always a first, which may be `None`."""
+        given = self.adapter_revision
+        return (given,) if isinstance(given, str) else given or (None,) * max(len(self.adapters), 1)
+
     def shares_weights(self, chip: Chip) -> bool:
         """Tell whether the prompt and token graphs share their weights on this chip."""
         return chip.can_share_weights if self.weight_sharing is None else self.weight_sharing
+
+    @model_validator(mode="after")
+    def _adapters_fit(self) -> Self:
+        if len(set(self.adapters)) < len(self.adapters):
+            raise fault_at("adapter", "An adapter would be merged twice. List each once.")
+        if self.adapters and len(self.adapter_revisions) != len(self.adapters):
+            raise fault_at("adapter_revision", "Give one for each adapter, or null in its place.")
+        return self
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

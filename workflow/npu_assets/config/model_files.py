@@ -1,6 +1,7 @@
 """This module finds the files that an entry reads, with no slow imports."""
 
 import mmap
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -27,12 +28,22 @@ SPEECH_FILES = ("vocab.json", "merges.txt")
 """A Whisper may have these in place of tokenizer.json."""
 DESCRIPTIVE = (*SETTINGS, *NOTICES)
 INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+TORCH_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_NAMES = ("model.safetensors", INDEX, *TORCH_WEIGHTS)
+"""A checkpoint's weights are in the first of these that it has, or in the shards that it lists."""
+NO_WEIGHTS = (
+    "has neither model.safetensors nor pytorch_model.bin, and no index of their shards. Use a"
+    " checkpoint that `save_pretrained` wrote."
+)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
 WEIGHTS = ("model*.safetensors", INDEX, *ADAPTER)
 GGUF = (
     "is GGUF, llama.cpp's quantised format. Use the float checkpoint that it was made from: the"
     " build quantises for itself."
 )
+_TRAINER_STEP = re.compile(r"checkpoint-([0-9]+)")
 # A StringStringEntryProto whose key is "location", up to the tag of its value.
 _LOCATION = b"\x0a\x08location\x12"
 
@@ -45,11 +56,18 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the one file of weights; or else the index, then the shards that it names."""
-    if (single := folder / "model.safetensors").exists() or not (folder / INDEX).exists():
-        return [single]
-    if not isinstance(shards := files.read_json(folder / INDEX).get("weight_map"), dict):
-        raise BuildError(f"{folder / INDEX} has no weight_map. Download the checkpoint again.")
-    return [folder / INDEX, *(folder / name for name in sorted(set(map(str, shards.values()))))]
+    paths = [folder / name for name in WEIGHT_NAMES]
+    first = next(filter(Path.exists, paths), paths[0])
+    if not is_index(first):
+        return [first]
+    if not isinstance(shards := files.read_json(first).get("weight_map"), dict):
+        raise BuildError(f"{first} has no weight_map. Download the checkpoint again.")
+    return [first, *(folder / name for name in sorted(set(map(str, shards.values()))))]
+
+
+def is_index(weight_file: Path) -> bool:
+    """Tell whether one of a checkpoint's weight files only lists the others."""
+    return weight_file.suffix == ".json"
 
 
 def require_weights(folder: Path) -> list[Path]:
@@ -57,12 +75,24 @@ def require_weights(folder: Path) -> list[Path]:
     if not (found := weight_files(folder))[0].is_file():
         if ggufs := matching(folder, ["*.gguf"]):
             raise BuildError(f"{ggufs[0]} {GGUF}")
-        fault = f"{folder} has neither model.safetensors nor {INDEX}."
-        raise BuildError(f"{fault} Use a checkpoint saved as safetensors.")
+        raise BuildError(f"{folder} {NO_WEIGHTS}")
     for path in found:
         if not path.is_file():
             raise BuildError(f"The weight file {path} is missing. Download the checkpoint again.")
     return found
+
+
+def find_saved_model(named: str, workdir: Path = Path()) -> str:
+    """Return the last checkpoint of a Trainer's output folder that has no weights of its own.
+
+    Any other folder, or a Hugging Face id, comes back as it is.
+    """
+    folder, names = workdir / named, (*WEIGHT_NAMES, *ADAPTER_WEIGHTS)
+    if not folder.is_dir() or matching(folder, names):
+        return named
+    saved = {path.parent.name for path in matching(folder, (f"checkpoint-*/{n}" for n in names))}
+    steps = {int(found[1]): name for name in saved if (found := _TRAINER_STEP.fullmatch(name))}
+    return str(Path(named, steps[max(steps)])) if steps else named
 
 
 def named_base(adapter: Path) -> str:
@@ -76,8 +106,8 @@ def unknown_merge(checkpoint: str, base: str) -> str:
         f"{checkpoint} has both weights and an adapter for another model, '{base}'. Do the weights"
         " hold the adapter already? It must not be merged twice. Either way, you can name that base"
         f" as `checkpoint`, and {checkpoint} as `adapter`. In a folder of your own, you can instead"
-        f" move {' and '.join(ADAPTER)} out, and name their new folder as `adapter` only if they"
-        " are not merged yet."
+        f" move {ADAPTER_CONFIG} and the adapter's weights out, and name their new folder as"
+        " `adapter` only if they are not merged yet."
     )
 
 

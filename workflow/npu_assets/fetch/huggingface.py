@@ -22,7 +22,10 @@ from npu_assets.config.model_files import (
     GGUF,
     INDEX,
     LICENCES,
+    NO_WEIGHTS,
     SETTINGS,
+    TORCH_WEIGHTS,
+    WEIGHT_NAMES,
     WEIGHTS,
     external_names,
     is_within,
@@ -124,20 +127,17 @@ def find_cached(repository: str, revision: str | None, file: str = "config.json"
 
 
 def require_weights(repository: str, commit: str) -> None:
-    """Refuse a repository that has no safetensors weights, without downloading any."""
+    """Refuse a repository that has no weights, without downloading any."""
     with explain_errors(repository, commit):
-        for name in ("model.safetensors", INDEX):
+        for name in WEIGHT_NAMES:
             if isinstance(hub.try_to_load_from_cache(repository, name, revision=commit), str):
                 return
-        for name in ("model.safetensors", INDEX):
+        for name in WEIGHT_NAMES:
             with suppress(errors.RemoteEntryNotFoundError):
                 url = hub.hf_hub_url(repository, name, revision=commit)
                 hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
                 return
-    raise BuildError(
-        f"{repository} has neither model.safetensors nor {INDEX}. Use a checkpoint saved as"
-        " safetensors."
-    )
+    raise BuildError(f"{repository} {NO_WEIGHTS}")
 
 
 def measure_weights(repository: str, commit: str) -> int:
@@ -234,6 +234,9 @@ def fetch(
     cached = snapshot(*(p for p in patterns if p not in nested), *([escape(file)] if file else []))
     if nested:  # apart, or the other patterns would match in every folder
         snapshot(first, *nested)  # the client warns if nothing matches
+    if weights and not (file or adapter or matching(cached, ["model.safetensors", INDEX])):
+        snapshot(first, *TORCH_WEIGHTS)  # only then, since many repositories have both kinds
+        patterns = (*patterns, *TORCH_WEIGHTS)
     wanted = {path.relative_to(cached).as_posix(): path for path in matching(cached, patterns)}
     model = cached / (file or first)
     if not model.is_file():

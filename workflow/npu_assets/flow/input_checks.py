@@ -67,26 +67,41 @@ def _choose_revision(remote: Remote, commit: str | None) -> str | None:
     return remote.revision if commit == UNRESOLVED else commit
 
 
-def _apply_adapter(plan: LlmPlan[Any], checkpoint: Path, scratch: Path) -> Path:
+def _fetch_adapter(plan: LlmPlan[Any], folder: Path) -> Path:
     from npu_assets.fetch import huggingface
+
+    assert plan.remote
+    repository, asked = plan.remote.repository, _choose_revision(plan.remote, plan.commit)
+    commit = huggingface.resolve_commit(repository, asked, ADAPTER_CONFIG)
+    huggingface.fetch(
+        repository=repository,
+        commit=commit,
+        adapter=True,
+        further_files=plan.remote.further_files or (),
+        output=folder,
+    )
+    return folder
+
+
+def _apply_adapter(plan: LlmPlan[Any], checkpoint: Path, scratch: Path) -> Path:
     from npu_assets.models.adapted import adapt
 
     adapter = plan.adapter.path if plan.adapter else None
-    if plan.for_adapter and plan.for_adapter.remote:
-        remote = plan.for_adapter.remote
-        asked = _choose_revision(remote, plan.for_adapter.commit)
-        commit = huggingface.resolve_commit(remote.repository, asked, ADAPTER_CONFIG)
-        adapter = scratch / "adapter"
-        huggingface.fetch(
-            repository=remote.repository,
-            commit=commit,
-            adapter=True,
-            further_files=remote.further_files or (),
-            output=adapter,
-        )
-    if adapter:
-        adapt(checkpoint=checkpoint, adapter=adapter, output=scratch / "adapted")
-    return scratch / "adapted" if adapter else checkpoint
+    if plan.for_adapter:
+        adapter = _fetch_adapter(plan.for_adapter, scratch / "adapter")
+    if not adapter:
+        return checkpoint
+    adapt(
+        checkpoint=checkpoint,
+        adapter=adapter,
+        later_adapters=[each.path if each else None for each in plan.later_adapter_folders or ()],
+        later_downloads=[
+            _fetch_adapter(each, scratch / f"later_{number}")
+            for number, each in enumerate(plan.for_later_adapters)
+        ],
+        output=scratch / "adapted",
+    )
+    return scratch / "adapted"
 
 
 def _check_repository(plan: LlmPlan[Any], remote: Remote, scratch: Path) -> None:

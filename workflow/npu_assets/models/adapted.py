@@ -1,5 +1,6 @@
 """The adapt step: a checkpoint with an adapter beside its weights, which are only linked to."""
 
+from functools import reduce
 from pathlib import Path
 
 from npu_assets.base import files
@@ -13,19 +14,20 @@ from npu_assets.config.model_files import (
     matching,
     weight_files,
 )
-from npu_assets.models.adapter import Adapter
+from npu_assets.models.adapter import LATER_ADAPTERS, Adapter
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.tensors import EMBEDDING
 
 _SMALL_FILES = (*SETTINGS, *SPEECH_FILES)
 
 
-def _choose_settings(checkpoint: Path, adapter: Path) -> dict[str, Path]:
+def _list_settings(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in matching(folder, _SMALL_FILES)}
+
+
+def _choose_settings(base: dict[str, Path], adapter: Path) -> dict[str, Path]:
     """The adapter's tokenizer and template win. Its config.json, if any, is only the base's."""
-    base, own = (
-        {path.relative_to(folder).as_posix(): path for path in matching(folder, _SMALL_FILES)}
-        for folder in (checkpoint, adapter)
-    )
+    own = _list_settings(adapter)
     replaced: list[str] = []
     if own.keys() & TEMPLATE_FILES:
         replaced += TEMPLATE_FILES
@@ -37,15 +39,29 @@ def _choose_settings(checkpoint: Path, adapter: Path) -> dict[str, Path]:
     return kept | own | {"config.json": base["config.json"]}
 
 
-def adapt(*, checkpoint: Path, adapter: Path, output: Path) -> None:
-    """Write a checkpoint that holds the adapter, and links to the base model's weights."""
+def adapt(
+    *,
+    checkpoint: Path,
+    adapter: Path,
+    later_adapters: list[Path | None] | None = None,
+    later_downloads: list[Path] = [],  # noqa: B006 (a step takes several inputs only as a list)
+    output: Path,
+) -> None:
+    """Write a checkpoint that holds the adapters, and links to the base model's weights.
+
+    Each `None` among the `later_adapters` stands for the next of the `later_downloads`.
+    """
     if (checkpoint / ADAPTER_CONFIG).exists():
         raise BuildError(f"{checkpoint} has an adapter of its own. Remove that one, or `adapter`.")
-    saved = Adapter(adapter).saved
-    output.mkdir()
-    own = {path.name: path for path in matching(adapter, ADAPTER)}
-    for name, path in (_choose_settings(checkpoint, adapter) | own).items():
-        (output / name).parent.mkdir(exist_ok=True)
+    downloads = iter(later_downloads)
+    folders = [adapter, *(folder or next(downloads) for folder in later_adapters or ())]
+    saved = {name: stored for folder in folders for name, stored in Adapter(folder).saved.items()}
+    copies = reduce(_choose_settings, folders, _list_settings(checkpoint))
+    for number, folder in enumerate(folders, 1):
+        place = Path(LATER_ADAPTERS, str(number)) if number > 1 else Path()
+        copies |= {str(place / path.name): path for path in matching(folder, ADAPTER)}
+    for name, path in copies.items():
+        (output / name).parent.mkdir(parents=True, exist_ok=True)
         files.copy(path, output / name)
     if EMBEDDING in saved:  # tokens may have been added
         size = {"vocab_size": saved[EMBEDDING].shape[0]}

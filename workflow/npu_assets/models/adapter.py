@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
+from itertools import chain, count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,8 @@ _PIECE = re.compile(
 _SPARE = re.compile(r"\.(modules_to_save|original_module)\.")
 """PEFT adds these copies of a saved module when it stores the embeddings, and loads neither."""
 _ROWS = 4096
+LATER_ADAPTERS = "later_adapters"
+"""A checkpoint's second adapter lies in the folder 2 within this one, and so on."""
 
 Reader = Callable[[slice], Floats]
 
@@ -69,20 +72,21 @@ class Adapter:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._settings = folder, read_settings(folder)
-        if not (folder / ADAPTER_WEIGHTS).is_file():
-            raise BuildError(f"{folder} has no {ADAPTER_WEIGHTS}. Save the adapter as safetensors.")
+        path = next(filter(Path.is_file, (folder / name for name in ADAPTER_WEIGHTS)), None)
+        if not path:
+            raise BuildError(f"{folder} has no {ADAPTER_WEIGHTS[0]}. Save the adapter again.")
         self.saved: dict[str, Stored] = {}
         """Whole tensors, which take the place of the base model's."""
         self.pieces: dict[str, dict[str, Stored]] = {}
         """What is added to each tensor: A and B, DoRA's magnitude, or trained tokens' rows."""
         self._scales: dict[str, float] = {}
         self._tokens: dict[str, list[int]] = {}
-        tensors = {stored.name: stored for stored in list_stored_tensors(folder / ADAPTER_WEIGHTS)}
+        tensors = {stored.name: stored for stored in list_stored_tensors(path)}
         for name, stored in tensors.items():
             if not (_SPARE.search(name) and _SPARE.sub(".", name) in tensors):
                 self._take(stored)
         if not (self.saved or self.pieces):
-            raise BuildError(f"{folder / ADAPTER_WEIGHTS} holds nothing for the language model.")
+            raise BuildError(f"{path} holds nothing for the language model.")
         self._column_norms = cache(self._measure_columns)
 
     def _take(self, stored: Stored) -> None:
@@ -167,8 +171,8 @@ class Adapter:
         return base(rows) + np.float32(self._scales[name]) * change
 
     def _measure_columns(self, base: Reader) -> Floats:
-        count = self.pieces[EMBEDDING]["A"].shape[1]
-        spans = (slice(start, min(start + _ROWS, count)) for start in range(0, count, _ROWS))
+        size = self.pieces[EMBEDDING]["A"].shape[1]
+        spans = (slice(start, min(start + _ROWS, size)) for start in range(0, size, _ROWS))
         squares = [
             np.square(self._add_low_rank(EMBEDDING, base, rows)).sum(axis=0) for rows in spans
         ]
@@ -190,3 +194,10 @@ class Adapter:
         elif "magnitude" in pieces:
             values *= (pieces["magnitude"].read(rows) / np.linalg.norm(values, axis=1))[:, None]
         return values
+
+
+def read_adapters(checkpoint: Path) -> list[Adapter]:
+    """Return the adapters that lie with a checkpoint, in the order in which they are merged."""
+    later = (checkpoint / LATER_ADAPTERS / str(number) for number in count(2))
+    folders = takewhile(lambda each: (each / ADAPTER_CONFIG).exists(), chain([checkpoint], later))
+    return list(map(Adapter, folders))

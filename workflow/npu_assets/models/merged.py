@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_assets.config.model_files import INDEX, weight_files
+from npu_assets.config.model_files import is_index, weight_files
 from npu_assets.models.adapter import Adapter
 from npu_assets.models.tensors import Stored, canonicalize_name, list_stored_tensors
 
@@ -14,7 +14,7 @@ _ROUNDING = 2**-7
 
 
 def _find_tensors(checkpoint: Path) -> dict[str | None, Stored]:
-    paths = (path for path in weight_files(checkpoint) if path.is_file() and path.name != INDEX)
+    paths = (path for path in weight_files(checkpoint) if path.is_file() and not is_index(path))
     tensors = (stored for path in paths for stored in list_stored_tensors(path))
     return {canonicalize_name(stored.name): stored for stored in tensors if stored.is_float}
 

@@ -3,7 +3,10 @@
 from npu_assets.models.families import FAMILIES
 from npu_assets.models.families.family import Config
 
-_FLOAT = "Use the float checkpoint that it was made from: the build quantises for itself."
+_FLOAT = (
+    "Use the float checkpoint that it was made from: the build quantises for itself. If you tuned"
+    " it with QLoRA, also name the adapter's folder as `adapter`."
+)
 _METHODS = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8"}
 # Keys that change what a supported family computes, with the values at which they do not.
 _INERT: dict[str, tuple[object, ...]] = {

@@ -1,4 +1,4 @@
-"""Tensors in memory-mapped safetensors files, under the names that a plain decoder gives them."""
+"""Tensors in memory-mapped weight files, under the names that a plain decoder gives them."""
 
 import re
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from npu_assets.base.errors import BuildError
+from npu_assets.models.torch_file import TensorView, list_views
 
 Floats = NDArray[np.float32]
 
@@ -55,12 +56,14 @@ def _open_safetensors(path: Path) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Stored:
-    """This is a tensor in a safetensors file, whose values are read only when asked for."""
+    """This is a tensor in a weight file, whose values are read only when asked for."""
 
     file: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
+    view: TensorView | None = None
+    """A tensor in one of PyTorch's own files lies here."""
 
     def __str__(self) -> str:
         return f"{self.name} in {self.file}"
@@ -75,12 +78,16 @@ class Stored:
         if not self.is_float:
             raise BuildError(f"{self} is {self.dtype}. Use a bf16, fp16 or fp32 checkpoint.")
 
+    def _load(self, rows: slice | tuple[slice, slice]) -> Any:
+        if self.view:
+            return self.view.map(self.file)[rows]
+        with _open_safetensors(self.file) as file:
+            return file.get_tensor(self.name) if rows == ALL else file.get_slice(self.name)[rows]
+
     def read(self, rows: slice | tuple[slice, slice] = ALL) -> Floats:
         """Return rows in float32, and refuse them if any value is not finite."""
         self.require_float()
-        with _open_safetensors(self.file) as file:
-            stored = file.get_tensor(self.name) if rows == ALL else file.get_slice(self.name)[rows]
-        values: Floats = stored.astype(np.float32)
+        values: Floats = self._load(rows).astype(np.float32, order="C")
         if not np.isfinite(values).all():
             raise BuildError(f"{self} holds NaN or infinite values.")
         return values
@@ -88,6 +95,9 @@ class Stored:
 
 def list_stored_tensors(path: Path) -> list[Stored]:
     """List a file's tensors without reading their values."""
+    if path.suffix == ".bin":
+        views = list_views(path).items()
+        return [Stored(path, name, tuple(view.shape), view.dtype, view) for name, view in views]
     with _open_safetensors(path) as file:
         slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
         return [Stored(path, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices]

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from npu_assets.base.errors import BuildError
-from npu_assets.config.model_files import ADAPTER_CONFIG, INDEX, require_weights
-from npu_assets.models.adapter import Adapter
+from npu_assets.config.model_files import is_index, require_weights
+from npu_assets.models.adapter import Adapter, Reader, read_adapters
 from npu_assets.models.architecture import Decoder, LayerSpec, read_decoder
 from npu_assets.models.tensors import (
     ALL,
@@ -69,7 +70,7 @@ def tensor_shapes(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...]]]:
 def find_stored(checkpoint: Path) -> dict[str, Stored]:
     """List a checkpoint's tensors by their canonical names, without reading their values."""
     found: dict[str, Stored] = {}
-    for path in (path for path in require_weights(checkpoint) if path.name != INDEX):
+    for path in (path for path in require_weights(checkpoint) if not is_index(path)):
         for stored in list_stored_tensors(path):
             name = canonicalize_name(stored.name)
             if not name:
@@ -80,19 +81,29 @@ def find_stored(checkpoint: Path) -> dict[str, Stored]:
     return found
 
 
+def _merge(name: str, stored: Stored, adapters: Sequence[Adapter]) -> Reader:
+    """An adapter that saved the whole tensor sets aside what those before it did to that."""
+    reader: Reader = stored.read
+    for adapter in adapters:
+        before = adapter.saved[name].read if name in adapter.saved else reader
+        reader = partial(adapter.read_merged, name, before)
+    return reader
+
+
 class Weights:
     """This reads a checkpoint that it has checked against config.json, with any adapter merged."""
 
     def __init__(self, checkpoint: Path) -> None:
         self.decoder = decoder = read_decoder(checkpoint)
-        self._stored = found = find_stored(checkpoint)
-        self._adapter = Adapter(checkpoint) if (checkpoint / ADAPTER_CONFIG).exists() else None
+        found = find_stored(checkpoint)
+        adapters = read_adapters(checkpoint)
         # Where both are stored, each is taken as it is, whatever the config says.
         if decoder.tied_embeddings and (either := found.get(EMBEDDING) or found.get(HEAD)):
             found |= {name: found.get(name, either) for name in (EMBEDDING, HEAD)}
-            if self._adapter:
-                self._adapter.tie()
-        found |= self._adapter.saved if self._adapter else {}
+            for adapter in adapters:
+                adapter.tie()
+        for adapter in adapters:
+            found |= adapter.saved
         shapes = dict(tensor_shapes(decoder))
         shapes[HEAD] = shapes[EMBEDDING]
         fix = "Check that config.json and the weights belong to one model."
@@ -112,14 +123,14 @@ class Weights:
             raise BuildError(
                 f"{found[name].file} holds {name}, which this model would not use. {fix}"
             )
-        if self._adapter:
-            self._adapter.check(shapes)
-        found[FINAL_NORM] = found[decoder.family.final_norm]
+        for adapter in adapters:
+            adapter.check(shapes)
+        self._readers = {name: _merge(name, stored, adapters) for name, stored in found.items()}
+        self._readers[FINAL_NORM] = self._readers[decoder.family.final_norm]
 
     def read(self, name: str, rows: slice = ALL) -> Floats:
-        """Return rows of a tensor in float32, with the adapter merged in."""
-        base = self._stored[name].read
-        return self._adapter.read_merged(name, base, rows) if self._adapter else base(rows)
+        """Return rows of a tensor in float32, with any adapters merged in."""
+        return self._readers[name](rows)
 
     def read_norm_weight(self, name: str) -> Floats:
         """Return the factors by which a norm multiplies its channels."""

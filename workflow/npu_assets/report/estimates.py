@@ -13,7 +13,7 @@ from npu_assets.config.chips import Chip
 from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
 from npu_assets.config.local import LocalEntry, base_of
-from npu_assets.config.model_files import ADAPTER_CONFIG, require_weights
+from npu_assets.config.model_files import ADAPTER_CONFIG, find_saved_model, require_weights
 from npu_assets.config.settings import Config, Variant, bare_name
 from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 from npu_assets.graphs.split import check_binary_count, plan_parts
@@ -66,6 +66,7 @@ def _locate_config(entry: Estimable, workdir: Path) -> tuple[Path, str]:
     named, revision = entry.checkpoint or (known.checkpoint if known else ""), entry.revision
     if not named:
         raise BuildError("the model's shape is unknown. Set `checkpoint`.")
+    named = find_saved_model(named, workdir)
     if (
         not (workdir / named / "config.json").exists()
         and (workdir / named / ADAPTER_CONFIG).exists()
@@ -82,9 +83,10 @@ def _describe(entry: LocalEntry, folder: Path, config_name: str, workdir: Path) 
 
     if config_name != str(folder / "config.json"):
         huggingface.download_if_present(config_name, folder.name, MODULES)
-    adapter, adapter_task = workdir / (entry.adapter or entry.checkpoint) / ADAPTER_CONFIG, None
-    if entry.adapter and not adapter.is_file() and is_hub_id(entry.adapter):
-        adapter = huggingface.download(entry.adapter, entry.adapter_revision, ADAPTER_CONFIG)
+    named = find_saved_model(entry.first_adapter or entry.checkpoint, workdir)
+    adapter, adapter_task = workdir / named / ADAPTER_CONFIG, None
+    if entry.first_adapter and not adapter.is_file() and is_hub_id(named):
+        adapter = huggingface.download(named, entry.adapter_revisions[0], ADAPTER_CONFIG)
     if adapter.is_file():
         adapter_task = files.read_json(adapter).get("task_type")
     config = files.read_json(folder / "config.json")

@@ -105,8 +105,16 @@ def _merge_adapter(model: Any, adapter: Path, tensors: Tensors) -> Any:
     return tuned.merge_and_unload()
 
 
+def _require_safetensors(job: Job) -> None:
+    """PyTorch would unpickle a file of its own."""
+    for stem, folder in (("model", job.checkpoint), ("adapter_model", job.adapter)):
+        if folder and not any(Path(folder).glob(f"{stem}.safetensors*")):
+            raise BuildError(f"An encoder needs {stem}.safetensors. Save the model in that format.")
+
+
 def load_model(job: Job) -> Any:
     """Load the model for the job's task, and refuse one with any weights that nobody trained."""
+    _require_safetensors(job)
     config, rename = _load_config(Path(job.checkpoint))
     tuned: Tensors = {}
     if job.adapter:

@@ -12,6 +12,7 @@ from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans import boards, delivered, encoders, local, speech
 from npu_assets.flow.plans.common import Plan
 from npu_assets.flow.plans.descriptions import describe_checkpoint
+from npu_assets.flow.plans.origin import make_entry_error
 
 # The planners of `source: local`. A task with none goes to the language models', which refuses it.
 _TASK_PLANNERS: dict[str, Callable[[Variant[LocalEntry], Pinboard, Description], Plan[Entry]]] = {
@@ -23,6 +24,8 @@ _TASK_PLANNERS: dict[str, Callable[[Variant[LocalEntry], Pinboard, Description],
 def _plan_by_task(variant: Variant[LocalEntry], pins: Pinboard) -> Plan[Entry]:
     description = describe_checkpoint(variant, pins)
     if planner := _TASK_PLANNERS.get(variant.entry.choose_task(description)):
+        if variant.entry.adapters[1:]:
+            raise make_entry_error(variant, "only a language model takes a list as `adapter`.")
         return planner(variant, pins, description)
     return local.plan_local(variant, pins)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.entry import is_hub_id
 from npu_assets.config.local import LocalEntry, base_of
@@ -11,6 +12,7 @@ from npu_assets.config.model_files import (
     ADAPTER,
     ADAPTER_CONFIG,
     SETTINGS,
+    find_saved_model,
     matching,
     named_base,
     unknown_merge,
@@ -20,6 +22,8 @@ from npu_assets.config.settings import Variant
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans.origin import Origin, Remote, locate_checkpoint, make_entry_error
+
+_QUANTIZED_ENDINGS = ("-bnb-4bit", "-bnb-8bit")
 
 
 class AdaptedModel(NamedTuple):
@@ -66,22 +70,38 @@ def _holds_adapter_config(folder: Path) -> bool:
     return folder.is_dir() and (folder / ADAPTER_CONFIG).is_file()
 
 
+def _refuse_quantized_base(adapter: Path, base: str) -> None:
+    """A QLoRA names the 4-bit copy that it was trained on, and fits the float model as well."""
+    config = Path(base, "config.json")
+    is_quantized = config.is_file() and files.read_json(config).get("quantization_config")
+    if is_quantized or (is_hub_id(base) and base.lower().endswith(_QUANTIZED_ENDINGS)):
+        raise BuildError(
+            f"{adapter} is an adapter whose base model, {base}, is quantised. Name {adapter} as"
+            " `adapter`, and the float model that its base was made from as `checkpoint`."
+        )
+
+
 def _separate_base_and_adapter(entry: LocalEntry) -> tuple[str, str | None, str | None]:
     """Return the base checkpoint, its revision, and the adapter unless that lies in the base."""
-    folder, adapter = Path(entry.checkpoint), entry.adapter
+    checkpoint = find_saved_model(entry.checkpoint)
+    folder, adapter = (
+        Path(checkpoint),
+        entry.first_adapter and find_saved_model(entry.first_adapter),
+    )
     if _holds_adapter_config(folder):
         if adapter and Path(adapter).resolve() != folder.resolve():
             raise BuildError(f"{folder} has an adapter of its own. Remove that, or `adapter`.")
         if not weight_files(folder)[0].exists():
             base, revision = base_of(folder)
-            return base, entry.revision or revision, entry.checkpoint
+            _refuse_quantized_base(folder, base)
+            return base, entry.revision or revision, checkpoint
         adapter = None
-    adapter_folder = Path(adapter or entry.checkpoint)
+    adapter_folder = Path(adapter or checkpoint)
     are_both_folders = folder.is_dir() and _holds_adapter_config(adapter_folder)
     if are_both_folders and is_already_merged(folder, adapter_folder):
         base, revision = base_of(adapter_folder)
         return base, entry.revision or revision, str(adapter_folder)
-    return entry.checkpoint, entry.revision, adapter
+    return checkpoint, entry.revision, adapter
 
 
 def locate_model(
@@ -101,11 +121,11 @@ def locate_model(
     )
     if adapter and is_hub_id(adapter):
         remote = Remote(
-            adapter, entry.adapter_revision, adapter=True, further_files=further_files or None
+            adapter, entry.adapter_revisions[0], adapter=True, further_files=further_files or None
         )
         origin = replace(origin, facts={**origin.facts, "adapter": adapter})
         return AdaptedModel(origin, adapter_origin=Origin(adapter.partition("/")[2], remote=remote))
-    if not (adapter or _holds_adapter_config(Path(entry.checkpoint))):
+    if not (adapter or _holds_adapter_config(Path(checkpoint))):
         return AdaptedModel(origin)
     folder = Path(adapter or checkpoint)
     if not _holds_adapter_config(folder):
@@ -114,3 +134,25 @@ def locate_model(
     pinned = pins.pin(variant.entry_name, "adapter", folder, matching(folder, patterns), patterns)
     facts = {**origin.facts, "adapter": folder.absolute().name, "adapter_sha256": pinned.sha256}
     return AdaptedModel(replace(origin, facts=facts), adapter=pinned if adapter else None)
+
+
+def locate_later_adapters(variant: Variant[LocalEntry], pins: Pinboard) -> tuple[Origin, ...]:
+    """Find all of an entry's adapters but the first, and hash those that are folders."""
+    entry, found = variant.entry, []
+    checkpoint = Path(find_saved_model(entry.checkpoint))
+    for number, named in enumerate(entry.adapters[1:], 2):
+        setting, folder = f"adapter_{number}", Path(find_saved_model(named))
+        if is_hub_id(named):
+            remote = Remote(named, entry.adapter_revisions[number - 1], adapter=True)
+            found.append(Origin(named.partition("/")[2], {setting: named}, remote))
+            continue
+        if not _holds_adapter_config(folder):
+            raise make_entry_error(variant, f"{folder} has no {ADAPTER_CONFIG}. Correct `adapter`.")
+        if checkpoint.is_dir() and is_already_merged(checkpoint, folder):
+            fault = f"The weights of {checkpoint} hold {folder} already. Take it out of `adapter`."
+            raise make_entry_error(variant, fault)
+        patterns, name = (*ADAPTER, *SETTINGS), folder.absolute().name
+        pinned = pins.pin(variant.entry_name, setting, folder, matching(folder, patterns), patterns)
+        facts = {setting: name, f"{setting}_sha256": pinned.sha256}
+        found.append(Origin(name, facts, folder=pinned))
+    return tuple(found)

@@ -12,7 +12,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.config.checkpoint_tasks import MODULES, Description
 from npu_assets.config.entry import is_hub_id
 from npu_assets.config.local import LocalEntry, base_of
-from npu_assets.config.model_files import ADAPTER_CONFIG
+from npu_assets.config.model_files import ADAPTER_CONFIG, find_saved_model
 from npu_assets.config.settings import Variant
 from npu_assets.flow.pins import BUILD, UNRESOLVED, Pinboard
 
@@ -56,7 +56,8 @@ def describe_checkpoint(variant: Variant[LocalEntry], pins: Pinboard) -> Descrip
         return _read_folder(Path(named), file)
 
     entry = variant.entry
-    checkpoint, revision, adapter = entry.checkpoint, entry.revision, entry.adapter
+    checkpoint, revision = find_saved_model(entry.checkpoint), entry.revision
+    adapter = entry.first_adapter and find_saved_model(entry.first_adapter)
     if _read_folder(Path(checkpoint), ADAPTER_CONFIG):
         adapter = adapter or checkpoint
         if not Path(checkpoint, "config.json").exists():
@@ -64,7 +65,7 @@ def describe_checkpoint(variant: Variant[LocalEntry], pins: Pinboard) -> Descrip
                 checkpoint, base_revision = base_of(Path(checkpoint))
                 revision = revision or base_revision
     model = read(checkpoint, revision, "config.json")
-    tuning = read(adapter, entry.adapter_revision, ADAPTER_CONFIG) if adapter else {}
+    tuning = read(adapter, entry.adapter_revisions[0], ADAPTER_CONFIG) if adapter else {}
     return Description(
         config=model.get("content", {}),
         has_modules=bool(model.get("modules") or tuning.get("modules")),

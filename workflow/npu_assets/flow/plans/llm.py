@@ -59,6 +59,8 @@ class LlmPlan(Plan[E]):
     """The user's folder with an adapter that is not in the checkpoint."""
     adapter_origin: Origin | None = None
     """An adapter on Hugging Face."""
+    later_adapters: tuple[Origin, ...] = ()
+    """These adapters are merged after that one, in order."""
 
     @property
     def name(self) -> str:
@@ -87,9 +89,20 @@ class LlmPlan(Plan[E]):
         """The plan that fetches the adapter, if that is on Hugging Face."""
         return replace(self, origin=self.adapter_origin) if self.adapter_origin else None
 
+    @cached_property
+    def for_later_adapters(self) -> list[Self]:
+        """The plans that fetch those of the later adapters that are on Hugging Face."""
+        return [replace(self, origin=origin) for origin in self.later_adapters if origin.remote]
+
+    @property
+    def later_adapter_folders(self) -> list[Pinned | None] | None:
+        """The user's folder of each later adapter, with `None` for one that is fetched."""
+        return [origin.folder for origin in self.later_adapters] or None
+
     def resolve_commits(self) -> list[str | None]:
-        """Return the commits of the adapter and of the checkpoint."""
-        return [self.for_adapter.commit if self.for_adapter else None, self.commit]
+        """Return the commits of the adapters and of the checkpoint."""
+        later = [plan.commit for plan in self.for_later_adapters]
+        return [self.for_adapter.commit if self.for_adapter else None, *later, self.commit]
 
     @property
     def context_length(self) -> int | None:
@@ -160,6 +173,10 @@ class LlmPlan(Plan[E]):
             facts |= {"checkpoint": self.remote.repository, "revision": self.commit}
         if self.for_adapter:
             facts["adapter_revision"] = self.for_adapter.commit
+        for number, origin in enumerate(self.later_adapters, 2):
+            facts |= origin.facts
+            if origin.remote:
+                facts[f"adapter_{number}_revision"] = replace(self, origin=origin).commit
         return facts
 
     @property

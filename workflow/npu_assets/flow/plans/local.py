@@ -13,7 +13,7 @@ from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED
 from npu_assets.config.settings import Variant
 from npu_assets.flow.pinned import Pinned
 from npu_assets.flow.pins import Pinboard
-from npu_assets.flow.plans.adapters import locate_model
+from npu_assets.flow.plans.adapters import locate_later_adapters, locate_model
 from npu_assets.flow.plans.common import OPTIMIZATION_LEVEL
 from npu_assets.flow.plans.llm import (
     LlmPlan,
@@ -156,6 +156,7 @@ def plan_local(variant: Variant[LocalEntry], pins: Pinboard) -> LocalPlan:
         origin=model.origin,
         adapter=model.adapter,
         adapter_origin=model.adapter_origin,
+        later_adapters=locate_later_adapters(variant, pins),
         asked=_describe_settings(variant, calibration),
         environment=environment_for(entry.qairt_version),
         calibration=calibration or pins.hash(_TEXTS / "calibration.txt"),
