@@ -124,6 +124,9 @@ def test_a_sound_twin_passes_every_check(case):
     statuses = {name: check.status for name, check in checks.items()}
     assert statuses == dict.fromkeys(names.split(), "passed")
     assert checks["quality"].metrics["positions"] >= 512
+    split = checks["quality"].metrics["kl_by_source"]
+    assert sum(split.values()) == pytest.approx(checks["quality"].metrics["kl"], rel=0.35)
+    assert 0 < split["activations"] < 0.1 * min(split["weights"], split["head"], split["kv_cache"])
     assert len(checks["generation"].metrics["kl"]) == 9
     assert len(checks["parts"].metrics["sqnr_db"]) == 6
 

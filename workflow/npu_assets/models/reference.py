@@ -136,13 +136,20 @@ def compute_float_logits(
     rows: Sequence[Sequence[int]],
     context_length: int,
     threads: int = 1,
+    *,
+    after_layer: Callable[[int, list[Floats]], list[Floats]] | None = None,
 ) -> list[Floats]:
-    """Return the logits [len(rows[i]), vocabulary] of each sequence i at positions `rows[i]`."""
+    """Return the logits [len(rows[i]), vocabulary] of each sequence i at positions `rows[i]`.
+
+    `after_layer` takes a layer's index and the streams that leave it, and may change them.
+    """
     model = _Model(checkpoint, context_length)
     states = [model.weights.embed(sequence) for sequence in sequences]
     with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
         for index in track(range(model.decoder.layers), "Running the float model"):
             states = list(pool.map(partial(model.run_layer, index, model.layer(index)), states))
+            if after_layer:
+                states = after_layer(index, states)
         asked = [hidden[list(positions)] for hidden, positions in zip(states, rows, strict=True)]
         logits = model.logits(np.concatenate(asked))
     return np.split(logits, np.cumsum([len(x) for x in asked])[:-1])

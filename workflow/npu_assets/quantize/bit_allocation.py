@@ -8,6 +8,7 @@ from typing import NamedTuple
 from npu_assets.base.errors import BuildError
 from npu_assets.models.architecture import Decoder
 from npu_assets.quantize.widths import (
+    DEFAULT_BITS,
     INT4,
     ROUNDING_ERROR,
     TILE,
@@ -18,7 +19,6 @@ from npu_assets.quantize.widths import (
 
 OUTLIER_CHANNELS = TILE  # so that the channels that stay are still whole tiles
 OUTLIER_COPIES = 8  # channels that the outliers' matrices have beside those that they take
-DEFAULT_BITS = 4.5
 # A tiny model's scales take much of the default, so it gets at least this much beyond them.
 _LEAST_DEFAULT_SPARE = 0.3
 

@@ -16,7 +16,7 @@ from npu_assets.models.architecture import Decoder
 from npu_assets.models.blocks.layer import make_blocks
 from npu_assets.models.functions import rms_norm
 from npu_assets.models.reference import make_rope_tables
-from npu_assets.models.tensors import EMBEDDING, FINAL_NORM, HEAD, Floats
+from npu_assets.models.tensors import EMBEDDING, Floats
 from npu_assets.models.weights import Weights
 from npu_assets.quantize.arithmetic import Workers, pin_kernels
 from npu_assets.quantize.bit_allocation import allocate_bits
@@ -24,7 +24,7 @@ from npu_assets.quantize.calibration import ActivationStore, LayerCalibration, f
 from npu_assets.quantize.numpy_ops import NumpyOps
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
 from npu_assets.quantize.ranges import add_headroom
-from npu_assets.quantize.rotation import rotate, rotate_layer
+from npu_assets.quantize.rotation import read_rotated_head, rotate, rotate_layer
 from npu_assets.quantize.rounding import round_to_int8
 from npu_assets.quantize.sensitivity import measure_sensitivity
 from npu_assets.quantize.widths import Width, choose_head_width
@@ -89,10 +89,6 @@ class _Run:
         layer = rotate_layer(self.weights.read_layer(index), self.decoder, spec)
         return NumpyOps(self.decoder, spec, layer, *make_rope_tables(spec, self.job.context_length))
 
-    def _read_head(self, rows: slice) -> Floats:
-        norm_weight = self.weights.read_norm_weight(FINAL_NORM) * self.decoder.logit_scale
-        return rotate(self.weights.read(HEAD, rows) * norm_weight)
-
     def quantize_embedding(self, folder: Path) -> None:
         def part(rows: slice) -> QuantizedMatrix:
             floats = self.weights.read(EMBEDDING, rows) * self.decoder.embedding_scale
@@ -131,7 +127,7 @@ class _Run:
         logits = np.empty((*normed.shape[:2], self.decoder.vocab_size), np.float32)
 
         def project(rows: slice) -> None:
-            logits[..., rows] = normed @ self._read_head(rows).T
+            logits[..., rows] = normed @ read_rotated_head(self.weights, rows).T
 
         self.workers.map(project, self.weights.vocabulary_chunks())
         return [float(kl_divergence(logits[0], other).mean()) for other in logits[1:]]
@@ -187,7 +183,7 @@ class _Run:
             return [noisy, exact - noisy]
 
         def part(rows: slice) -> QuantizedMatrix:
-            return gptq.round(gptq.correct_for_inputs(self._read_head(rows)), width)
+            return gptq.round(gptq.correct_for_inputs(read_rotated_head(self.weights, rows)), width)
 
         width = choose_head_width(self.decoder.hidden_size, self.job.head_bits)
         gptq = fit_gptq(sample, self.count, self.workers, shrink=self.job.precision == "w4a16")

@@ -30,6 +30,9 @@ _RUNNING = ("write_strength", "readout", "recurred", "with_skipped", "gated_inpu
 # Of the 16-bit activations, only these have steps that are coarse enough to matter.
 _COARSELY_ROUNDED = ("gated", "down", "after_o", "after_out", "after_down", "before_outliers")
 
+Grids = Mapping[str, tuple[float, int]]
+"""Each activation has a range, and a number of steps on either side of zero."""
+
 
 def add_headroom(peak: float, headroom: float = HEADROOM) -> float:
     """Return the range of an activation whose largest magnitude seen is `peak`."""
@@ -76,11 +79,21 @@ def choose_frame_ranges(peaks: Iterable[tuple[str, float]], observed: Observer) 
     return ranges
 
 
+def list_kv_cache_grids(ranges: Mapping[str, float]) -> Grids:
+    """Return the grids of a layer's keys and values, if it has any."""
+    if "key" not in ranges:
+        return {}
+    return {"k_rope": (ranges["key"], 127), "v": (ranges["value"], 127)}
+
+
 def make_rounding_probe(ranges: Mapping[str, float]) -> Probe:
     """Return a probe that rounds, as the graph does, the activations whose rounding matters."""
     grids = {name: (ranges[name], 32767) for name in _COARSELY_ROUNDED if name in ranges}
-    if "key" in ranges:
-        grids |= {"k_rope": (ranges["key"], 127), "v": (ranges["value"], 127)}
+    return make_grid_probe({**grids, **list_kv_cache_grids(ranges)})
+
+
+def make_grid_probe(grids: Grids) -> Probe:
+    """Return a probe that rounds and saturates each activation that has a grid."""
 
     def probe(name: str, values: Floats) -> Floats:
         if name not in grids:

@@ -7,8 +7,8 @@ import numpy as np
 
 from npu_assets.models.architecture import Decoder, LayerSpec
 from npu_assets.models.mixers import AttentionSpec, RecurrenceSpec
-from npu_assets.models.tensors import Floats
-from npu_assets.models.weights import Layer
+from npu_assets.models.tensors import FINAL_NORM, HEAD, Floats
+from npu_assets.models.weights import Layer, Weights
 from npu_assets.quantize.arithmetic import copy_transposed
 
 _LARGEST_FACTOR = 64
@@ -55,6 +55,12 @@ def unrotate(x: Floats) -> Floats:
     mixed = outer @ x.reshape(-1, len(outer), len(inner)) @ inner
     restored: Floats = mixed.reshape(x.shape) * signs
     return restored
+
+
+def read_rotated_head(weights: Weights, rows: slice) -> Floats:
+    """Return rows of the head for the rotated stream, with the final norm's weight folded in."""
+    norm_weight = weights.read_norm_weight(FINAL_NORM) * weights.decoder.logit_scale
+    return rotate(weights.read(HEAD, rows) * norm_weight)
 
 
 def _rotate_outputs(layer: Layer, name: str, size: int | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+DEFAULT_BITS = 4.5
 TILE = 32
 """A frame takes this many inputs at a time. `frames.py` explains frames."""
 

@@ -221,6 +221,7 @@ def write_page(
         speeds=list(figures.chart_speeds(checks)),
         speed_columns=figures.SPEED_COLUMNS,
         tasks=find_task_checks(checks),
+        quality=get_metrics(checks, "twin", "quality"),
         text_kinds=get_metrics(checks, "twin", "text_kinds").get("kinds", {}),
         footprint=list(figures.chart_footprint(manifest, checks)),
         layer_error=figures.chart_layer_sqnr(measured),

@@ -5,29 +5,21 @@ cache is not counted: it is meant to clip its rarest values, which buys precisio
 """
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judge
-from npu_assets.models.architecture import read_decoder
-from npu_assets.models.blocks.layer import make_blocks, run_layer
-from npu_assets.models.functions import rms_norm
-from npu_assets.models.reference import make_rope_tables
 from npu_assets.models.tensors import Floats
-from npu_assets.models.weights import Layer
-from npu_assets.quantize.arithmetic import split_into_tiles
-from npu_assets.quantize.numpy_ops import NumpyOps
-from npu_assets.quantize.quantized import QuantizedLayer
+from npu_assets.quantize.quantized import read_activation_ranges
+from npu_assets.validate.quantized_model import Run, read_head, run_layers
 
 # A weighted mean of the cache's values has their range, and so passes it only where they do.
 _CACHE_RANGED = "attended"
-_HEAD_ROWS = 4096
 
 
 @dataclass
@@ -49,6 +41,12 @@ class Clipping:
         if overshoot > self.overshoot:
             self.overshoot, self.activation = overshoot, activation
 
+    def add(self, other: "Clipping") -> None:
+        """Take in what another sequence of the same text did."""
+        self.count += other.count
+        if other.overshoot > self.overshoot:
+            self.overshoot, self.activation = other.overshoot, other.activation
+
 
 @dataclass
 class _LayerProbe:
@@ -69,39 +67,21 @@ def measure_clipping(
     quantized: Path, texts: Mapping[str, Sequence[list[int]]], context_length: int, threads: int = 1
 ) -> dict[str, Clipping]:
     """Run the quantised weights with float activations over each text's sequences."""
-    decoder = read_decoder(quantized)
     found = {name: Clipping() for name in texts}
-    table = QuantizedLayer.load(quantized / "embedding.safetensors").matrices["embedding"]
-    states = {
-        name: [table.codes[ids] * table.scales[ids, None] for ids in sequences]
-        for name, sequences in texts.items()
-    }
-    del table
-
-    def measure_layer(index: int, layer: Layer, saved: QuantizedLayer, name: str) -> None:
-        spec, groups = decoder.specs[index], saved.groups
-        probe = _LayerProbe(found[name], index, saved.activation_ranges)
-        ops = NumpyOps(decoder, spec, layer, *make_rope_tables(spec, context_length), probe, groups)
-        states[name] = [
-            run_layer(make_blocks(decoder, index), ops, hidden) for hidden in states[name]
-        ]
-
-    def measure_head(weights: Floats, max_abs: float, name: str) -> None:
-        for hidden in states[name]:
-            found[name].observe(
-                "the logits", rms_norm(hidden, decoder.epsilon) @ weights.T, max_abs
-            )
-
-    with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
-        for index in track(range(decoder.layers), "Counting clipped activations"):
-            saved = QuantizedLayer.load(quantized / f"layer_{index}.safetensors")
-            matrices = {name: matrix.dequantize() for name, matrix in saved.matrices.items()}
-            layer = Layer(matrices, saved.biases, saved.norm_weights, saved.parameters)
-            list(pool.map(partial(measure_layer, index, layer, saved), texts))
-        head = QuantizedLayer.load(quantized / "head.safetensors")
-        for rows in split_into_tiles(decoder.vocab_size, _HEAD_ROWS):
-            weights = head.matrices["head"].rows(rows).dequantize()
-            list(pool.map(partial(measure_head, weights, head.activation_ranges["head"]), texts))
+    owners = [found[name] for name, sequences in texts.items() for _ in sequences]
+    tallies = [Clipping() for _ in owners]  # one for each sequence, since threads share none
+    sequences = chain.from_iterable(texts.values())
+    runs = [
+        Run(ids, partial(_LayerProbe, own)) for ids, own in zip(sequences, tallies, strict=True)
+    ]
+    states = run_layers(quantized, runs, context_length, threads, "Counting clipped activations")
+    max_logit = read_activation_ranges(quantized / "head.safetensors")["head"]
+    with threadpool_limits(threads):
+        for _, head in read_head(quantized):
+            for tally, normed in zip(tallies, states, strict=True):
+                tally.observe("the logits", normed @ head.T, max_logit)
+    for owner, tally in zip(owners, tallies, strict=True):
+        owner.add(tally)
     return found
 
 

@@ -4,7 +4,7 @@ Activation ranges are static, so a build can be right on English prose and clip 
 A mean over all texts would hide that.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,13 @@ def check_text_kinds(
     float_logits: Mapping[str, Logits],
     clipping: Mapping[str, Clipping],
     max_kl: float,
+    predict_kl: Callable[[str], float],
 ) -> Check:
-    """Fail if the twin's mean KL divergence from the float model is too high on any text."""
+    """Fail if the twin's mean KL divergence from the float model is too high on any text.
+
+    `predict_kl` gives a text's loss if the twin's error were mere noise. A repeat that misses its
+    limit only as far as that explains says nothing about the build, and gets a warning.
+    """
     repeat_limits = dict.fromkeys(_read_kinds()["repeats"], _REPEAT_LIMIT_FACTOR * max_kl)
     limits = dict.fromkeys(texts, max_kl) | repeat_limits
     kl: dict[str, float] = {}
@@ -58,7 +63,10 @@ def check_text_kinds(
     def describe(name: str) -> str:
         return f"{kl[name]:.4f} on {name} (limit {limits[name]:.3g})"
 
-    over = [describe(name) for name in texts if not kl[name] <= limits[name]]
+    missed = [name for name in texts if not kl[name] <= limits[name]]
+    predicted = {name: predict_kl(name) for name in missed if name in repeat_limits}
+    unstable = [name for name in predicted if kl[name] <= _REPEAT_LIMIT_FACTOR * predicted[name]]
+    over = [describe(name) for name in missed if name not in unstable]
     fault = (
         f"Mean KL is {', '.join(over)}. Add such text to `calibration`, or use more bits. If your"
         " users never write it, raise validation.max_text_kind_kl."
@@ -74,4 +82,15 @@ def check_text_kinds(
         }
         for name, tokens in texts.items()
     }
-    return judge("text_kinds", "twin", [fault] if over else [], success, metrics={"kinds": kinds})
+    for name, expected in predicted.items():
+        kinds[name]["kl_from_noise"] = expected
+    check = judge("text_kinds", "twin", [fault] if over else [], success, metrics={"kinds": kinds})
+    if unstable and not over:
+        check.status = "warning"
+        check.detail = " ".join(
+            f"Mean KL is {describe(name)}, but the float model is itself unstable there: it"
+            f" amplifies noise as large as this build's error to {predicted[name]:.3g}."
+            for name in unstable
+        )
+        check.detail += " The other texts are within their limits."
+    return check

@@ -20,6 +20,7 @@ from npu_assets.text.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.validate import parts
 from npu_assets.validate.clipping import check_clipping, measure_clipping
+from npu_assets.validate.loss_split import POSITIONS, measure_loss_split
 from npu_assets.validate.scenarios import (
     Scenario,
     describe_running_state,
@@ -27,6 +28,7 @@ from npu_assets.validate.scenarios import (
     list_scenarios,
     play,
 )
+from npu_assets.validate.stability import measure_amplification
 from npu_assets.validate.text_kinds import check_text_kinds, encode_text_kinds
 from npu_runner.sessions.genai import Model
 from npu_runner.sessions.interface import Logits
@@ -106,6 +108,7 @@ def _check_quality(
         "positions": sum(map(len, texts)),
         "kl": float(np.concatenate(kl).mean()),
         "max_kl": max_kl,
+        "first_position_kl": float(np.mean([window[0] for window in kl])),
         "top1": float(np.concatenate(same).mean()),
         "perplexity": float(np.exp(np.concatenate(own).mean())),
         "float_perplexity": float(np.exp(np.concatenate(ideal).mean())),
@@ -213,10 +216,20 @@ def check(
     kind_floats = dict(zip(kinds, floats[len(texts) :], strict=True))
     sequences = {"the evaluation text": texts} | {name: [run] for name, run in kinds.items()}
     clipping = measure_clipping(quantized, sequences, context, threads)
+    quality = _check_quality(model, texts, floats[: len(texts)], max_kl, _digest_text(text))
+    split = measure_loss_split(quantized, checkpoint, texts[0], floats[0], context, threads)
+    quality.metrics["kl_by_source"] = split
+
+    def predict_kl(name: str) -> float:
+        ordinary = texts[0][:POSITIONS], floats[0][:POSITIONS]
+        other = kinds[name], kind_floats[name]
+        amplification = measure_amplification(checkpoint, ordinary, other, context, threads)
+        return amplification * float(quality.metrics["kl"])
+
     checks = [
         _check_held_out(pieces if is_jsonl(text) else texts, calibration, chats=is_jsonl(text)),
-        _check_quality(model, texts, floats[: len(texts)], max_kl, _digest_text(text)),
-        check_text_kinds(model, kinds, kind_floats, clipping, max_text_kind_kl),
+        quality,
+        check_text_kinds(model, kinds, kind_floats, clipping, max_text_kind_kl, predict_kl),
         check_clipping(clipping, max_overshoot),
         *_check_generation(model, cases, conversation, by_row, max_generation_kl),
     ]
@@ -226,7 +239,9 @@ def check(
         skipped = "the other scenarios" + ("" if answers else " and the sample reply")
         checks.append(skip("full_depth", LEVEL, f"validation.depth is brief: it skips {skipped}."))
     window = np.resize(opening + tokens, model.window + 1).tolist()
-    del model, floats, kind_floats
+    del model
+    floats.clear()
+    kind_floats.clear()
     context = max(context, len(window))  # a hybrid holds one window less than its graphs do
     checks.append(parts.check_against_float(graphs, checkpoint, window, context, min_part_sqnr_db))
     write_checks(output, checks)

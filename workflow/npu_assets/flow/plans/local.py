@@ -23,6 +23,7 @@ from npu_assets.flow.plans.llm import (
     pin_tasks,
 )
 from npu_assets.flow.plans.origin import make_entry_error
+from npu_assets.quantize.widths import DEFAULT_BITS
 
 _TEXTS = PACKAGE / "quantize/texts"
 _MAX_CALIBRATION_LENGTH = 256
@@ -39,13 +40,15 @@ class TwinLimits:
 
 
 # docs/benchmarks.md gives the measurements behind these defaults.
-_DEFAULT_LIMITS = {"w8a16": TwinLimits(0.02, 0.05, 15), "w4a16": TwinLimits(0.13, 0.25, 10)}
+_DEFAULT_LIMITS = {"w8a16": TwinLimits(0.02, 0.05, 15), "w4a16": TwinLimits(0.1, 0.2, 10)}
+_LIMITS_FOR_FEWER_BITS = TwinLimits(0.13, 0.25, 10)
 # Each kind of text may lose this many times `max_kl`. Even unclipped, other scripts lose more.
 _TEXT_KIND_ROOM = {"w8a16": 1.5, "w4a16": 2.5}
 
 
 def _choose_limits(entry: LocalEntry) -> TwinLimits:
-    defaults = _DEFAULT_LIMITS[entry.precision]
+    has_fewer_bits = entry.head_bits == 4 or (entry.bits or DEFAULT_BITS) < DEFAULT_BITS
+    defaults = _LIMITS_FOR_FEWER_BITS if has_fewer_bits else _DEFAULT_LIMITS[entry.precision]
     given = entry.validation.model_dump(include=set(vars(defaults)), exclude_none=True)
     usual_kl = max(given.get("max_kl", 0), defaults.max_kl)
     given.setdefault("max_text_kind_kl", _TEXT_KIND_ROOM[entry.precision] * usual_kl)
