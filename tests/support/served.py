@@ -7,7 +7,6 @@ import sys
 from contextlib import contextmanager
 
 import openai
-import psutil
 
 
 class Server:
@@ -17,10 +16,6 @@ class Server:
 
     def connect(self, api_key="unused"):
         return openai.OpenAI(base_url=self.url, api_key=api_key, max_retries=0)
-
-    def measure_memory(self):
-        [child] = psutil.Process(self.process.pid).children()
-        return child.memory_info().rss
 
 
 @contextmanager
