@@ -24,7 +24,7 @@ from support.llm_rig import (
     random_tokens,
 )
 from support.projects import REPOSITORY
-from support.toys import ARCHITECTURES, write_toy
+from support.toys import ARCHITECTURES, HYBRIDS, write_toy
 
 # Two prompt windows, then three tokens.
 [IDS] = random_tokens(1, 35, seed=1)
@@ -44,7 +44,7 @@ def count(graphs, name, kind):
     return sum(node.op_type == kind for node in nodes)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name not in HYBRIDS])
 def test_each_architecture_matches_float_and_runs_on_the_emulator(architecture, tmp_path):
     toy = write_toy(tmp_path / "toy", architecture)
     from_float, from_cpu = errors(toy, build_graphs(toy, tmp_path))

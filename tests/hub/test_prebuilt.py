@@ -82,6 +82,7 @@ def test_the_shipped_entry_builds_from_a_cut_download(store, tool, built, here):
     ours, original = hashes(project / "assets/qwen3_4b"), hashes(built / "assets/toy")
     assert {name for name in original if ours[name] != original[name]} == {
         "README.md",
+        "inference_model.json",  # it holds the entry's name
         "manifest.json",
     }
     report = project.report("qwen3_4b")

@@ -23,9 +23,8 @@ from support.llm_rig import (
     twin_of,
 )
 from support.projects import TOY
-from support.toys import write_toy
+from support.toys import HYBRIDS, write_toy
 
-HYBRIDS = ["lfm2", "qwen3_5", "granite4h"]
 CONTEXT, WINDOW = 272, 16
 
 

@@ -48,7 +48,9 @@ def write_tasks(folder):
 
 def test_the_harness_gets_the_twins_own_likelihoods_and_answers(smollm2, once, tmp_path):
     def install(folder):
-        environments.create(lock=REPOSITORY / "tests/serve/harness.txt", output=folder / "environment")
+        environments.create(
+            lock=REPOSITORY / "tests/serve/harness.txt", output=folder / "environment"
+        )
 
     environment, twin = once("harness", install) / "environment", smollm2 / "twins/smollm2_135m"
     write_tasks(tmp_path)

@@ -47,6 +47,7 @@ GRANITE4 = {
     "logits_scaling": 1.5,
 }
 # Each toy has the features that set its family apart.
+HYBRIDS = ["lfm2", "qwen3_5", "granite4h"]
 ARCHITECTURES = {
     "llama": {"model_type": "llama"},
     "llama3": {
