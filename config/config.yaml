@@ -89,6 +89,12 @@ models:
     revision: 973afd24965f72e36ca33b3055d56a652f456b4d
     chip: x-elite
 
+  smolvlm_256m: # chat about pictures; see docs/guides/pictures.md
+    source: local
+    checkpoint: HuggingFaceTB/SmolVLM-256M-Instruct
+    revision: d039ab0d4b9311b617e8ffec1d06c8464364aeb3
+    chip: x-elite
+
   llama32_3b: # needs an AI Hub token, Meta's licence on Hugging Face, and 80 GB of RAM and swap
     source: hub_export
     hub_model: llama_v3_2_3b_instruct

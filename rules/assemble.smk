@@ -167,6 +167,7 @@ rule assemble:
         layout=need(rules.layout),
         genai=need(for_genai),
         genie=need(for_genie),
+        vision=need(with_tower(rules.wrap_tower)),
         geniex=need(for_geniex),
         environment=need(older_compiler),
         tokenizer=need(rules.bundle_tokenizer),

@@ -20,6 +20,7 @@ rule record_replay:
     input:
         bundle=need(bundle),
         twin=need(rules.twin),
+        tower=need(with_tower(rules.tower_replay)),
     output:
         directory(f"build/record_replay/{NAMED}"),
     log:

@@ -56,6 +56,7 @@ rule quantize:
     input:
         checkpoint=need(checkpoint_of),
         tokens=need(rules.calibration_tokens),
+        pictures=need(with_tower(rules.picture_calibration)),
     output:
         directory(f"build/quantize/{QUANTIZED}"),
     log:

@@ -12,6 +12,8 @@ def staged(plan):
         return rules.encoder_twin
     if plan.target.startswith("twins/") and plan.source == "speech":
         return rules.speech_twin
+    if plan.target.startswith("twins/") and plan.has_tower:
+        return rules.vision_twin
     if plan.target == f"dist/{plan.name}.tar.sig":
         return rules.sign
     if plan.target.startswith("twins/"):

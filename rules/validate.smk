@@ -20,6 +20,8 @@ def bundle(plan):
 
 def recorded(plan):
     """Choose the rule that records expected results. Delivered binaries have none."""
+    if plan.has_tower:
+        return rules.record_picture
     by_source = {
         "local": rules.record,
         "onnx": rules.record_onnx,
@@ -48,12 +50,13 @@ def checks(plan):
         chosen.append(rules.check_traffic)
         if "twin" not in plan.skipped:
             chosen += [rules.check_twin, rules.check_tasks if plan.tasks else None]
+            chosen.append(with_tower(rules.check_pictures))
     if plan.source == "speech":
         chosen.append(rules.check_speech_twin)
     if plan.is_encoder:
         chosen.append(encoder_checks)
     if "emulator" not in plan.skipped:
-        chosen.append(emulator_checks)
+        chosen += [emulator_checks, with_tower(rules.check_tower)]
     return [*chosen, (rules.check_device, plan.for_each_device)]
 
 
@@ -65,7 +68,9 @@ def speed_estimate(plan):
 
 
 def media(plan):
-    """Choose the rule whose folder holds the recordings that the report plays."""
+    """Choose the rule whose folder holds the report's recordings or pictures."""
+    if plan.has_tower and "twin" not in plan.skipped:
+        return rules.float_pictures
     return rules.float_speech if plan.source == "speech" else None
 
 

@@ -11,6 +11,7 @@ from support.board_rig import CNN, LITE, write_cnn
 from support.projects import REPOSITORY, TOY, Project
 from support.speech import TOY_WHISPER, write_whisper
 from support.toys import write_toy
+from support.vision import TOY_VISION, write_vision_toy
 
 _SDK_PROGRAMS = (
     "qairt-converter qairt-quantizer qnn-onnx-converter qnn-model-lib-generator"
@@ -35,12 +36,14 @@ ENTRIES = {
     "lite": LITE,
     "encoder": _ENCODER | {"context_length": [16, 32]},
     "ears": TOY_WHISPER,
+    "eyes": TOY_VISION | {"checkpoint": "idefics3", "devices": ["here"]},
 }
 
 
 def _write_inputs(folder):
     write_toy(folder / "toy")
     write_toy(folder / "binaries")
+    write_vision_toy(folder / "idefics3", "idefics3")
     write_whisper(folder / "whisper")
     write_cnn(folder / "net.onnx")
     placeholders = [

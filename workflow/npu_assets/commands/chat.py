@@ -2,20 +2,30 @@
 
 Without `--prompt`, each line of standard input is a turn. On x86-64 a bundle runs on the emulator,
 so it must have been built with `weight_sharing: false`.
+
+A vision-language model sees each `--image` with the `--prompt` that follows it, or else with the
+last one.
 """
 
 import argparse
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import CrashError, isolated
 from npu_assets.bundle.task_file import TASK_FILE
+from npu_assets.qnn.tensor_names import VISION_SETTINGS
 from npu_assets.runtimes.titles import TITLES
+
+if TYPE_CHECKING:
+    from npu_assets.runtimes.interface import Chat
+    from npu_assets.text.chat_settings import ChatSettings
 
 _RUNTIMES = ("genai", "genie")
 
@@ -23,6 +33,13 @@ _RUNTIMES = ("genai", "genie")
 def _decode_argument(argument: str) -> str:
     """Bytes that are no UTF-8 become replacement characters, as they do in typed lines."""
     return os.fsencode(argument).decode(errors="replace")
+
+
+class _AddPicture(argparse.Action):
+    """This notes each picture with the number of prompts that came before it."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        namespace.image = [*(namespace.image or ()), (len(namespace.prompt or ()), values)]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +50,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=_decode_argument,
         help="answer this and leave; repeat it for further turns",
+    )
+    parser.add_argument(
+        "--image",
+        action=_AddPicture,
+        type=Path,
+        metavar="FILE",
+        help="a picture; repeat it for more",
     )
     parser.add_argument(
         "--runtime",
@@ -69,6 +93,16 @@ def _read_prompts(fd: int) -> Iterator[str]:
                 yield line.strip()
 
 
+def _start_picture_chat(args: argparse.Namespace, runtime: str, settings: "ChatSettings") -> "Chat":
+    from npu_assets.vision.chat import PictureChat
+    from npu_assets.vision.prompts import read_picture
+
+    last, by_turn = max(len(args.prompt or ()) - 1, 0), defaultdict(list)
+    for turn, path in args.image or ():
+        by_turn[min(turn, last)].append(read_picture(path))
+    return PictureChat(args.folder, settings, runtime, by_turn)
+
+
 def _talk(args: argparse.Namespace) -> None:
     from npu_assets.runtimes.table import RUNTIMES
     from npu_assets.text.chat_settings import ChatSettings, read_tools
@@ -87,7 +121,13 @@ def _talk(args: argparse.Namespace) -> None:
         )
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # Qualcomm's libraries print their own messages there
-    chat = runtime.start_chat(args.folder, settings)
+    chat: Chat
+    if (args.folder / VISION_SETTINGS).is_file():
+        chat = _start_picture_chat(args, name, settings)
+    elif args.image:
+        raise BuildError(f"{args.folder} takes no pictures. Remove --image.")
+    else:
+        chat = runtime.start_chat(args.folder, settings)
     for prompt in args.prompt or _read_prompts(0):
         for piece in chat.reply(prompt, args.max_tokens):
             print(piece, end="", flush=True)
@@ -100,7 +140,7 @@ def run(args: argparse.Namespace) -> int:
     """Hold the conversation in a child process, so that a runtime's crash becomes a message."""
     if args.max_tokens < 1:
         raise BuildError("--max-tokens must be at least 1.")
-    names = ("folder", "runtime", "prompt", "system", "tools", "schema", "max_tokens")
+    names = ("folder", "runtime", "prompt", "image", "system", "tools", "schema", "max_tokens")
     talk = partial(_talk, argparse.Namespace(**{name: getattr(args, name) for name in names}))
     try:
         isolated(talk, f"Running {args.folder}")

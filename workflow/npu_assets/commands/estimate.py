@@ -12,7 +12,8 @@ time to the first token is for one prompt window of 128 tokens. A smaller window
 time, but a prompt needs more of them.
 
 An encoder gets rough sizes and costs, from the size of its weights, and no speed. For Whisper, the
-speed is what Qualcomm publishes for its own graphs of the same size and precision.
+speed is what Qualcomm publishes for its own graphs of the same size and precision. A
+vision-language model's speed is its decoder's, without the time that its tower takes.
 """
 
 import argparse

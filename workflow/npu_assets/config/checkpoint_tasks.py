@@ -19,6 +19,7 @@ Task = Literal[
 MODULES = "modules.json"
 """sentence-transformers lists a model's pooling and normalisation in this file."""
 
+_WITH_TOWER = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl")
 _PICTURE_KEYS = ("image_size", "patch_size", "num_channels", "pretrained_cfg")
 
 
@@ -88,7 +89,7 @@ def _is_text_encoder(model: Description) -> bool:
 # The first row that matches gives the task.
 _SIGNS: tuple[tuple[Task, Callable[[Description], bool]], ...] = (
     ("speech-recognition", lambda model: model.model_type == "whisper"),
-    ("vision-language", lambda model: model.model_type in ("idefics3", "smolvlm")),
+    ("vision-language", lambda model: model.model_type in _WITH_TOWER),
     ("reranking", _is_reranker),
     ("text-classification", lambda model: model.has_head("ForSequenceClassification")),
     ("token-classification", lambda model: model.has_head("ForTokenClassification")),

@@ -1,5 +1,6 @@
 """`source: local`: quantise and compile a checkpoint on this host."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -30,6 +31,8 @@ ENCODER_SETTINGS = (
     *("validation.min_slice_sqnr_db", "validation.min_agreement", "validation.max_accuracy_drop"),
 )
 """These settings of a local entry are for encoders, and not for language models."""
+VISION_SETTINGS = ("image_tiles", "validation.data", "validation.emulator_minutes")
+"""A vision-language model takes these besides a language model's settings."""
 
 
 class LocalValidation(LlmValidation):
@@ -72,6 +75,7 @@ class LocalValidation(LlmValidation):
     they are a quarter of `calibration`, or else built-in ones. At most 500 are taken.
 
     For speech it is [a folder of recordings](../guides/speech.md#judge-it-on-your-own-recordings).
+    For a vision-language model it is [pictures, or chats about them](../guides/pictures.md).
     """
     samples: int | None = Field(default=None, ge=1, le=500)
     """For an encoder: how many samples run on the emulator and on devices. The default is 2, since
@@ -93,8 +97,9 @@ class LocalValidation(LlmValidation):
 class LocalEntry(LlmEntry):
     """This model is quantised and compiled on this host, from its checkpoint.
 
-    It may be a language model, [an encoder](../guides/encoders.md) or
-    [Whisper](../guides/speech.md). A setting that does not apply to its task is refused.
+    It may be a language model, [one that takes pictures](../guides/pictures.md),
+    [an encoder](../guides/encoders.md) or [Whisper](../guides/speech.md). A setting that does not
+    apply to its task is refused.
     """
 
     source: Literal["local"]
@@ -169,7 +174,15 @@ class LocalEntry(LlmEntry):
     above all at `w4a16`.
 
     An encoder takes [texts or a folder of pictures](../guides/encoders.md#use-your-own-samples).
-    Whisper takes a folder of recordings, of which it hears twelve windows; `fp16` needs none.
+    Whisper takes a folder of recordings, of which it hears twelve windows; `fp16` needs none. A
+    vision-language model also takes a folder of pictures, or chats about them, and sees twelve.
+    """
+    image_tiles: int = Field(default=1, ge=1, le=36)
+    """For a vision-language model: how much detail it sees of a picture.
+
+    From 4 on, SmolVLM and Idefics3 see a grid of up to so many tiles besides the whole picture, and
+    each tile takes a run of the tower. Qwen's tower is compiled for 256 tokens times this number.
+    The checkpoint's image processor sets an upper limit.
     """
     image_size: tuple[_Pixels, ...] | None = Field(default=None, min_length=2, max_length=2)
     """For a detector: the height and width that pictures are stretched to. The default is the
@@ -214,9 +227,11 @@ class LocalEntry(LlmEntry):
         nested = (f"validation.{key}" for key in self.validation.model_fields_set)
         return sorted({*self.model_fields_set, *nested} - {"validation"})
 
-    def require_language_model_settings(self) -> None:
+    def require_language_model_settings(self, allowed: Collection[str] = ()) -> None:
         """Refuse what a language model cannot take. A config is read before its task is known."""
-        others = (*ENCODER_SETTINGS, "validation.emulator_minutes", "validation.max_wer_rise")
+        others = {*ENCODER_SETTINGS, *VISION_SETTINGS, "validation.max_wer_rise"}.difference(
+            allowed
+        )
         given = [name for name in self.list_given_settings() if name in others]
         if self.precision not in ("w8a16", "w4a16"):
             given.append(f"precision: {self.precision}")

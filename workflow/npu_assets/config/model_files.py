@@ -26,6 +26,8 @@ SETTINGS = (
 )
 SPEECH_FILES = ("vocab.json", "merges.txt")
 """A Whisper may have these in place of tokenizer.json."""
+PROCESSOR_TEMPLATE = "chat_template.json"
+VISION_FILES = ("preprocessor_config.json", "processor_config.json", PROCESSOR_TEMPLATE)
 DESCRIPTIVE = (*SETTINGS, *NOTICES)
 INDEX = "model.safetensors.index.json"
 TORCH_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -65,6 +65,15 @@ def write_recording(
     files.write_json(folder / "replay.json", described)
 
 
+def add_recording(folder: Path, other: Path) -> None:
+    """Add the cases of another recording to the one in `folder`."""
+    index = files.read_json(folder / "replay.json")
+    index["cases"] += files.read_json(other / "replay.json")["cases"]
+    for path in (path for path in files.members(other) if path.name != "replay.json"):
+        files.link(path, folder / path.name)
+    files.write_json(folder / "replay.json", index)
+
+
 def read_recording(folder: Path) -> Iterator[Case]:
     """Yield the cases that `write_recording` wrote, loading one at a time."""
     for case in files.read_json(folder / "replay.json")["cases"]:

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from npu_assets.base import files
 from npu_assets.bundle.manifest import read_manifest
-from npu_assets.devices.cases import Case, Tensors, write_recording
-from npu_assets.llm.arrange import arrange
+from npu_assets.devices.cases import Case, Tensors, add_recording, write_recording
+from npu_assets.llm.arrange import arrange, leave_out_tower
 from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.qnn.metadata import Tensor, read_metadata
 from npu_assets.qnn.network import Stage
@@ -79,7 +79,7 @@ def run_graph_chain(
     manifest = read_manifest(bundle)
     names = [name for name in manifest.files if name.endswith(".bin")]
     binaries = {name: read_metadata((bundle / name).with_suffix(".json")) for name in names}
-    network = arrange(binaries, manifest.model["context_length"])
+    network = arrange(leave_out_tower(binaries), manifest.model["context_length"])
     cpu_stages = cpu_stages or bundle
     prompt = (Tokenizer(cpu_stages).ask(PROMPT) * network.window)[-network.window :]
     earlier: Tensors = {}
@@ -120,8 +120,13 @@ def _extract_npu_graph(path: Path, stage: Stage) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def record(*, bundle: Path, twin: Path, min_sqnr_db: float, output: Path) -> None:
-    """Record what the twin's graphs take and give, under the names of the bundle's graphs."""
+def record(
+    *, bundle: Path, twin: Path, min_sqnr_db: float, tower: Path | None = None, output: Path
+) -> None:
+    """Record what the twin's graphs take and give, under the names of the bundle's graphs.
+
+    `tower` is such a recording of a vision tower, which is added.
+    """
     pipeline = files.read_json(twin / CONFIG)["model"]["decoder"]["pipeline"][0]
 
     def run(stage: Stage, inputs: Tensors) -> Tensors:
@@ -130,3 +135,5 @@ def record(*, bundle: Path, twin: Path, min_sqnr_db: float, output: Path) -> Non
         )
 
     write_recording(output, run_graph_chain(bundle, run, twin), min_sqnr_db, by_row=True)
+    if tower:
+        add_recording(output, tower)

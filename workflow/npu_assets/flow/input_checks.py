@@ -18,6 +18,7 @@ from npu_assets.flow.plans.llm import LlmPlan
 from npu_assets.flow.plans.local import LocalPlan
 from npu_assets.flow.plans.origin import Remote
 from npu_assets.flow.plans.speech import SpeechPlan
+from npu_assets.flow.plans.vision import VisionPlan
 from npu_assets.flow.settings import AnyPlan
 
 
@@ -49,6 +50,17 @@ def _check_tokenizer(plan: LlmPlan[Any], checkpoint: Path, scratch: Path) -> Non
         )
         if "twin" not in plan.skipped:
             encode_evaluation_text(Tokenizer(folder), plan.evaluation.path)
+    if isinstance(plan, VisionPlan):
+        _check_pictures(plan, checkpoint, folder)
+
+
+def _check_pictures(plan: VisionPlan, checkpoint: Path, tokenizer: Path) -> None:
+    from npu_assets.vision.float_answers import FloatModel
+    from npu_assets.vision.input_checks import check_chats
+
+    model = FloatModel(checkpoint, tokenizer, plan.context_length, plan.entry.image_tiles)
+    given = (plan.picture_calibration, plan.picture_evaluation, plan.picture_tasks)
+    check_chats(model, *(pinned.path if pinned else None for pinned in given))
 
 
 def _check_shape(plan: LlmPlan[Any], folder: Path, *, weights: bool) -> None:
@@ -115,7 +127,12 @@ def _check_repository(plan: LlmPlan[Any], remote: Remote, scratch: Path) -> None
         raise BuildError(str(error).replace(str(config), repository)) from error
     if remote.weights:
         huggingface.require_weights(repository, config.parent.name)
-    huggingface.fetch(repository=repository, commit=config.parent.name, output=scratch / "small")
+    huggingface.fetch(
+        repository=repository,
+        commit=config.parent.name,
+        further_files=remote.further_files or (),
+        output=scratch / "small",
+    )
     _check_tokenizer(plan, _apply_adapter(plan, scratch / "small", scratch), scratch)
 
 
@@ -219,8 +236,14 @@ def _check_speech(plan: SpeechPlan, scratch: Path) -> None:
 
 def _check(plan: AnyPlan) -> None:
     if plan.tasks:
+        from npu_assets.text.attachments import holds_pictures
         from npu_assets.text.tasks import read_tasks
 
+        if holds_pictures(plan.tasks.path):
+            raise BuildError(
+                f"A task in {plan.tasks.path} has a picture, which this model cannot see."
+                " Remove it."
+            )
         read_tasks(plan.tasks.path)
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(plan, EncoderPlan):

@@ -10,8 +10,9 @@ from npu_assets.qnn.graph_names import GraphName
 
 
 def count_parts(split: Path) -> int:
-    """Count the embedding, the groups of layers, and the head."""
-    return len(files.read_json(split)["layers"]) + 2
+    """Count the lookup of embeddings, if it is a graph, the groups of layers, and the head."""
+    parts = files.read_json(split)
+    return int(parts.get("lookup", True)) + len(parts["layers"]) + 1
 
 
 def binaries(

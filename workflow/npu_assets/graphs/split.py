@@ -109,4 +109,4 @@ def split(
     """Check the checkpoint and plan its parts: the embedding, groups of layers, then the head."""
     decoder = Weights(checkpoint).decoder
     groups = plan_parts(decoder, precision, context_length, prompt_window, layers_per_part, bits)
-    write_json(output, {"layers": groups})
+    write_json(output, {"layers": groups, "lookup": not decoder.takes_embeddings})

@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from npu_assets.quantize.frames import measure_frame_gain
 from npu_assets.quantize.quantized import QuantizedLayer
 
 _LONGEST_FOLDED_ROW, _SHORTEST_FOLDED_ROW = 256, 32
+_TABLE_ROWS = 4096
 
 
 def emit_embedding(graph: Graph, embedding: QuantizedLayer, token_ids: str) -> Tensor:
@@ -26,6 +28,16 @@ def emit_embedding(graph: Graph, embedding: QuantizedLayer, token_ids: str) -> T
     return graph.op(
         "Mul", [rows, factors], uint16_encoding(embedding.activation_ranges["embedded"])
     )
+
+
+def write_embedding_table(embedding: QuantizedLayer, path: Path) -> None:
+    """Write each token's row as the first layer takes it, for a runtime to look up on the CPU."""
+    table = embedding.matrices["embedding"]
+    encoding = uint16_encoding(embedding.activation_ranges["embedded"])
+    with path.open("wb") as file:
+        for start in range(0, len(table.codes), _TABLE_ROWS):
+            rows = slice(start, start + _TABLE_ROWS)
+            encoding.encode(table.codes[rows] * table.scales[rows, None]).tofile(file)
 
 
 def emit_head(

@@ -8,12 +8,20 @@ from npu_assets.graphs.binaries import count_parts
 from npu_assets.graphs.masks import Masks
 from npu_assets.graphs.qdq import Encoding, Graph, InitializerStore, Tensor, uint16_encoding
 from npu_assets.graphs.qdq_ops import MASK_GAP, Positions, QdqOps
-from npu_assets.graphs.vocabulary import emit_embedding, emit_head
+from npu_assets.graphs.vocabulary import emit_embedding, emit_head, write_embedding_table
 from npu_assets.models.architecture import LayerSpec, read_decoder
 from npu_assets.models.blocks.layer import make_blocks, run_layer
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.graph_names import Place
-from npu_assets.qnn.tensor_names import COS, LOGITS, SIN, TOKEN_IDS
+from npu_assets.qnn.tensor_names import (
+    COS,
+    DEEPSTACK,
+    EMBEDDING_TABLE,
+    EMBEDDINGS,
+    LOGITS,
+    SIN,
+    TOKEN_IDS,
+)
 from npu_assets.quantize.quantized import QuantizedLayer, read_activation_ranges
 
 
@@ -26,10 +34,9 @@ class _Writer:
         self._decoder = decoder
         ranges = [read_activation_ranges(self._path(f"layer_{i}")) for i in range(decoder.layers)]
         # Entry i is the encoding of the hidden state that enters layer i.
-        self._hidden = [
-            uint16_encoding(read_activation_ranges(self._path("embedding"))["embedded"])
-        ]
-        self._hidden += [uint16_encoding(layer["after_down"]) for layer in ranges]
+        self._peaks = [read_activation_ranges(self._path("embedding"))["embedded"]]
+        self._peaks += [layer["after_down"] for layer in ranges]
+        self._hidden = list(map(uint16_encoding, self._peaks))
         # The floor takes the highest score of any layer to the bottom of that layer's range.
         floor = 2 * max(layer.get("scores", 0) for layer in ranges) + MASK_GAP
         self._mask = Encoding(floor / 65535, 65535)
@@ -43,7 +50,8 @@ class _Writer:
         return self._folder / f"{name}.safetensors"
 
     def _boundary(self, layer: int, window: int) -> tuple[str, list[int]]:
-        name = f"hidden_{layer - 1}" if layer else "embedding"
+        first = EMBEDDINGS if self._decoder.takes_embeddings else "embedding"
+        name = f"hidden_{layer - 1}" if layer else first
         return name, [1, window, self._decoder.hidden_size]
 
     def _declare_hidden(self, graph: Graph, layer: int, window: int) -> Tensor:
@@ -54,6 +62,10 @@ class _Writer:
         for window, graph in graphs.items():
             token_ids = graph.integer_input(TOKEN_IDS, [1, window])
             graph.output(emit_embedding(graph, embedding, token_ids), *self._boundary(0, window))
+
+    def _add_deepstack(self, graph: Graph, layer: int, window: int, hidden: Tensor) -> Tensor:
+        rows = graph.input(f"{DEEPSTACK}{layer}", self._boundary(0, window)[1], self._hidden[0])
+        return graph.op("Add", [hidden, rows], uint16_encoding(self._peaks[layer] + self._peaks[0]))
 
     def _declare_positions(self, graph: Graph, window: int, spec: LayerSpec) -> Positions:
         tables = []
@@ -72,6 +84,8 @@ class _Writer:
             layer = QuantizedLayer.load(self._path(f"layer_{index}"))
             blocks = make_blocks(self._decoder, index)
             for window, graph in graphs.items():
+                if index in self._decoder.deepstack_layers:
+                    hidden[window] = self._add_deepstack(graph, index, window, hidden[window])
                 positions = self._declare_positions(graph, window, self._decoder.specs[index])
                 ops = QdqOps(graph, self._decoder, window, index, layer, positions)
                 hidden[window] = run_layer(blocks, ops, hidden[window])
@@ -98,16 +112,20 @@ def write_graphs(
     writer = _Writer(quantized, context_length)
     groups, count = read_json(split)["layers"], count_parts(split)
     output.mkdir()
+    first_group = count - len(groups)
+    if first_group == 1:
+        embedding = QuantizedLayer.load(quantized / "embedding.safetensors")
+        write_embedding_table(embedding, output / EMBEDDING_TABLE)
     for number in track(range(1, count + 1), "Writing graphs"):
         names = {prompt_window: Place("prompt", number, count), 1: Place("token", number, count)}
         with (output / f"weights_{number}_of_{count}.data").open("wb") as file:
             store = InitializerStore(file)
             graphs = {window: Graph(str(name), store) for window, name in names.items()}
-            if number == 1:
+            if number < first_group:
                 writer.write_embedding(graphs)
             elif number == count:
                 writer.write_head(graphs)
             else:
-                writer.write_layers(graphs, *groups[number - 2])
+                writer.write_layers(graphs, *groups[number - first_group])
         for window, name in names.items():
             graphs[window].save(output / name.file)

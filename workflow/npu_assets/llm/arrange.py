@@ -8,11 +8,12 @@ from npu_assets.qnn.graph_names import GraphName, Phase, Place
 from npu_assets.qnn.metadata import Metadata
 from npu_assets.qnn.network import Stage
 from npu_assets.qnn.ports import Port, name_port
+from npu_assets.qnn.tensor_names import TOWER_CHAIN
 
 
 def _get_main_input(stage: Stage) -> Port:
     """Return the input through which a graph gets its tokens, or their hidden states."""
-    found = stage.find_inputs("token_ids", "hidden")
+    found = stage.find_inputs("token_ids", "embeddings", "hidden")
     if len(found) != 1 or len(found[0].shape) < 2:
         taken = ", ".join(port.name for port in stage.inputs[:6]) or "nothing"
         raise BuildError(
@@ -37,6 +38,11 @@ def _list_stages(binaries: Mapping[str, Metadata]) -> list[Stage]:
         for binary in sorted(binaries)
         for graph in binaries[binary].graphs
     ]
+
+
+def leave_out_tower(binaries: Mapping[str, Metadata]) -> dict[str, Metadata]:
+    """Return the decoder's own among the binaries of a bundle."""
+    return {name: each for name, each in binaries.items() if not name.startswith(f"{TOWER_CHAIN}_")}
 
 
 def list_contexts(binaries: Mapping[str, Metadata]) -> list[int]:
@@ -65,7 +71,8 @@ def _choose_context(contexts: Sequence[int], wanted: int | None) -> int:
 def _follow_chain(stages: Sequence[Stage], context: int, window: int) -> Iterator[Stage]:
     """Yield one window's graphs, from the one that takes tokens to the one that gives logits."""
     remaining = [stage for stage in stages if _get_window(stage) == window]
-    wanted, origin = name_port("token_ids"), ""
+    takes_embeddings = any(stage.find_inputs("embeddings") for stage in stages)
+    wanted, origin = name_port("embeddings" if takes_embeddings else "token_ids"), ""
     while True:
         takers = [stage for stage in remaining if _get_main_input(stage).name == wanted]
         if not takers:

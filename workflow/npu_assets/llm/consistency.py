@@ -38,6 +38,8 @@ def _expect_shape(network: DecoderNetwork, port: Port, window: int, slots: int) 
         return tuple(shape)
     if port.role == "mask":
         return 1, 1, window, network.context
+    if port.role in ("embeddings", "deepstack"):
+        return 1, window, network.embedding_ports[0].shape[-1]
     if port.is_positional:  # RoPE may cover only a part of each head
         pairs = network.get_port(port.role, port.prefix).shape[-1:]
         return 1, 1, window, min((*pairs, network.head_size // 2))

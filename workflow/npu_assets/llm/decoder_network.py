@@ -54,6 +54,13 @@ class DecoderNetwork(Network):
         return [port for port in found if port]
 
     @property
+    def embedding_ports(self) -> list[Port]:
+        """A vision-language decoder's first input, and then DeepStack's. Others have none."""
+        return [
+            port for stage in self.token for port in stage.find_inputs("embeddings", "deepstack")
+        ]
+
+    @property
     def layers(self) -> int:
         """The number of layers."""
         return sum(len(stage.layers) for stage in self.token)

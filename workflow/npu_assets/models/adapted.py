@@ -2,6 +2,7 @@
 
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
@@ -11,14 +12,16 @@ from npu_assets.config.model_files import (
     SETTINGS,
     SPEECH_FILES,
     TEMPLATE_FILES,
+    VISION_FILES,
     matching,
     weight_files,
 )
 from npu_assets.models.adapter import LATER_ADAPTERS, Adapter
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.tensors import EMBEDDING
+from npu_assets.models.wrapped_decoders import is_wrapped
 
-_SMALL_FILES = (*SETTINGS, *SPEECH_FILES)
+_SMALL_FILES = (*SETTINGS, *SPEECH_FILES, *VISION_FILES)
 
 
 def _list_settings(folder: Path) -> dict[str, Path]:
@@ -37,6 +40,15 @@ def _choose_settings(base: dict[str, Path], adapter: Path) -> dict[str, Path]:
             replaced += TEMPLATE_FILES
     kept = {name: path for name, path in base.items() if name not in replaced}
     return kept | own | {"config.json": base["config.json"]}
+
+
+def _change_decoder_config(checkpoint: Path, changes: dict[str, int]) -> dict[str, Any]:
+    config = files.read_json(checkpoint / "config.json")
+    if not is_wrapped(config):
+        return read_config(checkpoint) | changes
+    if config.get("text_config"):
+        config["text_config"] |= changes
+    return config | changes
 
 
 def adapt(
@@ -65,7 +77,7 @@ def adapt(
         files.copy(path, output / name)
     if EMBEDDING in saved:  # tokens may have been added
         size = {"vocab_size": saved[EMBEDDING].shape[0]}
-        files.write_json(output / "config.json", read_config(checkpoint) | size)
+        files.write_json(output / "config.json", _change_decoder_config(checkpoint, size))
     for path in filter(Path.is_file, weight_files(checkpoint)):
         link = output / path.relative_to(checkpoint)
         link.parent.mkdir(parents=True, exist_ok=True)

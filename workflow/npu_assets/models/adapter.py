@@ -15,6 +15,7 @@ from npu_assets.config.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from npu_assets.models.tensors import (
     EMBEDDING,
     HEAD,
+    TOWER,
     Floats,
     Stored,
     canonicalize_name,
@@ -75,6 +76,7 @@ class Adapter:
         path = next(filter(Path.is_file, (folder / name for name in ADAPTER_WEIGHTS)), None)
         if not path:
             raise BuildError(f"{folder} has no {ADAPTER_WEIGHTS[0]}. Save the adapter again.")
+        self._path = path
         self.saved: dict[str, Stored] = {}
         """Whole tensors, which take the place of the base model's."""
         self.pieces: dict[str, dict[str, Stored]] = {}
@@ -86,8 +88,13 @@ class Adapter:
             if not (_SPARE.search(name) and _SPARE.sub(".", name) in tensors):
                 self._take(stored)
         if not (self.saved or self.pieces):
-            raise BuildError(f"{path} holds nothing for the language model.")
+            self.require_decoder_weights()
         self._column_norms = cache(self._measure_columns)
+
+    def require_decoder_weights(self) -> None:
+        """Refuse an adapter that changes nothing, or only a vision tower."""
+        if all(name.startswith(TOWER) for name in (*self.saved, *self.pieces)):
+            raise BuildError(f"{self._path} holds nothing for the language model.")
 
     def _take(self, stored: Stored) -> None:
         if not (found := _PIECE.fullmatch(stored.name.removeprefix("base_model.model."))):

@@ -12,6 +12,7 @@ from npu_assets.models.families.family import Config, CountError, Family, Multip
 from npu_assets.models.mixers import AttentionSpec, MatrixShapes, MixerSpec
 from npu_assets.models.refusals import explain_refusal
 from npu_assets.models.rope import Rope, read_ropes
+from npu_assets.models.wrapped_decoders import IMAGE_INPUT
 from npu_assets.qnn.tensor_names import SLIDING
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -67,6 +68,16 @@ class Decoder:
     logit_scale: float
     specs: tuple[LayerSpec, ...]
     config: dict[str, Any] = field(repr=False)
+
+    @property
+    def takes_embeddings(self) -> bool:
+        """Whether a vision tower feeds it too, so that its graphs start after the lookup."""
+        return IMAGE_INPUT in self.config
+
+    @property
+    def deepstack_layers(self) -> range:
+        """The layers before which the tower's further rows are added to the residual stream."""
+        return range(1, 1 + self.config.get(IMAGE_INPUT, {}).get("deepstack", 0))
 
     @property
     def heads_per_kv_head(self) -> int:

@@ -5,11 +5,14 @@ from typing import Any
 
 from npu_assets.base.files import read_json
 from npu_assets.models.families import FAMILIES
+from npu_assets.models.wrapped_decoders import is_wrapped, unwrap_decoder
 
 _WRAPPER_KEYS = ("eos_token_id", "tie_word_embeddings", "quantization", "quantization_config")
 
 
 def _unwrap_text_model(config: dict[str, Any]) -> dict[str, Any]:
+    if is_wrapped(config):
+        return unwrap_decoder(config)
     text_config = config.get("text_config")
     for family in FAMILIES.values():
         if not (family.multimodal_wrapper and isinstance(text_config, dict)):

@@ -14,11 +14,13 @@ from threadpoolctl import threadpool_limits
 from npu_assets.base.progress import track
 from npu_assets.models.architecture import Decoder, LayerSpec
 from npu_assets.models.functions import activate, rms_norm, sigmoid, softmax
+from npu_assets.models.image_rows import ImageRows
 from npu_assets.models.mixers import GatedDeltaSpec, Mamba2Spec, ShortConvSpec
 from npu_assets.models.reference_mixers import Past, mix_gated_delta, mix_mamba2, mix_short_conv
 from npu_assets.models.rope import Tables
 from npu_assets.models.tensors import FINAL_NORM, HEAD, Floats
 from npu_assets.models.weights import Layer, Weights
+from npu_assets.models.wrapped_decoders import get_rope_axes
 
 _QUERY_ROWS = 256
 _RESIDENT_BYTES = 1 << 30
@@ -67,8 +69,18 @@ class _Model:
             cache(self.weights.read_layer) if resident and fits else self.weights.read_layer
         )
 
-    def _attend(self, index: int, layer: Layer, projected: dict[str, Floats], past: Past) -> Floats:
-        spec, (cos, sin) = self.decoder.specs[index], self._tables(index)
+    def embed(self, tokens: Sequence[int], images: ImageRows | None) -> Floats:
+        embedded = self.weights.embed(tokens)
+        return images.embed(embedded) if images else embedded
+
+    def _choose_tables(self, index: int, images: ImageRows | None) -> Tables:
+        axes, tables = get_rope_axes(self.decoder.config), self._tables(index)
+        return images.select_rope_rows(tables, axes) if images and axes else tables
+
+    def _attend(
+        self, index: int, layer: Layer, projected: dict[str, Floats], past: Past, tables: Tables
+    ) -> Floats:
+        spec, (cos, sin) = self.decoder.specs[index], tables
         start = past["k"].shape[2] if past else 0
         positions = slice(start, start + len(projected["q"]))
         heads = {name: split_heads(projected[name], self.decoder) for name in "qkv"}
@@ -87,7 +99,9 @@ class _Model:
         joined = join_heads(np.concatenate(mixed, axis=2))
         return joined * sigmoid(projected["o_gate"]) if "o_gate" in projected else joined
 
-    def _mix(self, index: int, layer: Layer, projected: dict[str, Floats], past: Past) -> Floats:
+    def _mix(
+        self, index: int, layer: Layer, projected: dict[str, Floats], past: Past, tables: Tables
+    ) -> Floats:
         spec, epsilon = self.decoder.specs[index], self.decoder.epsilon
         match spec.mixer:
             case ShortConvSpec():
@@ -96,12 +110,19 @@ class _Model:
                 return mix_gated_delta(spec.mixer, layer, projected, past, spec.activation, epsilon)
             case Mamba2Spec():
                 return mix_mamba2(spec.mixer, layer, projected, past, spec.activation, epsilon)
-        return self._attend(index, layer, projected, past)
+        return self._attend(index, layer, projected, past, tables)
 
     def run_layer(
-        self, index: int, layer: Layer, hidden: Floats, past: Past | None = None
+        self,
+        index: int,
+        layer: Layer,
+        hidden: Floats,
+        images: ImageRows | None = None,
+        past: Past | None = None,
     ) -> Floats:
-        spec = self.decoder.specs[index]
+        spec, tables = self.decoder.specs[index], self._choose_tables(index, images)
+        if images and not past:
+            hidden = images.add_deepstack(hidden, index)
 
         def project(name: str, x: Floats) -> Floats:
             result: Floats = x @ layer.matrices[name].T + layer.biases.get(name, 0)
@@ -115,7 +136,7 @@ class _Model:
         x = norm("attention", hidden)
         names, writer = spec.mixer.list_matrices(self.decoder.hidden_size), spec.mixer.writer
         projected = {name: project(name, x) for name in names if name != writer}
-        x = self._mix(index, layer, projected, {} if past is None else past)
+        x = self._mix(index, layer, projected, {} if past is None else past, tables)
         hidden = hidden + spec.branch_scale * norm(writer, project(writer, x))
         x = norm("mlp", hidden)
         x = activate(project("gate", x), spec.activation) * project("up", x)
@@ -138,16 +159,19 @@ def compute_float_logits(
     threads: int = 1,
     *,
     after_layer: Callable[[int, list[Floats]], list[Floats]] | None = None,
+    images: Sequence[ImageRows | None] = (),
 ) -> list[Floats]:
     """Return the logits [len(rows[i]), vocabulary] of each sequence i at positions `rows[i]`.
 
     `after_layer` takes a layer's index and the streams that leave it, and may change them.
     """
     model = _Model(checkpoint, context_length)
-    states = [model.weights.embed(sequence) for sequence in sequences]
+    images = images or [None] * len(sequences)
+    states = list(map(model.embed, sequences, images))
     with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
         for index in track(range(model.decoder.layers), "Running the float model"):
-            states = list(pool.map(partial(model.run_layer, index, model.layer(index)), states))
+            run_layer = partial(model.run_layer, index, model.layer(index))
+            states = list(pool.map(run_layer, states, images))
             if after_layer:
                 states = after_layer(index, states)
         asked = [hidden[list(positions)] for hidden, positions in zip(states, rows, strict=True)]
@@ -178,18 +202,20 @@ def generate_greedily(
     stop_ids: Collection[int],
     context_length: int,
     choosers: Mapping[int, Callable[[Floats], int]] | None = None,
+    images: Sequence[ImageRows | None] = (),
 ) -> list[list[int]]:
     """Return the greedy continuation of each prompt, without the token that stopped it.
 
     `choosers` holds, by a prompt's place, what chooses its tokens in place of the largest logit.
     """
     model = _Model(checkpoint, context_length, resident=True)
+    images = images or [None] * len(prompts)
     answers: list[list[int]] = [[] for _ in prompts]
     caches: list[list[Past]] = [[{} for _ in range(model.decoder.layers)] for _ in prompts]
     unread = {i: list(prompt) for i, prompt in enumerate(prompts)}
     for step in range(max_new_tokens):
         states = {
-            i: model.weights.embed(ids)
+            i: model.embed(ids, None if step else images[i])
             for i, ids in unread.items()
             if len(prompts[i]) + step < context_length
         }
@@ -199,7 +225,8 @@ def generate_greedily(
             for index in range(model.decoder.layers):
                 layer = model.layer(index)
                 states = {
-                    i: model.run_layer(index, layer, x, caches[i][index]) for i, x in states.items()
+                    i: model.run_layer(index, layer, x, images[i], caches[i][index])
+                    for i, x in states.items()
                 }
             logits = model.logits(np.stack([x[-1] for x in states.values()]))
         rows = zip(states, logits, strict=True)

@@ -49,8 +49,8 @@ def _explain_other_model(config: Config) -> tuple[str, str]:
     if "vision_config" in config:
         return (
             f"the vision-language model {what}",
-            "Use a text model. Of multimodal checkpoints, only the text models of Gemma 3 and"
-            " Qwen3.5 are taken.",
+            "Use SmolVLM, Idefics3, Qwen2.5-VL or Qwen3-VL. Of Gemma 3 and Qwen3.5, the text model"
+            " is taken.",
         )
     if named.endswith(("ForMaskedLM", "ForPreTraining")):
         return (

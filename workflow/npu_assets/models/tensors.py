@@ -20,24 +20,29 @@ Floats = NDArray[np.float32]
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
+TOWER = "tower."
+"""The names of a vision tower's tensors start with this."""
 ALL = slice(None)
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
-_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_TEXT_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")
+_TOWER = re.compile(r"(?:model\.)?((?:vision_model|connector|visual)\..*)")
 _INNER_MODULES = ("layers.", "embed_tokens.", "norm.", "embedding_norm.")
 _NO_WEIGHTS = re.compile(
-    r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\..*|.*rotary_emb\.inv_freq"
+    r"(model\.)?(vision_tower|multi_modal_projector|mtp)\..*|.*rotary_emb\.inv_freq"
 )
 
 
 def canonicalize_name(name: str) -> str | None:
     """Return the name that a plain decoder gives this tensor.
 
-    The vision half of a multimodal checkpoint, layers for multi-token prediction, and tables that
-    are computed give `None`.
+    Gemma 3's vision half, layers for multi-token prediction, and tables that are computed give
+    `None`.
     """
     if _NO_WEIGHTS.fullmatch(name):
         return None
+    if in_tower := _TOWER.fullmatch(name):
+        return TOWER + in_tower[1]
     name = _TEXT_MODEL.sub("", name)
     return f"model.{name}" if name.startswith(_INNER_MODULES) else name
 

@@ -16,6 +16,7 @@ from npu_assets.models.tensors import (
     EMBEDDING,
     FINAL_NORM,
     HEAD,
+    TOWER,
     Floats,
     Stored,
     canonicalize_name,
@@ -118,6 +119,7 @@ class Weights:
                 raise BuildError(
                     f"{found[name]} has shape {list(shape)}, not {list(wanted)}. {fix}"
                 )
+        shapes |= {name: stored.shape for name, stored in found.items() if name.startswith(TOWER)}
         if unused := found.keys() - shapes.keys():
             name = min(unused)
             raise BuildError(
@@ -125,6 +127,8 @@ class Weights:
             )
         for adapter in adapters:
             adapter.check(shapes)
+            if not decoder.takes_embeddings:
+                adapter.require_decoder_weights()
         self._readers = {name: _merge(name, stored, adapters) for name, stored in found.items()}
         self._readers[FINAL_NORM] = self._readers[decoder.family.final_norm]
 

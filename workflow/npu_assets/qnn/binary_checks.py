@@ -17,6 +17,7 @@ from npu_assets.config.chips import MAX_BINARIES, PROCESS_DOMAIN_BYTES
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import Metadata, parse_metadata, read_metadata
 from npu_assets.qnn.readback import Binaries, find_chip_faults, find_option_faults, find_vtcm_faults
+from npu_assets.qnn.tensor_names import EMBEDDING_TABLE
 
 LEVEL = "structure"
 _RESIDENT = ("bytes", "spill_fill_bytes", "ddr_tensor_bytes")
@@ -136,11 +137,22 @@ def _find_load_fault(path: Path, has_context: bool) -> str | None:
     return None
 
 
+def _check_model(path: Path, model: onnx.ModelProto) -> None:
+    """The embedding table is checked as an input, since ONNX refuses a file with hard links."""
+    stored = model.graph.initializer
+    named = (t for t in stored if any(each.value == EMBEDDING_TABLE for each in t.external_data))
+    if table := next(named, None):
+        declared = onnx.helper.make_tensor_value_info(table.name, table.data_type, table.dims)
+        model.graph.input.append(declared)
+        stored.remove(table)
+    onnx.checker.check_model(model if table else path)
+
+
 def find_wrapper_faults(path: Path, binaries: Binaries) -> Iterator[str]:
     """Say what is wrong with an ONNX model, or with how its EPContext nodes name their graphs."""
     try:
         model = onnx.load(path, load_external_data=False)
-        onnx.checker.check_model(path)
+        _check_model(path, model)
     except (DecodeError, onnx.checker.ValidationError) as error:
         yield f"{path.name} is no valid ONNX model: {error}"
         return

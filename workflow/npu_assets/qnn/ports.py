@@ -8,6 +8,8 @@ from npu_assets.qnn.metadata import Tensor
 from npu_assets.qnn.tensor_names import (
     CACHE_KINDS,
     COS,
+    DEEPSTACK,
+    EMBEDDINGS,
     LOGITS,
     MASK,
     RUNNING_KINDS,
@@ -18,12 +20,23 @@ from npu_assets.qnn.tensor_names import (
     name_state,
 )
 
-Role = Literal["token_ids", "hidden", "mask", "rope_cos", "rope_sin", "logits", "state"]
+Role = Literal[
+    "token_ids",
+    "embeddings",
+    "deepstack",
+    "hidden",
+    "mask",
+    "rope_cos",
+    "rope_sin",
+    "logits",
+    "state",
+]
 
 POSITIONAL_ROLES: tuple[Role, ...] = ("mask", "rope_cos", "rope_sin")
 
 _NAMES: dict[Role, str] = {
     "token_ids": TOKEN_IDS,
+    "embeddings": EMBEDDINGS,
     "logits": LOGITS,
     "mask": MASK,
     "rope_cos": COS,
@@ -97,6 +110,8 @@ def assign_role(tensor: Tensor) -> Port:
         return Port(**fields, role="state", state=state)
     if role := _ROLES.get(tensor.name):
         return Port(**fields, role=role)
+    if tensor.name.removeprefix(DEEPSTACK).isdecimal() and tensor.name.startswith(DEEPSTACK):
+        return Port(**fields, role="deepstack")
     role = _ROLES.get(tensor.name.removeprefix(SLIDING))
     if role and role in POSITIONAL_ROLES:
         return Port(**fields, role=role, prefix=SLIDING)

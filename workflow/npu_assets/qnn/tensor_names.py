@@ -15,6 +15,11 @@ RUNNING_KINDS: tuple[StateKind, ...] = ("conv", "recurrent")
 TOKEN_IDS, LOGITS = "input_ids", "logits"
 MASK, COS, SIN = "attention_mask", "position_ids_cos", "position_ids_sin"
 
+EMBEDDINGS, DEEPSTACK = "inputs_embeds", "deepstack_"
+"""A vision-language decoder starts here, in place of token ids. DeepStack adds a layer's number."""
+TOWER_CHAIN, EMBEDDING_TABLE, VISION_SETTINGS = "tower", "embedding_table.raw", "vision.json"
+"""The tower's graphs and wrapper are named so, and these files go with them."""
+
 SLIDING = "swa_"
 """The masks and RoPE tables of sliding-window layers have this prefix, where theirs differ."""
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from npu_assets.models.blocks.layer import Block, LayerBlocks, run_block
 from npu_assets.models.blocks.ops import OUTLIER_MLP
+from npu_assets.models.image_rows import ImageRows
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import Workers, split_into_tiles
 from npu_assets.quantize.frames import FRAMED
@@ -49,6 +50,19 @@ class ActivationStore:
     def write(self, name: str, sequence: int, values: Floats) -> None:
         """Save one sequence's activation."""
         np.save(self.folder / f"{name}_{sequence}.npy", values)
+
+
+@dataclass(frozen=True)
+class DeepStackStore(ActivationStore):
+    """Streams that are read from this store have the rows that DeepStack adds before a layer."""
+
+    layer: int
+    images: Mapping[int, ImageRows]
+
+    def read(self, name: str, sequence: int) -> Floats:
+        """Load one sequence's stream, as it enters the layer."""
+        values, images = super().read(name, sequence), self.images.get(sequence)
+        return images.add_deepstack(values, self.layer) if images else values
 
 
 def fit_gptq(sample: Sample, sequences: int, workers: Workers, *, shrink: bool = False) -> Gptq:

@@ -1,7 +1,7 @@
 """The quantize step: a checkpoint and calibration tokens in, integer weights and ranges out."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,12 +15,18 @@ from npu_assets.llm.divergence import kl_divergence
 from npu_assets.models.architecture import Decoder
 from npu_assets.models.blocks.layer import make_blocks
 from npu_assets.models.functions import rms_norm
+from npu_assets.models.image_rows import CASES, ImageRows
 from npu_assets.models.reference import make_rope_tables
 from npu_assets.models.tensors import EMBEDDING, Floats
 from npu_assets.models.weights import Weights
 from npu_assets.quantize.arithmetic import Workers, pin_kernels
 from npu_assets.quantize.bit_allocation import allocate_bits
-from npu_assets.quantize.calibration import ActivationStore, LayerCalibration, fit_gptq
+from npu_assets.quantize.calibration import (
+    ActivationStore,
+    DeepStackStore,
+    LayerCalibration,
+    fit_gptq,
+)
 from npu_assets.quantize.numpy_ops import NumpyOps
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
 from npu_assets.quantize.ranges import add_headroom
@@ -33,6 +39,7 @@ from npu_assets.quantize.widths import Width, choose_head_width
 _REPORTED_SEQUENCES = 1
 _SENSITIVITY_TOKENS = 128
 _LOGIT_ROWS, _LOGIT_HEADROOM = 512, 3
+_IMAGE_HEADROOM = 2
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class _Job:
     head_bits: int
     folder: Path
     threads: int
+    image_files: dict[int, Path]
+    """The `ImageRows` of the sequences that have pictures. M-RoPE takes them as text here."""
 
 
 def _summarize_layer(
@@ -60,6 +69,12 @@ def _summarize_layer(
     }
 
 
+def _load_rotated(path: Path) -> ImageRows:
+    images = ImageRows.load(path)
+    rows = images.rows
+    return replace(images, rows=rotate(rows.reshape(-1, rows.shape[2])).reshape(rows.shape))
+
+
 class _Run:
     """Each stage ends by renaming its folder into place, which is all that resuming needs."""
 
@@ -68,6 +83,7 @@ class _Run:
         self.weights = Weights(job.checkpoint)
         self.decoder = self.weights.decoder
         self.count = len(job.sequences)
+        self.images = {i: _load_rotated(path) for i, path in job.image_files.items()}
         self.noisy_count = self.count if job.precision == "w4a16" else _REPORTED_SEQUENCES
 
     def _open_store(self, layer: int, name: str) -> ActivationStore:
@@ -95,15 +111,17 @@ class _Run:
             return round_to_int8(rotate(floats))
 
         table, streams = self._round_by_rows(part), self._open_store(0, "entering")
-        ranges = {"embedded": add_headroom(127 * float(table.scales.max()), 1)}
+        peaks = (_IMAGE_HEADROOM * float(np.abs(each.rows).max()) for each in self.images.values())
+        ranges = {"embedded": add_headroom(max([127 * float(table.scales.max()), *peaks]), 1)}
         QuantizedLayer({"embedding": table}, activation_ranges=ranges).save(
             folder / "embedding.safetensors"
         )
 
         def enter(i: int) -> None:
-            ids = self.job.sequences[i]
-            streams.write("exact", i, rotate(self.weights.embed(ids)))
-            streams.write("noisy", i, table.codes[ids] * table.scales[ids, None])
+            ids, images = self.job.sequences[i], self.images.get(i)
+            noisy = table.codes[ids] * table.scales[ids, None]
+            for name, rows in (("exact", rotate(self.weights.embed(ids))), ("noisy", noisy)):
+                streams.write(name, i, images.embed(rows) if images else rows)
 
         self.workers.map(enter, range(self.count))
 
@@ -136,7 +154,7 @@ class _Run:
         return LayerCalibration(
             blocks=make_blocks(self.decoder, index),
             exact=self._load_layer(index),
-            before=self._open_store(index, "entering"),
+            before=DeepStackStore(self._open_store(index, "entering").folder, index, self.images),
             after=self._open_store(index + 1, "entering"),
             between=self._open_store(index, "within"),
             sequences=self.count,
@@ -239,16 +257,25 @@ def quantize(
     work: Path,
     bits: float | None = None,
     head_bits: int = 8,
+    pictures: Path | None = None,
     threads: int = 1,
 ) -> None:
-    """Write the folder that `quantized.py` describes. `work` lets a killed run resume by layer."""
+    """Write the folder that `quantized.py` describes. `work` lets a killed run resume by layer.
+
+    `pictures` has the further chats of a vision-language model.
+    """
     decoder = Weights(checkpoint).decoder
     sequences = [ids[:context_length] for ids in files.read_json(tokens)["sequences"] if ids]
     if max(map(len, sequences), default=0) < 2:
         raise BuildError("The calibration text is empty. Give it a few thousand words.")
+    image_files = {}
+    if pictures:
+        for number, case in enumerate(files.read_json(pictures / CASES)["cases"]):
+            image_files[len(sequences)] = pictures / f"{number}.npz"
+            sequences.append(case["tokens"] + case["reply"])
     asked = sequences, precision, context_length, bits, head_bits
     folder = work / files.digest(asked)
-    job = _Job(checkpoint, *asked, folder, threads)
+    job = _Job(checkpoint, *asked, folder, threads, image_files)
     isolated(partial(_calibrate, job), "Quantising", env=pin_kernels())
 
     output.mkdir()

@@ -73,6 +73,14 @@ class BundleSizes:
         return caches + running_state + logits
 
 
+class Sizes(NamedTuple):
+    """These are a bundle's sizes, where no formula of `BundleSizes` gives them."""
+
+    bundle_bytes: float
+    memory_bytes: float
+    io_bytes: float
+
+
 class Cost(NamedTuple):
     """A build takes this much time, peak memory and disk space on the host."""
 

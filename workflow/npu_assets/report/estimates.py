@@ -12,8 +12,13 @@ from npu_assets.config.checkpoint_tasks import MODULES, Description
 from npu_assets.config.chips import Chip
 from npu_assets.config.entry import Entry, is_hub_id
 from npu_assets.config.hub import HubExportEntry, HubPrebuiltEntry
-from npu_assets.config.local import LocalEntry, base_of
-from npu_assets.config.model_files import ADAPTER_CONFIG, find_saved_model, require_weights
+from npu_assets.config.local import VISION_SETTINGS, LocalEntry, base_of
+from npu_assets.config.model_files import (
+    ADAPTER_CONFIG,
+    VISION_FILES,
+    find_saved_model,
+    require_weights,
+)
 from npu_assets.config.settings import Config, Variant, bare_name
 from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 from npu_assets.graphs.split import check_binary_count, plan_parts
@@ -21,9 +26,10 @@ from npu_assets.models.architecture import read_decoder
 from npu_assets.report import costs, speech_estimates
 from npu_assets.report.encoder_estimates import EncoderSizes, estimate_encoder
 from npu_assets.report.shape import Shape
-from npu_assets.report.speech_estimates import SpeechSizes
 from npu_assets.report.speed import estimate_speed
+from npu_assets.report.vision_estimates import add_tower
 from npu_assets.speech.whisper import read_shape
+from npu_assets.vision.towers import read_tower
 
 _PUBLISHED_WINDOW, _PUBLISHED_CONTEXT = 128, 4096
 
@@ -82,7 +88,9 @@ def _describe(entry: LocalEntry, folder: Path, config_name: str, workdir: Path) 
     from npu_assets.fetch import huggingface
 
     if config_name != str(folder / "config.json"):
-        huggingface.download_if_present(config_name, folder.name, MODULES)
+        has_tower = "vision_config" in files.read_json(folder / "config.json")
+        for name in VISION_FILES if has_tower else (MODULES,):
+            huggingface.download_if_present(config_name, folder.name, name)
     named = find_saved_model(entry.first_adapter or entry.checkpoint, workdir)
     adapter, adapter_task = workdir / named / ADAPTER_CONFIG, None
     if entry.first_adapter and not adapter.is_file() and is_hub_id(named):
@@ -103,7 +111,7 @@ def _measure_weights(folder: Path, config_name: str) -> int:
 
 def _make_estimate(
     name: str,
-    sizes: costs.BundleSizes | EncoderSizes | SpeechSizes,
+    sizes: costs.BundleSizes | EncoderSizes | costs.Sizes,
     build: costs.Cost,
     speed: list[dict[str, Any]],
 ) -> Estimate:
@@ -144,7 +152,7 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
             return _make_estimate(variant.name, *found, speed=[])
         if task == "speech-recognition":
             return _estimate_speech(variant.name, entry, chip, folder, cores)
-        entry.require_language_model_settings()
+        entry.require_language_model_settings(VISION_SETTINGS if task == "vision-language" else ())
     try:
         decoder = read_decoder(folder)
     except BuildError as error:
@@ -165,9 +173,11 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
         shape = Shape.of(decoder, vars(entry), is_local=False)
         sizes = costs.BundleSizes(shape, contexts, window, shared=True)
         build = costs.estimate_hub_build(sizes, entry)
-    return _make_estimate(
-        variant.name, sizes, build, estimate_speed(sizes.shape, chip.name, contexts)
-    )
+    speed = estimate_speed(sizes.shape, chip.name, contexts)
+    if isinstance(entry, LocalEntry) and decoder.takes_embeddings:
+        tower = read_tower(folder, entry.image_tiles).shape
+        return _make_estimate(variant.name, *add_tower(sizes, build, tower, entry), speed)
+    return _make_estimate(variant.name, sizes, build, speed)
 
 
 def estimate_entries(

@@ -130,6 +130,8 @@ def list_headlines(manifest: Manifest, checks: Sequence[Check]) -> Iterator[tupl
     if "same_transcripts" in quality:
         yield format_number(quality["kl"]), "mean KL from the float model"
         yield f"{quality['same_transcripts']} of {quality['recordings']}", "transcripts as in float"
+    if pictures := get_metrics(checks, "twin", "pictures"):
+        yield format_number(pictures["mean_kl"]), "mean KL from float, about pictures"
     if errors := get_metrics(checks, "twin", "word_errors"):
         yield f"{errors['wer']:.1%}", f"word error rate; {errors['float_wer']:.1%} in float"
     if {"kl", "top1", "perplexity", "float_perplexity"} <= quality.keys():
@@ -200,7 +202,8 @@ def chart_agreement(checks: Sequence[Check]) -> Iterator[Chart]:
         if isinstance(kl, dict) and kl:
             bars = [Bar(name, [value or 0], format_number(value)) for name, value in kl.items()]
             note = "Mean KL from the float model. Shorter is better."
-            yield Chart("Generation by scenario", note, bars, limit=check.metrics.get("max_kl"))
+            title = "Replies by picture" if check.name == "pictures" else "Generation by scenario"
+            yield Chart(title, note, bars, limit=check.metrics.get("max_kl"))
         if isinstance(ratios, dict) and ratios:
             bars = [Bar(name, [db or 0], f"{db or 0:.1f} dB") for name, db in ratios.items()]
             subject = check.name.rpartition("/")[2].replace("_", " ").capitalize()

@@ -4,12 +4,12 @@ benchmarks/speech_speeds.py collects those speeds. The other rates are from tiny
 """
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from npu_assets.base import files
 from npu_assets.config.chips import Chip
 from npu_assets.config.local import LocalEntry
-from npu_assets.report.costs import Cost, measure_slowness
+from npu_assets.report.costs import Cost, Sizes, measure_slowness
 from npu_assets.speech.whisper import ENCODER_ROWS, WhisperShape, read_shape
 
 SPEEDS = Path(__file__).with_name("speech_speeds.json")
@@ -20,14 +20,6 @@ _PART_WEIGHTS = 200e6
 _FLOAT_RATE, _CALIBRATION_RATE, _EMULATOR_RATE = 0.12, 2.5, 10
 _COMPILING_RATE, _DECODER_RATE = 1.0, 0.4
 _FLOAT_PASSES = 10  # the float model and the twin on four recordings, and the two recordings
-
-
-class SpeechSizes(NamedTuple):
-    """These are a bundle's sizes, in bytes."""
-
-    bundle_bytes: float
-    memory_bytes: float
-    io_bytes: float
 
 
 def name_size(width: int, encoder_layers: int, decoder_layers: int, precision: str) -> str:
@@ -59,13 +51,13 @@ def _count_weights(shape: WhisperShape) -> tuple[int, int]:
     )
 
 
-def estimate_sizes(shape: WhisperShape, precision: str) -> SpeechSizes:
+def estimate_sizes(shape: WhisperShape, precision: str) -> Sizes:
     """Estimate the bundle, the device memory and the I/O buffers."""
     value_bytes = 2 if precision == "fp16" else 1
     programs = _PROGRAM_BYTES_A_HEAD * shape.encoder_layers * shape.encoder_heads
     binaries = value_bytes * sum(_count_weights(shape)) + programs
     slot = 2 * value_bytes * shape.decoder_layers * shape.width
-    return SpeechSizes(
+    return Sizes(
         bundle_bytes=binaries + 2 * shape.vocab_size * shape.width + _TOKENIZER_BYTES,
         memory_bytes=binaries + slot * (ENCODER_ROWS + shape.slots),
         io_bytes=slot * (2 * ENCODER_ROWS + shape.slots) + 4 * ENCODER_ROWS * shape.width,

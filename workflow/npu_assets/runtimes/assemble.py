@@ -11,6 +11,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.bundle.manifest import (
     RUNTIMES,
     Manifest,
+    NetworkRecord,
     Target,
     read_tool_versions,
     write_manifest,
@@ -25,7 +26,9 @@ from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.qnn.readback import find_chip_faults, list_runtime_needs
+from npu_assets.qnn.tensor_names import TOWER_CHAIN
 from npu_assets.runtimes.card import write_card
+from npu_assets.runtimes.chains import CompiledChain
 from npu_assets.runtimes.genai import foundry
 from npu_assets.runtimes.genai.genai_config import CONFIG
 from npu_assets.runtimes.genie.sliding_window import list_required_releases
@@ -43,6 +46,11 @@ def _list_needs(
     return {name: v for name, v in needs.items() if name == "qairt" or "genai" in runtimes}
 
 
+def _describe_tower(vision: Path) -> NetworkRecord:
+    graphs = CompiledChain.read(vision, TOWER_CHAIN).list_records()
+    return NetworkRecord(name=TOWER_CHAIN, phases={"inference": graphs})
+
+
 def assemble(
     *,
     binaries: Path,
@@ -50,6 +58,7 @@ def assemble(
     layout: Path,
     genai: list[Path],
     genie: Path | None,
+    vision: Path | None = None,
     geniex: Path | None = None,
     environment: Path | None = None,
     tokenizer: Path,
@@ -64,8 +73,14 @@ def assemble(
 
     `genai`, `genie` and `geniex` hold each runtime's own files, if the entry wants it.
     `environment` holds the release that compiled the binaries, if that is not the installed one.
+    `vision` holds a vision-language model's tower.
     """
     network, target = read_network(layout), Target.of(chip)
+    if network.embedding_ports and not vision:
+        raise BuildError(
+            "These graphs take embeddings, as a vision-language model's do. Build the checkpoint"
+            " with `source: local`, and without `task`."
+        )
     own_files, without = {"genai": genai} if genai else {}, {}
     for runtime, folder in (("genie", genie), ("geniex", geniex)):
         if folder and (folder / OBSTACLE).exists():
@@ -82,7 +97,7 @@ def assemble(
     for binary in map(Path, described):
         files.link(binaries / binary, output / binary)
         files.copy(metadata / binary.with_suffix(".json"), output / binary.with_suffix(".json"))
-    for made in chain.from_iterable(own_files.values()):
+    for made in chain(*own_files.values(), [vision] if vision else []):
         if made.is_dir():
             for path in files.members(made):
                 files.link(path, output / path.name)
@@ -115,7 +130,7 @@ def assemble(
         qairt_build=network.build_id,
         tools=tools,
         runtime=_list_needs(network.build_id, runtimes, tools, environment),
-        networks=[network.to_record()],
+        networks=[network.to_record(), *([_describe_tower(vision)] if vision else [])],
         model={
             "runtimes": runtimes,
             **({"without": without} if without else {}),

@@ -14,11 +14,14 @@ from npu_assets.bundle.manifest import Manifest
 from npu_assets.config.chips import Chip
 from npu_assets.config.compilers import WINDOWS_ML
 from npu_assets.config.runtime import Runtime
+from npu_assets.qnn.tensor_names import VISION_SETTINGS
 from npu_assets.runtimes.genai.foundry import name_in_foundry
 from npu_assets.runtimes.genie.prompts import Format, Prompts, Trimmed
 from npu_assets.runtimes.titles import TITLES
 from npu_assets.text.generation_defaults import find_unsupported_settings
 from npu_assets.text.vocabulary import NORMALIZATION
+
+VISION_TWIN_CARD = Path(__file__).with_name("vision_twin.README.md.j2")
 
 _EXAMPLE_TOKENS = 256
 
@@ -50,6 +53,7 @@ def write_card(folder: Path, manifest: Manifest, chip: Chip, checkpoint: Path) -
     text_settings = files.read_json(folder / "tokenizer_config.json")
     normalization = text_settings.get(NORMALIZATION, {})
     markers = "|".join(map(re.escape, normalization.get("verbatim", [])))
+    vision = folder / VISION_SETTINGS
     leading = "genie" if (chip.os or "Android").startswith("Android") else "genai"
     render(
         Path(__file__).with_suffix(".README.md.j2"),
@@ -74,6 +78,7 @@ def write_card(folder: Path, manifest: Manifest, chip: Chip, checkpoint: Path) -
         low_memory=runtime.low_memory,
         one_turn=runtime.enable_htp_shared_memory_allocator,
         length=min(manifest.model["max_tokens"], _EXAMPLE_TOKENS),
+        vision=files.read_json(vision) if vision.exists() else None,
         mode=mode,
         cool="extreme_power_saver" if "power_saver" in mode else "power_saver",
     )

@@ -26,6 +26,16 @@ TWIN_ENTRIES = {
 """With these, ONNX Runtime unpacks a twin's weights once, and still rounds every activation."""
 
 
+def make_twin_options(threads: int) -> onnxruntime.SessionOptions:
+    """Return the options for a twin's wrapper. With no `threads`, it takes every core."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    for key, value in TWIN_ENTRIES.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
 class Chain(Protocol):
     """A chain's graphs are linked by the names of their tensors."""
 
@@ -165,12 +175,10 @@ class TracedWrapper:
         shown = {value.name for value in (*model.graph.input, *model.graph.output)}
         hidden = (name for name in list_tensors(chain) if name not in shown)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in hidden)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 3, 1
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        folder = {"session.model_external_initializers_file_folder_path": wrapper.parent.resolve()}
-        for key, value in (TWIN_ENTRIES | folder).items():
-            options.add_session_config_entry(key, str(value))
+        options = make_twin_options(threads=1)
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(wrapper.parent.resolve())
+        )
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), options)
 
     def run(self, values: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

@@ -1,13 +1,49 @@
 """Chats and tasks name their pictures and recordings by paths, which start at their own folder."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from npu_assets.base.errors import BuildError
 from npu_assets.text.examples import is_jsonl, read_json_lines
+
+PICTURE_SUFFIXES = (
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".png",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
 
 _KEYS = ("audio", "image", "images", "image_url", "path", "url")
 _LONGEST_PATH = 255
+
+
+def is_picture_part(part: Any) -> bool:
+    """Tell whether a part of a message's content is a picture."""
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
+
+
+def _has_picture(value: Any) -> bool:
+    if isinstance(value, dict):
+        is_named = is_picture_part(value) or bool(value.get("image") or value.get("images"))
+        return is_named or _has_picture(value.get("messages") or value.get("content"))
+    return isinstance(value, list) and any(map(_has_picture, value))
+
+
+def holds_pictures(path: Path) -> bool:
+    """Tell whether samples are a folder, a picture, or chats of which some have pictures."""
+    if path.is_dir() or not is_jsonl(path):
+        return path.is_dir() or path.suffix.lower() in PICTURE_SUFFIXES
+    with suppress(BuildError):  # the step that reads the file words its fault
+        return any(_has_picture(line) for _, line in read_json_lines(path))
+    return False
 
 
 def locate_attachment(named: str, file: Path) -> Path:

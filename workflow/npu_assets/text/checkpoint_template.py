@@ -8,9 +8,17 @@ from pydantic import TypeAdapter
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.config.model_files import TEMPLATE_FILES
+from npu_assets.config.model_files import PROCESSOR_TEMPLATE, TEMPLATE_FILES
+from npu_assets.text.chat_template import Conversation, render
 
 _MAX_TEMPLATE_BYTES = 1 << 20
+_STRINGS_AS_PARTS = (
+    "{% set parted = namespace(messages=[]) %}{% for each in messages %}"
+    "{% if each['content'] is string %}{% set parted.messages = parted.messages + "
+    "[{'role': each['role'], 'content': [{'type': 'text', 'text': each['content']}]}] %}"
+    "{% else %}{% set parted.messages = parted.messages + [each] %}{% endif %}"
+    "{% endfor %}{% set messages = parted.messages %}"
+)
 
 
 def _read_named_templates(checkpoint: Path, settings: Mapping[str, Any]) -> dict[str, str]:
@@ -50,3 +58,17 @@ def read_template(checkpoint: Path, settings: Mapping[str, Any]) -> str | None:
     # Jinja drops a template's last newline, and the one after a tag. A plus keeps spaces.
     with_tools, plain = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
     return f"{{% if tools is not none %}}\n{with_tools}{{%+ else %}}\n{plain}{{%+ endif %}}"
+
+
+def read_processor_template(checkpoint: Path, settings: Mapping[str, Any]) -> str | None:
+    """Return a vision-language model's template. Its processor's wins over its tokenizer's.
+
+    One that takes only lists of parts is made to take plain strings too, as GenAI passes them.
+    """
+    if (checkpoint / PROCESSOR_TEMPLATE).is_file():
+        settings = files.read_json(checkpoint / PROCESSOR_TEMPLATE)
+    template, question = read_template(checkpoint, settings), "Which way is north?"
+    said = Conversation("", [{"role": "user", "content": question}])
+    if template and question not in (render(template, said, {}) or question):
+        return _STRINGS_AS_PARTS + template
+    return template

@@ -10,8 +10,9 @@ from typing import Any
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.models.checkpoint_config import read_config
+from npu_assets.models.wrapped_decoders import IMAGE_INPUT
 from npu_assets.text.chat_template import Conversation, list_conversations, render
-from npu_assets.text.checkpoint_template import read_template
+from npu_assets.text.checkpoint_template import read_processor_template, read_template
 from npu_assets.text.checkpoint_tokenizer import CheckpointTokenizer, read_tokenizer
 from npu_assets.text.generation_defaults import (
     choose_eos,
@@ -136,11 +137,13 @@ def write(*, checkpoint: Path, output: Path) -> None:
                 f"The checkpoint has no {name}. Add it; `AutoTokenizer.save_pretrained` writes it."
             )
     try:
-        source = read_tokenizer(checkpoint, read_config(checkpoint))
+        config = read_config(checkpoint)
+        source = read_tokenizer(checkpoint, config)
         given = source.settings
         if ORIGINAL in given:  # a bundle's files can serve as a checkpoint's
             given = {"chat_template": given[ORIGINAL]}
-        template = read_template(checkpoint, given) or ""
+        read = read_processor_template if IMAGE_INPUT in config else read_template
+        template = read(checkpoint, given) or ""
         ids = _choose_token_ids(checkpoint, source, template)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise BuildError(

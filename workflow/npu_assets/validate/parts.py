@@ -40,7 +40,6 @@ from npu_assets.runtimes.genai.twin import describe
 from npu_assets.text.tokenizer import Tokenizer
 
 _SAMPLE_PROMPT = "What is the capital of France, and which river runs through it?"
-_FIRST_LAYERS = 2
 
 
 def _make_cpu_options() -> Any:
@@ -114,6 +113,8 @@ class Part:
                 if port.is_positional:
                     real = self._make_positional_input(port, start, count, self.context)
                     feed[port.name] = _quantize(real, port)
+                elif port.role == "deepstack":
+                    feed[port.name] = _quantize(np.zeros(port.shape), port)
                 elif not port.state:
                     feed[port.name] = _quantize(given[start : start + count], port)
             session = onnxruntime.InferenceSession(path, options(), enable_fallback=False)
@@ -155,7 +156,8 @@ def _measure_against_float(
     """Layers are judged by what they add to the hidden state, which would else drown them."""
     count = _count_parts(graphs)
     trace = trace_float_model(checkpoint, tokens, context_length)
-    given: NDArray[Any] = np.array(tokens)
+    takes_embeddings = read_decoder(checkpoint).takes_embeddings
+    given: NDArray[Any] = rotate(next(trace)) if takes_embeddings else np.array(tokens)
     for number in track(range(1, count + 1), "Checking each part"):
         part = Part(graphs, checkpoint, number)
         *_, wanted = (next(trace) for _ in range(part.layers or 1))
@@ -177,9 +179,9 @@ def check_against_float(
     return _judge("parts", "twin", ratios, min_sqnr_db, "the float model")
 
 
-def _emulate(graphs: Path, checkpoint: Path, chip: Chip, given: Floats) -> Floats:
+def _emulate(graphs: Path, checkpoint: Path, number: int, chip: Chip, given: Floats) -> Floats:
     say("  emulating the first layers")
-    return Part(graphs, checkpoint, _FIRST_LAYERS).run(given, partial(_make_emulator_options, chip))
+    return Part(graphs, checkpoint, number).run(given, partial(_make_emulator_options, chip))
 
 
 def emulate_sample(
@@ -197,22 +199,22 @@ def emulate_sample(
     if platform.machine() != "x86_64":
         write_checks(output, [skip(level, level, "The emulator needs an x86-64 host.")])
         return
-    embedding = Part(graphs, checkpoint, 1)
-    tokens = np.resize(Tokenizer(tokenizer).ask(_SAMPLE_PROMPT), embedding.window + 1)
-    given = embedding.run(tokens)
-    first = Part(graphs, checkpoint, _FIRST_LAYERS)
-    wanted = first.run(given)
+    number = 1 if read_decoder(checkpoint).takes_embeddings else 2
+    first = Part(graphs, checkpoint, number)
+    tokens = np.resize(Tokenizer(tokenizer).ask(_SAMPLE_PROMPT), first.window + 1)
     trace = trace_float_model(checkpoint, tokens.tolist(), first.context)
     start, *_, end = (rotate(next(trace)) for _ in range(first.layers + 1))
+    given = start if number == 1 else Part(graphs, checkpoint, 1).run(tokens)
+    wanted = first.run(given)
     try:
-        emulate = partial(_emulate, graphs, checkpoint, chip, given)
+        emulate = partial(_emulate, graphs, checkpoint, number, chip, given)
         with one_cpu():
             got = isolated(emulate, "The emulator", env=prefer_packages_of(environment))
     except BuildError as error:
         check = judge("first_layers", level, [str(error)], "")
     else:
         found = _measure_sqnr(wanted - given, got - given)
-        ratios = {f"{kind} graph {_FIRST_LAYERS}": ratio for kind, ratio in found.items()}
+        ratios = {f"{kind} graph {number}": ratio for kind, ratio in found.items()}
         check = _judge("first_layers", level, ratios, min_sqnr_db, "the twin")
         own, twins = (min(_measure_sqnr(end - start, x - given).values()) for x in (got, wanted))
         check.metrics |= {"float_sqnr_db": own, "twin_float_sqnr_db": twins}

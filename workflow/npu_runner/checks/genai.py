@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from npu_runner.constraint import Constraint
 from npu_runner.results import Check, judge, skip
 from npu_runner.scoring import logits, tasks
 from npu_runner.sessions import genai_config, qnn
-from npu_runner.sessions.genai import GenaiSession, Model, StockTokenizer, register_provider
+from npu_runner.sessions.genai import GenaiSession, Images, Model, StockTokenizer, register_provider
 from npu_runner.sessions.interface import Logits, score_reply
 
 _SAMPLE_PROMPT = "What is the capital of France?"
@@ -63,11 +64,19 @@ def _generate_reply(
 
 def _check_against_twin(session: GenaiSession, recorded: Path, max_kl: float) -> Check:
     twin = logits.TwinRecording.read(recorded)
+    if twin.images:
+        session.set_images(Images(**twin.images))
     rows = list(session.score(twin.prompt))
     for token in twin.generated:
         session.force(token)
         rows.append(session.logits())
     got = np.stack(rows)
+    if twin.images:  # no model is trained on the logits within a picture
+        first = twin.images["places"][-1] + 1
+        twin, got = (
+            replace(twin, prompt=twin.prompt[first:], logits=twin.logits[first:]),
+            got[first:],
+        )
     check = logits.judge_agreement(twin.logits, got, len(twin.prompt), max_kl)
     logits.add_float_kl(check, twin, got)
     return check

@@ -43,7 +43,7 @@ def _list_context_configs(bundle: Path, config: Config) -> Iterator[Config]:
             yield {"dialog": dialog}
 
 
-def _score_once(bundle: Path, config: Config, prompt: list[int], reply: list[int]) -> Logits:
+def _score_once(bundle: Path, config: Config, prompt: genie.Prompt, reply: list[int]) -> Logits:
     session = genie.GenieSession(bundle, config, forcing=True)
     session.append(prompt)
     rows = session.force_reply(reply)
@@ -55,8 +55,11 @@ def _check_against_twin(bundle: Path, config: Config, recorded: Path, max_kl: fl
     twin = logits.TwinRecording.read(recorded)
     wanted = twin.logits[len(twin.prompt) - 1 :]  # Genie shows only a prompt's last row
     kls, faults = [], []
+    prompt: genie.Prompt = twin.prompt
+    if twin.images:
+        prompt = genie.embed_prompt(bundle, twin.prompt, twin.images["places"], twin.images["rows"])
     for each in _list_context_configs(bundle, config):
-        got = _score_once(bundle, each, twin.prompt, twin.generated)
+        got = _score_once(bundle, each, prompt, twin.generated)
         faults += logits.find_logit_faults(got)
         kls.append(float(logits.measure_kl(wanted, got).mean()))
     where = f", in the worst of {len(kls)} contexts" if len(kls) > 1 else ""

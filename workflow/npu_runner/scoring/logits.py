@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from npu_runner.results import Check, judge
 
 Logits = NDArray[np.float32]
 
+RECORDED_IMAGES = "images.npz"
 DEFAULT_MAX_KL = 0.02
 ONE_ROW_ALLOWANCE = 5
 """A limit is for a mean over many rows of logits, so one row may have this many times as much."""
@@ -27,13 +28,19 @@ class TwinRecording:
     generated: list[int]
     logits: Logits
     float_logits: Logits
+    images: dict[str, NDArray[Any]] | None = None
+    """For a prompt with a picture: its `places`, the tower's `rows`, and `rope_positions`."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Read the folder that the `record` step wrote."""
         tokens = json.loads((folder / "expected.json").read_bytes())
         logits, float_logits = np.load(folder / "logits.npy"), np.load(folder / "float_logits.npy")
-        return cls(tokens["prompt"], tokens["generated"], logits, float_logits)
+        images = None
+        if (folder / RECORDED_IMAGES).exists():
+            with np.load(folder / RECORDED_IMAGES) as arrays:
+                images = dict(arrays)
+        return cls(tokens["prompt"], tokens["generated"], logits, float_logits, images)
 
 
 def _log_softmax(logits: Logits) -> NDArray[np.float64]:

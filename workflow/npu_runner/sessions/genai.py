@@ -5,14 +5,16 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime_genai as og
 import onnxruntime_qnn
+from numpy.typing import NDArray
 
 from npu_runner.constraint import Constraint
 from npu_runner.normalization import normalize
-from npu_runner.sessions.genai_config import Pipeline
+from npu_runner.sessions.genai_config import IMAGE_ROWS, ROPE_POSITIONS, Pipeline
 from npu_runner.sessions.interface import Logits, Session
 from npu_runner.sessions.qnn import NPU_ONLY_OPTIONS, PROVIDER
 
@@ -23,6 +25,15 @@ _DEQUANTIZED_LOGITS, _LAST_ROW = "logits_dequantized", "last_row"
 Search = Mapping[str, float]
 """These are GenAI's search options, which override those of a folder's config."""
 GREEDY: Search = {"do_sample": False, "repetition_penalty": 1.0}
+
+
+class Images(NamedTuple):
+    """A tower's `rows` take the place of the tokens at `places`."""
+
+    places: NDArray[np.intp]
+    rows: NDArray[np.uint16]
+    rope_positions: NDArray[np.int32]
+    """Only a decoder with M-RoPE reads these."""
 
 
 @cache
@@ -103,6 +114,8 @@ class GenaiSession(Session[Sequence[int], int]):
         """The tokens that the model was given or has chosen, except for any EOS that it chose."""
         self._is_behind = False
         """GenAI runs a chosen token only when it needs the logits, and an append skips that."""
+        self._image_inputs: dict[str, NDArray[Any]] = {}
+        """GenAI takes each only once, and goes on reading the array that it was given."""
 
     def close(self) -> None:
         """Free the conversation's KV cache."""
@@ -114,18 +127,49 @@ class GenaiSession(Session[Sequence[int], int]):
         return len(self.tokens) >= self.model.capacity
 
     def prepare_for(
-        self, tokens: Sequence[int], constraint: Constraint | None = None
+        self,
+        tokens: Sequence[int],
+        constraint: Constraint | None = None,
+        images: Images | None = None,
     ) -> Sequence[int]:
-        """Return the end of a whole conversation that is still to be appended.
+        """Return the end of a whole conversation that is still to be appended, and set its images.
 
         That is all of it, after a reset, unless it only adds to what the KV cache holds.
         """
         known = len(self.tokens)
         has_grown = known < len(tokens) and list(tokens[:known]) == self.tokens
         is_spent = self._is_spent or (known and self.model.has_one_turn)
-        if constraint or is_spent or not has_grown:
+        if constraint or is_spent or not has_grown or self._has_other_images(images):
             self.reset(constraint)
+        if images:
+            self.set_images(images)
         return tokens[len(self.tokens) :]
+
+    def _make_image_inputs(self, images: Images) -> dict[str, NDArray[Any]]:
+        rows = np.zeros((self.model.capacity, images.rows.shape[1]), np.uint16)
+        rows[images.places] = images.rows
+        if self.model.pipeline.has_mrope:
+            return {IMAGE_ROWS: rows, ROPE_POSITIONS: images.rope_positions.copy()}
+        return {IMAGE_ROWS: rows}
+
+    def _has_other_images(self, images: Images | None) -> bool:
+        """All pictures of one size have the same tokens, so those cannot tell them apart."""
+        known, held = len(self.tokens), self._image_inputs
+        if not (known or held):
+            return False
+        wanted = self._make_image_inputs(images) if images else {}
+        if wanted.keys() != held.keys():
+            return True
+        return not all(np.array_equal(wanted[name][:known], held[name][:known]) for name in held)
+
+    def set_images(self, images: Images) -> None:
+        """Put a tower's rows in the place of some tokens. The first call precedes any append."""
+        for name, values in self._make_image_inputs(images).items():
+            if name in self._image_inputs:
+                self._image_inputs[name][:] = values
+            else:
+                self._image_inputs[name] = values
+                self._generator.set_model_input(name, values)
 
     def append(self, tokens: Sequence[int], /) -> None:
         """Feed `tokens` through the prompt graphs."""

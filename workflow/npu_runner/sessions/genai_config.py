@@ -11,6 +11,8 @@ from typing import Any
 from npu_runner.sessions.qnn import NPU_ONLY_OPTIONS, SHARED_MEMORY
 
 CONFIG = "genai_config.json"
+IMAGE_ROWS, ROPE_POSITIONS = "image_rows", "rope_positions"
+"""An application gives a vision-language model its pictures through these inputs."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Pipeline:
     """Whether GenAI pads each window, as it does in the first release's bundles and twins."""
     has_running_state: bool
     """Whether the model is a hybrid, with convolution or recurrent state."""
+    has_mrope: bool
+    """Whether the model takes three positions for each token, as Qwen's vision models do."""
 
 
 def _list_qnn_options(config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -62,6 +66,7 @@ def parse_pipeline(config: Mapping[str, Any]) -> Pipeline:
         uses_shared_memory=any(o.get(SHARED_MEMORY) == "1" for o in _list_qnn_options(config)),
         pads_windows=pads_windows,
         has_running_state="past_conv_names" in model["decoder"].get("inputs", {}),
+        has_mrope=any(ROPE_POSITIONS in stage.get("inputs", ()) for stage in stages.values()),
     )
 
 

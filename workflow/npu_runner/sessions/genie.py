@@ -16,6 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from npu_runner.sessions import qnn
 from npu_runner.sessions.interface import Logits, Session
@@ -24,7 +25,8 @@ CONFIG = "genie_config.json"
 LINEAR_ATTENTION = "linear-attention"
 """A hybrid's model needs this key. Without it, Genie zeroes the running state before every call."""
 
-Prompt = Sequence[int] | str
+Prompt = Sequence[int] | str | NDArray[np.uint16]
+"""An array holds a vision-language model's embeddings."""
 
 _CONTEXT_FULL = 4
 _COMPLETE, _REWIND = 0, 5
@@ -91,6 +93,16 @@ def read_config(bundle: Path, *, emulator: bool) -> dict[str, Any]:
 def has_running_state(config: dict[str, Any]) -> bool:
     """Tell whether a config is that of a hybrid, which has convolution or recurrent state."""
     return bool(config["dialog"]["engine"]["model"].get(LINEAR_ATTENTION))
+
+
+def embed_prompt(
+    bundle: Path, tokens: Sequence[int], places: NDArray[np.intp], rows: NDArray[np.uint16]
+) -> NDArray[np.uint16]:
+    """Look up a prompt in a vision-language bundle's table, and put a tower's rows in `places`."""
+    path = bundle / read_config(bundle, emulator=False)["dialog"]["embedding"]["lut-path"]
+    embeddings = np.array(np.memmap(path, np.uint16, "r").reshape(-1, rows.shape[1])[list(tokens)])
+    embeddings[places] = rows
+    return embeddings
 
 
 def parse_config(config: dict[str, Any]) -> ctypes.c_void_p:
@@ -163,6 +175,9 @@ class GenieSession(Session[Prompt, str]):
         if isinstance(prompt, str):
             rest = (self._sentence_code, _OnText(pass_on), None)
             status = _call("GenieDialog_query", self._handle, prompt.encode(), *rest)
+        elif isinstance(prompt, np.ndarray):
+            data = (prompt.tobytes(), prompt.nbytes, _COMPLETE, None, _OnText(pass_on), None)
+            status = _call("GenieDialog_embeddingQuery", self._handle, *data)
         else:
             tokens = (_UINT * len(prompt))(*prompt)
             rest = (self._sentence_code, _OnTokens(lambda *ignored: None), None)
@@ -179,8 +194,10 @@ class GenieSession(Session[Prompt, str]):
 
     def generate(self, max_tokens: int) -> Iterator[str]:
         """Yield the reply's text piece by piece."""
-        if self._forcing or not isinstance(self._waiting, str):
-            raise ValueError("Genie generates only from text, in a session that is not `forcing`.")
+        if self._forcing or not isinstance(self._waiting, str | np.ndarray):
+            raise ValueError(
+                "Genie generates only from text or rows, in a session that is not `forcing`."
+            )
         return codecs.iterdecode(self._stream_bytes(max_tokens), "utf-8", "replace")
 
     def force_reply(self, tokens: Sequence[int]) -> Logits:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from npu_assets.config.checkpoint_tasks import Description
+from npu_assets.config.checkpoint_tasks import Description, detect_task
 from npu_assets.config.entry import Entry
 from npu_assets.config.local import LocalEntry
 from npu_assets.config.settings import Variant
 from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 from npu_assets.flow.pins import Pinboard
-from npu_assets.flow.plans import boards, delivered, encoders, local, speech
+from npu_assets.flow.plans import boards, delivered, encoders, local, speech, vision
 from npu_assets.flow.plans.common import Plan
 from npu_assets.flow.plans.descriptions import describe_checkpoint
 from npu_assets.flow.plans.origin import make_entry_error
@@ -18,12 +18,16 @@ from npu_assets.flow.plans.origin import make_entry_error
 _TASK_PLANNERS: dict[str, Callable[[Variant[LocalEntry], Pinboard, Description], Plan[Entry]]] = {
     **dict.fromkeys(ENCODER_TASKS, encoders.plan_encoder),
     "speech-recognition": speech.plan_speech,
+    "vision-language": vision.plan_vision,
 }
 
 
 def _plan_by_task(variant: Variant[LocalEntry], pins: Pinboard) -> Plan[Entry]:
     description = describe_checkpoint(variant, pins)
-    if planner := _TASK_PLANNERS.get(variant.entry.choose_task(description)):
+    task = variant.entry.choose_task(description)
+    if task == "text-generation" and detect_task(description) == "vision-language":
+        raise make_entry_error(variant, "this model is built with its vision tower. Remove `task`.")
+    if planner := _TASK_PLANNERS.get(task):
         if variant.entry.adapters[1:]:
             raise make_entry_error(variant, "only a language model takes a list as `adapter`.")
         return planner(variant, pins, description)

@@ -44,6 +44,7 @@ class Plan(Generic[E]):
     """What is fetched beside the weights. A download that lacks a newer name is done again."""
     device_lock: ClassVar[str] = "device"
     """Kits hold the wheels of envs/<device_lock>-<platform>.txt."""
+    has_tower: ClassVar[bool] = False
     is_encoder: ClassVar[bool] = False
     """Whether a local checkpoint is exported to ONNX. Its `source` then reads as `onnx`."""
 

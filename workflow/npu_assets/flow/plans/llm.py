@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, ClassVar, Self, TypeVar, get_args
 
 from npu_assets.config.entry import LlmEntry, RuntimeName
 from npu_assets.config.hub import BinariesEntry, HubExportEntry, HubPrebuiltEntry
@@ -53,7 +53,7 @@ def describe_contexts(entry: LocalEntry | HubExportEntry) -> int | list[int]:
 class LlmPlan(Plan[E]):
     """This is the plan of a language model, whatever its source."""
 
-    checkpoint_files = SETTINGS
+    checkpoint_files: ClassVar[tuple[str, ...]] = SETTINGS
 
     adapter: Pinned | None = None
     """The user's folder with an adapter that is not in the checkpoint."""

@@ -1,5 +1,6 @@
 """`source: local` quantises and compiles a checkpoint on this host."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -135,19 +136,30 @@ def _describe_settings(variant: Variant[LocalEntry], calibration: Pinned | None)
     return asked
 
 
-def plan_local(variant: Variant[LocalEntry], pins: Pinboard) -> LocalPlan:
-    """Plan an entry with `source: local`."""
+def plan_local(
+    variant: Variant[LocalEntry],
+    pins: Pinboard,
+    further_files: tuple[str, ...] = (),
+    allowed_settings: Collection[str] = (),
+    set_apart: Collection[str] = (),
+) -> LocalPlan:
+    """Plan a language model with `source: local`, as if the settings in `set_apart` were absent."""
 
     def pin(setting: str, path: Path | None) -> Pinned | None:
-        return pins.pin(variant.entry_name, setting, path) if path else None
+        return (
+            pins.pin(variant.entry_name, setting, path)
+            if path and setting not in set_apart
+            else None
+        )
 
     entry = variant.entry
     try:
-        entry.require_language_model_settings()
+        entry.require_language_model_settings(allowed_settings)
     except BuildError as error:
         raise make_entry_error(variant, error) from None
-    tools, tasks = find_tools(pins), pin_tasks(variant, pins)
-    model = locate_model(variant, pins)
+    tools = find_tools(pins)
+    tasks = None if "validation.tasks" in set_apart else pin_tasks(variant, pins)
+    model = locate_model(variant, pins, further_files)
     if entry.runtime.low_memory and entry.shares_weights(variant.chip):
         raise make_entry_error(variant, LOW_MEMORY_NEEDS_UNSHARED)
     calibration = pin("calibration", entry.calibration)

@@ -10,12 +10,13 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.runtime import LOW_MEMORY_NEEDS_UNSHARED, Runtime, Sampling
 from npu_assets.llm.decoder_network import DecoderNetwork, read_network
-from npu_assets.runtimes.genai import cache, running_state, stages
+from npu_assets.runtimes.genai import cache, embedding_lookup, running_state, stages
 from npu_assets.text.generation_defaults import DEFAULT_TOP_K, choose_sampling
 from npu_assets.text.token_ids import TokenIds, read_default_sampling, read_token_ids
 
 CONFIG = "genai_config.json"
 _LAST_WINDOW_ONLY = {"is_lm_head": True}
+_NEVER_RUN = {"run_on_prompt": False, "run_on_token_gen": False}
 
 
 def name_token_ids(ids: TokenIds) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def name_token_ids(ids: TokenIds) -> dict[str, Any]:
 
 
 def _describe_cpu_stage(path: Path) -> dict[str, Any]:
-    graph = onnx.load(path).graph
+    graph = onnx.load(path, load_external_data=False).graph
     return {
         "filename": path.name,
         "inputs": [value.name for value in graph.input],
@@ -54,8 +55,12 @@ def _make_pipeline(network: DecoderNetwork, cpu_stages: Path) -> dict[str, Any]:
     pipeline["dequantizer"] = (
         _describe_cpu_stage(cpu_stages / stages.DEQUANTIZER_FILE) | _LAST_WINDOW_ONLY
     )
+    if network.embedding_ports:
+        pipeline["image_inputs"] = (
+            _describe_cpu_stage(cpu_stages / embedding_lookup.CLAIM_FILE) | _NEVER_RUN
+        )
     # The provider pools the graphs that no session claims, and then cannot load their binary again.
-    never = {"inputs": [], "outputs": [], "run_on_prompt": False, "run_on_token_gen": False}
+    never = {"inputs": [], "outputs": [], **_NEVER_RUN}
     return pipeline | {stage.name: {"filename": stage.wrapper, **never} for stage in network.unused}
 
 

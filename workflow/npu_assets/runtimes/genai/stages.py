@@ -17,9 +17,10 @@ from npu_assets.llm.consistency import get_real_range
 from npu_assets.llm.decoder_network import DecoderNetwork, read_network
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
+from npu_assets.models.wrapped_decoders import get_rope_axes
 from npu_assets.qnn.ports import Port
 from npu_assets.qnn.wrap import add_encoding
-from npu_assets.runtimes.genai import cache
+from npu_assets.runtimes.genai import cache, embedding_lookup
 
 GENAI_TOKENS, GENAI_LOGITS = "token_ids", "logits_dequantized"
 LAST_ROW, LOGITS_ENCODING = "last_row", "logits_encoding"
@@ -90,6 +91,23 @@ def _add_masks(
         op("Where", visible, np.float32(0), floor, out=_name_real(mask))
 
 
+def _add_rope(
+    builder: Builder, network: DecoderNetwork, config: Mapping[str, Any], positions: str
+) -> None:
+    ropes, axes = read_ropes(config, network.head_size), get_rope_axes(config)
+    if axes:
+        rows = embedding_lookup.declare_rope_positions(builder, network.context, positions, axes)
+    else:
+        rows = builder.op("Reshape", positions, [1, 1, -1])
+    for port in (port for port in network.positional if port.role != "mask"):
+        cos, sin = ropes.get(port.prefix, ropes[""]).tables(network.context)
+        table = cos if port.role == "rope_cos" else sin
+        if axes:
+            embedding_lookup.look_up_rope(builder, table, rows, out=_name_real(port))
+        else:
+            builder.op("Gather", table, rows, out=_name_real(port))
+
+
 def make_position_processor(network: DecoderNetwork, config: Mapping[str, Any]) -> Builder:
     """Return the stage that picks the next window, and makes its masks and RoPE rows."""
     builder = Builder("position-processor")
@@ -124,14 +142,13 @@ def make_position_processor(network: DecoderNetwork, config: Mapping[str, Any]) 
     _write_numbers(builder, history, start, tokens)
     op("Add", shift, last, out=builder.output(LAST_ROW, "int64", (1,)))
 
-    token_ids = network.get_port("token_ids")
-    fed = builder.output(token_ids.name, token_ids.dtype, (1, "window"))
-    op("Cast", op("Reshape", tokens, [1, -1]), to=element_type(token_ids.dtype), out=fed)
+    if token_ids := network.find_port("token_ids"):
+        fed = builder.output(token_ids.name, token_ids.dtype, (1, "window"))
+        op("Cast", op("Reshape", tokens, [1, -1]), to=element_type(token_ids.dtype), out=fed)
+    else:
+        embedding_lookup.add_lookup(builder, network, tokens, positions)
     _add_masks(builder, network, start, window, steps, last, config.get("sliding_window") or 0)
-    ropes, rows = read_ropes(config, network.head_size), op("Reshape", positions, [1, 1, -1])
-    for port in (port for port in network.positional if port.role != "mask"):
-        cos, sin = ropes.get(port.prefix, ropes[""]).tables(network.context)
-        op("Gather", cos if port.role == "rope_cos" else sin, rows, out=_name_real(port))
+    _add_rope(builder, network, config, positions)
     for port in network.positional:
         builder.output(_name_real(port), "float32", _shape_for_any_window(port))
     return builder
@@ -170,6 +187,9 @@ def save_stages(network: DecoderNetwork, checkpoint: Path, folder: Path) -> None
     make_position_processor(network, config).save(folder / POSITIONS_FILE)
     make_quantizer(network).save(folder / QUANTIZER_FILE)
     make_dequantizer(network).save(folder / DEQUANTIZER_FILE)
+    if network.embedding_ports:
+        claim = embedding_lookup.make_claim(network, has_mrope=bool(get_rope_axes(config)))
+        claim.save(folder / embedding_lookup.CLAIM_FILE)
 
 
 def write_stages(*, layout: Path, checkpoint: Path, output: Path) -> None:

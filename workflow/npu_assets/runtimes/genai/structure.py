@@ -32,7 +32,7 @@ def _find_pipeline_faults(
         elif faults := list(find_wrapper_faults(bundle / name, binaries)):
             yield from faults
         elif stage.get("run_on_prompt", True) or stage.get("run_on_token_gen", True):
-            graph = onnx.load(bundle / name).graph
+            graph = onnx.load(bundle / name, load_external_data=False).graph
             for side, values in (("inputs", graph.input), ("outputs", graph.output)):
                 if set(stage[side]) != {value.name for value in values}:
                     yield f"{CONFIG} does not list the {side} of {name}."

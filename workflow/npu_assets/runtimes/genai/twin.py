@@ -14,6 +14,7 @@ from npu_assets.graphs.qdq import InitializerStore
 from npu_assets.llm.consistency import arrange_and_check
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.qnn.metadata import Graph, Metadata, Tensor
+from npu_assets.qnn.tensor_names import EMBEDDING_TABLE
 from npu_assets.runtimes.genai.cache import wrap_with_cache
 from npu_assets.runtimes.genai.cpu_graph import rewrite_for_cpu
 from npu_assets.runtimes.genai.genai_config import CONFIG, make_genai_config, set_sampling
@@ -71,6 +72,8 @@ def write_twin(*, graphs: Path, checkpoint: Path, tokenizer: Path, output: Path)
     described = {name: describe(graph) for name, graph in models.items()}
     network = arrange_and_check(described, read_config(checkpoint))
     save_stages(network, checkpoint, output)
+    if network.embedding_ports:
+        files.link(graphs / EMBEDDING_TABLE, output / EMBEDDING_TABLE)
     config = make_genai_config(network, token_ids.read_token_ids(tokenizer), output, _SESSION)
     set_sampling(config, token_ids.read_default_sampling(tokenizer))
     for number, pair in enumerate(zip(network.prompt, network.token, strict=True), 1):

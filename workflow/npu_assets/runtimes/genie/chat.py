@@ -11,29 +11,39 @@ from npu_assets.text.chat_settings import ChatSettings, make_next_message
 from npu_runner.sessions import genie
 
 
+def open_session(folder: Path) -> genie.GenieSession:
+    """Load a bundle in Genie, which on x86-64 uses the emulator."""
+    emulator = platform.machine() == "x86_64"
+    if emulator and read_manifest(folder).model["weight_sharing"]:
+        raise BuildError(
+            f"{folder} shares weights between graphs, which the x86 emulator cannot load."
+            " Build it with `weight_sharing: false`."
+        )
+    try:
+        return genie.GenieSession(folder, genie.read_config(folder, emulator=emulator))
+    except (RuntimeError, OSError) as error:
+        raise BuildError(f"{folder} does not load. {error} Try `npu-assets verify`.") from error
+
+
+def refuse_schema(settings: ChatSettings) -> None:
+    """Refuse a conversation with a schema, which Genie cannot hold a reply to."""
+    if settings.schema is not None:
+        raise BuildError("Only GenAI takes --schema. Use the twin, or a bundle that is for it.")
+
+
 class Chat:
     """A chat keeps its messages, and sends Genie only the text that its KV cache lacks."""
 
     def __init__(self, folder: Path, settings: ChatSettings) -> None:
-        if settings.schema is not None:
-            raise BuildError("Only GenAI takes --schema. Use the twin, or a bundle that is for it.")
+        refuse_schema(settings)
         model = read_manifest(folder).model
-        emulator = platform.machine() == "x86_64"
-        if emulator and model["weight_sharing"]:
-            raise BuildError(
-                f"{folder} shares weights between graphs, which the x86 emulator cannot load."
-                " Build it with `weight_sharing: false`."
-            )
         self.capacity: int = model["context_length"]
         self._longest_prompt: int = self.capacity - model["prompt_window"] + 1
         self._prompts = Prompts(folder, model["eos_token_ids"], dated=True)
         self._settings, self._messages = settings, settings.start_messages()
         self._known: str | None = None
         """What Genie holds, if its last reply came to an end."""
-        try:
-            self._session = genie.GenieSession(folder, genie.read_config(folder, emulator=emulator))
-        except (RuntimeError, OSError) as error:
-            raise BuildError(f"{folder} does not load. {error} Try `npu-assets verify`.") from error
+        self._session = open_session(folder)
 
     @property
     def is_full(self) -> bool:

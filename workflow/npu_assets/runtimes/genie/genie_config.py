@@ -12,7 +12,10 @@ from npu_assets.llm.arrange import list_contexts
 from npu_assets.llm.decoder_network import DecoderNetwork, read_network
 from npu_assets.models.checkpoint_config import read_config
 from npu_assets.models.rope import read_ropes
+from npu_assets.models.wrapped_decoders import get_rope_axes
 from npu_assets.qnn.metadata import read_metadata
+from npu_assets.qnn.ports import Port
+from npu_assets.qnn.tensor_names import EMBEDDING_TABLE
 from npu_assets.runtimes.genie.graphs import find_graph_faults
 from npu_assets.runtimes.genie.rope import NO_ROPE, to_genie
 from npu_assets.runtimes.genie.sliding_window import list_required_releases
@@ -80,6 +83,15 @@ def _make_dialog(
     )
 
 
+def describe_embedding_table(port: Port) -> dict[str, Any]:
+    """Return the settings with which Genie looks up rows for a decoder's first input."""
+    encoding = {"scale": port.scale, "offset": -port.zero_point}
+    size = port.shape[-1]
+    return _add_version(
+        type="lut", lut_path=EMBEDDING_TABLE, size=size, datatype="ufixed16", quant_param=encoding
+    )
+
+
 def _make_backend(chip: Chip, runtime: Runtime, shared: bool) -> dict[str, Any]:
     latency = _RPC_LATENCY if runtime.rpc_control_latency is None else runtime.rpc_control_latency
     core = {"perf_profile": runtime.htp_performance_mode, "rpc_control_latency": latency}
@@ -125,6 +137,8 @@ def write_config(
     binaries = {f"{path.stem}.bin": read_metadata(path) for path in files.members(metadata)}
     output.mkdir()
     try:
+        if get_rope_axes(config):
+            raise BuildError("Genie's M-RoPE has one fixed grid, and pictures differ in shape.")
         stated = read_ropes(config, network.head_size).values()
         taken = (rope for rope in stated if network.find_port("rope_cos", rope.prefix))
         ropes = [to_genie(rope, network.context) for rope in taken]
@@ -142,6 +156,8 @@ def write_config(
     ids, words = read_token_ids(tokenizer), _write_tokenizer(tokenizer, output)
     sampling = choose_sampling(runtime.sampling, read_default_sampling(tokenizer))
     dialog = _make_dialog(network, sorted(binaries), ropes, ids, sampling, words)
+    if port := network.find_port("embeddings"):
+        dialog["embedding"] = describe_embedding_table(port)
     files.write_json(output / CONFIG, {"dialog": dialog})
     shared = any(binary.shares_weights for binary in binaries.values())
     files.write_json(output / BACKEND, _make_backend(chip, runtime, shared))

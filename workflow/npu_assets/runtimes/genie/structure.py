@@ -18,7 +18,7 @@ from npu_assets.llm.decoder_network import DecoderNetwork
 from npu_assets.models.rope import Rope
 from npu_assets.qnn.binary_checks import LEVEL
 from npu_assets.qnn.readback import Binaries
-from npu_assets.runtimes.genie.genie_config import BACKEND, CONFIG
+from npu_assets.runtimes.genie.genie_config import BACKEND, CONFIG, describe_embedding_table
 from npu_assets.runtimes.genie.graphs import find_graph_faults
 from npu_assets.runtimes.genie.rope import NO_ROPE, from_genie
 from npu_runner.sessions import genie
@@ -66,6 +66,8 @@ def _find_config_faults(
         "soc_model": (device["soc_model"], manifest.chip.soc_model),
         "dsp_arch": (device["dsp_arch"], f"v{manifest.chip.hexagon}"),
     }
+    if port := network.find_port("embeddings"):
+        pairs["embedding"] = (dialog["embedding"], describe_embedding_table(port))
     yield from (f"Genie's {key} is {a}, not {b}." for key, (a, b) in pairs.items() if a != b)
     for name in (dialog["tokenizer"]["path"], engine["backend"]["extensions"]):
         if name not in manifest.files:

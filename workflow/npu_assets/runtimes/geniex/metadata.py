@@ -61,6 +61,9 @@ def _find_obstacles(
     if (genie / OBSTACLE).exists():
         yield "GenieX needs the graphs and the config that Genie does."
         return
+    if network.embedding_ports:
+        yield "GenieX would have to run the vision tower, and this one has a layout of its own."
+        return
     yield from find_graph_faults(binaries, network)
     model = files.read_json(genie / GENIE_CONFIG)["dialog"]["engine"]["model"]
     yield from find_rope_faults(model["positional-encoding"], network.head_size)

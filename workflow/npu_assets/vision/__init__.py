@@ -1,0 +1,1 @@
+"""A vision-language model's tower is built here, and joined to its decoder."""
