@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import socket
 from functools import partial
 
 import numpy as np
 import onnx
+import openai
 import pytest
 from safetensors.numpy import load_file
 
@@ -26,11 +28,14 @@ from npu_assets.vision.prompts import make_question
 from support.adapters import write_lora
 from support.cards import run_python_programs
 from support.projects import TOY, Project
+from support.served import serving
 from support.toys import write_toy
 from support.vision import (
     CONFIGS,
     TOY_VISION,
     draw_picture,
+    encode_picture,
+    make_data_url,
     write_pictures,
     write_vision_toy,
 )
@@ -234,3 +239,71 @@ def test_estimate_counts_the_tower(built):
     [estimate] = npu_assets.estimate("smol", workdir=built.folder)
     size = sum(path.stat().st_size for path in (built / "assets/smol").iterdir())
     assert size / 2 < estimate.bundle_mb * 1e6 < size * 2
+
+
+def show(*pictures, text=QUESTION):
+    """A user's message with pictures, or with the URLs given in their place."""
+    urls = (p if isinstance(p, str) else make_data_url(encode_picture(p)) for p in pictures)
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+
+@pytest.fixture(scope="module")
+def client(built):
+    with serving(built / "twins/smol", built / "twins/qwen3") as server, server.connect() as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("name", ["smol", "qwen3"])
+def test_the_server_reuses_its_cache_only_for_the_same_pictures(built, client, name):
+    def ask(*messages, max_tokens=3):
+        reply = client.chat.completions.create(
+            model=name, messages=messages, max_tokens=max_tokens, logprobs=True
+        )
+        scores = [token.logprob for token in reply.choices[0].logprobs.content]
+        return reply.usage.prompt_tokens_details.cached_tokens, scores
+
+    first, other = show(draw_picture(30)), show(draw_picture(31))
+    plain = {"role": "user", "content": "Hello."}
+    later = {"role": "assistant", "content": "Yes."}, show(draw_picture(32, 30, 50), text="And?")
+    found = []
+    for earlier, opening in ((first, first), (first, other), (plain, plain)):
+        ask(earlier, max_tokens=0)
+        (cached, scores), (none, fresh) = ask(opening, *later), ask(opening, *later)
+        assert (cached > 0, none) == (earlier is opening, 0)
+        assert scores == pytest.approx(fresh, abs=0.01)
+        found.append(scores)
+    assert found[0] != pytest.approx(found[1], abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["smol", "qwen3"])
+def test_the_server_answers_about_a_picture_as_chat_does(built, client, name):
+    picture = draw_picture(30)
+    chat = PictureChat(built / f"twins/{name}", ChatSettings(), pictures={0: [picture]})
+    stream = client.chat.completions.create(
+        model=name, messages=[show(picture)], max_tokens=3, stream=True
+    )
+    said = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+    assert said.strip() == "".join(chat.reply(QUESTION, 3)).strip() != ""
+
+
+def test_the_server_takes_only_sound_pictures_within_the_request(built, client):
+    ask = partial(client.chat.completions.create, model="smol", max_tokens=1)
+    path, small = built / "unseen/10.png", make_data_url(encode_picture(draw_picture(0)))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/a.png"
+        for message, words in (
+            *((show(named), "fetches no URL") for named in (url, path.as_uri(), str(path))),
+            (show("data:image/png;base64,é"), "not valid base64"),
+            (show(make_data_url(b"")), "empty, damaged or no picture"),
+            (show(make_data_url(path.read_bytes()[:200])), "empty, damaged or no picture"),
+            (show(small, text="<image>"), "Take that token out"),
+            # The damaged picture is never reached.
+            (show(*[small] * 20, make_data_url(b"")), "context is full"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=words):
+                ask(messages=[message])
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert ask(messages=[show(small)]).usage.completion_tokens == 1

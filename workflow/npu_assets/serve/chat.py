@@ -80,11 +80,16 @@ def answer_chat(model: LanguageModel, request: ChatRequest) -> Work:
     """Answer a chat. A reply that must be JSON or a call is asked for without reasoning."""
     tools = _list_tools(request)
     constraint = _choose_constraint(request, tools)
-    if any(message.picture_urls for message in request.messages):
+    urls = [url for message in request.messages for url in message.picture_urls]
+    if urls and not model.pictures:
         raise ApiError(f"{request.model} takes no pictures.", param="messages")
     messages = [message.for_template() for message in request.messages]
     text = model.tokenizer.render(messages, tools, may_think=not constraint)
-    tokens = model.tokenizer.chat_opening + model.encode(text)
+    if model.pictures:
+        model.require_plausible_length(text)
+        tokens, images = yield from model.pictures.read(text, urls)
+    else:
+        tokens, images = model.tokenizer.chat_opening + model.encode(text), None
     model.require_fit(tokens)
 
     kind = "chat.completion.chunk" if request.stream else "chat.completion"
@@ -104,7 +109,7 @@ def answer_chat(model: LanguageModel, request: ChatRequest) -> Work:
 
     if request.stream:
         yield envelope.wrap_chunk(make_choice({"role": "assistant", "content": ""}))
-    yield from (None for _ in generation.read_prompt(tokens, constraint))
+    yield from (None for _ in generation.read_prompt(tokens, constraint, images))
     call_filter, pieces, all_scored = _CallFilter(tools), [], list[Scored]()
     for step in generation.write_reply(request.max_completion_tokens or request.max_tokens):
         piece = call_filter.feed(step.text)

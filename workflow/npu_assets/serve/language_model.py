@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_assets.llm.divergence import log_softmax
+from npu_assets.qnn.tensor_names import VISION_SETTINGS
 from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.serve.errors import ApiError
+from npu_assets.serve.pictures import PictureReader
 from npu_assets.serve.requests import GenerationRequest
 from npu_assets.serve.stop_scanner import StopScanner
 from npu_runner.constraint import Constraint
-from npu_runner.sessions.genai import GREEDY, Search
+from npu_runner.sessions.genai import GREEDY, Images, Search
 from npu_runner.sessions.interface import Logits
 
 
@@ -71,6 +73,8 @@ class LanguageModel:
     def __init__(self, folder: Path) -> None:
         self.model, self.tokenizer = load_model(folder), GenaiTokenizer(folder, dated=True)
         self.session = self.model.start(greedy=False)
+        has_tower = (folder / VISION_SETTINGS).is_file()
+        self.pictures = PictureReader(folder, self.tokenizer) if has_tower else None
 
     @cached_property
     def _most_characters(self) -> int:
@@ -83,10 +87,14 @@ class LanguageModel:
             code="context_length_exceeded",
         )
 
-    def encode(self, text: str) -> list[int]:
-        """Tokenise a prompt. One that cannot possibly fit is refused before that."""
+    def require_plausible_length(self, text: str) -> None:
+        """Refuse a prompt that cannot possibly fit, without tokenising it."""
         if len(text) > self._most_characters:
             raise self._refuse_length(f"{len(text):,} characters")
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenise a prompt of a plausible length."""
+        self.require_plausible_length(text)
         return self.tokenizer.encode(text)
 
     def require_fit(self, tokens: Sequence[int]) -> None:
@@ -131,13 +139,15 @@ class Generation:
         size = len(tokens) if loaded.has_one_turn else loaded.window
         return (tokens[start : start + size] for start in range(0, len(tokens), size))
 
-    def read_prompt(self, tokens: Sequence[int], constraint: Constraint | None) -> Iterator[Step]:
+    def read_prompt(
+        self, tokens: Sequence[int], constraint: Constraint | None, images: Images | None = None
+    ) -> Iterator[Step]:
         """Feed the part of a prompt that the KV cache lacks."""
         search = _choose_search(self._request)
         if search != self._session.search or "random_seed" in search:
             self._session.search = search
             self._session.reset()
-        new = self._session.prepare_for(tokens, constraint)
+        new = self._session.prepare_for(tokens, constraint, images)
         self._usage.prompt += len(tokens)
         self._usage.cached += len(tokens) - len(new)
         for window in self._cut_into_windows(new):
