@@ -8,6 +8,7 @@ from npu_assets.graphs.binaries import count_parts
 from npu_assets.graphs.masks import Masks
 from npu_assets.graphs.qdq import Encoding, Graph, InitializerStore, Tensor, uint16_encoding
 from npu_assets.graphs.qdq_ops import MASK_GAP, Positions, QdqOps
+from npu_assets.graphs.sink import CompressedQdqOps, emit_compression, emit_expansion, write_sink
 from npu_assets.graphs.vocabulary import emit_embedding, emit_head, write_embedding_table
 from npu_assets.models.architecture import LayerSpec, read_decoder
 from npu_assets.models.blocks.layer import make_blocks, run_layer
@@ -23,10 +24,11 @@ from npu_assets.qnn.tensor_names import (
     TOKEN_IDS,
 )
 from npu_assets.quantize.quantized import QuantizedLayer, read_activation_ranges
+from npu_assets.quantize.sink import Sink
 
 
 class _Writer:
-    """A writer fills the graphs of one part at a time, given as a graph for each window."""
+    """A writer fills the graphs of one part at a time, in order, with a graph for each window."""
 
     def __init__(self, quantized: Path, context_length: int) -> None:
         self._folder, self._context_length = quantized, context_length
@@ -45,6 +47,8 @@ class _Writer:
             rope.prefix: uint16_encoding(float(rope.tables(1)[0].max())) for rope in ropes
         }
         self._masks: dict[Graph, Masks] = {}
+        self.sinks: dict[int, Sink] = {}
+        """The layers written so far that compress the stream have their sink here."""
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.safetensors"
@@ -83,11 +87,16 @@ class _Writer:
         for index in range(start, stop):
             layer = QuantizedLayer.load(self._path(f"layer_{index}"))
             blocks = make_blocks(self._decoder, index)
+            if sink := Sink.of(layer.parameters):
+                if not self.sinks:
+                    hidden = {w: emit_compression(graphs[w], x, sink) for w, x in hidden.items()}
+                self.sinks[index] = sink
+            make_ops = CompressedQdqOps if sink else QdqOps
             for window, graph in graphs.items():
                 if index in self._decoder.deepstack_layers:
                     hidden[window] = self._add_deepstack(graph, index, window, hidden[window])
                 positions = self._declare_positions(graph, window, self._decoder.specs[index])
-                ops = QdqOps(graph, self._decoder, window, index, layer, positions)
+                ops = make_ops(graph, self._decoder, window, index, layer, positions)
                 hidden[window] = run_layer(blocks, ops, hidden[window])
         for window, graph in graphs.items():
             graph.output(hidden[window], *self._boundary(stop, window))
@@ -96,6 +105,8 @@ class _Writer:
         head, decoder = QuantizedLayer.load(self._path("head")), self._decoder
         for window, graph in graphs.items():
             hidden = self._declare_hidden(graph, decoder.layers, window)
+            if sink := self.sinks.get(decoder.layers - 1):
+                hidden = emit_expansion(graph, hidden, sink, decoder.epsilon)
             logits = emit_head(graph, head, decoder, window, hidden)
             graph.output(logits, LOGITS, [1, window, decoder.vocab_size])
 
@@ -129,3 +140,6 @@ def write_graphs(
                 writer.write_layers(graphs, *groups[number - first_group])
         for window, name in names.items():
             graphs[window].save(output / name.file)
+    if writer.sinks:
+        first = min(writer.sinks)
+        write_sink(output, first, writer.sinks[first])

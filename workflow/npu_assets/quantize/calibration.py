@@ -22,8 +22,21 @@ from npu_assets.quantize.numpy_ops import NumpyOps, measure_relative_error
 from npu_assets.quantize.observer import Observer
 from npu_assets.quantize.outliers import separate_mlp_outliers, separate_norm_outliers
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
-from npu_assets.quantize.ranges import choose_frame_ranges, choose_ranges, make_rounding_probe
+from npu_assets.quantize.ranges import (
+    add_headroom,
+    choose_frame_ranges,
+    choose_ranges,
+    make_rounding_probe,
+)
 from npu_assets.quantize.rounding import Gptq, round_to_int8
+from npu_assets.quantize.sink import (
+    DIRECTION,
+    SUMS,
+    Sink,
+    compress_ranges,
+    compress_weights,
+    expand_weights,
+)
 from npu_assets.quantize.smoothing import smooth_layer
 from npu_assets.quantize.widths import INT8, Width
 
@@ -121,15 +134,28 @@ class LayerCalibration:
             observed = Observer.merge([observed, *self.workers.map(self._observe_outliers, every)])
         self._observed = observed
 
-    def quantize(self) -> tuple[QuantizedLayer, float]:
-        """Return the quantised layer, and the SQNR of its output in dB."""
-        layer = self.exact.layer
+    def find_sink(self) -> Sink | None:
+        """Return the sink in the layer's output, if that is large enough to need compressing."""
+        return Sink.find(self.after.read("exact", i) for i in range(self.sequences))
+
+    def _choose_compressed_range(self, sink: Sink) -> float:
+        stores, every = (self.between, self.after), range(self.sequences)
+        streams = (store.read("exact", i) for store in stores for i in every)
+        return add_headroom(max(float(np.abs(sink.compress(x)).max()) for x in streams))
+
+    def quantize(self, sink: Sink | None = None) -> tuple[QuantizedLayer, float]:
+        """Return the quantised layer, with any `sink` compressed, and its output's SQNR in dB."""
+        layer, self._sink = self.exact.layer, sink
         smooth_layer(layer, self._observed, self.exact.decoder)
-        ranges = choose_ranges(self._observed)
-        self._quantized = QuantizedLayer(
-            {}, layer.biases, layer.norm_weights, ranges, layer.parameters
-        )
-        round_activation, frame_peaks = make_rounding_probe(ranges), list[tuple[str, float]]()
+        ranges = rounded = choose_ranges(self._observed)
+        if sink:
+            layer.parameters[DIRECTION] = sink.direction
+            ranges = compress_ranges(ranges, self._choose_compressed_range(sink))
+            # The noisy stream is the true one, which those ranges would clip.
+            rounded = {name: ranges[name] for name in ranges.keys() - SUMS}
+        biases = {name: compress_weights(name, bias, sink) for name, bias in layer.biases.items()}
+        self._quantized = QuantizedLayer({}, biases, layer.norm_weights, ranges, layer.parameters)
+        round_activation, frame_peaks = make_rounding_probe(rounded), list[tuple[str, float]]()
 
         def probe(name: str, values: Floats) -> Floats:
             if name.endswith(FRAMED):
@@ -192,7 +218,7 @@ class LayerCalibration:
         for name in mlp.readers:
             self._keep(OUTLIER_MLP + name, round_to_int8(floats[OUTLIER_MLP + name]))
         gptq, writer = fit_gptq(sample, self.sequences, self.workers), OUTLIER_MLP + mlp.writer
-        self._keep(writer, gptq.round(floats[writer], INT8))
+        self._keep(writer, gptq.round(compress_weights(writer, floats[writer], self._sink), INT8))
 
     def _quantize_block(
         self, block: Block, source: ActivationStore, target: ActivationStore
@@ -256,13 +282,13 @@ class LayerCalibration:
 
         floats, name = self.exact.layer.matrices, block.writer
         if self.widths is None:
-            self._keep(name, round_to_int8(floats.pop(name)))
+            self._keep(name, round_to_int8(compress_weights(name, floats.pop(name), self._sink)))
             return
         gptq = fit_gptq(sample, self.sequences, self.workers)
-        corrected = gptq.correct_for_outputs(floats.pop(name))
+        corrected = compress_weights(name, gptq.correct_for_outputs(floats.pop(name)), self._sink)
         self._keep(name, gptq.round(corrected, self.widths[name]))
 
     def _keep(self, name: str, matrix: QuantizedMatrix) -> None:
         self._quantized.matrices[name] = matrix
-        self._noisy.layer.matrices[name] = matrix.dequantize()
+        self._noisy.layer.matrices[name] = expand_weights(name, matrix.dequantize(), self._sink)
         self._noisy.groups[name] = matrix.group

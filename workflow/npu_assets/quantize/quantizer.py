@@ -33,6 +33,7 @@ from npu_assets.quantize.ranges import add_headroom
 from npu_assets.quantize.rotation import read_rotated_head, rotate, rotate_layer
 from npu_assets.quantize.rounding import round_to_int8
 from npu_assets.quantize.sensitivity import measure_sensitivity
+from npu_assets.quantize.sink import Sink
 from npu_assets.quantize.widths import Width, choose_head_width
 
 # Nearest rounding needs the noisy stream only to report its error.
@@ -181,8 +182,16 @@ class _Run:
             yield current
             current = following
 
+    def _choose_sink(self, index: int, calibration: LayerCalibration) -> Sink | None:
+        """Once a layer has compressed a sink, all later ones keep to that."""
+        if "down" in self.decoder.family.norms:  # no matrix writes to the stream directly
+            return None
+        previous = self.job.folder / str(index - 1) / f"layer_{index - 1}.safetensors"
+        earlier = Sink.of(QuantizedLayer.load(previous).parameters) if index else None
+        return earlier or calibration.find_sink()
+
     def quantize_layer(self, index: int, calibration: LayerCalibration, folder: Path) -> None:
-        quantized, sqnr = calibration.quantize()
+        quantized, sqnr = calibration.quantize(self._choose_sink(index, calibration))
         if not np.isfinite([sqnr, *quantized.activation_ranges.values()]).all():
             raise BuildError(f"Layer {index} overflows in float32. Check the checkpoint's weights.")
         quantized.save(folder / f"layer_{index}.safetensors")

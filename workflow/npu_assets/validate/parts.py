@@ -22,6 +22,7 @@ from npu_assets.base.progress import say, track
 from npu_assets.bundle.results import Check, judge, skip, write_checks
 from npu_assets.config.chips import Chip
 from npu_assets.fetch.environments import prefer_packages_of
+from npu_assets.graphs.sink import read_sink
 from npu_assets.models.architecture import read_decoder
 from npu_assets.models.reference import trace_float_model
 from npu_assets.models.rope import read_ropes
@@ -87,6 +88,9 @@ class Part:
         prompt = self._stages[0]
         self.window: int = prompt.inputs[0].shape[1]
         self.layers = len(prompt.layers)
+        first = min(prompt.layers, default=self._decoder.layers if number > 1 else 0)
+        self._sink_before = read_sink(graphs, first)
+        self._sink_after = read_sink(graphs, first + self.layers) if self.layers else None
         self.context = max((mask.shape[-1] for mask in prompt.find_inputs("mask")), default=0)
 
     def _make_positional_input(
@@ -103,6 +107,7 @@ class Part:
 
     def run(self, given: NDArray[Any], options: Callable[[], Any] = _make_cpu_options) -> Floats:
         """Run a window of rows on the prompt graph and one more on the token graph; return all."""
+        given = self._sink_before.compress(given) if self._sink_before else given
         rows, stored = [], dict[str, NDArray[Any]]()
         for path, stage, start in zip(self._paths, self._stages, (0, self.window), strict=True):
             count, feed = stage.inputs[0].shape[1], {}
@@ -124,7 +129,8 @@ class Part:
             [result] = stage.find_outputs("hidden", "logits")
             values = stored[result.name][0].astype(np.float32)
             rows.append((values - result.zero_point) * result.scale)
-        return np.concatenate(rows)
+        joined: Floats = np.concatenate(rows)
+        return self._sink_after.expand(joined) if self._sink_after else joined
 
 
 def _measure_sqnr(wanted: Floats, got: Floats) -> dict[Phase, float]:

@@ -19,6 +19,7 @@ from npu_assets.models.weights import Layer
 from npu_assets.quantize.arithmetic import split_into_tiles
 from npu_assets.quantize.numpy_ops import NumpyOps, Probe
 from npu_assets.quantize.quantized import QuantizedLayer
+from npu_assets.quantize.sink import CompressedNumpyOps, Sink
 
 _HEAD_ROWS = 4096
 
@@ -44,7 +45,10 @@ def run_layers(
         index: int, ops: NumpyOps, ranges: Mapping[str, float], run: Run, hidden: Floats
     ) -> Floats:
         probed = replace(ops, probe=run.make_probe(index, ranges))
-        return run_layer(make_blocks(decoder, index), probed, hidden)
+        run_blocks = partial(run_layer, make_blocks(decoder, index), probed)
+        if sink := Sink.of(ops.layer.parameters):
+            return sink.expand(run_blocks(sink.compress(hidden)))
+        return run_blocks(hidden)
 
     with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
         for index in track(range(decoder.layers), activity):
@@ -52,7 +56,8 @@ def run_layers(
             matrices = {name: matrix.dequantize() for name, matrix in saved.matrices.items()}
             layer = Layer(matrices, saved.biases, saved.norm_weights, saved.parameters)
             tables = make_rope_tables(decoder.specs[index], context_length)
-            ops = NumpyOps(decoder, decoder.specs[index], layer, *tables, groups=saved.groups)
+            make_ops = CompressedNumpyOps if Sink.of(saved.parameters) else NumpyOps
+            ops = make_ops(decoder, decoder.specs[index], layer, *tables, groups=saved.groups)
             step = partial(advance, index, ops, saved.activation_ranges)
             states = list(pool.map(step, runs, states))
     return [rms_norm(hidden, decoder.epsilon) for hidden in states]

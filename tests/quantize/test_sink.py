@@ -1,0 +1,58 @@
+"""An attention sink as large as Granite 4's, which the residual stream holds compressed."""
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from npu_assets.graphs.sink import read_sink
+from npu_assets.models.reference import compute_float_logits
+from npu_assets.models.tensors import EMBEDDING
+from npu_assets.validate.clipping import measure_clipping
+from npu_assets.validate.loss_split import measure_loss_split
+from npu_assets.validate.parts import check_against_float
+from support.llm_rig import (
+    divergence,
+    emulated_logits,
+    genai_logits,
+    isolated_here,
+    random_tokens,
+    twin_of,
+)
+from support.toys import write_toy
+
+
+def write_toy_with_sink(folder):
+    """Only token 0 has the first channel, from which the second MLP makes the sink."""
+    sizes = {"num_hidden_layers": 5, "hidden_size": 256}
+    toy = write_toy(folder, "granite", dtype=np.float32, attention_bias=True, **sizes)
+    weights = load_file(toy / "model.safetensors")
+    for name in weights:
+        if ".o_proj." in name or ".down_proj." in name:
+            weights[name][0] = 0
+        if name.endswith(".bias"):
+            weights[name] *= 0.1
+    weights[EMBEDDING][:, 0] = 0
+    weights[EMBEDDING][0, 0] = 3
+    for name in ("gate", "up"):
+        weights[f"model.layers.1.mlp.{name}_proj.weight"][5] = np.eye(256)[0]
+    weights["model.layers.1.mlp.down_proj.weight"][:, 5] = 40 * np.eye(256)[7]
+    save_file(weights, toy / "model.safetensors")
+    return toy
+
+
+def test_a_huge_sink_costs_the_other_tokens_little(tmp_path):
+    toy, graphs = write_toy_with_sink(tmp_path / "toy"), tmp_path / "graphs"
+    *sequences, tokens = ([0, *np.maximum(run, 2).tolist()] for run in random_tokens(17, 47))
+    twin = twin_of(toy, tmp_path, sequences=sequences, layers_per_part=3)
+    assert read_sink(graphs, 2) and not read_sink(graphs, 1)
+
+    [wanted] = compute_float_logits(toy, [tokens], [range(48)], 64)
+    emulated = isolated_here(emulated_logits, toy, graphs, tokens)
+    for got in (genai_logits(twin, tokens), emulated):
+        print(divergence(wanted, got))
+        assert divergence(wanted, got) < 0.005
+
+    assert check_against_float(graphs, toy, tokens[:17], 64, 15).status == "passed"
+    assert measure_clipping(tmp_path / "quantized", {"a": [tokens]}, 64)["a"].overshoot < 1
+    losses = measure_loss_split(tmp_path / "quantized", toy, tokens, wanted, 64, 1)
+    print(losses)
+    assert sum(losses.values()) < 0.005
