@@ -1,5 +1,7 @@
 """What `doctor` finds, and a build finds before it downloads anything large."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -63,4 +65,12 @@ def test_no_weights_are_fetched_for_a_checkpoint_with_no_tokenizer(project):
     project.configure({"toy": {**TOY, "checkpoint": "owner/toy", "revision": snapshot.name}})
     offline = {"HF_HUB_CACHE": str(project / "cache"), "HF_HUB_OFFLINE": "1"}
     assert "has no tokenizer.json" in project.fail("assets/toy", env=offline).splitlines()[-1]
+    assert not (project / "build/fetch").exists()
+
+
+def test_experts_are_refused_from_config_json_alone(hugging_face, project):
+    config = {"model_type": "granitemoehybrid", "num_local_experts": 64}
+    hugging_face.content["config.json"] = json.dumps(config).encode()
+    project.configure({"m": {**TOY, "checkpoint": "owner/open"}})
+    assert "owner/open: a mixture of experts" in project.fail("assets/m")
     assert not (project / "build/fetch").exists()

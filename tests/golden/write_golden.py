@@ -65,7 +65,7 @@ MODELS = {
     "gemma3-multimodal": ("gemma3", 48, {"stored": "multimodal", "tie_word_embeddings": True}),
     "gemma3-newer-config": ("gemma3", 48, GEMMA_ROPES),
     "granite": ("granite", 48, {"attention_bias": True, "mlp_bias": True}),
-    "granite4": ("granite4", 48, {}),
+    "granite4": ("granite4", HYBRID_LENGTH, {}),
     "granite4h": ("granite4h", HYBRID_LENGTH, {}),
     "granite4h-biases-rope": ("granite4h", 48, MAMBA_BIASES),
     "lfm2": ("lfm2", HYBRID_LENGTH, {}),

@@ -121,10 +121,17 @@ def test_an_entry_takes_folders_and_repositories_as_one_list(project):
     assert list(locked["revisions"].values()) == [remote.name]
 
 
-def test_a_qlora_as_checkpoint_is_told_what_to_name(project):
+def test_a_qlora_is_merged_into_the_float_model_as_its_refusal_advises(project):
     packed = write_toy(project / "packed")
     write_adapter(project / "tuned", packed)
     how = {"quantization_config": {"quant_method": "bitsandbytes"}}
     write_json(packed / "config.json", read_json(packed / "config.json") | how)
     project.configure({"m": TOY | {"checkpoint": "tuned"}})
     assert "Name tuned as `adapter`, and the float model" in project.fail("assets/m", "-n")
+
+    base = write_toy(project / "toy")
+    project.configure({"m": TOY | {"adapter": "tuned"}})
+    project.build("twins/m", "--until", "adapt", cores=1)
+    [adapted] = project.folder.glob("build/adapt/toy-*")
+    name = "model.layers.0.self_attn.q_proj.weight"
+    assert not np.allclose(Weights(adapted).read(name), Weights(base).read(name))

@@ -1,6 +1,7 @@
 """Hybrids, from the checkpoint to both runtimes, against the logits of `transformers`."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,6 +27,27 @@ from support.projects import TOY
 from support.toys import HYBRIDS, write_toy
 
 CONTEXT, WINDOW = 272, 16
+ODD_WIDTHS = {"hidden_size": 72, "num_attention_heads": 3, "num_key_value_heads": 1}
+WIDE = {"hidden_size": 128, "num_hidden_layers": 4}
+# Each has its toy, what differs from that, and its prompt window.
+OTHER_SHAPES = [
+    ("lfm2", ODD_WIDTHS | {"conv_L_cache": 5, "full_attn_idxs": [0]}, 2),
+    ("lfm2", WIDE | {"conv_L_cache": 2, "full_attn_idxs": [1, 3]}, 32),
+    ("qwen3_5", ODD_WIDTHS | {"linear_num_key_heads": 1, "linear_num_value_heads": 3}, 5),
+    ("qwen3_5", WIDE | {"linear_key_head_dim": 16, "linear_value_head_dim": 64}, 32),
+    ("granite4h", ODD_WIDTHS | {"mamba_n_heads": 3, "mamba_n_groups": 3}, 3),
+    ("granite4h", WIDE | {"layer_types": ["mamba"] * 3 + ["attention"], "mamba_d_state": 128}, 32),
+]
+
+
+def build_players(checkpoint, folder, context=CONTEXT, window=WINDOW, **options):
+    """Return what plays conversations on the twin, and on the emulator in GenAI and in Genie."""
+    genie = build_for_genie(checkpoint, folder, [context], window, **options)
+    return (
+        partial(play_in_genai, add_twin(checkpoint, folder)),
+        partial(isolated_here, play_in_genai, add_genai(checkpoint, folder)),
+        partial(isolated_here, play_in_genie, genie),
+    )
 
 
 def play_golden_case(case, play):
@@ -56,20 +78,30 @@ def measure_turns(checkpoint, play, context=CONTEXT, window=WINDOW):
     return list(map(divergence, wanted, play(conversations)))
 
 
-@pytest.mark.parametrize("case", HYBRIDS)
+@pytest.mark.parametrize("case", [*HYBRIDS, "granite4"])
 def test_the_twin_and_both_runtimes_agree_with_transformers(case, tmp_path):
     checkpoint = write_case(tmp_path, case)
-    genie = build_for_genie(checkpoint, tmp_path, [CONTEXT], WINDOW)
-    genai, twin = add_genai(checkpoint, tmp_path), add_twin(checkpoint, tmp_path)
-    for play in (
-        lambda said: play_in_genai(twin, said),
-        lambda said: isolated_here(play_in_genai, genai, said),
-        lambda said: isolated_here(play_in_genie, genie, said),
-    ):
+    for play in build_players(checkpoint, tmp_path):
         wanted, got = play_golden_case(case, play)
         assert divergence(wanted[:-8], got[:-8]) < 0.01
         assert divergence(wanted[-8:], got[-8:]) < 0.01
         assert max(measure_turns(checkpoint, play)) < 0.015
+
+
+@pytest.mark.opt_in("hybrids")
+@pytest.mark.parametrize(("family", "changes", "window"), OTHER_SHAPES)
+def test_other_shapes_in_both_runtimes(family, changes, window, tmp_path):
+    toy = write_toy(tmp_path / "toy", family, **changes)
+    for play in build_players(toy, tmp_path, 96, window):
+        assert max(measure_turns(toy, play, 96, window)) < 0.015
+
+
+@pytest.mark.opt_in("hybrids")
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_four_bits_in_both_runtimes(family, tmp_path):
+    toy = write_toy(tmp_path / "toy", family, hidden_size=128)
+    for play in build_players(toy, tmp_path, 96, 8, precision="w4a16", bits=6):
+        assert max(measure_turns(toy, play, 96, 8)) < 0.25
 
 
 @pytest.mark.parametrize("case", ["lfm2-biases", "qwen3_5-multimodal", "granite4h-biases-rope"])
@@ -113,6 +145,8 @@ def test_the_float_model_carries_its_state_from_token_to_token(family, tmp_path)
         ("granite4h", {"num_local_experts": 64}, r"mixture of experts \(num_local_experts 64\)"),
         ("lfm2", {"model_type": "lfm2_moe", "num_experts": 32}, "mixture of experts"),
         ("qwen3_5", {"model_type": "qwen3_5_moe", "text_config": {"num_experts": 8}}, "of experts"),
+        ("gemma3", {"model_type": "gemma4_text"}, "Gemma 4 is not supported.*share keys"),
+        ("gemma3", {"model_type": "gemma4", "vision_config": {}}, "Gemma 4 is not supported"),
         ("granite4h", {"layer_types": ["mamba"] * 3}, "no layer of attention"),
         ("granite4h", {"mamba_n_groups": 3}, "mamba_n_groups must divide"),
         ("granite4h", {"time_step_limit": [0, 1]}, "time_step_limit must be 0 to infinity"),

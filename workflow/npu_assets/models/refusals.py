@@ -46,6 +46,11 @@ def _explain_other_model(config: Config) -> tuple[str, str]:
             f"the speech model Whisper, {what},",
             "It is no language model, so remove `task`.",
         )
+    if model_type in ("gemma4", "gemma4_text"):
+        return (
+            "Gemma 4",
+            "Its layers share keys and values, and each has its own embedding. Use Gemma 3.",
+        )
     if "vision_config" in config:
         return (
             f"the vision-language model {what}",

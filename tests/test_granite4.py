@@ -1,0 +1,39 @@
+"""The entry `granite4_350m`, on the real model."""
+
+import json
+
+import pytest
+
+from npu_runner.tool_calls import split_tool_calls
+from support.projects import Project
+
+pytestmark = pytest.mark.opt_in("granite4")
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": purpose, "parameters": CITY}}
+    for name, purpose in (
+        ("get_time", "Get the local time in a city."),
+        ("get_weather", "Get the current weather in a city."),
+    )
+]
+
+
+@pytest.fixture(scope="module")
+def granite4(once):
+    def make(folder):
+        Project(folder).build("assets/granite4_350m", "twins/granite4_350m", timeout=3600)
+
+    return Project(once("granite4", make))
+
+
+def test_every_check_passes_and_little_is_lost(granite4):
+    checks = {check["name"]: check for check in granite4.report("granite4_350m")["checks"]}
+    assert {check["status"] for check in checks.values()} == {"passed"}
+    assert checks["quality"]["metrics"]["kl"] <= 0.01
+
+
+def test_the_twin_calls_the_right_tool(granite4, project):
+    (project / "tools.json").write_text(json.dumps(TOOLS))
+    twin, asked = granite4 / "twins/granite4_350m", "--prompt=What is the weather like in Lisbon?"
+    reply = project.cli("chat", twin, asked, "--tools=tools.json", "--max-tokens=48")
+    assert split_tool_calls(reply, TOOLS)[1] == [("get_weather", {"city": "Lisbon"})]
