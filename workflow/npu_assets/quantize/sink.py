@@ -56,7 +56,8 @@ class Sink:
         return cls(codes / np.linalg.norm(codes))
 
     def _stretch(self, x: Floats, factor: float) -> Floats:
-        stretched: Floats = x + (factor - 1) * (x @ self.direction)[..., None] * self.direction
+        along = (x @ self.direction)[..., None] * self.direction
+        stretched: Floats = x + np.float32(factor - 1) * along
         return stretched
 
     def compress(self, x: Floats) -> Floats:
