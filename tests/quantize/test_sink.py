@@ -6,6 +6,7 @@ from safetensors.numpy import load_file, save_file
 from npu_assets.graphs.sink import read_sink
 from npu_assets.models.reference import compute_float_logits
 from npu_assets.models.tensors import EMBEDDING
+from npu_assets.quantize.sink import Sink
 from npu_assets.validate.clipping import measure_clipping
 from npu_assets.validate.loss_split import measure_loss_split
 from npu_assets.validate.parts import check_against_float
@@ -55,3 +56,15 @@ def test_a_huge_sink_costs_the_other_tokens_little(tmp_path):
     assert measure_clipping(tmp_path / "quantized", {"a": [tokens]}, 64)["a"].overshoot < 1
     losses = measure_loss_split(tmp_path / "quantized", toy, tokens, wanted, 64, 1)
     assert sum(losses.values()) < 0.005
+
+
+def test_only_a_large_sink_that_one_layer_makes_is_compressed():
+    def list_streams(size):
+        streams = np.random.default_rng(0).standard_normal((3, 9, 64), np.float32)
+        streams[:, 0] += size
+        return streams
+
+    sink = Sink.find(list_streams(0), list_streams(2000))
+    assert np.abs(sink.compress(list_streams(2000))).max() < 140
+    assert not Sink.find(list_streams(0), list_streams(300))
+    assert not Sink.find(list_streams(300), list_streams(2000))

@@ -16,7 +16,7 @@ _NORMED_RANGE = 12  # the rotation leaves a normalised token's channels near a n
 
 def _emit_stretch(graph: Graph, x: Tensor, sink: Sink, factor: float, max_abs: float) -> Tensor:
     """Multiply the sink's direction by `factor`. `max_abs` is the range of `x`."""
-    direction, encoding = sink.direction, uint16_encoding(max_abs * max(factor, 1))
+    direction, encoding = sink.direction, uint16_encoding(max_abs * max(factor, 2))
     weights = graph.weights("sink", round_to_int8(direction[None]))
     along = graph.op("MatMul", [x, weights], uint16_encoding(max_abs * len(direction) ** 0.5))
     steps = graph.real_constant(f"sink_times_{factor}", (factor - 1) * direction)
@@ -25,7 +25,7 @@ def _emit_stretch(graph: Graph, x: Tensor, sink: Sink, factor: float, max_abs: f
 
 def emit_compression(graph: Graph, hidden: Tensor, sink: Sink) -> Tensor:
     """Compress a stream that holds no sink yet."""
-    return _emit_stretch(graph, hidden, sink, 1 / COMPRESSION, 2 * 32767 * hidden.encoding.scale)
+    return _emit_stretch(graph, hidden, sink, 1 / COMPRESSION, 32767 * hidden.encoding.scale)
 
 
 def emit_expansion(graph: Graph, hidden: Tensor, sink: Sink, epsilon: float) -> Tensor:

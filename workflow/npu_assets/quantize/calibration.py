@@ -8,6 +8,7 @@ the amount of text.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,6 @@ from npu_assets.quantize.observer import Observer
 from npu_assets.quantize.outliers import separate_mlp_outliers, separate_norm_outliers
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
 from npu_assets.quantize.ranges import (
-    add_headroom,
     choose_frame_ranges,
     choose_ranges,
     make_rounding_probe,
@@ -33,7 +33,6 @@ from npu_assets.quantize.sink import (
     DIRECTION,
     SUMS,
     Sink,
-    compress_ranges,
     compress_weights,
     expand_weights,
 )
@@ -135,24 +134,24 @@ class LayerCalibration:
         self._observed = observed
 
     def find_sink(self) -> Sink | None:
-        """Return the sink in the layer's output, if that is large enough to need compressing."""
-        return Sink.find(self.after.read("exact", i) for i in range(self.sequences))
-
-    def _choose_compressed_range(self, sink: Sink) -> float:
-        stores, every = (self.between, self.after), range(self.sequences)
-        streams = (store.read("exact", i) for store in stores for i in every)
-        return add_headroom(max(float(np.abs(sink.compress(x)).max()) for x in streams))
+        """Return the sink that the layer makes, if that is large enough to need compressing."""
+        every = range(self.sequences)
+        entering = (self.before.read("exact", i) for i in every)
+        return Sink.find(entering, (self.after.read("exact", i) for i in every))
 
     def quantize(self, sink: Sink | None = None) -> tuple[QuantizedLayer, float]:
         """Return the quantised layer, with any `sink` compressed, and its output's SQNR in dB."""
         layer, self._sink = self.exact.layer, sink
-        smooth_layer(layer, self._observed, self.exact.decoder)
-        ranges = rounded = choose_ranges(self._observed)
         if sink:
             layer.parameters[DIRECTION] = sink.direction
-            ranges = compress_ranges(ranges, self._choose_compressed_range(sink))
-            # The noisy stream is the true one, which those ranges would clip.
-            rounded = {name: ranges[name] for name in ranges.keys() - SUMS}
+            observe = partial(self._observe_compressed, sink)
+            compressed = Observer.merge(self.workers.map(observe, range(self.sequences)))
+            self._observed.peaks |= compressed.peaks
+            self._observed.sink_ratios |= compressed.sink_ratios
+        smooth_layer(layer, self._observed, self.exact.decoder)
+        ranges = choose_ranges(self._observed)
+        # The noisy stream is the true one, which the compressed stream's ranges would clip.
+        rounded = {name: ranges[name] for name in ranges.keys() - SUMS} if sink else ranges
         biases = {name: compress_weights(name, bias, sink) for name, bias in layer.biases.items()}
         self._quantized = QuantizedLayer({}, biases, layer.norm_weights, ranges, layer.parameters)
         round_activation, frame_peaks = make_rounding_probe(rounded), list[tuple[str, float]]()
@@ -200,6 +199,16 @@ class LayerCalibration:
         partial_sum = observer("before_outliers", self.after.read("exact", i) - outliers)
         down = observer("down", partial_sum - hidden)
         observer("down_unbiased", down - self.exact.layer.biases.get("down", 0))
+        return observer
+
+    def _observe_compressed(self, sink: Sink, i: int) -> Observer:
+        """Observe the activations that hold the sink, as the graph will hold them."""
+        observer, mlp, hidden = Observer(), self.blocks.mlp, self.between.read("exact", i)
+        observer(f"after_{self.blocks.mixer.writer}", sink.compress(hidden))
+        after = observer(f"after_{mlp.writer}", sink.compress(self.after.read("exact", i)))
+        if self.exact.has_matrix(name := OUTLIER_MLP + mlp.writer):
+            outliers = mlp.compute_outliers(self.exact, self.exact.rms_norm(mlp.norm, hidden))
+            observer("before_outliers", after - observer(name, sink.compress(outliers)))
         return observer
 
     def _round_outliers(self) -> None:

@@ -186,6 +186,8 @@ class _Run:
         """Once a layer has compressed a sink, all later ones keep to that."""
         if "down" in self.decoder.family.norms:  # no matrix writes to the stream directly
             return None
+        if any(index <= layer for layer in self.decoder.deepstack_layers):
+            return None  # a picture's rows are yet to be added, and those are not compressed
         previous = self.job.folder / str(index - 1) / f"layer_{index - 1}.safetensors"
         earlier = Sink.of(QuantizedLayer.load(previous).parameters) if index else None
         return earlier or calibration.find_sink()

@@ -25,9 +25,20 @@ SUMS = ("after_o", "after_out", "after_down", "before_outliers")
 COMPRESSION = 16
 """Stretching magnifies the rounding along one direction, so more would give back what it gains."""
 
-_OUTLIERS = f"{OUTLIER_MLP}down"
-_WRITERS = ("o", "out", "down", _OUTLIERS)
+_WRITERS = ("o", "out", "down", f"{OUTLIER_MLP}down")
 _LEAST_RATIO = 512  # below this, each rounding of the stream leaves about 45 dB or more
+# The graph compresses the stream as it enters that layer. A sink in it would spoil that step.
+_MOST_RATIO_BEFORE = 32
+
+
+def _measure_first_tokens(streams: Iterable[Floats]) -> tuple[list[Floats], float]:
+    """Return the first tokens, and the median ratio of their peak to the other tokens' RMS."""
+    firsts, ratios = [], []
+    for stream in (stream for stream in streams if len(stream) > 1):
+        firsts.append(stream[0].copy())
+        usual = np.median(np.sqrt(np.square(stream[1:]).mean(axis=1)))
+        ratios.append(np.abs(stream[0]).max() / (usual + 1e-20))
+    return firsts, float(np.median(ratios))
 
 
 @dataclass(frozen=True)
@@ -42,14 +53,10 @@ class Sink:
         return cls(parameters[DIRECTION]) if DIRECTION in parameters else None
 
     @classmethod
-    def find(cls, streams: Iterable[Floats]) -> Self | None:
-        """Return the sink of some sequences' streams, if it is large enough to need compressing."""
-        firsts, ratios = [], []
-        for stream in (stream for stream in streams if len(stream) > 1):
-            firsts.append(stream[0])
-            usual = np.median(np.sqrt(np.square(stream[1:]).mean(axis=1)))
-            ratios.append(np.abs(stream[0]).max() / (usual + 1e-20))
-        if np.median(ratios) < _LEAST_RATIO:
+    def find(cls, entering: Iterable[Floats], leaving: Iterable[Floats]) -> Self | None:
+        """Return the sink that a layer makes in some sequences, if it needs compressing."""
+        firsts, ratio = _measure_first_tokens(leaving)
+        if ratio < _LEAST_RATIO or _measure_first_tokens(entering)[1] > _MOST_RATIO_BEFORE:
             return None
         total = np.sum(firsts, axis=0)
         codes = np.rint(total * (127 / np.abs(total).max()))
@@ -79,15 +86,6 @@ def compress_weights(name: str, weights: Floats, sink: Sink | None) -> Floats:
 def expand_weights(name: str, weights: Floats, sink: Sink | None) -> Floats:
     """Undo `compress_weights`."""
     return sink.expand(weights.T).T if sink and name in _WRITERS else weights
-
-
-def compress_ranges(ranges: Mapping[str, float], stream_range: float) -> dict[str, float]:
-    """Return a layer's activation ranges, given that of its compressed stream."""
-    compressed = {name: stream_range if name in SUMS else ranges[name] for name in ranges}
-    if _OUTLIERS in ranges:
-        compressed["before_outliers"] = stream_range + ranges["down"]
-        compressed[_OUTLIERS] = min(ranges[_OUTLIERS], compressed["before_outliers"])
-    return compressed
 
 
 class CompressedNumpyOps(NumpyOps):
