@@ -63,9 +63,8 @@ class Sink:
         return cls(codes / np.linalg.norm(codes))
 
     def _stretch(self, x: Floats, factor: float) -> Floats:
-        along = (x @ self.direction)[..., None] * self.direction
-        stretched: Floats = x + np.float32(factor - 1) * along
-        return stretched
+        stretched = x + (factor - 1) * (x @ self.direction)[..., None] * self.direction
+        return stretched.astype(np.float32, copy=False)
 
     def compress(self, x: Floats) -> Floats:
         """Shrink the sink's direction in the last axis."""
