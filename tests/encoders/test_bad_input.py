@@ -22,6 +22,7 @@ VIT = {"architectures": ["ViTForImageClassification"], "patch_size": 16}
         (BERT | {"architectures": ["BertForMaskedLM"]}, {}, "set `task: embedding`"),
         (BERT | {"architectures": ["BertForQuestionAnswering"]}, {}, "task of.*source: onnx"),
         ({"architecture": "beit", "num_classes": 2, "pretrained_cfg": {}}, {}, "timm's beit"),
+        (BERT | {"conv_dim": [512]}, {}, "takes sound.*source: onnx"),
         (BERT, {"context_length": [32, 128]}, "at most 64 tokens"),
         (BERT, {"task": "image-features"}, "is not an image encoder"),
         (BERT, {"precision": "w4a16"}, "w4a16 is for language models"),
@@ -59,6 +60,12 @@ def test_labels_go_by_name_or_number_and_a_wrong_one_is_placed(tmp_path):
     path.write_text('{"text": "a"}\n\n{"text": "b", "label": "positiv"}')
     with pytest.raises(BuildError, match=r"line 3 has the label 'positiv'.*'POSITIVE'"):
         resolve_labels(read_examples(path, "text-classification"), names)
+
+
+def test_a_table_of_sentences_has_its_labels_last(tmp_path):
+    (path := tmp_path / "dev.tsv").write_text("sentence\tlabel\nfine\t1\ndull\tbad\nplain\n")
+    examples = resolve_labels(read_examples(path, "text-classification"), ["bad", "good"])
+    assert [(*e.texts, e.label) for e in examples] == [("fine", 1), ("dull", 0), ("plain", None)]
 
 
 def test_a_folder_names_its_class_by_any_synonym(tmp_path):

@@ -28,7 +28,7 @@ def cat(once):
 
 
 def build_and_run(project, checkpoint, chip, *words):
-    said = project.cli("build", checkpoint, "--chip", chip, timeout=3600)
+    said = project.cli("build", checkpoint, "--chip", chip, "--cores=1", timeout=3600)
     name = checkpoint.partition("/")[2]
     print(said.splitlines()[-1])
     assert project.report(name)["verdict"] == "emulated"

@@ -77,9 +77,16 @@ def _read_text_file(path: Path, task: str) -> Iterator[Example]:
             yield Example(place, _find_texts(record, place), label=label if is_label else None)
         return
     for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            texts = line.split("\t", 1) if task == "reranking" else [line]
-            yield Example(f"{path}, line {number}", tuple(part.strip() for part in texts))
+        place, columns = f"{path}, line {number}", [part.strip() for part in line.split("\t")]
+        is_header = number == 1 and len(columns) > 1 and columns[-1].lower() == "label"
+        if is_header or not line.strip():
+            continue
+        if task == "text-classification" and len(columns) > 1 and columns[-1]:
+            yield Example(place, _find_texts(columns[:-1], place), label=columns[-1])
+        elif task == "reranking":
+            yield Example(place, tuple(columns[:2]))
+        else:
+            yield Example(place, (line.strip(),))
 
 
 def _read_folder(folder: Path, task: str) -> Iterator[Example]:

@@ -1,5 +1,6 @@
 """This module opens an encoder's twin or bundle on this host, for `run` and for other programs."""
 
+import platform
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,11 @@ from npu_runner.sessions import qnn
 
 
 def _is_emulated() -> bool:
-    return bool(qnn.require_device(emulator=True).device.type.name != "NPU")
+    try:
+        qnn.require_device(emulator=True)
+    except RuntimeError as error:
+        raise BuildError("This host has no NPU, and no emulator. Run the twin.") from error
+    return platform.machine() == "x86_64"
 
 
 def _open_on_npu(path: Path, settings: dict[str, Any]) -> Any:

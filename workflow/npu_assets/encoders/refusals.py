@@ -12,6 +12,7 @@ from npu_assets.encoders.sentence_modules import read_sentence_modules
 from npu_assets.encoders.tasks import PROCESSOR_FILES, TASKS, TIMM_RESNETS, TOKENIZER_FILES
 
 BY_HAND = "Export it to ONNX yourself, and build that with `source: onnx`."
+_SOUND_KEYS = ("conv_dim", "num_mel_bins")
 
 
 def _find_timm_network(config: Mapping[str, Any]) -> str | None:
@@ -36,8 +37,10 @@ def _explain_config(config: Mapping[str, Any], task: str) -> str | None:
         return f"needs timm's {network}, and only undilated {known} can do without. {BY_HAND}"
     if "vision_config" in config:
         return f"has a tower for pictures beside a model for text, and only one is built. {BY_HAND}"
+    if any(key in config for key in _SOUND_KEYS):
+        return f"takes sound, and of such models only Whisper is built. {BY_HAND}"
     if config.get("is_encoder_decoder") and not TASKS[task].takes_pictures:
-        return f"has a decoder as well as an encoder. Use a model such as BERT. Or: {BY_HAND}"
+        return f"has a decoder as well as an encoder, unlike BERT and its kin. {BY_HAND}"
     shown = TASKS.get(detect_task(model))
     takes_pictures = shown.takes_pictures if shown else model.takes_pictures
     if takes_pictures != TASKS[task].takes_pictures:

@@ -116,9 +116,9 @@ def write_samples(
     output.mkdir()
     calibrated = _save(steering, exported, settings, output / made_samples.CALIBRATION)
     judged = _save(fresh, exported, settings, output / made_samples.EVALUATION)
-    cut = (calibrated.get("cut", 0) if calibration else 0) + (
-        judged.get("cut", 0) if origin != built_in else 0
-    )
+    cut = judged.get("cut", 0) if calibration or data else 0
+    if calibration:
+        cut += calibrated.get("cut", 0)
     if cut:
         progress.say(f"  Samples that are cut to {settings['text']['length']} tokens: {cut}")
     words = {"origin": origin, "built_in_calibration": None if calibration else built_in}

@@ -33,6 +33,6 @@ def read_torch_versions(python: Path, *, with_peft: bool) -> dict[str, str]:
     if int(versions["transformers"].partition(".")[0]) < _OLDEST_TRANSFORMERS:
         raise BuildError(
             f"{python} has transformers {versions['transformers']}, and an export needs"
-            f" {_OLDEST_TRANSFORMERS} or later. Upgrade it there. Or: {_REMEDY}"
+            f" {_OLDEST_TRANSFORMERS} or later. {_REMEDY}"
         )
     return versions

@@ -1,4 +1,4 @@
-"""These built-in texts calibrate and judge a text encoder whose entry names none."""
+"""These model-written texts calibrate and judge a text encoder whose entry names none."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,12 +14,11 @@ def _vary(pairs: Sequence[Example], task: str) -> list[Example]:
     examples = []
     for index, pair in enumerate(pairs):
         following = [passages[(index + step) % len(pairs)] for step in range(1, _JOINED + 1)]
-        text = [passages[index], queries[index], " ".join(following)][index % 3]
-        if task == "reranking":
-            passage = following[0] if index % 3 == 1 else text
-            examples.append(pair._replace(texts=(queries[index], passage)))
-        else:
-            examples.append(pair._replace(texts=(text,)))
+        short = following[0] if task == "reranking" else queries[index]
+        kinds = (passages[index], short, " ".join(following))
+        text = kinds[index % len(kinds)]
+        texts = (queries[index], text) if task == "reranking" else (text,)
+        examples.append(pair._replace(texts=texts))
     return examples
 
 

@@ -151,9 +151,9 @@ class EncoderPlan(OnnxPlan):
             source["adapter_revision"] = self.for_adapter.commit
         label = super().label
         label["settings"].pop("random_inputs")
-        label["settings"]["calibration"] = (
-            self.calibration.sha256 if self.calibration else "built-in"
-        )
+        if not self.samples.ranges:
+            own = self.calibration
+            label["settings"]["calibration"] = own.sha256 if own else "built-in"
         return label | {"source": source}
 
 
