@@ -1,11 +1,11 @@
 """Board models at w8a16: our rounding of weights, beside the nearest and ONNX Runtime's quantiser.
 
 All three calibrate on the built-in samples, and are judged on the CPU by the fresh ones, without
-padding. Name a folder to keep the exports in.
+padding.
 """
 
+import argparse
 import json
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,8 +66,10 @@ def quantize_with_ort(exported: Path, samples: Path, mask_floor: float, scratch:
     return scratch / "ort.onnx"
 
 
-def compare(checkpoint: str, chip: str, folder: Path, scratch: Path) -> list[str]:
+def compare(checkpoint: str, chip: str, builds: Path, scratch: Path) -> list[str]:
     name, config = checkpoint.partition("/")[2], scratch / "config.json"
+    folder = builds / name
+    folder.mkdir(parents=True, exist_ok=True)
     entry = {"source": "local", "checkpoint": checkpoint, "chip": chip}
     config.write_text(json.dumps({"models": {name: entry}}))
     measure(snakemake(f"twins/{name}", "--configfile", config, cores=1), folder)
@@ -90,8 +92,9 @@ def compare(checkpoint: str, chip: str, folder: Path, scratch: Path) -> list[str
 
 def main() -> None:
     """Run the benchmark."""
-    folder, rows = Path(sys.argv[1]).resolve(), []
-    folder.mkdir(exist_ok=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="the builds are kept here, and resumed")
+    folder, rows = parser.parse_args().folder.resolve(), []
     for checkpoint, chip in MODELS.items():
         with tempfile.TemporaryDirectory() as scratch:
             rows.append(compare(checkpoint, chip, folder, Path(scratch)))

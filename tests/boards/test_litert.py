@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.litert import packages
 from npu_assets.boards.litert.interpreter import Runner
+from npu_assets.boards.litert.prepare import prepare
 from npu_assets.boards.litert.tflite import DENSIFY, read_tflite
+from npu_assets.boards.sample_split import CalibrationSettings
 from npu_assets.bundle.manifest import read_manifest, write_manifest
 from npu_assets.validate.structure_level import run_structure_checks
 from support.board_rig import (
@@ -63,6 +65,39 @@ def test_sparse_weights_are_stored_whole_with_the_same_results(bench, litert, me
     assert [DENSIFY in read_tflite(path).operators for path in paths] == [True, False]
     sparse, dense = (Runner(litert, path)([normal(1, 192, 192, 3)]) for path in paths)
     assert all(np.allclose(*pair, atol=0.01) for pair in zip(sparse, dense, strict=True))
+
+
+def write_ssd(litert, path):
+    """As the converter does, it gives the results of the last operator no shapes."""
+    packages.attach(litert)
+    from ai_edge_litert import schema_py_generated as s
+    from ai_edge_litert.tools import flatbuffer_utils
+    from flatbuffers import flexbuffers
+
+    shapes = {"moves": [1, 6, 4], "shares": [1, 6, 3], "anchors": [6, 4]}
+    shapes |= {name: [] for name in ("boxes", "classes", "scores", "count")}
+    tensors = [s.TensorT(shape=shape, name=name) for name, shape in shapes.items()]
+    tensors[2].buffer = 1
+    options = {"max_detections": 2, "max_classes_per_detection": 1, "num_classes": 2}
+    options |= {"nms_score_threshold": 0.1, "nms_iou_threshold": 0.5}
+    options |= {f"{axis}_scale": 8.0 for axis in "xywh"}
+    last = s.OperatorT(0, [0, 1, 2], [3, 4, 5, 6], customOptions=list(flexbuffers.Dumps(options)))
+    custom = s.BuiltinOperator.CUSTOM
+    model = s.ModelT(
+        version=3,
+        operatorCodes=[s.OperatorCodeT(custom, "TFLite_Detection_PostProcess", builtinCode=custom)],
+        subgraphs=[s.SubGraphT(tensors, [0, 1], last.outputs, [last])],
+        buffers=[s.BufferT(), s.BufferT(data=np.full(24, 0.5, np.float32).view(np.uint8))],
+    )
+    flatbuffer_utils.write_model(model, str(path))
+
+
+def test_an_ssd_gets_its_output_shapes_from_the_loaded_model(litert, tmp_path):
+    write_ssd(litert, tmp_path / "ssd.tflite")
+    settings = {"file": "ssd.tflite", "precision": "fp16", "calibrating": CalibrationSettings()}
+    prepare(environment=litert, folder=tmp_path, **settings, output=tmp_path / "out")
+    outputs = read_tflite(tmp_path / "out/model.tflite").interface.outputs
+    assert [list(tensor.shape) for tensor in outputs] == [[1, 2, 4], [1, 2], [1, 2], [1]]
 
 
 def test_a_trained_face_detector_is_fully_offloaded_and_agrees_with_xnnpack(bench, mediapipe):

@@ -2,14 +2,20 @@
 
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from npu_assets.base.errors import BuildError
 from npu_assets.config.load import load_config
 from npu_assets.encoders.examples import read_examples, resolve_labels
+from npu_assets.encoders.weights import convert_adapter, convert_checkpoint
 from npu_assets.flow.input_checks import check_inputs
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans import make_plan
+from support.projects import rules_in
+from support.torch_files import save_torch_file
+from support.toys import write_toy
 
 BERT = {"architectures": ["BertModel"], "vocab_size": 9, "max_position_embeddings": 64}
 VIT = {"architectures": ["ViTForImageClassification"], "patch_size": 16}
@@ -48,6 +54,27 @@ def test_a_fault_is_named_before_any_export(tmp_path, monkeypatch, config, setti
 
 def test_an_id_needs_a_chip(project):
     assert "add --chip" in project.cli("build", "owner/model", succeeds=False)
+
+
+def test_a_language_model_needs_no_config_either(project):
+    write_toy(project / "toy")
+    said = project.cli("build", "./toy", "--chip", "x-elite", "-n", "-p")
+    assert "  toy:\n    source: local\n    checkpoint: toy\n    chip: x-elite" in said
+    assert "quantize" in rules_in(said) and "export_encoder" not in rules_in(said)
+
+
+def test_pytorchs_own_files_are_converted_without_pytorch(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "config.json").write_text("{}")
+    tensors = {"weight": np.arange(6, dtype=np.float16).reshape(2, 3)}
+    for convert, stem, own in (
+        (convert_checkpoint, "model", "pytorch_model.bin"),
+        (convert_adapter, "adapter_model", "adapter_model.bin"),
+    ):
+        save_torch_file(tensors, folder / own)
+        converted = convert(folder, tmp_path)
+        assert {path.name for path in converted.iterdir()} == {"config.json", f"{stem}.safetensors"}
+        np.testing.assert_equal(load_file(converted / f"{stem}.safetensors"), tensors)
 
 
 def test_labels_go_by_name_or_number_and_a_wrong_one_is_placed(tmp_path):

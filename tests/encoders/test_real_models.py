@@ -1,6 +1,10 @@
-"""Popular checkpoints are built from their id and a chip alone, and held to transformers."""
+"""Popular checkpoints are built from their id and a chip alone, and held to transformers.
+
+The builds stay in pytest's cache folder, so a stopped run resumes them. `-rP` shows the figures.
+"""
 
 import json
+import os
 import subprocess
 import zipfile
 
@@ -8,12 +12,14 @@ import numpy as np
 import pytest
 
 from support.board_rig import download_wheel
-from support.projects import REPOSITORY
+from support.projects import REPOSITORY, Project
 
 pytestmark = pytest.mark.opt_in("encoders")
 
 REVIEW = ["A slow start, but the last hour is a delight."]
 PAIR = ["How many people live in Berlin?", "Berlin has about 3.7 million inhabitants."]
+NEWS = ["Wolfgang Lindqvist left Siemens for a bakery in New York."]
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 @pytest.fixture(scope="session")
@@ -27,52 +33,99 @@ def cat(once):
     return once("cat", make) / "cat.png"
 
 
-def build_and_run(project, checkpoint, chip, *words):
-    said = project.cli("build", checkpoint, "--chip", chip, "--cores=1", timeout=3600)
-    name = checkpoint.partition("/")[2]
-    print(said.splitlines()[-1])
-    assert project.report(name)["verdict"] == "emulated"
-    return json.loads(project.cli("run", f"twins/{name}", *words, "--json").splitlines()[-1])
+@pytest.fixture
+def ask_transformers(torch_python, tmp_path):
+    def ask(checkpoint, task, inputs):
+        variables = dict(os.environ)
+        if task == "object-detection":  # DETR's backbone is timm's
+            variables["PYTHONPATH"] = str(download_wheel("timm==1.0.32", tmp_path))
+        script = REPOSITORY / "tests/support/encoder_answers.py"
+        command = [torch_python, "-P", script, checkpoint, task, *inputs]
+        return json.loads(subprocess.check_output(command, env=variables).splitlines()[-1])
+
+    return ask
+
+
+def read_checks(project, name):
+    report = project.report(name)
+    assert report["verdict"] == "emulated"
+    for check in report["checks"]:
+        print(check["name"], check["status"], check["detail"])
+    return {check["name"]: check for check in report["checks"]}
+
+
+def run(project, folder, words):
+    return json.loads(project.cli("run", folder, *words, "--json").splitlines()[-1])
+
+
+def measure_iou(one, other):
+    boxes = np.array([one, other])
+    overlap = np.maximum(boxes[:, 2:].min(axis=0) - boxes[:, :2].max(axis=0), 0).prod()
+    return overlap / ((boxes[:, 2:] - boxes[:, :2]).prod(axis=1).sum() - overlap)
+
+
+def assert_same_answer(found, wanted):
+    if "embedding" in wanted:
+        ours, theirs = np.array(found["embedding"]), np.array(wanted["embedding"])
+        cosine = ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs)
+        print("cosine to transformers:", cosine)
+        assert cosine > 0.995
+        assert np.linalg.norm(ours) == pytest.approx(np.linalg.norm(theirs), rel=0.02)
+        return
+    [key] = wanted
+    print("ours:", found[key][:1] if key == "labels" else found[key], "transformers:", wanted[key])
+    if key == "score":
+        assert found[key] == pytest.approx(wanted[key], abs=0.15)
+    elif key == "labels":
+        assert found[key][0] == pytest.approx(wanted[key][0], abs=0.05)
+    elif key == "entities":
+        assert [{k: row[k] for k in ("label", "start", "end")} for row in found[key]] == wanted[key]
+    else:  # ours sees the picture stretched, so only the sure detections must be the same
+        ours, theirs = ([r for r in side[key] if r["score"] > 0.9] for side in (found, wanted))
+        assert len(ours) == len(theirs) > 0
+        for row in theirs:
+            boxes = [own["box"] for own in ours if own["label"] == row["label"]]
+            assert max(measure_iou(box, row["box"]) for box in boxes) > 0.9
+
+
+CASES = [
+    ("sentence-transformers/all-MiniLM-L6-v2", "embedding", REVIEW),
+    ("microsoft/resnet-50", "image-classification", []),
+    (RERANKER, "reranking", PAIR),
+    ("intfloat/e5-small-v2", "embedding", REVIEW),
+    ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "text-classification", REVIEW),
+    ("facebook/dinov2-small", "image-features", []),
+    ("facebook/detr-resnet-50", "object-detection", []),
+    ("google/vit-base-patch16-224", "image-classification", []),
+    ("dslim/bert-base-NER", "token-classification", NEWS),
+]
 
 
 @pytest.mark.parametrize(
-    ("checkpoint", "task", "texts"),
-    [
-        ("sentence-transformers/all-MiniLM-L6-v2", "embedding", REVIEW),
-        ("intfloat/e5-small-v2", "embedding", REVIEW),
-        ("cross-encoder/ms-marco-MiniLM-L6-v2", "reranking", PAIR),
-        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classification", REVIEW),
-        ("microsoft/resnet-50", "image-classification", []),
-        ("google/vit-base-patch16-224", "image-classification", []),
-        ("facebook/dinov2-small", "image-features", []),
-    ],
+    ("checkpoint", "task", "texts"), CASES, ids=[case[0].partition("/")[2] for case in CASES]
 )
-def test_the_answer_is_that_of_transformers(project, torch_python, cat, checkpoint, task, texts):
+def test_the_answer_is_that_of_transformers(cache, ask_transformers, cat, checkpoint, task, texts):
+    name = checkpoint.partition("/")[2]
+    project, chip = Project(cache.mkdir(name)), "rb3-gen2" if name == "resnet-50" else "iq-9075"
+    before = os.times()
+    project.cli("build", checkpoint, "--chip", chip, "--cores=1", timeout=3600)
+    print("CPU seconds of the build:", round(sum(os.times()[2:4]) - sum(before[2:4])))
+    checks = read_checks(project, name)
     words = [f"--text={text}" for text in texts] or ["--image", cat]
-    chip = "rb3-gen2" if "resnet" in checkpoint else "iq-9075"
-    found = build_and_run(project, checkpoint, chip, *words)
-    script = REPOSITORY / "tests/support/encoder_answers.py"
-    command = [torch_python, "-P", script, checkpoint, task, *(texts or [cat])]
-    wanted = json.loads(subprocess.check_output(command).splitlines()[-1])
-    if "embedding" in found:
-        ours, theirs = (np.array(v) / np.linalg.norm(v) for v in (found["embedding"], wanted))
-        assert ours @ theirs > 0.995
-    elif "score" in found:
-        assert found["score"] == pytest.approx(wanted, abs=0.15)
-    else:
-        best = found["labels"][0]
-        assert [best["label"], best["score"]] == [wanted[0], pytest.approx(wanted[1], abs=0.05)]
-    if "resnet" in checkpoint:
-        checks = {check["name"]: check for check in project.report("resnet-50")["checks"]}
-        for name in ("agreement", "all_samples"):
-            assert checks[name]["metrics"]["sqnr_db"]["logits"] >= 33
+    wanted = ask_transformers(checkpoint, task, texts or [cat])
+    assert_same_answer(run(project, f"twins/{name}", words), wanted)
+    if "MiniLM" in name or name == "resnet-50":  # the others keep the emulator for long
+        assert_same_answer(run(project, f"assets/{name}", words), wanted)
+    if name == "resnet-50":
+        for check in ("agreement", "all_samples"):
+            assert checks[check]["metrics"]["sqnr_db"]["logits"] >= 33
 
 
-@pytest.mark.usefixtures("torch_python")
-def test_detr_finds_the_cat(project, cat):
-    """transformers cannot load this checkpoint without timm, so the picture is the judge."""
-    found = build_and_run(project, "facebook/detr-resnet-50", "iq-9075", "--image", cat)
-    best = found["detections"][0]
-    assert best["label"] == "cat" and best["score"] > 0.9
-    left, top, right, bottom = best["box"]
-    assert (right - left) * (bottom - top) > 0.7 * 451 * 300
+def test_the_reranker_passes_at_fp16(cache, ask_transformers):
+    project = Project(cache.mkdir("reranker-fp16"))
+    entry = {"source": "local", "checkpoint": RERANKER, "chip": "iq-9075", "precision": "fp16"}
+    project.configure({"reranker": entry | {"context_length": 32}})
+    project.build("assets/reranker", cores=1, timeout=3600)
+    assert read_checks(project, "reranker")["models"]["status"] == "passed"
+    found = run(project, "assets/reranker", [f"--text={text}" for text in PAIR])
+    assert_same_answer(found, ask_transformers(RERANKER, "reranking", PAIR))

@@ -67,6 +67,8 @@ def write_reranker(folder):
     torch.nn.init.normal_(model.classifier.bias)
     torch.nn.init.normal_(model.bert.pooler.dense.bias, std=0.2)
     tokenizer = save_for_text(model, folder)
+    (folder / "model.safetensors").unlink()  # many older checkpoints have only PyTorch's own file
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
     return model(**tokenizer(TEXT, OTHER, return_tensors="pt")).logits.sigmoid().item()
 
 

@@ -20,6 +20,7 @@ from npu_assets.encoders.refusals import BY_HAND, refuse_unsupported
 from npu_assets.encoders.sentence_modules import SentenceModules, read_sentence_modules
 from npu_assets.encoders.tasks import DEFAULT_LENGTH
 from npu_assets.encoders.torch_environment import read_torch_versions
+from npu_assets.encoders.weights import convert_adapter, convert_checkpoint
 from npu_assets.fetch.environments import python_of
 from npu_runner.encoder.model import Encoder
 from npu_runner.encoder.pictures import preprocess
@@ -112,8 +113,8 @@ def export(
     own_length = sentence.max_length if sentence else None
     job = jobs.Job(
         task=task,
-        checkpoint=str(checkpoint.absolute()),
-        adapter=str(adapter.absolute()) if adapter else None,
+        checkpoint=str(convert_checkpoint(checkpoint, scratch).absolute()),
+        adapter=str(convert_adapter(adapter, scratch).absolute()) if adapter else None,
         lengths=list(lengths),
         default_length=min(own_length or DEFAULT_LENGTH, DEFAULT_LENGTH),
         image_size=list(image_size) if image_size else None,

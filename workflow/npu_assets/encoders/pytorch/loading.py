@@ -85,7 +85,9 @@ def _load_weights(job: Job, config: Any, rename: Callable[[str], str] | None) ->
         model, report = model_class.from_pretrained(None, state_dict=tensors, **options)
     else:
         folder = _link_without_adapter(checkpoint, Path(job.scratch, "checkpoint"))
-        model, report = auto_class.from_pretrained(folder, trust_remote_code=False, **options)
+        model, report = auto_class.from_pretrained(
+            folder, trust_remote_code=False, use_safetensors=True, **options
+        )
     return model, {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
 
 
@@ -105,16 +107,8 @@ def _merge_adapter(model: Any, adapter: Path, tensors: Tensors) -> Any:
     return tuned.merge_and_unload()
 
 
-def _require_safetensors(job: Job) -> None:
-    """PyTorch would unpickle a file of its own."""
-    for stem, folder in (("model", job.checkpoint), ("adapter_model", job.adapter)):
-        if folder and not any(Path(folder).glob(f"{stem}.safetensors*")):
-            raise BuildError(f"An encoder needs {stem}.safetensors. Save the model in that format.")
-
-
 def load_model(job: Job) -> Any:
     """Load the model for the job's task, and refuse one with any weights that nobody trained."""
-    _require_safetensors(job)
     config, rename = _load_config(Path(job.checkpoint))
     tuned: Tensors = {}
     if job.adapter:
