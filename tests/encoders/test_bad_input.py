@@ -66,7 +66,7 @@ def test_a_language_model_needs_no_config_either(project):
 def test_pytorchs_own_files_are_converted_without_pytorch(tmp_path):
     (folder := tmp_path / "model").mkdir()
     (folder / "config.json").write_text("{}")
-    tensors = {"weight": np.arange(6, dtype=np.float16).reshape(2, 3)}
+    tensors = {"weight": np.arange(6, dtype=np.float32).reshape(2, 3)}
     for convert, stem, own in (
         (convert_checkpoint, "model", "pytorch_model.bin"),
         (convert_adapter, "adapter_model", "adapter_model.bin"),
