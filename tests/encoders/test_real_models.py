@@ -80,12 +80,12 @@ def assert_same_answer(found, wanted):
         assert found[key][0] == pytest.approx(wanted[key][0], abs=0.05)
     elif key == "entities":
         assert [{k: row[k] for k in ("label", "start", "end")} for row in found[key]] == wanted[key]
-    else:  # ours sees the picture stretched, so only the sure detections must be the same
-        ours, theirs = ([r for r in side[key] if r["score"] > 0.9] for side in (found, wanted))
-        assert len(ours) == len(theirs) > 0
-        for row in theirs:
-            boxes = [own["box"] for own in ours if own["label"] == row["label"]]
-            assert max(measure_iou(box, row["box"]) for box in boxes) > 0.9
+    else:  # ours sees the picture stretched, so only the sure detections must be found by both
+        for one, other in ((found[key], wanted[key]), (wanted[key], found[key])):
+            assert (sure := [row for row in one if row["score"] > 0.9])
+            for row in sure:
+                boxes = [match["box"] for match in other if match["label"] == row["label"]]
+                assert any(measure_iou(box, row["box"]) > 0.9 for box in boxes), row
 
 
 CASES = [

@@ -20,10 +20,13 @@ def import_timm_without_torchvision():
     stand_in = MagicMock(ToTensor=object, FrozenBatchNorm2d=type("Unused", (), {}))
     sys.modules.update(dict.fromkeys(names, stand_in))
     stand_in.transforms = stand_in
-    import timm  # noqa: F401
+    import timm
 
     for name in names:
         del sys.modules[name]
+    from transformers.models.timm_backbone import modeling_timm_backbone as backbone
+
+    backbone.timm, backbone.requires_backends = timm, MagicMock()
 
 
 def detect(checkpoint, picture):
