@@ -82,7 +82,8 @@ def assert_same_answer(found, wanted):
         assert [{k: row[k] for k in ("label", "start", "end")} for row in found[key]] == wanted[key]
     else:  # ours sees the picture stretched, so only the sure detections must be found by both
         for one, other in ((found[key], wanted[key]), (wanted[key], found[key])):
-            assert (sure := [row for row in one if row["score"] > 0.9])
+            sure = [row for row in one if row["score"] > 0.9]
+            assert sure
             for row in sure:
                 boxes = [match["box"] for match in other if match["label"] == row["label"]]
                 assert any(measure_iou(box, row["box"]) > 0.9 for box in boxes), row
