@@ -27,9 +27,10 @@ _SIZES = {
 _PRECISIONS = {"float": "fp16", "w8a16": "w8a16"}
 
 
-def _list_times(component: dict[str, Any]) -> Iterator[tuple[str, float]]:
+def list_times(component: dict[str, Any], runtime: str = _RUNTIME) -> Iterator[tuple[str, float]]:
+    """Yield each chip with the milliseconds that one of a model's graphs takes on it."""
     for device, runtimes in component["performance_metrics"].items():
-        if milliseconds := runtimes.get(_RUNTIME, {}).get("inference_time_milliseconds"):
+        if milliseconds := runtimes.get(runtime, {}).get("inference_time_milliseconds"):
             try:
                 yield find_chip(device).name, milliseconds
             except BuildError:
@@ -44,7 +45,7 @@ def main() -> None:
         for path in sorted(models.glob(f"{name}*/perf.yaml")):
             for precision, measured in yaml.safe_load(path.read_bytes())["precisions"].items():
                 parts = measured["components"]
-                encoder, decoder = (dict(_list_times(parts[n])) for n in ("encoder", "decoder"))
+                encoder, decoder = (dict(list_times(parts[n])) for n in ("encoder", "decoder"))
                 chips = sorted(encoder.keys() & decoder.keys())
                 times = {chip: f"{encoder[chip]:.1f} {decoder[chip]:.2f}" for chip in chips}
                 table[name_size(*size, _PRECISIONS[precision])] = times

@@ -8,6 +8,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from golden.write_vision_golden import CASES, GOLDEN, PICTURES, ROWS, make_messages
+from npu_assets import cli
 from npu_assets.base.errors import BuildError
 from npu_assets.models.adapted import adapt
 from npu_assets.text import tokenizer_files
@@ -16,7 +17,7 @@ from npu_assets.vision.chats import Chat, read_chats
 from npu_assets.vision.float_answers import FloatModel
 from npu_assets.vision.prompts import list_pictures, read_picture
 from support.adapters import write_lora
-from support.vision import draw_picture, encode_picture, make_data_url, write_vision_toy
+from support.vision import TOY_VISION, draw_picture, encode_picture, make_data_url, write_vision_toy
 
 
 def open_model(checkpoint, tiles=1):
@@ -121,3 +122,16 @@ def test_chats_name_their_pictures_as_trainers_and_servers_do(tmp_path):
     )
     with pytest.raises(BuildError, match=r"chats\.jsonl:1: .* is not fetched"):
         read_chats(tmp_path / "chats.jsonl")
+
+
+def test_estimate_gives_qualcomm_s_time_for_a_tower_that_it_publishes(project, monkeypatch, capsys):
+    path = write_vision_toy(project / "qwen", "qwen3_vl") / "config.json"
+    config = json.loads(path.read_text())
+    config["vision_config"] |= {"hidden_size": 1024, "patch_size": 16}
+    path.write_text(json.dumps(config))
+    entry = TOY_VISION | {"checkpoint": "qwen"}
+    project.configure({"a": entry | {"chip": "ventuno-q"}, "b": entry | {"chip": "rb3-gen2"}})
+    monkeypatch.chdir(project.folder)
+    assert cli.main(["estimate", "a", "b"]) == 0
+    printed = capsys.readouterr().out
+    assert "that of a, Qualcomm publishes 139 ms" in printed and "that of b" not in printed

@@ -13,7 +13,8 @@ time, but a prompt needs more of them.
 
 An encoder gets rough sizes and costs, from the size of its weights, and no speed. For Whisper, the
 speed is what Qualcomm publishes for its own graphs of the same size and precision. A
-vision-language model's speed is its decoder's, without the time that its tower takes.
+vision-language model's speed is its decoder's. Its tower's time comes on top, and is given
+where Qualcomm publishes one.
 """
 
 import argparse
@@ -75,6 +76,11 @@ def run(args: argparse.Namespace) -> int:
             print(
                 f"\nFor a Whisper like {each['name']}, Qualcomm publishes {row['encoder_ms']:.0f}"
                 f" ms to encode 30 seconds, and then {row['tokens_per_s']:.0f} tokens/s."
+            )
+        for row in (row for row in each["speed"] if "tower_ms" in row):
+            print(
+                f"\nFor a tower like that of {each['name']}, Qualcomm publishes {row['tower_ms']}"
+                f" ms for a picture of {row['tower_tokens']} tokens."
             )
     if without := [each["name"] for each in found if not each["speed"]]:
         print(f"\nNo published speed covers the chip, size and context of {', '.join(without)}.")

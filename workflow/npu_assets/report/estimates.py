@@ -27,7 +27,7 @@ from npu_assets.report import costs, speech_estimates
 from npu_assets.report.encoder_estimates import EncoderSizes, estimate_encoder
 from npu_assets.report.shape import Shape
 from npu_assets.report.speed import estimate_speed
-from npu_assets.report.vision_estimates import add_tower
+from npu_assets.report.vision_estimates import add_tower, look_up_tower_speed
 from npu_assets.speech.whisper import read_shape
 from npu_assets.vision.towers import read_tower
 
@@ -60,7 +60,8 @@ class Estimate:
     """An estimate for Qualcomm's runtime, for each context that its published figures cover:
     `context`, `tokens_per_s` and `first_window_ms`, and a `…_range` for the last two.
 
-    For Whisper it is Qualcomm's own figure, as one row of `encoder_ms` and `tokens_per_s`.
+    For Whisper it is Qualcomm's own figure, as one row of `encoder_ms` and `tokens_per_s`. A vision
+    tower with a published time adds a row of `tower_ms` and `tower_tokens`.
     """
 
 
@@ -176,6 +177,7 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
     speed = estimate_speed(sizes.shape, chip.name, contexts)
     if isinstance(entry, LocalEntry) and decoder.takes_embeddings:
         tower = read_tower(folder, entry.image_tiles).shape
+        speed += look_up_tower_speed(tower, chip)
         return _make_estimate(variant.name, *add_tower(sizes, build, tower, entry), speed)
     return _make_estimate(variant.name, sizes, build, speed)
 
