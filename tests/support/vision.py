@@ -187,6 +187,15 @@ def write_vision_toy(folder, family):
     return folder
 
 
+def silence_partial_characters(checkpoint):
+    """Keep a toy to letters and digits, since runtimes show broken UTF-8 in different ways."""
+    tensors = load_file(checkpoint / "model.safetensors")
+    tokenizer, head = Tokenizer.from_file(str(checkpoint / "tokenizer.json")), "lm_head.weight"
+    texts = (tokenizer.decode([token]) for token in range(len(tensors[head])))
+    tensors[head][[not (text.isascii() and text.isalnum()) for text in texts]] *= 0.01
+    save_file(tensors, checkpoint / "model.safetensors", metadata={"format": "pt"})
+
+
 def draw_picture(seed, width=60, height=40):
     """Smooth patches of colour."""
     coarse = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)

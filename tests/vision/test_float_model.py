@@ -13,6 +13,7 @@ from npu_assets.base.errors import BuildError
 from npu_assets.models.adapted import adapt
 from npu_assets.text import tokenizer_files
 from npu_assets.text.tokenizer import Tokenizer
+from npu_assets.validate.text_kinds import encode_text_kinds
 from npu_assets.vision.chats import Chat, read_chats
 from npu_assets.vision.float_answers import FloatModel
 from npu_assets.vision.prompts import list_pictures, read_picture
@@ -65,6 +66,8 @@ def test_a_template_that_takes_only_parts_keeps_plain_text(tmp_path):
     )
     tokenizer = Tokenizer(tmp_path / "out")
     assert tokenizer.own.decode(tokenizer.ask("Hello")) == "User: Hello\nAssistant:"
+    kinds = encode_text_kinds(tokenizer, 64, only_chats=True)
+    assert {tokens[0] for tokens in kinds.values()} == {tokenizer.own.token_to_id("<|bos|>")}
 
 
 def test_a_picture_is_read_as_a_viewer_shows_it():

@@ -36,6 +36,7 @@ from support.vision import (
     draw_picture,
     encode_picture,
     make_data_url,
+    silence_partial_characters,
     write_pictures,
     write_vision_toy,
 )
@@ -59,7 +60,7 @@ def built(once):
     def make(folder):
         project = Project(folder)
         for family in CONFIGS:
-            write_vision_toy(folder / family, family)
+            silence_partial_characters(write_vision_toy(folder / family, family))
         adapted = "visual.blocks.1.attn.qkv", "visual.merger.mlp.2", "model.layers.0.mlp.up_proj"
         write_lora(folder / "lora", load_file(folder / "qwen2_5_vl/model.safetensors"), adapted)
         write_pictures(folder / "seen", range(6))
@@ -109,15 +110,13 @@ def test_qwen_s_families_pass_and_say_why_they_go_without_genie(built):
 
 @pytest.mark.parametrize("name", ["smol", "qwen3"])
 def test_chat_and_the_programs_of_the_readme_give_one_answer(built, name):
-    """The reply is cut before the toy says bytes that are no UTF-8, which runtimes show apart."""
-    sample = find_checks(built, name)["pictures"]["metrics"]["samples"][1]
-    file, question = sample["prompt"].split(": ")
-    picture, asked = built / "unseen" / file, ("--prompt", question, "--max-tokens", 1)
+    picture, asked = built / "unseen/10.png", ("--prompt", QUESTION, "--max-tokens", "4")
+    in_float = find_checks(built, name)["pictures"]["metrics"]["samples"][0]["float"]
     wanted = built.cli("chat", f"twins/{name}", "--image", picture, *asked).strip()
-    assert wanted and sample["float"].startswith(wanted)
+    assert len(wanted) >= 4 and in_float.startswith(wanted)
     for folder in ("twins", "assets"):
         printed = run_python_programs(
-            built / folder / name, picture, question, 1, having="vision.json"
+            built / folder / name, picture, QUESTION, 4, having="vision.json"
         )
         assert set(printed) == {wanted}
     if name == "smol":

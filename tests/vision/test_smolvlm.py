@@ -68,7 +68,9 @@ def test_the_twin_is_close_to_transformers_on_six_photographs(built, tmp_path):
 def test_the_twin_describes_photographs(built):
     checks = {check["name"]: check for check in built.report(NAME)["checks"]}
     said = [sample["twin"].lower() for sample in checks["pictures"]["metrics"]["samples"]]
-    assert all(word in text for word, text in zip(("cat", "", "coin"), said, strict=False))
+    assert all(
+        word in text for word, text in zip(("cat", "rocket", "coin", "eye"), said, strict=False)
+    )
     cat = find_photograph(built, "chelsea.png")
     assert "cat" in built.cli("chat", f"twins/{NAME}", "--image", cat, "--prompt", QUESTION).lower()
 

@@ -28,16 +28,22 @@ def _read_kinds() -> dict[str, Any]:
     return files.read_json(Path(__file__).with_suffix(".json"))
 
 
-def encode_text_kinds(tokenizer: Tokenizer, max_tokens: int) -> dict[str, list[int]]:
+def encode_text_kinds(
+    tokenizer: Tokenizer, max_tokens: int, *, only_chats: bool = False
+) -> dict[str, list[int]]:
     """Return the tokens of each built-in kind of text. None of them is calibrated on.
 
     A tokenizer with no byte fallback drops a script that it lacks, and that text is left out.
+
+    For a model that takes `only_chats`, each text follows a chat's first token. Without that token
+    SmolVLM has no attention sink, and even rounding to 16 bits changes its KL severalfold.
     """
+    opening = tokenizer.ask("Hello.")[:1] if only_chats else tokenizer.opening
     kinds = _read_kinds()
     runs = {name: tokenizer.encode(text)[:_TEXT_TOKENS] for name, text in kinds["texts"].items()}
     for name, repeat in kinds["repeats"].items():
         runs[name] = encode_repeat(tokenizer, **repeat, length=_REPEAT_TOKENS)
-    return {name: (tokenizer.opening + run)[:max_tokens] for name, run in runs.items() if run}
+    return {name: (opening + run)[:max_tokens] for name, run in runs.items() if run}
 
 
 def check_text_kinds(

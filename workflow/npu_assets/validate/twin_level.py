@@ -13,6 +13,7 @@ from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judge, skip, write_checks
 from npu_assets.config.validation import Answer
 from npu_assets.llm.divergence import kl_divergence, negative_log_likelihood
+from npu_assets.models.architecture import read_decoder
 from npu_assets.models.reference import compute_float_logits, generate_greedily
 from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
@@ -191,7 +192,8 @@ def check(
     pieces = encode_evaluation_text(tokenizer, text)
     context, opening = model.capacity, tokenizer.opening
     texts = _cut_windows(pieces, opening, min(_TEXT_WINDOW, context - 1))
-    kinds = encode_text_kinds(tokenizer, context - 1)
+    has_tower = read_decoder(checkpoint).takes_embeddings
+    kinds = encode_text_kinds(tokenizer, context - 1, only_chats=has_tower)
     tokens = [token for piece in pieces for token in piece if token not in model.eos]
     cases = list_scenarios(
         model.window, context, has_running_state=model.pipeline.has_running_state, brief=brief
