@@ -131,11 +131,12 @@ def test_chat_and_the_programs_of_the_readme_give_one_answer(built, name):
 def test_a_later_turn_s_picture_gives_what_a_fresh_chat_gives(built, name):
     folder, pictures = built / f"twins/{name}", [draw_picture(20), draw_picture(21, 30, 50)]
     chat = PictureChat(folder, ChatSettings(), pictures={1: pictures})
-    first, second = ("".join(chat.reply(prompt, 4)) for prompt in ("Hello.", QUESTION))
+    first, second = "".join(chat.reply("Hello.", 4)), "".join(chat.reply(QUESTION, 16))
     earlier = [make_question("Hello.", []), {"role": "assistant", "content": first}]
 
     def answer(shown):
-        return "".join(chat.answer(Conversation("", [*earlier, make_question(QUESTION, shown)]), 4))
+        said = Conversation("", [*earlier, make_question(QUESTION, shown)])
+        return "".join(chat.answer(said, 16))
 
     assert answer([draw_picture(22), draw_picture(23, 30, 50)]) != second
     assert answer(pictures).lstrip(" ") == second
