@@ -18,6 +18,7 @@ from npu_assets.config.load import load_config
 from npu_assets.flow.input_checks import check_inputs
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans import make_plan
+from npu_assets.media.log_mel import compute_log_mel
 from npu_assets.media.sound import encode_mp3, read_sound
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.speech import emulator_level, twin_level
@@ -25,7 +26,7 @@ from npu_assets.speech.folder import write_twin
 from npu_assets.speech.reference import FloatWhisper
 from npu_assets.speech.structure import check_speech_structure
 from npu_assets.speech.tokenizer import read_tokenizer
-from npu_assets.speech.transcriber import Transcriber
+from npu_assets.speech.transcriber import Transcriber, load_whisper
 from npu_runner.checks.harness import Job
 from npu_runner.checks.speech import check_speed
 from npu_runner.sessions.genai import register_provider
@@ -129,6 +130,12 @@ def test_run_and_the_programs_of_the_readme_give_the_float_transcript(built):
         assert json.loads(printed)["text"] == wanted
     assert "Give it --audio" in built.cli("run", "twins/board", "--text", "hi", succeeds=False)
     assert "npu-assets run" in built.cli("chat", "twins/board", "--prompt", "hi", succeeds=False)
+
+
+def test_a_sound_that_starts_at_once_gets_whisper_s_own_spectrogram(built):
+    noise = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
+    [features] = load_whisper(built / "twins/laptop").start(noise).features
+    np.testing.assert_allclose(features, compute_log_mel(noise, len(features)), atol=1e-3)
 
 
 def test_a_transcriber_takes_more_than_30_seconds(built):

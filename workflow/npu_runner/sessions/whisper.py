@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime_genai as og
 
-from npu_runner.transcription import SAMPLE_RATE, Floats, Prompting
+from npu_runner.transcription import SAMPLE_RATE, WINDOW, Floats, Prompting
 
 _FLOAT_WAV = 3
+_FEATURES, _HOP = "audio_features", 160
+_EDGE_FRAMES = 2  # these reach back before the first sample
 
 
 def _encode_wav(samples: Floats) -> bytes:
@@ -25,8 +27,10 @@ def _encode_wav(samples: Floats) -> bytes:
 class WhisperSession:
     """This session decodes one window. The graph takes one token for each call."""
 
-    def __init__(self, generator: og.Generator) -> None:
+    def __init__(self, generator: og.Generator, features: Floats) -> None:
         self._generator = generator
+        self.features = features
+        """This is the log-mel spectrogram. GenAI reads the array, and does not keep it alive."""
 
     def append(self, token: int) -> None:
         """Feed one token."""
@@ -49,14 +53,25 @@ class Whisper:
         self._model = og.Model(config)
         self._processor = self._model.create_multimodal_processor()
 
+    def _process(self, samples: Floats) -> og.NamedTensors:
+        audios = og.Audios.open_bytes(_encode_wav(samples[:WINDOW]))
+        return self._processor(["<|startoftranscript|>"], audios=audios)
+
     def start(self, samples: Floats) -> WhisperSession:
-        """Encode up to 30 seconds of sound at 16 kHz, and feed the prompt's first token."""
-        # Whisper pads the sound itself, and not its spectrogram.
-        padded = np.pad(samples, (0, 30 * SAMPLE_RATE - len(samples)))
-        audios = og.Audios.open_bytes(_encode_wav(padded))
+        """Encode up to 30 seconds of sound at 16 kHz, and feed the prompt's first token.
+
+        Whisper mirrors the sound before its start, and GenAI does not. If speech begins at once,
+        that costs tiny a KL of 0.001, so the first frames are taken from a mirrored copy.
+        """
+        padded = np.pad(samples, (0, WINDOW - len(samples)))  # the sound, and not its spectrogram
+        inputs = self._process(padded)
+        mirrored = self._process(np.pad(padded, (_EDGE_FRAMES * _HOP, 0), "reflect"))
+        features, shifted = (each[_FEATURES].as_numpy() for each in (inputs, mirrored))
+        features[..., :_EDGE_FRAMES] = shifted[..., _EDGE_FRAMES : 2 * _EDGE_FRAMES]
+        inputs[_FEATURES] = og.Tensor(features)
         generator = og.Generator(self._model, og.GeneratorParams(self._model))
-        generator.set_inputs(self._processor(["<|startoftranscript|>"], audios=audios))
-        return WhisperSession(generator)
+        generator.set_inputs(inputs)
+        return WhisperSession(generator, features)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the text of a transcript's tokens."""
