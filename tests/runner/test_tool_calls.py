@@ -65,6 +65,7 @@ def test_an_argument_may_hold_any_marker(text):
         ({"regex": r"^\d+$"}, " 42\n", "42 kg"),
         ({"equals": {"a": 1, "b": [True]}}, '{"b": [true], "a": 1.0}', '{"a": 1, "b": [1]}'),
         ({"json_schema": {"required": ["a"], "type": "object"}}, ' {"a": 1}', '{"b": 1}'),
+        ({"equals": [2**60]}, f"[{2**60}]", f"[{2**60 + 1}]"),
         ({"json_schema": {}}, "[]", "```json\n[]\n```"),
         ({"json_schema": {"type": "number"}}, "1e3", "NaN"),
         ({"tool_call": {"name": "f"}}, CALL, f"{CALL} {CALL}"),

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from npu_assets.models.reference import compute_float_logits
+from npu_assets.runtimes.genai.tokenizer import GenaiTokenizer
 from npu_assets.serve.stop_scanner import StopScanner
 from npu_assets.text.tokenizer import Tokenizer
-from support.scripted_toy import CONTEXT, SENTENCE, TIDE
+from npu_runner.sessions.genai import StockTokenizer
+from support.scripted_toy import CALL, CONTEXT, SENTENCE, TIDE
 
 ASKED = [{"role": "user", "content": "When?"}]
 SAID = "".join(SENTENCE)
@@ -83,6 +85,26 @@ def test_a_tool_is_called_and_its_result_taken(client):
     [answered] = ask(client, [*ASKED, called.message, result], tools=[TIDE]).choices
     assert answered.message.content == SAID
     assert ask(client, tools=[TIDE], tool_choice="none").choices[0].message.content == SAID
+
+
+def test_a_reply_keeps_a_calls_special_markers_and_no_other_special_token(scripted):
+    ours, stock = GenaiTokenizer(scripted / "twin"), StockTokenizer(scripted / "twin")
+    reply = "".join([SENTENCE[0], *CALL, SENTENCE[1]])
+    tokens = ours.encode(f"<|start|>{reply}<|eos|>")
+    assert ours.decode(tokens) == "".join(map(stock.create_stream().decode, tokens)) == reply
+
+
+def test_an_echo_keeps_the_prompts_special_tokens(client):
+    text = "<|start|>user\nWhen?<|eos|>"
+    for logprobs in (None, 0):
+        options = {"echo": True, "logprobs": logprobs, "max_tokens": 0}
+        assert (
+            client.completions.create(model="twin", prompt=text, **options).choices[0].text == text
+        )
+    [choice] = client.completions.create(
+        model="twin", prompt=f"{text}<|reserved_0|>", logprobs=0
+    ).choices
+    assert choice.logprobs.text_offset[0] == len(f"{text}<|reserved_0|>")
 
 
 class Harbour(pydantic.BaseModel):

@@ -39,13 +39,16 @@ _TEMPLATE = (
 
 
 def _add_words(folder):
-    """Make each piece an added token, in the place of one of the last, unused ones."""
+    """Make each piece an added token, in the place of one of the last, unused ones.
+
+    A call's markers are special tokens, as LFM2's and Mistral's are.
+    """
     tokenizer = read_json(folder / "tokenizer.json")
     ids = {piece: _VOCABULARY - n for n, piece in enumerate(SENTENCE + CALL, 1)}
     for piece, number in ids.items():
         del tokenizer["model"]["vocab"][f"unused{number}"]
         tokenizer["model"]["vocab"][piece] = number
-        added = {"id": number, "content": piece, "special": False}
+        added = {"id": number, "content": piece, "special": piece in (CALL[0], CALL[-1])}
         tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
     write_json(folder / "tokenizer.json", tokenizer)
     settings = read_json(folder / "tokenizer_config.json")

@@ -77,6 +77,28 @@ def test_a_data_sets_own_keys_stay_allowed(tmp_path):
     assert read(tmp_path, GOOD | own) == read(tmp_path, GOOD)
 
 
+def test_a_schema_copied_from_an_openai_request_judges_as_the_bare_one(tmp_path):
+    bare = {"type": "object", "properties": {"schema": {}}, "required": ["schema"]}
+    named = {"name": "reply", "strict": True, "schema": bare}
+    forms = (
+        bare,
+        named,
+        {"type": "json_schema", "json_schema": named},
+        {"type": "json_schema", **named},
+    )
+    tasks = read(tmp_path, *({"prompt": "?", "json_schema": form} for form in forms))
+    assert [task.judges for task in tasks] == [{"json_schema": bare}] * len(forms)
+
+
+def test_a_schema_is_read_in_the_draft_that_it_names(tmp_path):
+    pair = {"$schema": "http://json-schema.org/draft-07/schema#", "items": [{"type": "string"}]}
+    assert read(tmp_path, GOOD | {"json_schema": pair})[0].json_schema == pair
+    with pytest.raises(BuildError, match="nothing is fetched"):
+        read(tmp_path, GOOD | {"json_schema": pair | {"items": [{"$ref": "other.json"}]}})
+    with pytest.raises(BuildError, match="is no URL"):
+        read(tmp_path, GOOD | {"json_schema": {"$schema": 7}})
+
+
 def test_a_training_chat_that_ends_in_a_call_asks_for_that_call(tmp_path):
     call = {"type": "function", "function": {"name": "tide", "arguments": '{"day": 3}'}}
     messages = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call]}]

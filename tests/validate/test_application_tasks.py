@@ -61,7 +61,8 @@ def test_the_twin_and_the_float_model_are_held_to_the_same_constraint(scripted, 
 
 def test_chat_takes_tools_and_a_schema(project, scripted):
     (project / "tools.json").write_text(json.dumps([TIDE]), "utf-8-sig")
-    files.write_json(project / "schema.json", SCHEMA)
+    response_format = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
+    files.write_json(project / "schema.json", response_format)
     chat = "chat", scripted / "twin", "--prompt=When?", "--prompt=4.2"
     assert project.cli(*chat, "--tools=tools.json").splitlines() == [
         "".join(CALL),

@@ -13,6 +13,9 @@ OPENERS = ("<tool_call>", "<|tool_call|>", "<|tool_call_start|>", "[TOOL_CALLS]"
 """A reply's calls follow one of these, unless the whole reply is their JSON."""
 
 _CLOSERS = ("</tool_call>", "<|/tool_call|>", "<|tool_call_end|>")
+MARKERS = (*OPENERS, *_CLOSERS, "[ARGS]")
+"""A reply's text must keep these, even where the tokenizer has them as special tokens."""
+
 _OPENER = re.compile("|".join(map(re.escape, OPENERS)))
 _BETWEEN = re.compile(r"(?:[\s;]|" + "|".join(map(re.escape, OPENERS + _CLOSERS)) + ")*")
 _NAME_THEN_JSON = re.compile(r"([\w.-]+)\[ARGS\]")

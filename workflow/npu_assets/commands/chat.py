@@ -106,11 +106,13 @@ def _start_picture_chat(args: argparse.Namespace, runtime: str, settings: "ChatS
 def _talk(args: argparse.Namespace) -> None:
     from npu_assets.runtimes.table import RUNTIMES
     from npu_assets.text.chat_settings import ChatSettings, read_tools
+    from npu_assets.text.constraints import unwrap_schema
 
     if (args.folder / TASK_FILE).is_file():
         raise BuildError(f"{args.folder} is no language model. Use `npu-assets run` on it.")
     tools = args.tools and read_tools(args.tools)
-    settings = ChatSettings(args.system, tools, args.schema and files.read_json(args.schema))
+    schema = args.schema and unwrap_schema(files.read_json(args.schema))
+    settings = ChatSettings(args.system, tools, schema)
     present = (name for name in _RUNTIMES if (args.folder / RUNTIMES[name].config).exists())
     name = args.runtime or next(present, "genai")
     runtime = RUNTIMES[name]

@@ -58,10 +58,8 @@ def complete(model: LanguageModel, request: CompletionRequest) -> Work:
         if request.echo:
             reading, start = generation.echo_prompt(tokens), 0
         else:
-            reading, start = (
-                generation.read_prompt(tokens, None),
-                len(model.tokenizer.decode(tokens)),
-            )
+            reading = generation.read_prompt(tokens, None)
+            start = sum(map(len, model.tokenizer.spell_prompt(tokens)))
         pieces, scored, offset = [], list[Scored](), start
         for step in chain(reading, generation.write_reply(request.max_tokens)):
             if request.stream and (step.text or step.scored):

@@ -156,22 +156,23 @@ class Generation:
 
     def echo_prompt(self, tokens: Sequence[int]) -> Iterator[Step]:
         """Feed a whole prompt, and yield its own text and scores."""
+        pieces = iter(self._model.tokenizer.spell_prompt(tokens))
         if self._alternatives is None:
             yield from self.read_prompt(tokens, None)
-            yield Step(self._model.tokenizer.decode(tokens))
+            yield Step("".join(pieces))
             return
         self._session.search = _choose_search(self._request)
         self._session.reset()
         self._usage.prompt += len(tokens)
-        decode, before = self._model.tokenizer.stream().decode, None
+        before = None
         for window in self._cut_into_windows(tokens):
             scored = []
             for token, logits in zip(window, self._session.score(window), strict=True):
                 if before is None:
-                    scored.append(Scored(decode(token), None, []))
+                    scored.append(Scored(next(pieces), None, []))
                 else:
                     scored.append(
-                        self._model.score(before, token, decode(token), self._alternatives)
+                        self._model.score(before, token, next(pieces), self._alternatives)
                     )
                 before = logits
             yield Step("".join(each.text for each in scored), scored)

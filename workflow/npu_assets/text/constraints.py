@@ -21,6 +21,7 @@ from npu_runner.tool_calls import Tool, list_functions
 
 # Left free, a small model can write white space until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_WRAPPER_KEYS = {"type", "name", "description", "strict", "schema"}
 _ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
 
 
@@ -30,6 +31,18 @@ def _require_supported(constraint: Constraint) -> Constraint:
         cause = " ".join(messages[0].split())[:200].rstrip(".")
         raise BuildError(f"Decoding cannot be held to this {constraint.kind}: {cause}.")
     return constraint
+
+
+def unwrap_schema(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the schema within OpenAI's `response_format` or its `json_schema`, or else `given`.
+
+    Taken as a schema itself, {"name": …, "schema": …} has no known keyword, and any JSON fits it.
+    """
+    if given.get("type") == "json_schema" and isinstance(given.get("json_schema"), dict):
+        given = given["json_schema"]
+    if given.keys() <= _WRAPPER_KEYS and isinstance(given.get("schema"), dict):
+        given = given["schema"]
+    return given
 
 
 def constrain_to_schema(schema: Mapping[str, Any]) -> Constraint:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from jsonschema import SchemaError
 from jsonschema.validators import validator_for
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from referencing import Registry
+from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
@@ -127,9 +127,12 @@ class Task(BaseModel):
     @field_validator("json_schema")
     @classmethod
     def _is_whole_schema(cls, schema: dict[str, Any]) -> dict[str, Any]:
+        schema = constraints.unwrap_schema(schema)
+        if not isinstance(schema.get("$schema", ""), str):
+            raise ValueError('its "$schema" is no URL')
         try:
             validator_for(schema).check_schema(schema)
-            root = DRAFT202012.create_resource(schema)
+            root = Resource.from_contents(schema, default_specification=DRAFT202012)
             _require_own_references(root, Registry[Any]().resolver_with_root(root))
         except SchemaError as error:
             raise ValueError(f"it is no JSON schema ({error.message})") from None

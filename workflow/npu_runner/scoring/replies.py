@@ -12,9 +12,14 @@ def _fold(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
+def _parse_float(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
 def _canonicalize(value: Any) -> str:
     """The order of keys does not count, and 1 is 1.0 but not true."""
-    return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
+    return json.dumps(json.loads(json.dumps(value), parse_float=_parse_float), sort_keys=True)
 
 
 def _holds_for_json(reply: str, test: Callable[[Any], bool]) -> bool:

@@ -17,6 +17,7 @@ from npu_runner.normalization import normalize
 from npu_runner.sessions.genai_config import IMAGE_ROWS, ROPE_POSITIONS, Pipeline
 from npu_runner.sessions.interface import Logits, Session
 from npu_runner.sessions.qnn import NPU_ONLY_OPTIONS, PROVIDER
+from npu_runner.sessions.text_stream import TextStream, read_special_tokens, select_call_markers
 
 # The outputs of a pipeline's stages from which the logits of a whole window are read.
 _STORED_LOGITS, _LOGITS_ENCODING = "logits", "logits_encoding"
@@ -244,6 +245,7 @@ class StockTokenizer:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = og.Tokenizer(str(folder))
         self._settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+        self._call_markers = select_call_markers(read_special_tokens(folder))
 
     def encode_question(self, prompt: str) -> list[int]:
         """Tokenise a prompt, as a user's message if there is a chat template."""
@@ -255,6 +257,6 @@ class StockTokenizer:
         prompt = normalize(prompt, self._settings.get("unicode_normalization"))
         return [int(token) for token in self._tokenizer.encode(prompt)]
 
-    def create_stream(self) -> og.TokenizerStream:
-        """Return a decoder that takes one token at a time."""
-        return self._tokenizer.create_stream()
+    def create_stream(self) -> TextStream:
+        """Return a decoder that takes one token at a time, and shows the markers of tool calls."""
+        return TextStream(self._tokenizer, self._call_markers)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import onnxruntime_genai as og
@@ -12,6 +13,7 @@ from npu_assets.text.chat_template import Conversation, freeze_date, list_basic_
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.text.vocabulary import NORMALIZATION
 from npu_runner.normalization import normalize
+from npu_runner.sessions.text_stream import TextStream, read_special_tokens, select_call_markers
 
 
 class GenaiTokenizer(Tokenizer):
@@ -35,12 +37,28 @@ class GenaiTokenizer(Tokenizer):
         return [int(token) for token in self._tokenizer.encode(text)] if text else []
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Return the text that GenAI shows for these tokens."""
+        """Return the text that `stream` gives for these tokens."""
         return "".join(map(self.stream().decode, tokens))
 
-    def stream(self) -> og.TokenizerStream:
-        """Return a decoder that takes one token at a time."""
-        return self._tokenizer.create_stream()
+    @cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return read_special_tokens(self.folder)
+
+    @cached_property
+    def _call_markers(self) -> dict[int, str]:
+        return select_call_markers(self._special_tokens)
+
+    def stream(self) -> TextStream:
+        """Return a decoder that takes one token at a time, and shows the markers of tool calls."""
+        return TextStream(self._tokenizer, self._call_markers)
+
+    def spell_prompt(self, tokens: Sequence[int]) -> list[str]:
+        """Return the text of each token, special ones included. An opening BOS has none."""
+        pieces = list(map(TextStream(self._tokenizer, self._special_tokens).decode, tokens))
+        count = len(self.opening)
+        if list(tokens[:count]) == self.opening:
+            pieces[:count] = [""] * count
+        return pieces
 
     def apply(self, template: str, said: Conversation) -> str:
         """Render a conversation with GenAI's template engine."""
