@@ -57,6 +57,15 @@ def test_a_budget_out_of_reach_names_the_least_that_is_not(decoder):
     check_budget(decoder, 4.13)
 
 
+def test_later_layers_get_the_room_that_outliers_did_not_need(tmp_path):
+    toy = write_toy(tmp_path / "toy", num_hidden_layers=6)
+    layers = read_json(quantize_toy(toy, tmp_path, "w4a16", bits=6) / "layers.json")["layers"]
+    decoder = read_decoder(toy)
+    planned = allocate_bits([dict.fromkeys(PROJECTIONS, 1.0)] * 6, decoder, 6)
+    reserve = 6 - reached(decoder, planned * 2)
+    assert 6 - reserve / 2 < np.mean([layer["bits_per_weight"] for layer in layers]) <= 6
+
+
 def test_the_least_budget_holds_when_every_layer_has_outliers(tmp_path):
     toy = write_toy(tmp_path / "toy", hidden_size=192, intermediate_size=512, dtype=np.float32)
     weights = load_file(toy / "model.safetensors")

@@ -138,8 +138,7 @@ class LocalEntry(LlmEntry):
     added bit goes where it removes the most KL divergence, and half a bit roughly halves the
     weights' share of that. A budget that plain 4-bit weights could exceed is refused.
 
-    Every layer sets room aside for outlier channels, so most models end a little under their
-    budget. The check `traffic` gives the bits reached.
+    The check `traffic` gives the bits reached.
     """
     head_bits: Annotated[Literal[4, 8], Whole] = 8
     """For `w4a16`: the bits of the output head. Every token reads the whole head, and 4 halves it.

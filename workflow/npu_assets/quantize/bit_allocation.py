@@ -43,11 +43,16 @@ def _count_outlier_bits(decoder: Decoder) -> int:
     return weights + 32 * (decoder.hidden_size + 2 * OUTLIER_COPIES)
 
 
+def _count_least_layer_bits(decoder: Decoder, layer: int) -> int:
+    """Count a layer's bits when every matrix has the narrowest width."""
+    shapes = decoder.specs[layer].shapes.values()
+    return sum(count_stored_bits(shape, INT4) for shape in shapes) + _count_outlier_bits(decoder)
+
+
 def _count_least_bits(decoder: Decoder) -> float:
     """Count the bits a weight when every matrix has the narrowest width."""
-    shapes = (shape for spec in decoder.specs for shape in spec.shapes.values())
-    matrices = sum(count_stored_bits(shape, INT4) for shape in shapes)
-    return (matrices + decoder.layers * _count_outlier_bits(decoder)) / decoder.all_layer_weights
+    layers = (_count_least_layer_bits(decoder, layer) for layer in range(decoder.layers))
+    return sum(layers) / decoder.all_layer_weights
 
 
 def choose_budget(decoder: Decoder, budget: float | None) -> float:
@@ -76,17 +81,23 @@ def _list_upgrades(sensitivity: Sensitivity, decoder: Decoder) -> Iterator[_Upgr
 
 
 def allocate_bits(
-    sensitivity: Sensitivity, decoder: Decoder, budget: float | None
+    sensitivity: Sensitivity, decoder: Decoder, budget: float | None, spent: Sequence[float] = ()
 ) -> list[dict[str, Width]]:
     """Make the upgrades that save the most loss for each added bit, while the budget lasts.
 
     Each of a matrix's upgrades saves less for a bit than the one before, so they come in order.
+
+    `spent` has the bits a weight of the layers that are already quantised, and the result is for
+    the others. They get the room that was set aside for outliers and not needed.
     """
-    widths = [dict.fromkeys(losses, INT4) for losses in sensitivity]
+    remaining = sensitivity[len(spent) :]
+    widths = [dict.fromkeys(losses, INT4) for losses in remaining]
     spare_per_weight = choose_budget(decoder, budget) - _count_least_bits(decoder)
     shapes = decoder.shapes
     spare = spare_per_weight * sum(math.prod(shapes[n]) for losses in sensitivity for n in losses)
-    upgrades = _list_upgrades(sensitivity, decoder)
+    for layer, bits in enumerate(spent):
+        spare -= bits * decoder.specs[layer].weights - _count_least_layer_bits(decoder, layer)
+    upgrades = _list_upgrades(remaining, decoder)
     for upgrade in sorted(upgrades, key=lambda upgrade: -upgrade.saved_loss / upgrade.added_bits):
         if widths[upgrade.layer][upgrade.name] == upgrade.before and upgrade.added_bits <= spare:
             widths[upgrade.layer][upgrade.name] = upgrade.after

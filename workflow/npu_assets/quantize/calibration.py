@@ -97,9 +97,7 @@ def _measure_token_rms(x: Floats) -> Floats:
 class LayerCalibration:
     """This quantises a layer. It reads the streams from `before`, and leaves them in `after`.
 
-    The first `noisy_sequences` have a noisy stream. With `widths`, each matrix gets its own width
-    and makes up for the errors before it. Without, all get 8 bits, whose errors are too small to
-    repay that, and the noisy stream only serves the report.
+    The first `noisy_sequences` have a noisy stream.
 
     Call `start`, `observe` and `quantize` in turn. The first two need only the exact stream, so
     the next layer can start while this one is quantised, much of which takes one thread.
@@ -113,7 +111,6 @@ class LayerCalibration:
     after: ActivationStore
     sequences: int
     noisy_sequences: int
-    widths: Mapping[str, Width] | None
     workers: Workers
 
     def start(self) -> None:
@@ -139,9 +136,16 @@ class LayerCalibration:
         entering = (self.before.read("exact", i) for i in every)
         return Sink.find(entering, (self.after.read("exact", i) for i in every))
 
-    def quantize(self, sink: Sink | None = None) -> tuple[QuantizedLayer, float]:
-        """Return the quantised layer, with any `sink` compressed, and its output's SQNR in dB."""
-        layer, self._sink = self.exact.layer, sink
+    def quantize(
+        self, widths: Mapping[str, Width] | None, sink: Sink | None
+    ) -> tuple[QuantizedLayer, float]:
+        """Return the quantised layer, with any `sink` compressed, and its output's SQNR in dB.
+
+        With `widths`, each matrix gets its own width and makes up for the errors before it.
+        Without, all get 8 bits, whose errors are too small to repay that, and the noisy stream
+        only serves the report.
+        """
+        layer, self._widths, self._sink = self.exact.layer, widths, sink
         if sink:
             layer.parameters[DIRECTION] = sink.direction
             observe = partial(self._observe_compressed, sink)
@@ -254,7 +258,7 @@ class LayerCalibration:
     def _round_readers(self, block: Block, source: ActivationStore) -> None:
         def sample(i: int) -> list[Floats]:
             exact = self.exact.rms_norm(block.norm, source.read("exact", i))
-            if self.widths is None:
+            if self._widths is None:
                 return [exact]
             noisy = self.exact.rms_norm(block.norm, source.read("noisy", i))
             exact[0] *= _SINK_WEIGHT
@@ -262,13 +266,13 @@ class LayerCalibration:
             return [noisy, exact - noisy]
 
         floats = self.exact.layer.matrices
-        gptq = fit_gptq(sample, self.sequences, self.workers, shrink=self.widths is not None)
-        if self.widths is None:
+        gptq = fit_gptq(sample, self.sequences, self.workers, shrink=self._widths is not None)
+        if self._widths is None:
             self._round_together(gptq, {name: floats.pop(name) for name in block.readers})
             return
         for name in block.readers:
             corrected = gptq.correct_for_inputs(floats.pop(name))
-            self._keep(name, gptq.round(corrected, self.widths[name]))
+            self._keep(name, gptq.round(corrected, self._widths[name]))
 
     def _round_together(self, gptq: Gptq, floats: Mapping[str, Floats]) -> None:
         """Round to 8 bits. Rows are independent, so one pass over the inputs serves all."""
@@ -290,12 +294,12 @@ class LayerCalibration:
             return [inner * weight, shortfall * weight]
 
         floats, name = self.exact.layer.matrices, block.writer
-        if self.widths is None:
+        if self._widths is None:
             self._keep(name, round_to_int8(compress_weights(name, floats.pop(name), self._sink)))
             return
         gptq = fit_gptq(sample, self.sequences, self.workers)
         corrected = compress_weights(name, gptq.correct_for_outputs(floats.pop(name)), self._sink)
-        self._keep(name, gptq.round(corrected, self.widths[name]))
+        self._keep(name, gptq.round(corrected, self._widths[name]))
 
     def _keep(self, name: str, matrix: QuantizedMatrix) -> None:
         self._quantized.matrices[name] = matrix

@@ -20,7 +20,7 @@ from npu_assets.models.reference import make_rope_tables
 from npu_assets.models.tensors import EMBEDDING, Floats
 from npu_assets.models.weights import Weights
 from npu_assets.quantize.arithmetic import Workers, pin_kernels
-from npu_assets.quantize.bit_allocation import allocate_bits
+from npu_assets.quantize.bit_allocation import Sensitivity, allocate_bits
 from npu_assets.quantize.calibration import (
     ActivationStore,
     DeepStackStore,
@@ -126,7 +126,8 @@ class _Run:
 
         self.workers.map(enter, range(self.count))
 
-    def choose_widths(self) -> list[dict[str, Width]] | None:
+    def find_sensitivity(self) -> Sensitivity | None:
+        """Only 4-bit models have bits to allocate, and a resumed run has measured already."""
         if self.job.precision != "w4a16":
             return None
         path = self.job.folder / "sensitivity.json"
@@ -138,7 +139,13 @@ class _Run:
                 self.decoder, self._load_layer, states, self._measure_divergences, self.workers
             )
             files.write_json(path, {"sensitivity": sensitivity})
-        return allocate_bits(files.read_json(path)["sensitivity"], self.decoder, self.job.bits)
+        stored: Sensitivity = files.read_json(path)["sensitivity"]
+        return stored
+
+    def _choose_widths(self, index: int, sensitivity: Sensitivity) -> dict[str, Width]:
+        summaries = (self.job.folder / str(layer) / "summary.json" for layer in range(index))
+        spent = [files.read_json(path)["bits_per_weight"] for path in summaries]
+        return allocate_bits(sensitivity, self.decoder, self.job.bits, spent)[0]
 
     def _measure_divergences(self, exact: Floats, noisy: Sequence[Floats]) -> list[float]:
         """Compare final streams through the float head, on every other token to bound memory."""
@@ -151,7 +158,7 @@ class _Run:
         self.workers.map(project, self.weights.vocabulary_chunks())
         return [float(kl_divergence(logits[0], other).mean()) for other in logits[1:]]
 
-    def _prepare_calibration(self, index: int, widths: dict[str, Width] | None) -> LayerCalibration:
+    def _prepare_calibration(self, index: int) -> LayerCalibration:
         return LayerCalibration(
             blocks=make_blocks(self.decoder, index),
             exact=self._load_layer(index),
@@ -160,18 +167,12 @@ class _Run:
             between=self._open_store(index, "within"),
             sequences=self.count,
             noisy_sequences=self.noisy_count,
-            widths=widths,
             workers=self.workers,
         )
 
-    def observe_layers(
-        self, first: int, widths: list[dict[str, Width]] | None
-    ) -> Iterator[LayerCalibration]:
+    def observe_layers(self, first: int) -> Iterator[LayerCalibration]:
         """Yield each layer ready to quantise, with the next one started. Two are in memory."""
-        ahead = (
-            self._prepare_calibration(index, widths[index] if widths else None)
-            for index in range(first, self.decoder.layers)
-        )
+        ahead = map(self._prepare_calibration, range(first, self.decoder.layers))
         if current := next(ahead, None):
             current.start()
         while current:
@@ -192,8 +193,15 @@ class _Run:
         earlier = Sink.of(QuantizedLayer.load(previous).parameters) if index else None
         return earlier or calibration.find_sink()
 
-    def quantize_layer(self, index: int, calibration: LayerCalibration, folder: Path) -> None:
-        quantized, sqnr = calibration.quantize(self._choose_sink(index, calibration))
+    def quantize_layer(
+        self,
+        index: int,
+        calibration: LayerCalibration,
+        sensitivity: Sensitivity | None,
+        folder: Path,
+    ) -> None:
+        widths = self._choose_widths(index, sensitivity) if sensitivity else None
+        quantized, sqnr = calibration.quantize(widths, self._choose_sink(index, calibration))
         if not np.isfinite([sqnr, *quantized.activation_ranges.values()]).all():
             raise BuildError(f"Layer {index} overflows in float32. Check the checkpoint's weights.")
         quantized.save(folder / f"layer_{index}.safetensors")
@@ -244,7 +252,8 @@ def _calibrate(job: _Job) -> None:
     left = [number for number, stage in enumerate(stages) if not stage.exists()]
     if 1 < len(stages) - len(left) <= run.decoder.layers:
         say(f"  Quantising: resuming at layer {left[0] - 1}")
-    layers = run.observe_layers(max(len(stages) - len(left) - 1, 0), run.choose_widths())
+    sensitivity = run.find_sensitivity()
+    layers = run.observe_layers(max(len(stages) - len(left) - 1, 0))
     for number in track(left, "Quantising"):
         index = number - 1
         with files.staged(stages[number]) as draft:
@@ -252,7 +261,7 @@ def _calibrate(job: _Job) -> None:
             if number == 0:
                 run.quantize_embedding(draft)
             elif index < run.decoder.layers:
-                run.quantize_layer(index, next(layers), draft)
+                run.quantize_layer(index, next(layers), sensitivity, draft)
             else:
                 run.quantize_head(draft)
         run.forget(index)
