@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from npu_assets.text.tokenizer import Tokenizer
 from npu_runner.tool_calls import split_tool_calls
 from support.projects import Project
 
@@ -32,6 +33,12 @@ def test_no_check_fails_and_little_is_lost(granite4):
     assert checks.pop("text_kinds")["status"] in ("passed", "warning")
     assert {check["status"] for check in checks.values()} == {"passed"}
     assert checks["quality"]["metrics"]["kl"] <= 0.01
+
+
+def test_text_gets_the_ids_that_transformers_gives(granite4):
+    tokenizer = Tokenizer(granite4 / "twins/granite4_350m")
+    ids = [755, 282, 2120, 997, 262, 471, 865, 2441, 198]
+    assert tokenizer.encode("def f(x):\n    return x.y\n") == ids
 
 
 def test_the_twin_calls_the_right_tool(granite4, project):

@@ -132,6 +132,30 @@ def test_the_tokenizers_class_decides_its_steps(write, tmp_path):
     assert tokenizer.encode("e\u0301") == tokenizer.encode("é")
 
 
+@pytest.mark.parametrize(
+    ("model_type", "declared", "text", "words"),
+    [
+        ("granitemoehybrid", "GPT2Tokenizer", "2025", 2),
+        ("llama", "GPT2Tokenizer", "2025", 1),
+        ("qwen3_5_text", "Qwen2Tokenizer", "हिन्दी", 1),
+        ("qwen3_5_text", "Qwen3_5Tokenizer", "हिन्दी", 1),
+        ("qwen3", "Qwen2Tokenizer", "हिन्दी", 4),
+    ],
+)
+def test_a_family_overrules_the_class_that_its_checkpoints_declare(
+    write, tmp_path, model_type, declared, text, words
+):
+    digits = {"type": "Split", "pattern": {"Regex": r"\p{N}{1,3}"}, "behavior": "Isolated"}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    steps = [digits | {"invert": False}, to_bytes | {"use_regex": False}]
+    write(
+        config={"model_type": model_type},
+        tokenizer={"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}},
+        tokenizer_config={"tokenizer_class": declared},
+    )
+    assert len(GenaiTokenizer(tmp_path / "out").own.pre_tokenizer.pre_tokenize_str(text)) == words
+
+
 def test_tags_survive_decoding_and_the_frame_of_a_turn_does_not(write, tmp_path):
     tags = ["<act>", "</act>", "<think>"]
     template = "<think>" + CHAT_TEMPLATE

@@ -20,6 +20,7 @@ AS_SAVED = "PreTrainedTokenizerFast"
 _CLASS_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>"),
     "Qwen2Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
+    "Qwen3_5Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
     "LlamaTokenizer": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "CodeLlamaTokenizer": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "GemmaTokenizer": {
@@ -29,7 +30,9 @@ _CLASS_TOKENS = {
 """The classes that build their own steps, and the special tokens that each has by default."""
 _IMPOSED_CLASSES = {
     "qwen2": "Qwen2Tokenizer",
+    "qwen3_5_text": "Qwen3_5Tokenizer",
     "granite": AS_SAVED,
+    "granitemoehybrid": AS_SAVED,
     "mistral": AS_SAVED,
     "phi3": AS_SAVED,
 }
@@ -39,10 +42,17 @@ _DEFAULT_CLASSES = {
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
 }
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+# Qwen3.5 keeps combining marks, such as the vowels of Hindi and Thai, within their words.
+_QWEN_WORDS = {
+    "Qwen2Tokenizer": (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+    "Qwen3_5Tokenizer": (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+        r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SPACE_MARK = "▁"
 
@@ -53,7 +63,7 @@ class CheckpointTokenizer:
 
     tokenizer: Tokenizer
     class_name: str
-    """The class of `transformers` that it is, by which GenAI too chooses how to split text."""
+    """The class of `transformers` that loads it, by which GenAI too chooses how to split text."""
     settings: dict[str, Any]
     """tokenizer_config.json, with each named special token as a key of its own."""
     beyond_embedding: list[str]
@@ -81,7 +91,7 @@ def _use_byte_level_steps(tokenizer: Tokenizer, name: str, settings: Mapping[str
         tokenizer.normalizer = None
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
         return
-    words = pre_tokenizers.Split(Regex(_QWEN_WORDS), behavior="isolated")
+    words = pre_tokenizers.Split(Regex(_QWEN_WORDS[name]), behavior="isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
@@ -159,7 +169,7 @@ def read_tokenizer(checkpoint: Path, config: Mapping[str, Any]) -> CheckpointTok
     tokenizer.no_padding()
     tokenizer.no_truncation()
     name = _choose_class(tokenizer, settings, str(config.get("model_type")))
-    if name in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+    if name in ("GPT2Tokenizer", *_QWEN_WORDS):
         _use_byte_level_steps(tokenizer, name, settings)
     elif name in _CLASS_TOKENS:
         _use_sentencepiece_steps(tokenizer, name, settings)
@@ -178,4 +188,6 @@ def read_tokenizer(checkpoint: Path, config: Mapping[str, Any]) -> CheckpointTok
                 continue
             size += 1
         tokenizer.add_tokens([token])
+    if name == "Qwen3_5Tokenizer":  # GenAI refuses that name, and the steps are now in place
+        name = AS_SAVED
     return CheckpointTokenizer(tokenizer, name, settings, beyond_embedding)
