@@ -53,6 +53,15 @@ def test_a_fault_is_found(folder, entry, removed, words):
         check({key: value for key, value in entry.items() if value is not None})
 
 
+def test_a_task_must_fit_what_a_hybrid_holds(folder):
+    write_toy(folder / "hybrid", "lfm2")
+    (folder / "tasks.jsonl").write_text(json.dumps({"prompt": "7" * 24, "contains": "7"}))
+    entry = TOY | {"context_length": 64, "prompt_window": 32}
+    entry["validation"] = {"tasks": "tasks.jsonl"}
+    with pytest.raises(BuildError, match="does not fit in the context of 32 tokens"):
+        check(entry | {"checkpoint": "hybrid"})
+
+
 def test_doctor_tells_the_ready_from_the_faulty(folder):
     folder.configure({"toy": TOY, "net": CNN, "bad": CNN | {"path": "junk"}})
     said = folder.cli("doctor", "toy", "net", "bad", succeeds=False)

@@ -150,6 +150,7 @@ def test_the_float_model_carries_its_state_from_token_to_token(family, tmp_path)
         ("granite4h", {"layer_types": ["mamba"] * 3}, "no layer of attention"),
         ("granite4h", {"mamba_n_groups": 3}, "mamba_n_groups must divide"),
         ("granite4h", {"time_step_limit": [0, 1]}, "time_step_limit must be 0 to infinity"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type sigmoid is not"),
         ("lfm2", {"conv_L_cache": 1}, "conv_L_cache must be a whole number from 2 up"),
         ("lfm2", {"layer_types": ["conv", "mamba", "conv"]}, "layer_types 'mamba'"),
     ],

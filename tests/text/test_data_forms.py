@@ -26,6 +26,10 @@ FORMS = {
     "trl": {"prompt": CHAT[:2], "completion": CHAT[2:]},
     "preference": {"prompt": ASKED, "chosen": CHAT, "rejected": CHAT[:2]},
     "question": SYSTEM | {"question": ASKED, "answer": "tide", "id": 7},
+    "orca": {"system_prompt": "Be brief.", "question": ASKED, "response": "tide"},
+    "pandas": SYSTEM | {"instruction": ASKED, "input": float("nan"), "output": "tide"},
+    "a table's nulls": {"messages": [each | {"tool_calls": None, "name": None} for each in CHAT]},
+    "sharegpt's roles": {"messages": [*CHAT[:2], {"role": "gpt", "content": "tide"}]},
 }
 LAYOUTS = {
     "lines": lambda rows: "\n".join(map(json.dumps, rows)),
@@ -62,6 +66,44 @@ def test_history_calls_and_tools_of_llama_factory(tmp_path):
     assert [m["role"] for m in calling.messages] == ["user", "assistant", "tool"]
     assert calling.messages[1]["tool_calls"] == [{"type": "function", "function": call}]
     assert calling.tools == [{"type": "function", "function": function}]
+
+
+def test_a_call_as_openai_saves_it_reaches_the_template_with_an_object(tmp_path):
+    def make_chat(content, arguments):
+        call = {"id": "1", "function": {"name": "tide", "arguments": arguments}}
+        return [*CHAT[:2], {"role": "assistant", "content": content, "tool_calls": [call]}]
+
+    path = save(tmp_path, json.dumps({"messages": make_chat(None, '{"at": 6}')}))
+    assert read_examples(path)[0].content.messages == make_chat("", {"at": 6})
+
+
+def test_an_empty_output_is_a_chat_to_calibrate_on(tmp_path):
+    [example] = read_examples(save(tmp_path, json.dumps(FORMS["alpaca"] | {"output": ""})))
+    assert example.content.messages == [*CHAT[:2], {"role": "assistant", "content": ""}]
+
+
+@pytest.mark.parametrize(
+    "question",
+    [SYSTEM | {"prompt": ASKED}, {"prompt": CHAT[:2]}, {"messages": [CHAT[0], SHAREGPT[0]]}],
+)
+def test_a_judge_leaves_the_question_as_it_is(question, tmp_path):
+    [task] = read_tasks(save(tmp_path, json.dumps(question | {"contains": "ti"}))).values()
+    assert task.chat == CHAT[:2]
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        ({"prompt": "?", "output": ""}, "last reply is empty"),
+        ({"question": "?", "answer": ["a", "b"]}, '"answer" must be a text'),
+        ({"question": "?", "options": ["a", "b"], "answer": "B"}, 'Write "choices"'),
+        ({"messages": [CHAT[1], CHAT[2] | {"tool_calls": 5}]}, '"tool_calls" must be a list'),
+        ({"messages": [CHAT[1], CHAT[2] | {"tool_calls": [{}, {}]}]}, "several calls"),
+    ],
+)
+def test_a_record_that_gives_no_judge_says_why(record, words, tmp_path):
+    with pytest.raises(BuildError, match=words):
+        read_tasks(save(tmp_path, json.dumps(record)))
 
 
 def test_a_task_keeps_its_own_judge(tmp_path):

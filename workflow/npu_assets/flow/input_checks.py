@@ -23,6 +23,7 @@ from npu_assets.flow.settings import AnyPlan
 
 
 def _check_tokenizer(plan: LlmPlan[Any], checkpoint: Path, scratch: Path) -> None:
+    from npu_assets.models.architecture import read_decoder
     from npu_assets.runtimes.genai.tokenizer_files import adapt_for_genai
     from npu_assets.text import calibration_tokens, tokenizer_files
     from npu_assets.text.tokenizer import Tokenizer
@@ -33,9 +34,13 @@ def _check_tokenizer(plan: LlmPlan[Any], checkpoint: Path, scratch: Path) -> Non
     tokenizer_files.write(checkpoint=checkpoint, output=folder)
     adapt_for_genai(tokenizer=folder, source=plan.source, output=scratch / "bundle_tokenizer")
     if plan.tasks:
+        capacity = plan.context_length
+        if isinstance(plan, LocalPlan):
+            sizes = plan.context_length, plan.prompt_window
+            capacity = read_decoder(checkpoint).count_usable_tokens(*sizes)
         tasks.pose(
             tasks=plan.tasks.path,
-            context_length=plan.context_length,
+            context_length=capacity,
             tokenizer=folder,
             output=scratch / "tasks.json",
         )

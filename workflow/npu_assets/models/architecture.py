@@ -104,6 +104,10 @@ class Decoder:
         """The number of layers that have a KV cache."""
         return sum(isinstance(spec.mixer, AttentionSpec) for spec in self.specs)
 
+    def count_usable_tokens(self, context: int, prompt_window: int) -> int:
+        """Return how many tokens a conversation can hold. A hybrid cannot use the last window."""
+        return context if self.attention_layers == self.layers else context - prompt_window
+
     def slides_within(self, context: int) -> bool:
         """Tell whether some layer's sliding window is shorter than this context."""
         return any(spec.sliding_window and spec.sliding_window < context for spec in self.specs)

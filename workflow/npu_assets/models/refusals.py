@@ -15,6 +15,7 @@ _INERT: dict[str, tuple[object, ...]] = {
     "use_bidirectional_attention": (None, False),
     "is_causal": (None, True),
     "rope_interleaved": (None, False),
+    "output_gate_type": (None, "silu", "swish"),
     "per_layer_config": (None, {}),
 }
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "enable_moe_block")

@@ -27,6 +27,11 @@ class ChatMessage(BaseModel):
     role: str
     content: str | None = ""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _convert(cls, message: Any) -> Any:
+        return data_forms.convert_message(message)
+
     @field_validator("content", mode="before")
     @classmethod
     def _parts_as_text(cls, content: Any) -> Any:

@@ -69,6 +69,8 @@ def _require_whole_characters(place: str, value: _Value) -> None:
             f"{place}: line {value.line} has half of a character, {error.object[error.start]!a}."
             " Complete or remove it."
         ) from error
+    except RecursionError as error:
+        raise BuildError(f"{place}: {_explain(error, value.line)}") from error
 
 
 def parse_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:

@@ -189,13 +189,27 @@ class Task(BaseModel):
         return [message.model_dump() for message in said]
 
 
+def _make_judge(reply: Any) -> dict[str, Any]:
+    """Return the keys of a task that wants this reply."""
+    if calls := reply.get("tool_calls"):
+        if len(calls) > 1:
+            raise ValueError('its last reply makes several calls. Name one as "tool_call"')
+        return {"tool_call": calls[0]}
+    wanted = ChatMessage.model_validate(reply).content or ""
+    if not wanted.strip():
+        raise ValueError("its last reply is empty, so nothing judges the model's")
+    room = min(len(wanted.encode()) + _SPARE_TOKENS, _MOST_TOKENS)  # a token has a byte or more
+    return {"equals": wanted, "max_tokens": room}
+
+
 def _to_task_form(record: Any) -> Any:
     """Take a record of training data as a task. With no other judge, its last reply is wanted."""
     if not isinstance(record, dict):
         return record
     given = {key: value for key, value in record.items() if value is not None}
     has_judge = given.keys() & (Task.model_fields.keys() - _POSING_KEYS)
-    if has_judge and given.keys() & {"prompt", "messages"}:
+    is_plain = "system" not in given and not isinstance(given.get("prompt"), list)
+    if has_judge and is_plain and given.keys() & {"prompt", "messages"}:
         return record
     messages = data_forms.read_chat(given)
     reply = messages.pop() if data_forms.is_finished(messages) else None
@@ -205,11 +219,9 @@ def _to_task_form(record: Any) -> Any:
     task |= {"messages": messages, "tools": data_forms.read_tools(given)}
     if has_judge:
         return task | {"answer": given.get("answer")}
-    if reply and len(calls := reply.get("tool_calls") or []) == 1:
-        return {**task, "tool_call": calls[0]}
-    wanted = ChatMessage.model_validate(reply).content or ""
-    room = min(len(wanted.encode()) + _SPARE_TOKENS, _MOST_TOKENS)  # a token has a byte or more
-    return {"max_tokens": room, **task, "equals": wanted}
+    if "options" in task:  # the model would be asked for one of them without seeing any
+        raise ValueError('"options" judges nothing. Write "choices", or give it another name')
+    return _make_judge(reply) | task
 
 
 def read_tasks(path: Path) -> dict[str, Task]:
