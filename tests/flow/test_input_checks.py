@@ -10,6 +10,7 @@ from npu_assets.config.load import load_config
 from npu_assets.flow.input_checks import check_inputs
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans import make_plan
+from support.adapters import write_adapter
 from support.board_rig import CNN, IMAGE, LITE, normal, write_cnn
 from support.projects import TOY
 from support.toys import write_toy
@@ -60,6 +61,28 @@ def test_a_task_must_fit_what_a_hybrid_holds(folder):
     entry["validation"] = {"tasks": "tasks.jsonl"}
     with pytest.raises(BuildError, match="does not fit in the context of 32 tokens"):
         check(entry | {"checkpoint": "hybrid"})
+
+
+def test_a_genie_that_cannot_slide_is_refused_before_any_compile(folder):
+    write_toy(folder / "sliding", "gemma3")
+    entry = TOY | {"checkpoint": "sliding", "runtimes": ["genie"], "qairt_version": "2.50"}
+    with pytest.raises(BuildError, match=r"`qairt_version` is 2\.50\. Change that"):
+        check(entry)
+
+
+@pytest.mark.parametrize(
+    ("adapters", "words"),
+    [
+        (["runs", "runs"], "merged twice"),
+        (["runs", "runs/checkpoint-3"], "merged twice"),
+        (["toy", "runs"], "both weights and the first adapter"),
+    ],
+)
+def test_each_adapter_of_a_list_is_merged_once_or_refused(folder, adapters, words):
+    for place in {"runs/checkpoint-3", *adapters} - {"runs"}:
+        write_adapter(folder / place, folder / "toy")
+    with pytest.raises(BuildError, match=words):
+        check(TOY | {"adapter": adapters})
 
 
 def test_doctor_tells_the_ready_from_the_faulty(folder):

@@ -276,8 +276,6 @@ class LocalEntry(LlmEntry):
 
     @model_validator(mode="after")
     def _adapters_fit(self) -> Self:
-        if len(set(self.adapters)) < len(self.adapters):
-            raise fault_at("adapter", "An adapter would be merged twice. List each once.")
         if self.adapters and len(self.adapter_revisions) != len(self.adapters):
             raise fault_at("adapter_revision", "Give one for each adapter, or null in its place.")
         return self

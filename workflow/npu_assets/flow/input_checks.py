@@ -10,6 +10,7 @@ from typing import Any
 
 from npu_assets.base.errors import BuildError
 from npu_assets.base.isolation import isolated
+from npu_assets.config.compilers import INSTALLED
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.flow.pins import UNRESOLVED
 from npu_assets.flow.plans.boards import BoardPlan, OnnxPlan
@@ -68,6 +69,15 @@ def _check_pictures(plan: VisionPlan, checkpoint: Path, tokenizer: Path) -> None
     check_chats(model, *(pinned.path if pinned else None for pinned in given))
 
 
+def _check_genie_release(compiler: str) -> None:
+    from npu_assets.runtimes.genie.sliding_window import require_orderly_release
+
+    try:
+        require_orderly_release(compiler)
+    except BuildError as error:
+        raise BuildError(f"{error} Change that, or take genie out of `runtimes`.") from error
+
+
 def _check_shape(plan: LlmPlan[Any], folder: Path, *, weights: bool) -> None:
     from npu_assets.graphs.split import check_binary_count, plan_parts
     from npu_assets.models.architecture import read_decoder
@@ -78,6 +88,8 @@ def _check_shape(plan: LlmPlan[Any], folder: Path, *, weights: bool) -> None:
         shape = plan.context_length, plan.prompt_window, plan.entry.layers_per_part
         groups = plan_parts(decoder, plan.precision, *shape, plan.entry.bits)
         check_binary_count(decoder, groups, len(plan.contexts), shared=plan.shared)
+        if plan.needs_genie and decoder.slides_within(plan.context_length):
+            _check_genie_release(plan.entry.qairt_version or INSTALLED)
 
 
 def _choose_revision(remote: Remote, commit: str | None) -> str | None:

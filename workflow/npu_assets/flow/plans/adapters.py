@@ -101,6 +101,11 @@ def _separate_base_and_adapter(entry: LocalEntry) -> tuple[str, str | None, str 
     if are_both_folders and is_already_merged(folder, adapter_folder):
         base, revision = base_of(adapter_folder)
         return base, entry.revision or revision, str(adapter_folder)
+    if entry.adapters[1:] and not adapter:
+        raise BuildError(
+            f"{folder} has both weights and the first adapter. For a list of adapters, move"
+            f" {ADAPTER_CONFIG} and the adapter's weights to a folder of their own, and list that."
+        )
     return checkpoint, entry.revision, adapter
 
 
@@ -140,6 +145,9 @@ def locate_later_adapters(variant: Variant[LocalEntry], pins: Pinboard) -> tuple
     """Find all of an entry's adapters but the first, and hash those that are folders."""
     entry, found = variant.entry, []
     checkpoint = Path(find_saved_model(entry.checkpoint))
+    distinct = {Path(find_saved_model(named)).resolve() for named in entry.adapters}
+    if len(distinct) < len(entry.adapters):
+        raise make_entry_error(variant, "An adapter would be merged twice. List each once.")
     for number, named in enumerate(entry.adapters[1:], 2):
         setting, folder = f"adapter_{number}", Path(find_saved_model(named))
         if is_hub_id(named):
