@@ -73,6 +73,14 @@ def test_torch_files_are_fetched_only_without_safetensors(tmp_path, monkeypatch)
     assert [path.parent.name for path in tmp_path.glob("[ab]*/*.bin")] == ["alone"]
 
 
+def test_a_repository_with_only_torch_files_is_measured(tmp_path, monkeypatch):
+    snapshot = tmp_path / "models--owner--model/snapshots" / ("c" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot / "pytorch_model.bin").write_bytes(bytes(77))
+    monkeypatch.setattr(huggingface.constants, "HF_HUB_CACHE", str(tmp_path))
+    assert huggingface.measure_weights("owner/model", snapshot.name) == 77
+
+
 def test_a_trainers_folder_gives_its_last_weights(tmp_path):
     for name in ("checkpoint-90/model.safetensors", "checkpoint-500/adapter_model.safetensors"):
         (tmp_path / name).parent.mkdir()

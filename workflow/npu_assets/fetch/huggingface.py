@@ -28,6 +28,7 @@ from npu_assets.config.model_files import (
     WEIGHT_NAMES,
     WEIGHTS,
     external_names,
+    is_index,
     is_within,
     matching,
     named_base,
@@ -126,31 +127,31 @@ def find_cached(repository: str, revision: str | None, file: str = "config.json"
     return Path(cached).parent if isinstance(cached, str) else None
 
 
-def require_weights(repository: str, commit: str) -> None:
-    """Refuse a repository that has no weights, without downloading any."""
+def _find_weights(repository: str, commit: str) -> tuple[str, int]:
+    """Return the name and the size of the file that holds or lists a repository's weights."""
     with explain_errors(repository, commit):
         for name in WEIGHT_NAMES:
-            if isinstance(hub.try_to_load_from_cache(repository, name, revision=commit), str):
-                return
+            cached = hub.try_to_load_from_cache(repository, name, revision=commit)
+            if isinstance(cached, str):
+                return name, Path(cached).stat().st_size
         for name in WEIGHT_NAMES:
             with suppress(errors.RemoteEntryNotFoundError):
                 url = hub.hf_hub_url(repository, name, revision=commit)
-                hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
-                return
+                return name, hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size or 0
     raise BuildError(f"{repository} {NO_WEIGHTS}")
 
 
+def require_weights(repository: str, commit: str) -> None:
+    """Refuse a repository that has no weights, without downloading any."""
+    _find_weights(repository, commit)
+
+
 def measure_weights(repository: str, commit: str) -> int:
-    """Return the bytes of a checkpoint's safetensors weights, without downloading any."""
-    require_weights(repository, commit)
-    if isinstance(
-        cached := hub.try_to_load_from_cache(repository, "model.safetensors", revision=commit), str
-    ):
-        return Path(cached).stat().st_size
-    with explain_errors(repository, commit), suppress(errors.RemoteEntryNotFoundError):
-        url = hub.hf_hub_url(repository, "model.safetensors", revision=commit)
-        return hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size or 0
-    index = files.read_json(download(repository, commit, INDEX))
+    """Return the bytes of a checkpoint's weights, without downloading any."""
+    name, size = _find_weights(repository, commit)
+    if not is_index(Path(name)):
+        return size
+    index = files.read_json(download(repository, commit, name))
     return int(index.get("metadata", {}).get("total_size", 0))
 
 
