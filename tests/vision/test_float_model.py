@@ -1,10 +1,11 @@
 """The float model and the reading of pictures and chats, with no compiler."""
 
+import io
 import json
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from safetensors.numpy import load_file, save_file
 
 from golden.write_vision_golden import CASES, GOLDEN, PICTURES, ROWS, make_messages
@@ -14,7 +15,7 @@ from npu_assets.models.adapted import adapt
 from npu_assets.text import tokenizer_files
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.validate.text_kinds import encode_text_kinds
-from npu_assets.vision.chats import Chat, read_chats
+from npu_assets.vision.chats import Chat, read_chats, read_picture_tasks
 from npu_assets.vision.float_answers import FloatModel
 from npu_assets.vision.prompts import list_pictures, read_picture
 from support.adapters import write_lora
@@ -70,15 +71,32 @@ def test_a_template_that_takes_only_parts_keeps_plain_text(tmp_path):
     assert {tokens[0] for tokens in kinds.values()} == {tokenizer.own.token_to_id("<|bos|>")}
 
 
+@pytest.mark.parametrize("kind", ["jpeg", "png", "tiff", "webp"])
+def test_every_orientation_is_turned_as_transformers_turns_it(kind):
+    for orientation in range(10):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        content = encode_picture(draw_picture(0), kind, exif=exif)
+        wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        assert np.array_equal(read_picture(content), wanted)
+
+
+def test_a_camera_s_tag_of_the_wrong_type_does_no_harm():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Make] = 6, "72"
+    resolution_as_text = exif.tobytes().replace(b"\x01\x0f\0\x02", b"\x01\x1a\0\x02")
+    assert resolution_as_text != exif.tobytes()
+    content = encode_picture(draw_picture(0, 60, 40), "jpeg", exif=resolution_as_text)
+    assert read_picture(content).size == (40, 60)
+
+
 def test_a_picture_is_read_as_a_viewer_shows_it():
-    picture, exif = draw_picture(0), Image.Exif()
-    exif[0x0112] = 6
-    turned = encode_picture(picture.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert np.array_equal(read_picture(turned), picture)
+    picture = draw_picture(0)
     clear = Image.new("RGBA", (4, 4), (9, 9, 9, 0))
     assert np.all(np.asarray(read_picture(encode_picture(clear))) == 255)
-    deep = Image.fromarray(np.full((4, 4), 100 * 257, np.uint16))
-    assert np.all(np.asarray(read_picture(encode_picture(deep))) == 100)
+    for grey in (np.uint16(100 * 257), np.uint16(100), np.int32(100), np.float32(100 / 255)):
+        deep = Image.fromarray(np.full((4, 4), grey))
+        assert np.all(np.asarray(read_picture(encode_picture(deep, "tiff"))) == 100)
     for other in (
         encode_picture(picture.convert("CMYK"), "jpeg"),
         encode_picture(picture.quantize(), "gif"),
@@ -91,10 +109,11 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     [
         (b"", "empty, damaged or no picture"),
         (encode_picture(draw_picture(0), "jpeg")[:700], "empty, damaged or no picture"),
+        (encode_picture(draw_picture(0), "avif").replace(b"av01", b"av02"), "damaged"),
         (encode_picture(Image.new("1", (2000, 2))), "times as long as it is wide"),
         (encode_picture(Image.new("1", (12000, 11000))), "128 megapixels"),
     ],
-    ids=["empty", "cut", "strip", "huge"],
+    ids=["empty", "cut", "avif", "strip", "huge"],
 )
 def test_a_faulty_picture_is_refused_by_name(tmp_path, content, words):
     (tmp_path / "photo.jpg").write_bytes(content)
@@ -125,6 +144,20 @@ def test_chats_name_their_pictures_as_trainers_and_servers_do(tmp_path):
     )
     with pytest.raises(BuildError, match=r"chats\.jsonl:1: .* is not fetched"):
         read_chats(tmp_path / "chats.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"audio": "a.wav"}, "do not go with pictures"),
+        ({"prompt": [{"type": "video", "path": "a.mp4"}]}, "'video' has no text or picture"),
+    ],
+)
+def test_a_task_with_what_the_model_cannot_take_is_refused(tmp_path, changes, words):
+    line = {"prompt": "Is it red?", "image": "a.png", "contains": "no"}
+    (tmp_path / "tasks.jsonl").write_text(json.dumps(line | changes))
+    with pytest.raises(BuildError, match=words):
+        read_picture_tasks(tmp_path / "tasks.jsonl")
 
 
 def test_estimate_gives_qualcomm_s_time_for_a_tower_that_it_publishes(project, monkeypatch, capsys):

@@ -69,6 +69,7 @@ def built(once):
         tasks = [
             task | {"choices": ["yes", "no"], "answer": "no"},
             task | {"contains": "no", "max_tokens": 3},
+            task | {"regex": "yes|no", "constrained": True, "max_tokens": 4},
         ]
         (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
         project.configure(ENTRIES, devices={"here": {"transport": "local", "emulator": True}})
@@ -92,12 +93,18 @@ def test_smolvlm_s_family_passes_under_both_runtimes_and_on_a_device(built):
     checks = find_checks(built, "smol")
     wanted = ("tower_links", "pictures", "tasks", "tower_replay", "agreement", "genie_agreement")
     assert {checks[name]["status"] for name in (*wanted, "here/agreement")} == {"passed"}
+    assert "tower_2" in checks["here/replay"]["metrics"]["sqnr_db"]
     assert built.report("smol")["verdict"] == "emulated"
     assert [network.name for network in read_manifest(built / "assets/smol").networks] == [
         "decoder",
         "tower",
     ]
     assert (built / "reports/smol/report.html").read_text().count("data:image/jpeg;base64") >= 3
+
+
+def test_a_constrained_task_about_a_picture_is_held_to_its_pattern(built):
+    row = find_checks(built, "smol")["tasks"]["metrics"]["cases"][-1]
+    assert {row["float"], row["quantized"]} <= {"yes", "no"}
 
 
 def test_qwen_s_families_pass_and_say_why_they_go_without_genie(built):
@@ -205,6 +212,17 @@ def test_chat_refuses_a_damaged_picture_and_tools_that_the_template_ignores(buil
     ask = partial(built.cli, "chat", "twins/smol", "--prompt", "Hi.", succeeds=False)
     assert "photo.jpg is empty, damaged" in ask("--image", tmp_path / "photo.jpg")
     assert "tools" in ask("--tools", tmp_path / "tools.json")
+
+
+def test_a_tower_whose_rows_have_another_encoding_fails_the_structure_level(built, tmp_path):
+    bundle = shutil.copytree(built / "assets/qwen3", tmp_path / "bundle")
+    wrapper = onnx.load(bundle / "tower.onnx")
+    [scale] = (t for t in wrapper.graph.initializer if t.name == wrapper.graph.node[-1].input[1])
+    scale.CopyFrom(onnx.numpy_helper.from_array(np.float32(1), scale.name))
+    onnx.save(wrapper, bundle / "tower.onnx")
+    checks = {c.name: c for c in check_llm_structure(bundle, read_manifest(bundle), None, None)}
+    assert checks["tower_links"].status == "failed"
+    assert "encodes its rows by" in checks["tower_links"].detail
 
 
 def test_a_short_embedding_table_fails_the_structure_level(built, tmp_path):

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 Pixels = NDArray[np.uint8]
 Settings = Mapping[str, Any]
@@ -20,6 +20,16 @@ Settings = Mapping[str, Any]
 MAX_PIXELS, MAX_ASPECT_RATIO = 128_000_000, 200
 
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_WHITE = 255
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
@@ -27,22 +37,38 @@ class PictureError(ValueError):
     """A picture cannot be used. The message follows the picture's name."""
 
 
+def _turn_upright(picture: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the EXIF data, and fails on any odd tag there."""
+    picture.load()  # this turns a TIFF, and removes its tag
+    turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return picture.copy() if turn is None else picture.transpose(turn)
+
+
 def _decode(file: str | PathLike[str] | BinaryIO) -> Image.Image:
     too_large = PictureError(
         f"is over the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down."
     )
     try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(file, formats=_FORMATS) as stored,
-        ):
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as stored:
             if stored.width * stored.height <= MAX_PIXELS:
-                return ImageOps.exif_transpose(stored)
+                return _turn_upright(stored)
     except Image.DecompressionBombError:
         raise too_large from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (FileNotFoundError, PermissionError) as error:
+        raise PictureError(f"cannot be read: {error.strerror}. Check the path.") from error
+    except Exception as error:  # Pillow's decoders share no narrower base
         raise PictureError("is empty, damaged or no picture. Save it as JPEG or PNG.") from error
     raise too_large
+
+
+def _reduce_to_bytes(grey: Image.Image) -> Image.Image:
+    """Scale grey of more than 8 bits, where Pillow would make all of it white or black."""
+    values = np.nan_to_num(np.asarray(grey, np.float32))
+    if values.max() > _WHITE:
+        values /= 257
+    elif grey.mode == "F" and values.max() <= 1:
+        values *= _WHITE
+    return Image.fromarray(np.rint(values).clip(0, _WHITE).astype(np.uint8))
 
 
 def open_picture(file: str | PathLike[str] | BinaryIO) -> Image.Image:
@@ -50,8 +76,8 @@ def open_picture(file: str | PathLike[str] | BinaryIO) -> Image.Image:
     picture = _decode(file)
     if max(picture.size) > MAX_ASPECT_RATIO * min(picture.size):
         raise PictureError(f"is over {MAX_ASPECT_RATIO} times as long as it is wide. Crop it.")
-    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
-        picture = Image.fromarray(np.rint(np.asarray(picture) / 257).clip(0, 255).astype(np.uint8))
+    if picture.mode.startswith(("I", "F")):
+        picture = _reduce_to_bytes(picture)
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))

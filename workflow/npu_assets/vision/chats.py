@@ -2,8 +2,7 @@
 
 import base64
 import binascii
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from npu_assets.fetch.environments import site_of
 from npu_assets.text.attachments import PICTURE_SUFFIXES, is_picture_part, locate_attachment
 from npu_assets.text.chat_template import Conversation, Message
 from npu_assets.text.examples import describe_first_error, is_jsonl, read_json_lines
-from npu_assets.text.tasks import Task
+from npu_assets.text.tasks import MOST_TASKS, Task
 from npu_assets.vision.prompts import make_question, read_picture
 
 # scikit-image's authors list these as in the public domain, under CC0, or of no known restriction.
@@ -90,7 +89,9 @@ def _parse_messages(line: dict[str, Any], file: Path) -> list[Message]:
 
     def parse_part(part: dict[str, Any]) -> dict[str, Any]:
         if not is_picture_part(part):
-            return {"type": "text", "text": "" + part["text"]}
+            if not isinstance(part.get("text"), str):
+                raise ValueError(f"a part of the type {part.get('type')!r} has no text or picture")
+            return {"type": "text", "text": part["text"]}
         named = next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None)
         if named is None and waiting:
             named = waiting.pop(0)
@@ -156,18 +157,29 @@ def list_built_in_chats(environment: Path, photographs: tuple[str, ...]) -> list
     return [*chats, Chat("a later turn", [*earlier, *chats[1].messages])]
 
 
-def read_picture_tasks(file: Path) -> Iterator[Chat]:
-    """Yield each task of a file in which some have pictures."""
-    for place, line in read_json_lines(file):
-        chat = _parse_chat(place, line, file)
-        text_only = {k: v for k, v in line.items() if k not in ("messages", "image", "images")}
-        try:
-            task = Task.model_validate(text_only | {"prompt": chat.question or "?"})
-        except ValidationError as error:
-            raise BuildError(
-                f"{place}: the line is no task: {describe_first_error(error)}."
-            ) from error
-        if chat.reply is not None:
-            raise BuildError(f"{place}: its last message is the reply, which the model is to give.")
-        case = task.model_dump(exclude_none=True) | {"line": int(place.rpartition(":")[2])}
-        yield Chat(place, chat.messages, chat.tools, task=case)
+def _parse_task(place: str, line: Any, file: Path) -> Chat:
+    chat = _parse_chat(place, line, file)
+    if chat.reply is not None:
+        raise BuildError(f"{place}: its last message is the reply, which the model is to give.")
+    text_only = {k: v for k, v in line.items() if k not in ("messages", "image", "images")}
+    try:
+        task = Task.model_validate(text_only | {"prompt": chat.question.strip() or "?"})
+    except ValidationError as error:
+        raise BuildError(f"{place}: the line is no task: {describe_first_error(error)}.") from error
+    if task.audio or task.documents:
+        raise BuildError(f'{place}: "audio" and "documents" do not go with pictures. Remove them.')
+    case = task.model_dump(exclude_none=True) | {"line": int(place.rpartition(":")[2])}
+    try:
+        if constraint := task.make_constraint():
+            case["constraint"] = constraint
+    except BuildError as error:
+        raise BuildError(f'{place}: {error} Simplify it, or remove "constrained".') from error
+    return replace(chat, task=case)
+
+
+def read_picture_tasks(file: Path) -> list[Chat]:
+    """Read the tasks of a file in which some have pictures."""
+    lines = list(read_json_lines(file))
+    if len(lines) > MOST_TASKS:
+        raise BuildError(f"{file} has more than {MOST_TASKS} tasks. Keep a sample of them.")
+    return [_parse_task(place, line, file) for place, line in lines]

@@ -6,7 +6,7 @@ with its `ImageRows`.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from npu_assets.models.image_rows import CASES, ImageRows
 from npu_assets.models.reference import compute_float_logits, generate_greedily
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import pin_kernels
+from npu_assets.text.constraints import ConstrainedChoice, load_vocabulary
 from npu_assets.text.token_ids import read_token_ids
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.vision import chats as sources
@@ -35,7 +36,7 @@ from npu_assets.vision.prompts import (
 from npu_assets.vision.reference import run_float_tower
 from npu_assets.vision.tensor_names import CALIBRATION_TILES
 from npu_assets.vision.towers import read_tower
-from npu_runner.scoring.tasks import pick_choice
+from npu_runner.scoring.tasks import pick_choice, read_constraint
 
 _CALIBRATION_CHATS, _EVALUATION_CHATS, _TOWER_TILES = 12, 32, 8
 _OWN_REPLY_TOKENS, _GIVEN_REPLY_TOKENS = 32, 128
@@ -58,6 +59,7 @@ class FloatModel:
         self._checkpoint, self._context = checkpoint, context_length
         self._tower, self._eos = read_tower(checkpoint, image_tiles), read_token_ids(tokenizer).eos
         self._text = Tokenizer(tokenizer)
+        self._load_vocabulary = cache(partial(load_vocabulary, tokenizer, self._eos[0]))
         settings = make_settings(checkpoint, self._tower, self._text, context_length)
         self.tokenizer = PictureTokenizer(self._text, settings)
 
@@ -116,8 +118,13 @@ class FloatModel:
         prompts = [self.tokenizer.encode(chat.open()) for chat in chats]
         images, tokens = self._run_tower(prompts), [prompt.tokens for prompt in prompts]
         lengths = [(chat.task or {}).get("max_tokens", _OWN_REPLY_TOKENS) for chat in chats]
+        choosers = {
+            place: ConstrainedChoice(self._load_vocabulary(), constraint)
+            for place, chat in enumerate(chats)
+            if (constraint := read_constraint(chat.task or {}))
+        }
         replies = generate_greedily(
-            self._checkpoint, tokens, max(lengths), self._eos, self._context, images=images
+            self._checkpoint, tokens, max(lengths), self._eos, self._context, choosers, images
         )
         results = []
         for chat, prompt, rows, own, most in zip(

@@ -17,8 +17,9 @@ from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.vision.float_answers import Case
 from npu_assets.vision.tower_session import TowerSession
+from npu_runner.constraint import Constraint
 from npu_runner.picture_input import Pixels
-from npu_runner.scoring.tasks import judge_answers, pick_choice
+from npu_runner.scoring.tasks import judge_answers, pick_choice, read_constraint
 from npu_runner.sessions.genai import Images
 
 LEVEL = "twin"
@@ -35,10 +36,12 @@ class _Twin:
         self._in_float, self._tokenizer = in_float, Tokenizer(twin)
         self._tower, self._session = TowerSession(twin, threads), load_model(twin, threads).start()
 
-    def _start(self, number: int, prompt: Sequence[int]) -> None:
+    def _start(
+        self, number: int, prompt: Sequence[int], constraint: Constraint | None = None
+    ) -> None:
         images = ImageRows.load(self._in_float / f"{number}.npz")
         rows = self._tower.run(load_tiles(self._in_float, number))
-        self._session.reset()
+        self._session.reset(constraint)
         self._session.set_images(Images(images.places, rows, images.rope_positions))
         self._session.append(prompt)
 
@@ -47,10 +50,9 @@ class _Twin:
         return self._session.force_reply(reply)
 
     def write_reply(self, number: int, case: Case) -> str:
-        self._start(number, case["tokens"])
-        return str(
-            self._tokenizer.own.decode(list(self._session.generate(case["max_tokens"]))).strip()
-        )
+        self._start(number, case["tokens"], read_constraint(case["task"] or {}))
+        reply = list(self._session.generate(case["max_tokens"]))
+        return str(self._tokenizer.own.decode(reply)).strip()
 
     def answer_task(self, number: int, case: Case) -> str:
         if "choices" not in case["task"]:
