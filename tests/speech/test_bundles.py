@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 
 import numpy as np
+import onnxruntime_genai as og
 import openai
 import pytest
 
@@ -18,7 +19,6 @@ from npu_assets.config.load import load_config
 from npu_assets.flow.input_checks import check_inputs
 from npu_assets.flow.pins import Pinboard
 from npu_assets.flow.plans import make_plan
-from npu_assets.media.log_mel import compute_log_mel
 from npu_assets.media.sound import encode_mp3, read_sound
 from npu_assets.qnn.metadata import read_metadata
 from npu_assets.speech import emulator_level, twin_level
@@ -28,13 +28,16 @@ from npu_assets.speech.structure import check_speech_structure
 from npu_assets.speech.tokenizer import read_tokenizer
 from npu_assets.speech.transcriber import Transcriber, load_whisper
 from npu_runner.checks.harness import Job
-from npu_runner.checks.speech import check_speed
+from npu_runner.checks.speech import check_speed, check_transcript
+from npu_runner.log_mel import compute_log_mel
+from npu_runner.scoring.logits import TwinRecording
 from npu_runner.sessions.genai import register_provider
+from npu_runner.sessions.whisper import WhisperSession
 from npu_runner.transcription import decode_recording, list_text_tokens
 from support.cards import run_python_programs
 from support.projects import Project
 from support.served import serving
-from support.speech import TOY_WHISPER, make_chirp, write_sound, write_whisper
+from support.speech import CONFIG, EOS, TOY_WHISPER, make_chirp, write_sound, write_whisper
 
 JUDGED = {"data": "heard", "tasks": "tasks.jsonl", "max_task_drop": 0, "max_wer_rise": 0}
 ENTRIES = {
@@ -132,10 +135,32 @@ def test_run_and_the_programs_of_the_readme_give_the_float_transcript(built):
     assert "npu-assets run" in built.cli("chat", "twins/board", "--prompt", "hi", succeeds=False)
 
 
-def test_a_sound_that_starts_at_once_gets_whisper_s_own_spectrogram(built):
-    noise = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
-    [features] = load_whisper(built / "twins/laptop").start(noise).features
-    np.testing.assert_allclose(features, compute_log_mel(noise, len(features)), atol=1e-3)
+def test_the_readme_s_program_for_genai_refuses_what_it_would_cut_off(built, tmp_path):
+    long = write_sound(tmp_path / "long.wav", make_chirp(31))
+    with pytest.raises(AssertionError, match="30 seconds at a time"):
+        run_python_programs(built / "twins/laptop", long, having="onnxruntime_genai")
+
+
+def test_a_sound_that_is_loudest_at_its_very_start_gets_the_float_logits(built):
+    click = np.float32([0.9] * 40 + [0] * 8000)
+    got, wanted = (
+        model.start(click).logits()
+        for model in (load_whisper(built / "twins/laptop"), FloatWhisper(built / "whisper"))
+    )
+    np.testing.assert_allclose(got, wanted, atol=0.01)
+
+
+def test_genai_s_own_processor_gives_whisper_s_spectrogram(built):
+    processor = og.Model(str(built / "twins/laptop")).create_multimodal_processor()
+    inputs = processor(["<|startoftranscript|>"], audios=og.Audios.open(str(built / "chirp.wav")))
+    [features] = inputs["audio_features"].as_numpy()
+    wanted = compute_log_mel(read_sound(built / "chirp.wav"), len(features))
+    assert np.abs(features - wanted).mean() < 1e-3
+
+
+def test_a_transcriber_makes_up_no_words_for_silence(built):
+    found = Transcriber(built / "twins/laptop").transcribe(np.zeros(100, np.float32))
+    assert (found.text, found.language) == ("", None)
 
 
 def test_a_transcriber_takes_more_than_30_seconds(built):
@@ -171,6 +196,14 @@ def test_a_device_times_the_encoder_and_the_decoder(built, monkeypatch):
     job = Job(built / "assets/board", None, {}, True, ["burst"])
     [row] = check_speed(job, make_chirp(1))["metrics"]["speed"]
     assert row["label"] == "burst" and {"first_token_s", "tokens_per_s"} <= row.keys()
+
+
+def test_a_device_that_gives_no_words_fails_its_answers(built, monkeypatch):
+    model, samples = load_whisper(built / "twins/board"), read_sound(built / "chirp.wav")
+    twin = TwinRecording.read(find_result(built, "record_speech"))
+    assert check_transcript(model, samples, twin, "chirp")["status"] == "passed"
+    monkeypatch.setattr(WhisperSession, "logits", lambda _: np.eye(CONFIG["vocab_size"])[EOS])
+    assert check_transcript(model, samples, twin, "chirp")["status"] == "failed"
 
 
 def check_twin(built, twin, output, calibration):

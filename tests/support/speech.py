@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import zlib
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -66,8 +67,8 @@ def make_chirp(seconds, rate=16000, pitch=200):
     return (0.4 * tone * np.sin(5 * time) ** 2).astype(np.float32)
 
 
-def write_sound(path, samples, codec="pcm_s16le", rate=16000, bit_rate=None):
-    """`samples` are mono, or [samples, 2]."""
+def write_sound(path, samples, codec="pcm_s16le", rate=16000, bit_rate=None, start=0):
+    """`samples` are mono, or [samples, 2]. `start` is their timestamp, in seconds."""
     layout = "mono" if samples.ndim == 1 else "stereo"
     with av.open(str(path), "w", options={"fflags": "+bitexact"}) as container:
         stream = container.add_stream(codec, rate=rate, layout=layout)
@@ -75,6 +76,8 @@ def write_sound(path, samples, codec="pcm_s16le", rate=16000, bit_rate=None):
             stream.bit_rate = bit_rate
         frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), format="flt", layout=layout)
         frame.sample_rate = rate
+        if start:
+            frame.pts, frame.time_base = start * rate, Fraction(1, rate)
         container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return path

@@ -1,7 +1,8 @@
 """Greedy transcription with Whisper, whatever runs the model: its prompt, language and windows."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ SAMPLE_RATE = 16_000
 WINDOW = 30 * SAMPLE_RATE
 
 _EARLIEST_CUT, _SHORTEST_REST = 15 * SAMPLE_RATE, 3 * SAMPLE_RATE
+_LONGEST_UNSPLIT = 10 * SAMPLE_RATE
 _STEP, _PAUSE_STEPS = SAMPLE_RATE // 50, 15
 _SILENCE = 1e-4
 
@@ -65,6 +67,8 @@ class Decoded:
     language: str | None
     logits: list[Floats]
     """These are the logits after the prompt and after each token, if they were asked for."""
+    is_discarded: bool = False
+    """Whether the recording's transcript goes without these tokens."""
 
 
 def _choose_language(session: WindowSession, prompting: Prompting, asked: str | None) -> str | None:
@@ -119,42 +123,59 @@ def force_transcript(
     return np.stack(rows)
 
 
-def _find_pause(samples: Floats) -> int:
-    """Return the middle of the quietest 0.3 seconds in the second half of the first window."""
-    latest = min(WINDOW, len(samples) - _SHORTEST_REST) // _STEP * _STEP
-    energy = np.square(samples[_EARLIEST_CUT:latest]).reshape(-1, _STEP).sum(axis=1)
+def _cut_at_pause(samples: Floats, earliest: int, latest: int) -> list[Floats]:
+    """Cut a sound in two, in the middle of the quietest 0.3 seconds between two places."""
+    steps = (latest - earliest) // _STEP
+    energy = np.square(samples[earliest:][: steps * _STEP]).reshape(steps, _STEP).sum(axis=1)
     pauses = np.convolve(energy, np.ones(_PAUSE_STEPS), "valid")
     last_quietest = len(pauses) - 1 - int(pauses[::-1].argmin())
-    return _EARLIEST_CUT + (last_quietest + _PAUSE_STEPS // 2) * _STEP
+    return np.split(samples, [earliest + (last_quietest + _PAUSE_STEPS // 2) * _STEP])
+
+
+def _is_silent(samples: Floats) -> bool:
+    return bool(np.abs(samples).max() <= _SILENCE)
 
 
 def cut_windows(samples: Floats) -> list[Floats]:
     """Cut a recording at pauses into windows of at most 30 seconds.
 
-    Whisper makes up words for silence, so the silent windows of a long recording are left out.
+    Silent windows are left out, but there is always one window.
     """
-    if len(samples) <= WINDOW:
-        return [samples]
     windows = []
     while len(samples) > WINDOW:
-        window, samples = np.split(samples, [_find_pause(samples)])
+        latest = min(WINDOW, len(samples) - _SHORTEST_REST)
+        window, samples = _cut_at_pause(samples, _EARLIEST_CUT, latest)
         windows.append(window)
     windows.append(samples)
-    return [window for window in windows if np.abs(window).max() > _SILENCE] or windows[:1]
+    return [window for window in windows if not _is_silent(window)] or windows[:1]
 
 
 def decode_recording(
     model: Listener, samples: Floats, language: str | None = None, *, keep_logits: bool = False
 ) -> Iterator[Decoded]:
-    """Decode each window in the language of the first. `keep_logits` is for that one alone."""
-    for window in cut_windows(samples):
+    """Decode each window in the language of the first. `keep_logits` is for that one alone.
+
+    Whisper makes up words for silence, so those are discarded. In a script that takes several
+    tokens for a letter, a window's speech may not fit in the decoder. Its halves are then decoded.
+    """
+    waiting = deque(cut_windows(samples))
+    while waiting:
+        window = waiting.popleft()
         decoded = decode_window(
             model.start(window), model.prompting, language, keep_logits=keep_logits
         )
+        is_cut_off = len(decoded.prompt) + len(decoded.tokens) >= model.prompting.max_tokens
+        if _is_silent(window):
+            decoded = replace(decoded, language=language, is_discarded=True)
+        elif is_cut_off and len(window) > _LONGEST_UNSPLIT:
+            third = len(window) // 3
+            waiting.extendleft(reversed(_cut_at_pause(window, third, 2 * third)))
+            decoded = replace(decoded, is_discarded=True)
         language, keep_logits = decoded.language, False
         yield decoded
 
 
 def list_text_tokens(windows: Sequence[Decoded], prompting: Prompting) -> list[int]:
-    """Return the tokens of all windows, without timestamps and other markers."""
-    return [token for window in windows for token in window.tokens if token < prompting.eos]
+    """Return the tokens of a recording's transcript, without timestamps and other markers."""
+    kept = (window for window in windows if not window.is_discarded)
+    return [token for window in kept for token in window.tokens if token < prompting.eos]

@@ -1,1 +1,1 @@
-"""Sound files are read here, as people save them, and become spectrograms."""
+"""Sound files are read here, as people save them."""

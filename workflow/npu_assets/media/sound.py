@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import av
 import numpy as np
+from av.container import InputContainer
 from numpy.typing import NDArray
 
 from npu_assets.base.errors import BuildError
@@ -22,37 +23,85 @@ _OPEN_OPTIONS = {
     "protocol_whitelist": "none",
 }
 _SAVE_AGAIN = "Save it as WAV, FLAC, MP3, M4A, Ogg or WebM."
+_COPY_AGAIN = "Get a whole copy, or save what there is with a sound editor."
+_JUNK_BYTES, _LEAST_SHARE = 4096, 0.99
+_STREAMED_WAV_BYTES = 0x7FFF0000  # a program that writes to a pipe states at least this size
 _PREVIEW_BITS_A_SECOND = 32_000
 
 
-def _make_length_error(name: str) -> BuildError:
-    return BuildError(f"{name} is over the limit of {MAX_SECONDS // 3600} hours. Cut it in pieces.")
+def _require_within_limit(seconds: float, name: str) -> None:
+    if seconds > MAX_SECONDS:
+        hours = MAX_SECONDS // 3600
+        raise BuildError(f"{name} is over the limit of {hours} hours. Cut it in pieces.")
 
 
-def _decode_frames(file: BinaryIO, name: str) -> Iterator[av.AudioFrame]:
-    with av.open(file, "r", options=_OPEN_OPTIONS, metadata_errors="ignore") as container:
-        if not container.streams.audio:
-            raise BuildError(f"{name} has no sound track. {_SAVE_AGAIN}")
-        resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
-        for frame in container.decode(audio=0):
+def _require_whole_wav(file: BinaryIO, name: str) -> None:
+    """FFmpeg takes a WAV file that ends early for a shorter one."""
+    head, size = file.read(8), file.seek(0, io.SEEK_END)
+    file.seek(0)
+    stated = int.from_bytes(head[4:], "little")
+    if head.startswith(b"RIFF") and size + _JUNK_BYTES < stated < _STREAMED_WAV_BYTES:
+        raise BuildError(f"{name} is cut short: it has {size} of {stated} bytes. {_COPY_AGAIN}")
+
+
+def _read_stated_seconds(container: InputContainer) -> float:
+    """Return the length that the file gives for its sound, or 0 if FFmpeg only guesses it."""
+    kind, stream = container.format.name, container.streams.audio[0]
+    if kind == "mp3" and not stream.start_time:  # one header gives the delay and the length
+        return 0
+    start = (container.start_time or 0) / av.time_base  # a captured stream counts from earlier
+    if kind.startswith("matroska") and len(container.streams) == 1:
+        return (container.duration or 0) / av.time_base - start
+    if kind in ("aac", "amr", "asf") or not (stream.duration and stream.time_base):
+        return 0
+    return float(stream.duration * stream.time_base) - start
+
+
+def _decode_frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+    """Skip a little junk in an MP3 file, such as padding, or the tags between joined files."""
+    resampler, junk = av.AudioResampler(format="flt", rate=SAMPLE_RATE), 0
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            frames = container.streams.audio[0].decode(packet)
+        except av.InvalidDataError:
+            junk += packet.size
+            if container.format.name != "mp3" or junk > _JUNK_BYTES:
+                raise
+            continue
+        for frame in frames:
             yield from resampler.resample(frame)
-        yield from resampler.resample(None)
+    yield from resampler.resample(None)
+
+
+def _decode_track(container: InputContainer, name: str) -> Samples:
+    if not container.streams.audio:
+        raise BuildError(f"{name} has no sound track. {_SAVE_AGAIN}")
+    stated = _read_stated_seconds(container)
+    _require_within_limit(stated, name)
+    pieces, count = [], 0
+    for frame in _decode_frames(container):
+        pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
+        count += frame.samples
+        _require_within_limit(count / SAMPLE_RATE, name)
+    if not pieces:
+        raise BuildError(f"{name} holds no sound. Record it again.")
+    if (seconds := count / SAMPLE_RATE) < stated * _LEAST_SHARE - 1:
+        raise BuildError(
+            f"{name} is damaged or cut short: it has {seconds:.0f} of {stated:.0f} seconds."
+            f" {_COPY_AGAIN}"
+        )
+    return np.concatenate(pieces, dtype=np.float32)
 
 
 def decode_sound(file: BinaryIO, name: str) -> Samples:
     """Return the mean of the first track's channels. `name` stands for the file in messages."""
-    pieces, count = [], 0
+    if file.seekable():
+        _require_whole_wav(file, name)
     try:
-        for frame in _decode_frames(file, name):
-            pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
-            count += frame.samples
-            if count > MAX_SECONDS * SAMPLE_RATE:
-                raise _make_length_error(name)
+        with av.open(file, "r", options=_OPEN_OPTIONS, metadata_errors="ignore") as container:
+            samples = _decode_track(container, name)
     except (av.FFmpegError, ValueError, OSError) as error:
         raise BuildError(f"{name} is empty, damaged or no sound file. {_SAVE_AGAIN}") from error
-    if not count:
-        raise BuildError(f"{name} holds no sound. Record it again.")
-    samples: Samples = np.concatenate(pieces, dtype=np.float32)
     if not np.isfinite(samples).all():
         raise BuildError(f"{name} holds NaN or infinite samples. {_SAVE_AGAIN}")
     return samples

@@ -1,5 +1,6 @@
 """The weights of a plain pre-norm transformer, as Whisper and the vision towers have them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -94,17 +95,18 @@ def read_activation(config: Config, key: str, path: Path) -> Activation:
 class TensorReader:
     """This reads a checkpoint's tensors by name, in float32 and with any adapter merged in."""
 
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, checkpoint: Path, tied: Mapping[str, str] | None = None) -> None:
+        """`tied` maps tensors to those they are stored as. PEFT unties any that it trains."""
         self._checkpoint, self._stored = checkpoint, find_stored(checkpoint)
+        for name, stored_as in (tied or {}).items():
+            if stored_as in self._stored:
+                self._stored.setdefault(name, self._stored[stored_as])
         self._adapter = Adapter(checkpoint) if (checkpoint / ADAPTER_CONFIG).exists() else None
         if self._adapter:
             self._stored |= self._adapter.saved
 
-    def check_adapter(self, aliases: dict[str, str]) -> None:
-        """Refuse an adapter for another model. `aliases` maps tied tensors to their storage."""
-        for name, stored_as in aliases.items():
-            if stored_as in self._stored:
-                self._stored.setdefault(name, self._stored[stored_as])
+    def check_adapter(self) -> None:
+        """Refuse an adapter for another model."""
         if self._adapter:
             self._adapter.check({name: stored.shape for name, stored in self._stored.items()})
 

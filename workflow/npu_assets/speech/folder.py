@@ -10,13 +10,13 @@ import numpy as np
 from npu_assets.base import files
 from npu_assets.bundle.card import render
 from npu_assets.bundle.task_file import TASK_FILE
-from npu_assets.media.log_mel import FFT_SIZE, HOP, make_mel_filters
 from npu_assets.runtimes.chains import TWIN_ENTRIES, Chain, TwinChain
 from npu_assets.speech import tensor_names as names
 from npu_assets.speech import wrappers
 from npu_assets.speech.generation import read_generation
 from npu_assets.speech.tokenizer import write_tokenizer
 from npu_assets.speech.whisper import WhisperShape, read_shape
+from npu_runner.log_mel import FFT_SIZE, HOP, make_mel_filters
 from npu_runner.transcription import Prompting
 
 CONFIG, AUDIO_CONFIG = "genai_config.json", "audio_processor_config.json"

@@ -21,7 +21,6 @@ from npu_assets.graphs.transformer_blocks import (
     group_layers,
 )
 from npu_assets.graphs.transformer_ops import Fp16Ops, Value
-from npu_assets.media.log_mel import FRAMES, compute_log_mel
 from npu_assets.models.tensors import Floats
 from npu_assets.models.transformer import Attention, Linear
 from npu_assets.models.transformer_reference import project
@@ -30,6 +29,7 @@ from npu_assets.speech import tensor_names as names
 from npu_assets.speech.recordings import read_calibration_windows
 from npu_assets.speech.reference import FloatWhisper
 from npu_assets.speech.whisper import ENCODER_ROWS, WhisperWeights
+from npu_runner.log_mel import FRAMES, compute_log_mel
 from npu_runner.transcription import decode_window
 
 

@@ -18,8 +18,8 @@ MOST_RECORDINGS = 1000
 CALIBRATION_WINDOWS = 12
 
 _SUFFIXES = (
-    *(".3gp", ".aac", ".aif", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".mka", ".mov"),
-    *(".mp3", ".mp4", ".oga", ".ogg", ".opus", ".w64", ".wav", ".weba", ".webm", ".wma"),
+    *(".3gp", ".aac", ".aif", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".mka", ".mkv"),
+    *(".mov", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".w64", ".wav", ".weba", ".webm", ".wma"),
 )
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "sentence", "text")
 
@@ -54,20 +54,25 @@ def _read_metadata(table: Path) -> Iterator[tuple[Path, str]]:
         yield path, str(cells[column] or "")
 
 
+def _read_transcript(sound: Path, listed: str | None = None) -> str | None:
+    beside = sound.with_suffix(".txt")
+    return files.read_text(beside, MAX_TEXT_BYTES) if beside.is_file() else listed
+
+
 def list_recordings(source: Path) -> list[Recording]:
     """List a sound file, or those below a folder, with the transcripts that lie beside them."""
     if not source.is_dir():
-        return [Recording(source.name, source)]
+        return [Recording(source.name, source, _read_transcript(source))]
     present = sample_files(source)
     tables = (path for path in present if path.name in ("metadata.csv", "metadata.jsonl"))
     listed = dict(pair for table in tables for pair in _read_metadata(table))
-    recordings = []
-    for path in (path for path in present if path.suffix.lower() in _SUFFIXES):
-        beside = path.with_suffix(".txt")
-        transcript = (
-            files.read_text(beside, MAX_TEXT_BYTES) if beside.is_file() else listed.get(path)
-        )
-        recordings.append(Recording(str(path.relative_to(source)), path, transcript))
+    if outside := listed.keys() - present:
+        raise BuildError(f"{min(outside)} is not among the files of {source}. Move it there.")
+    recordings = [
+        Recording(str(path.relative_to(source)), path, _read_transcript(path, listed.get(path)))
+        for path in present
+        if path in listed or path.suffix.lower() in _SUFFIXES
+    ]
     if not recordings:
         raise BuildError(f"{source} holds no sound file. Give it some, such as .wav or .mp3.")
     return recordings

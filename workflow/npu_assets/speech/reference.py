@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_assets.media.log_mel import compute_log_mel
 from npu_assets.models.tensors import Floats
 from npu_assets.models.transformer import Attention, Linear, Mlp, Norm
 from npu_assets.models.transformer_reference import (
@@ -20,6 +19,7 @@ from npu_assets.models.transformer_reference import (
 )
 from npu_assets.speech.generation import Generation, read_generation
 from npu_assets.speech.whisper import WhisperWeights
+from npu_runner.log_mel import compute_log_mel
 
 
 class FloatDecoder:

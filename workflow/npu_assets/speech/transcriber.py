@@ -21,7 +21,7 @@ class Transcript:
 
     text: str
     language: str | None
-    """The language's code, such as "de". An English-only model gives none."""
+    """The language's code, such as "de". An English-only model gives none, and nor does silence."""
     seconds: float
 
 
@@ -33,7 +33,7 @@ def load_whisper(folder: Path) -> Whisper:
     is_emulated = is_bundle and platform.machine() == "x86_64"
     try:
         return Whisper(folder, dict.fromkeys(NPU_ONLY_OPTIONS, "0") if is_emulated else None)
-    except (RuntimeError, KeyError) as error:
+    except (RuntimeError, KeyError, OSError) as error:
         raise BuildError(f"ONNX Runtime GenAI cannot load {folder}: {error}") from error
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from npu_assets.base import files
 from npu_assets.devices.cases import write_recording
 from npu_assets.devices.chain_replay import list_chain_cases
-from npu_assets.media.log_mel import compute_log_mel
 from npu_assets.runtimes.chains import CompiledChain, TracedWrapper, list_tensors
 from npu_assets.speech import tensor_names as names
 from npu_assets.speech import wrappers
 from npu_assets.speech.evaluation import CASES, FIRST_WINDOW
 from npu_assets.speech.transcriber import load_whisper
 from npu_runner.checks.speech import SOUND
+from npu_runner.log_mel import compute_log_mel
 from npu_runner.transcription import force_transcript
 
 

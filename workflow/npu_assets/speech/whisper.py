@@ -5,7 +5,6 @@ from pathlib import Path
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.media.log_mel import FRAMES
 from npu_assets.models.tensors import Floats
 from npu_assets.models.transformer import (
     Activation,
@@ -17,6 +16,7 @@ from npu_assets.models.transformer import (
     read_activation,
     read_size,
 )
+from npu_runner.log_mel import FRAMES
 
 ENCODER_ROWS = FRAMES // 2
 
@@ -104,8 +104,8 @@ class WhisperWeights:
 
     def __init__(self, checkpoint: Path) -> None:
         self.shape = read_shape(checkpoint)
-        self._tensors = TensorReader(checkpoint)
-        self._tensors.check_adapter({f"{_HEAD}.weight": f"{_EMBEDDING}.weight"})
+        self._tensors = TensorReader(checkpoint, {f"{_HEAD}.weight": f"{_EMBEDDING}.weight"})
+        self._tensors.check_adapter()
 
     def read_convolutions(self) -> list[Linear]:
         """Return the encoder's two convolutions, as layers that take three rows side by side."""

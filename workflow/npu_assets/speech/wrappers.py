@@ -10,11 +10,11 @@ import numpy as np
 from onnx import TensorProto
 
 from npu_assets.base.onnx_graph import Builder
-from npu_assets.media.log_mel import FRAMES
 from npu_assets.runtimes.chains import Chain, list_tensors, load, store
 from npu_assets.speech import tensor_names as names
 from npu_assets.speech.generation import Generation
 from npu_assets.speech.whisper import ENCODER_ROWS, WhisperShape
+from npu_runner.log_mel import FRAMES
 
 FEATURES, HIDDEN_STATES = "audio_features", "encoder_hidden_states"
 TOKENS, POSITION, LOGITS = "input_ids", "past_sequence_length", "logits"

@@ -41,9 +41,10 @@ def _check_against_twin(
     return check
 
 
-def _check_transcript(
+def check_transcript(
     model: Whisper, samples: Floats, twin: logits.TwinRecording, name: str
 ) -> Check:
+    """Transcribe the recording `name` for the report, and fail if its words go missing."""
     decoded = decode_window(model.start(samples), model.prompting)
     text = model.decode(list_text_tokens([decoded], model.prompting))
     faults = (
@@ -105,6 +106,6 @@ def run_checks(job: Job) -> Iterator[Check]:
         yield skip("speed", NOT_TIMED)
     elif agreement["status"] == "passed":
         name = json.loads((job.recorded / "expected.json").read_bytes())["name"]
-        yield _check_transcript(model, samples, twin, name)
+        yield check_transcript(model, samples, twin, name)
         del model
         yield check_speed(job, samples)
