@@ -143,7 +143,6 @@ rule record:
     """Record the twin's results, for the emulator and devices to match."""
     input:
         twin=need(rules.twin),
-        quantized=need(rules.quantize),
         checkpoint=need(checkpoint_of),
     output:
         directory(f"build/record/{SHAPED}"),

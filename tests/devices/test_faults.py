@@ -201,17 +201,3 @@ def test_shared_binaries_get_the_recording_that_unshared_ones_pass(built, job, t
     for shared, plain in zip(*map(read_recording, (tmp_path / "r", job["replay"])), strict=True):
         assert shared.graph in graphs_of(bundle / shared.binary)
         np.testing.assert_equal((shared.inputs, shared.outputs), (plain.inputs, plain.outputs))
-
-
-def test_only_a_prompt_that_rounding_moves_far_may_differ_further():
-    wanted, noise = np.random.default_rng(0).standard_normal((2, 10, 500), np.float32)
-
-    def judge(rows, size, rounding_kl):
-        got = wanted.copy()
-        got[rows] += size * noise[rows]  # which is a KL of about size ** 2 / 2
-        return judge_agreement(wanted, got, 8, 0.02, rounding_kl)["status"]
-
-    assert judge(slice(7), 0.5, 0.05) == "passed"
-    assert judge(slice(7), 0.25, 0.009) == "failed"
-    assert judge(slice(7), 1, 0.05) == "failed"
-    assert judge(slice(8, None), 0.3, 0.05) == "failed"

@@ -30,14 +30,6 @@ def _round_activations(index: int, ranges: Mapping[str, float]) -> Probe:
     return make_grid_probe({name: (ranges[name], 32767) for name in ranges.keys() - {"attended"}})
 
 
-def compute_unrounded_logits(quantized: Path, tokens: Sequence[int], context_length: int) -> Floats:
-    """Return the logits of the quantised weights, with float activations and a float KV cache."""
-    runs = [Run(tokens, _round_nothing)]
-    [normed] = run_layers(quantized, runs, context_length, 1, "Running the quantised weights")
-    with threadpool_limits(1):
-        return np.concatenate([normed @ head.T for _, head in read_head(quantized)], axis=1)
-
-
 def measure_loss_split(
     quantized: Path,
     checkpoint: Path,

@@ -5,22 +5,18 @@ from pathlib import Path
 import numpy as np
 
 from npu_assets.base import files
-from npu_assets.llm.divergence import kl_divergence
 from npu_assets.models.reference import compute_float_logits
 from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.text.tokenizer import Tokenizer
-from npu_assets.validate.loss_split import compute_unrounded_logits
 
 _PROMPT = "What is the capital of France?"
 GENERATED = 2
 
 
-def record(*, twin: Path, checkpoint: Path, quantized: Path | None = None, output: Path) -> None:
+def record(*, twin: Path, checkpoint: Path, output: Path) -> None:
     """Record a prompt and a few generated tokens, with the twin's and the float model's logits.
 
     `expected.json` has the tokens. `logits.npy` and `float_logits.npy` have a row for each.
-    With `quantized`, it also says how far rounding moves the twin on the prompt. That can be far in
-    a template's own tokens, which a model is seldom trained to predict.
     """
     model = load_model(twin, threads=1)
     prompt = Tokenizer(twin).ask(_PROMPT)[-min(model.window, model.capacity - GENERATED - 1) :]
@@ -32,11 +28,7 @@ def record(*, twin: Path, checkpoint: Path, quantized: Path | None = None, outpu
         rows.append(session.logits())
     output.mkdir()
     generated = session.tokens[len(prompt) :]
-    expected: dict[str, object] = {"prompt": prompt, "generated": generated}
-    if quantized:
-        unrounded = compute_unrounded_logits(quantized, prompt, model.capacity)
-        expected["rounding_kl"] = float(kl_divergence(unrounded, rows[: len(prompt)]).mean())
-    files.write_json(output / "expected.json", expected)
+    files.write_json(output / "expected.json", {"prompt": prompt, "generated": generated})
     np.save(output / "logits.npy", np.stack(rows))
     [ideal] = compute_float_logits(checkpoint, [session.tokens], [range(len(rows))], model.capacity)
     np.save(output / "float_logits.npy", ideal)

@@ -77,7 +77,7 @@ def _check_against_twin(session: GenaiSession, recorded: Path, max_kl: float) ->
             replace(twin, prompt=twin.prompt[first:], logits=twin.logits[first:]),
             got[first:],
         )
-    check = logits.judge_agreement(twin.logits, got, len(twin.prompt), max_kl, twin.rounding_kl)
+    check = logits.judge_agreement(twin.logits, got, len(twin.prompt), max_kl)
     logits.add_float_kl(check, twin, got)
     return check
 

@@ -18,8 +18,6 @@ ONE_ROW_ALLOWANCE = 5
 """A limit is for a mean over many rows of logits, so one row may have this many times as much."""
 
 _NEAR_TIE = np.log(2)
-# Two roundings that are each KL k from the exact logits lie about 2k apart, and up to 4k.
-_USUAL_SPREAD, _WIDEST_SPREAD = 2, 4
 
 
 @dataclass(frozen=True)
@@ -32,8 +30,6 @@ class TwinRecording:
     float_logits: Logits
     images: dict[str, NDArray[Any]] | None = None
     """For a prompt with a picture: its `places`, the tower's `rows`, and `rope_positions`."""
-    rounding_kl: float = 0
-    """The twin's rounding of activations and KV cache alone causes this mean KL on the prompt."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -44,8 +40,7 @@ class TwinRecording:
         if (folder / RECORDED_IMAGES).exists():
             with np.load(folder / RECORDED_IMAGES) as arrays:
                 images = dict(arrays)
-        rounding_kl = tokens.get("rounding_kl", 0)
-        return cls(tokens["prompt"], tokens["generated"], logits, float_logits, images, rounding_kl)
+        return cls(tokens["prompt"], tokens["generated"], logits, float_logits, images)
 
 
 def _log_softmax(logits: Logits) -> NDArray[np.float64]:
@@ -70,14 +65,8 @@ def find_logit_faults(rows: Logits) -> list[str]:
     return []
 
 
-def judge_agreement(
-    wanted: Logits, got: Logits, prompt_length: int, max_kl: float, rounding_kl: float = 0
-) -> Check:
-    """Hold the prompt graphs' rows, and the token graphs' rows after them, to the twin's.
-
-    The NPU rounds other values up and down than the twin does. Where the prompt's `rounding_kl`
-    shows that this alone would pass `max_kl`, its rows are held to what rounding can explain.
-    """
+def judge_agreement(wanted: Logits, got: Logits, prompt_length: int, max_kl: float) -> Check:
+    """Hold the prompt graphs' rows, and the token graphs' rows after them, to the twin's."""
     if faults := find_logit_faults(got):
         return judge("agreement", faults, "")
     kl, twin = measure_kl(wanted, got), _log_softmax(wanted)
@@ -93,15 +82,7 @@ def judge_agreement(
         "Mean KL from the twin is {prompt_kl:.4f} on the prompt graphs and {token_kl:.4f} on the"
         " token graphs (limit {max_kl}); the best token is the same at {top1:.0%} of positions."
     ).format(**metrics)
-    max_prompt_kl = max_kl
-    if _USUAL_SPREAD * rounding_kl > max_kl:
-        max_prompt_kl = _WIDEST_SPREAD * rounding_kl
-        metrics |= {"rounding_kl": rounding_kl, "max_prompt_kl": max_prompt_kl}
-        found += (
-            f" Rounding alone moves the twin by {rounding_kl:.4f} on this prompt, so its limit is"
-            f" {max_prompt_kl:.4f}."
-        )
-    if metrics["prompt_kl"] > max_prompt_kl or metrics["token_kl"] > max_kl:
+    if max(metrics["prompt_kl"], metrics["token_kl"]) > max_kl:
         faults.append(found)
     if regret[prompt_length - 1 :].max() > _NEAR_TIE:
         faults.append("It generates a token that the twin finds less than half as likely.")
