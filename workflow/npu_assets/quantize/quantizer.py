@@ -120,8 +120,9 @@ class _Run:
 
         def enter(i: int) -> None:
             ids, images = self.job.sequences[i], self.images.get(i)
+            exact = rotate(self.weights.embed(ids))  # this refuses ids outside the vocabulary
             noisy = table.codes[ids] * table.scales[ids, None]
-            for name, rows in (("exact", rotate(self.weights.embed(ids))), ("noisy", noisy)):
+            for name, rows in (("exact", exact), ("noisy", noisy)):
                 streams.write(name, i, images.embed(rows) if images else rows)
 
         self.workers.map(enter, range(self.count))
