@@ -34,7 +34,28 @@ def test_the_config_tells_the_task(config, task):
 def test_sentence_transformers_and_peft_overrule_a_pretraining_head():
     config = saved_by("MPNetForMaskedLM", vocab_size=9)
     assert detect_task(Description(config, has_modules=True)) == "embedding"
-    assert detect_task(Description(config, adapter_task="SEQ_CLS")) == "text-classification"
+    assert detect_task(Description(config, adapter={"task_type": "SEQ_CLS"})) == "text-classification"
+
+
+@pytest.mark.parametrize(
+    ("base", "adapter", "task"),
+    [
+        ("BertForSequenceClassification", {"task_type": "TOKEN_CLS"}, "token-classification"),
+        ("BertForTokenClassification", {"task_type": "SEQ_CLS"}, "text-classification"),
+        (
+            "ViTModel",
+            {"task_type": None, "auto_mapping": {"base_model_class": "ViTForImageClassification"}},
+            "image-classification",
+        ),
+        (
+            "LlamaForCausalLM",
+            {"auto_mapping": {"base_model_class": "LlamaModel"}},
+            "text-generation",
+        ),
+    ],
+)
+def test_an_adapters_head_wins_over_that_of_its_base(base, adapter, task):
+    assert detect_task(Description(saved_by(base, vocab_size=9), adapter=adapter)) == task
 
 
 def test_a_repeat_reads_nothing_from_hugging_face(hugging_face, tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ ENTRIES = {
 
 @pytest.fixture(scope="session")
 def encoders(once, torch_python):
-    """A project, never to be changed, with a bundle and a twin of each toy."""
+    """A project, never to be changed, with a twin of each toy and a bundle of most."""
 
     def make(folder):
         script = REPOSITORY / "tests/support/write_encoders.py"
@@ -41,8 +41,9 @@ def encoders(once, torch_python):
         lines = "".join(json.dumps(row) + "\r\n" for row in rows)
         (folder / "lines.jsonl").write_text(lines, "utf-8-sig")
         project = Project(folder)
-        project.configure(ENTRIES)
-        project.build(*(f"{top}/{name}" for name in ENTRIES for top in ("assets", "twins")), "-k")
+        project.configure(ENTRIES | {"features": ENTRIES["sorter"] | {"checkpoint": "features"}})
+        targets = [f"{top}/{name}" for name in ENTRIES for top in ("assets", "twins")]
+        project.build(*targets, "twins/features", "-k")
         (folder / "said.txt").write_text(project.cli("build", "./detector", "--chip", "IQ-9075"))
 
     return Project(once("encoders", make))
@@ -131,6 +132,12 @@ def test_folders_of_classes_give_the_accuracy(encoders, tmp_path):
         encoders.cli("compare", "sorter", "--json", "--page", tmp_path / "c.html")
     )
     assert compared["accuracy"] == metrics["accuracy"] > 0.8
+
+
+def test_the_features_of_a_model_with_no_pooler_are_the_mean_over_the_picture(encoders, expected):
+    found = run(encoders, "twins/features", "--image", "photo.png")["embedding"]
+    wanted = expected["features"]
+    assert found == pytest.approx(wanted, abs=0.02 * np.abs(wanted).max())
 
 
 def test_the_bundles_own_program_answers_and_leaves_the_bundle_whole(encoders, expected):

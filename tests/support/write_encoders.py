@@ -116,6 +116,17 @@ def write_sorter(folder):
     return write_pictures(folder.with_name("photos"), model, processor)
 
 
+def write_features(folder):
+    """It has neither a pooler nor a class token, and ends in a feature map."""
+    sizes = {"hidden_sizes": [8], "depths": [1], "patch_sizes": [7], "strides": [4], "padding": [2]}
+    model = tf.PoolFormerModel(tf.PoolFormerConfig(num_encoder_blocks=1, **sizes)).eval()
+    processor = tf.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    pixels = processor(Image.open(folder.with_name("photo.png")), return_tensors="pt")
+    return model(**pixels).last_hidden_state[0].mean((1, 2)).tolist()
+
+
 def write_detector(folder):
     shape = {"image_size": [32, 48], "patch_size": 16, "num_detection_tokens": 6}
     config = tf.YolosConfig(**SMALL, **shape, **name_labels("kite", "buoy"))
@@ -134,7 +145,7 @@ def write_detector(folder):
 if __name__ == "__main__":
     root, expected = Path(sys.argv[1]).resolve(), {}
     torch.set_grad_enabled(False)
-    for name in ("embedder", "reranker", "tagger", "adapter", "sorter", "detector"):
+    for name in ("embedder", "reranker", "tagger", "adapter", "sorter", "features", "detector"):
         torch.manual_seed(0)
         expected[name] = globals()[f"write_{name}"](root / name)
     write_json(root / "expected.json", expected)

@@ -31,8 +31,19 @@ class Description:
     """The content of config.json. It is empty if that has not been read."""
     has_modules: bool = False
     """Whether sentence-transformers saved the checkpoint."""
-    adapter_task: str | None = None
-    """PEFT's `task_type`, if there is an adapter."""
+    adapter: Mapping[str, Any] = field(default_factory=dict)
+    """The content of adapter_config.json, if there is an adapter."""
+
+    @property
+    def adapter_task(self) -> str | None:
+        """PEFT's `task_type`, which it has only for models of text."""
+        return self.adapter.get("task_type")
+
+    @property
+    def tuned_class(self) -> str:
+        """The class that an adapter with no `task_type` was trained in."""
+        mapping = self.adapter.get("auto_mapping")
+        return str(mapping.get("base_model_class") or "") if isinstance(mapping, dict) else ""
 
     @property
     def model_type(self) -> str:
@@ -57,8 +68,9 @@ class Description:
         return len(labels) if isinstance(labels, dict) else self.config.get("num_labels", 2)
 
     def has_head(self, *heads: str) -> bool:
-        """Tell whether the model's class ends in one of `heads`."""
-        return self.model_class.endswith(heads)
+        """Tell whether the model's class ends in one of `heads`. An adapter's head wins."""
+        tuned = self.tuned_class if "For" in self.tuned_class else ""
+        return (tuned or self.model_class).endswith(heads)
 
     @property
     def is_bare_encoder(self) -> bool:
@@ -90,13 +102,13 @@ def _is_text_encoder(model: Description) -> bool:
 _SIGNS: tuple[tuple[Task, Callable[[Description], bool]], ...] = (
     ("speech-recognition", lambda model: model.model_type == "whisper"),
     ("vision-language", lambda model: model.model_type in _WITH_TOWER),
-    ("reranking", _is_reranker),
-    ("text-classification", lambda model: model.has_head("ForSequenceClassification")),
-    ("token-classification", lambda model: model.has_head("ForTokenClassification")),
     ("image-classification", _is_image_classifier),
     ("object-detection", lambda model: model.has_head("ForObjectDetection")),
-    ("text-classification", lambda model: model.adapter_task == "SEQ_CLS"),
     ("token-classification", lambda model: model.adapter_task == "TOKEN_CLS"),
+    ("reranking", _is_reranker),
+    ("text-classification", lambda model: model.adapter_task == "SEQ_CLS"),
+    ("text-classification", lambda model: model.has_head("ForSequenceClassification")),
+    ("token-classification", lambda model: model.has_head("ForTokenClassification")),
     ("image-features", _is_image_encoder),
     ("embedding", _is_text_encoder),
     ("embedding", lambda model: model.adapter_task == "FEATURE_EXTRACTION"),

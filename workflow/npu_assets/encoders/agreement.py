@@ -24,6 +24,11 @@ class Decision(NamedTuple):
     is_same: bool
     is_near_tie: bool
 
+    @property
+    def is_acceptable(self) -> bool:
+        """Whether it counts towards `min_agreement`."""
+        return self.is_same or self.is_near_tie
+
 
 Answers = Sequence[Json]
 

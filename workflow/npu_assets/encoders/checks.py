@@ -55,7 +55,7 @@ def _measure(
     metrics: dict[str, Any] = {"unit": unit, "decisions": len(decisions)}
     if decisions:
         metrics["same"] = float(np.mean([decision.is_same for decision in decisions]))
-        metrics["agreement"] = float(np.mean([any(decision) for decision in decisions]))
+        metrics["agreement"] = float(np.mean([decision.is_acceptable for decision in decisions]))
     if "embedding" in wanted[0]:
         metrics["cosine"] = measure_least_cosine(wanted, found)
     if labelled := sum(label is not None for label in labels):

@@ -17,7 +17,7 @@ from npu_assets.bundle.task_file import TASK_FILE
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.encoders.pytorch import job as jobs
 from npu_assets.encoders.refusals import BY_HAND, refuse_unsupported
-from npu_assets.encoders.sentence_modules import SentenceModules, read_sentence_modules
+from npu_assets.encoders.sentence_modules import SENTENCE_TASKS, SentenceModules, read_sentence_modules
 from npu_assets.encoders.tasks import DEFAULT_LENGTH
 from npu_assets.encoders.torch_environment import read_torch_versions
 from npu_assets.encoders.weights import convert_adapter, convert_checkpoint
@@ -84,9 +84,16 @@ def _hold_to_transformers(folder: Path, probe: Path) -> None:
         )
 
 
-def _add_sentence_modules(settings: dict[str, Any], found: SentenceModules, folder: Path) -> None:
+def add_sentence_modules(settings: dict[str, Any], found: SentenceModules, folder: Path) -> None:
+    """Write task.json with what sentence-transformers adds to `settings`, and any dense weights."""
     settings["text"] |= {"prompt": found.prompt, "lower_case": found.lower_case}
-    files.write_json(folder / TASK_FILE, settings | {"modules": found.modules})
+    if found.named_prompts:
+        settings["text"]["named_prompts"] = found.named_prompts
+    if found.modules:
+        settings["modules"] = found.modules
+    if found.activation:
+        settings["activation"] = found.activation
+    files.write_json(folder / TASK_FILE, settings)
     if found.dense_weights:
         np.savez(folder / DENSE_WEIGHTS, allow_pickle=False, **found.dense_weights)
 
@@ -109,7 +116,7 @@ def export(
     if not adapter and (checkpoint / ADAPTER_CONFIG).exists():
         adapter = checkpoint
     refuse_unsupported("The checkpoint", checkpoint, adapter, task, lengths)
-    sentence = read_sentence_modules(checkpoint, adapter) if task == "embedding" else None
+    sentence = read_sentence_modules(checkpoint, adapter, task) if task in SENTENCE_TASKS else None
     own_length = sentence.max_length if sentence else None
     job = jobs.Job(
         task=task,
@@ -130,5 +137,5 @@ def export(
     files.write_json(output / TASK_FILE, settings)
     _hold_to_transformers(output, scratch / jobs.PROBE)
     if sentence:
-        _add_sentence_modules(settings, sentence, output)
+        add_sentence_modules(settings, sentence, output)
     files.write_json(output / TOOLS, read_torch_versions(python, with_peft=bool(adapter)))

@@ -8,7 +8,7 @@ from npu_assets.base import files
 from npu_assets.base.errors import BuildError
 from npu_assets.config.checkpoint_tasks import Description, detect_task
 from npu_assets.config.model_files import matching
-from npu_assets.encoders.sentence_modules import read_sentence_modules
+from npu_assets.encoders.sentence_modules import SENTENCE_TASKS, read_sentence_modules
 from npu_assets.encoders.tasks import PROCESSOR_FILES, TASKS, TIMM_RESNETS, TOKENIZER_FILES
 
 BY_HAND = "Export it to ONNX yourself, and build that with `source: onnx`."
@@ -66,5 +66,5 @@ def refuse_unsupported(
     positions = config.get("max_position_embeddings")
     if lengths and isinstance(positions, int) and max(lengths) > positions:
         raise BuildError(f"{name} takes at most {positions} tokens. Lower context_length.")
-    if task == "embedding":
-        read_sentence_modules(checkpoint, adapter)
+    if task in SENTENCE_TASKS:
+        read_sentence_modules(checkpoint, adapter, task)

@@ -58,7 +58,10 @@ def _save_pictures(examples: Sequence[Example], settings: dict[str, Any], path: 
     for row, example in zip(pixels, examples, strict=True):
         assert example.picture
         picture = open_picture(example.picture)
-        row[:] = preprocess(picture, settings)[0]
+        try:
+            row[:] = preprocess(picture, settings)[0]
+        except ValueError as error:
+            raise BuildError(f"{example.place}: {error}") from error
         sizes.append(picture.size)
     np.savez(path, pixel_values=pixels)
     return sizes

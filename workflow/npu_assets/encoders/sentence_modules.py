@@ -9,11 +9,16 @@ import numpy as np
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
-from npu_assets.config.checkpoint_tasks import MODULES
+from npu_assets.config.checkpoint_tasks import MODULES, Description
 from npu_assets.config.model_files import is_within
 from npu_assets.models.tensors import Floats, list_stored_tensors
 from npu_runner.encoder.pooling import ACTIVATIONS, POOLINGS
 
+SENTENCE_TASKS = ("embedding", "reranking")
+"""sentence-transformers has a say in the answers of these tasks."""
+
+_TRANSFORMER_FILE = "sentence_bert_config.json"
+_RERANKER_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}
 _BY_HAND = "Export the whole model to ONNX yourself, and build that with `source: onnx`."
 # Older releases have a flag for each mode, and join the results in this order.
 _MODE_FLAGS = {
@@ -28,14 +33,18 @@ _MODE_FLAGS = {
 
 @dataclass
 class SentenceModules:
-    """These are the steps from a text to its tokens, and from their states to an embedding."""
+    """These are the steps from a text to its tokens, and from their states to the answer."""
 
     modules: list[dict[str, Any]] = field(default_factory=list)
     dense_weights: dict[str, Floats] = field(default_factory=dict)
     prompt: str = ""
-    """This goes before every text."""
+    """This goes before every text, or before the first of a pair."""
+    named_prompts: dict[str, str] = field(default_factory=dict)
+    """These are all that the checkpoint names, such as one for queries."""
     lower_case: bool = False
     max_length: int | None = None
+    activation: str | None = None
+    """This turns a reranker's logit into its score, if the checkpoint names one."""
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
@@ -70,27 +79,34 @@ def _add_dense(found: SentenceModules, folder: Path) -> None:
     activation = str(settings.get("activation_function", "Tanh")).rpartition(".")[2]
     if activation not in ACTIVATIONS:
         raise BuildError(f"A Dense module with {activation} is not supported. {_BY_HAND}")
+    if settings.get("use_residual"):
+        raise BuildError(f"A Dense module with use_residual is not supported. {_BY_HAND}")
     if not path.is_file():
         raise BuildError(f"{folder.name} has no {path.name}. Save the model again, as safetensors.")
     tensors = {stored.name: stored.read() for stored in list_stored_tensors(path)}
+    if "linear.weight" not in tensors:
+        raise BuildError(f"{folder.name}/{path.name} has no linear.weight. Save the model again.")
     weight, number = tensors["linear.weight"], len(found.modules)
     bias = tensors.get("linear.bias", np.zeros(len(weight), np.float32))
     found.dense_weights |= {f"{number}.weight": weight, f"{number}.bias": bias}
     found.modules.append({"type": "Dense", "activation": activation})
 
 
-def read_sentence_modules(checkpoint: Path, adapter: Path | None) -> SentenceModules:
-    """Read the modules of the adapter, or else of the checkpoint. With none, take the mean."""
-    folder = adapter if adapter and (adapter / MODULES).is_file() else checkpoint
-    if not (folder / MODULES).is_file():
-        return SentenceModules([{"type": "Pooling", "modes": ["mean"]}])
-    model = _read_optional(folder / "config_sentence_transformers.json")
-    transformer = _read_optional(folder / "sentence_bert_config.json")
-    found = SentenceModules(
-        prompt=(model.get("prompts") or {}).get(model.get("default_prompt_name"), ""),
-        lower_case=bool(transformer.get("do_lower_case")),
-        max_length=transformer.get("max_seq_length"),
-    )
+def _refuse_other_inputs(transformer: dict[str, Any]) -> None:
+    """A bundle gives the tokenizer a text as it is, with the tokenizer's own settings."""
+    if "message" in (transformer.get("modality_config") or ()):
+        raise BuildError(f"Texts that go through a chat template are not supported. {_BY_HAND}")
+    if transformer.get("processing_kwargs"):
+        raise BuildError(f"processing_kwargs in {_TRANSFORMER_FILE} are not supported. {_BY_HAND}")
+
+
+def _choose_default_pooling(config: dict[str, Any]) -> str:
+    """In a causal model, only the last token has seen the whole text."""
+    is_causal = Description(config).has_head("ForCausalLM") and config.get("is_causal", True)
+    return "lasttoken" if is_causal else "mean"
+
+
+def _add_embedding_modules(found: SentenceModules, folder: Path, model: dict[str, Any]) -> None:
     listed = _list_modules(folder)
     kinds = [kind for kind, _ in listed]
     if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize"}:
@@ -98,6 +114,8 @@ def read_sentence_modules(checkpoint: Path, adapter: Path | None) -> SentenceMod
             f"The modules {', '.join(kinds)} are not supported: only a Transformer and a Pooling,"
             f" followed by Dense and Normalize. {_BY_HAND}"
         )
+    if (kind := model.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
+        raise BuildError(f"A {kind} of the modules {', '.join(kinds)} is not supported. {_BY_HAND}")
     for kind, path in listed[1:]:
         if kind == "Pooling":
             found.modules.append(_read_pooling(path, found.prompt))
@@ -105,4 +123,45 @@ def read_sentence_modules(checkpoint: Path, adapter: Path | None) -> SentenceMod
             _add_dense(found, path)
         else:
             found.modules.append({"type": kind})
+    if dimensions := model.get("truncate_dim"):
+        found.modules.append({"type": "Truncate", "dimensions": dimensions})
+
+
+def _read_reranker_activation(model: dict[str, Any], config: dict[str, Any]) -> str | None:
+    """Each of three generations of sentence-transformers saves it in another place."""
+    named = (
+        model.get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+    )
+    if not named:
+        return None
+    name = str(named).rpartition(".")[2]
+    if name not in _RERANKER_ACTIVATIONS:
+        raise BuildError(f"A reranker with the activation {name} is not supported. {_BY_HAND}")
+    return _RERANKER_ACTIVATIONS[name]
+
+
+def read_sentence_modules(checkpoint: Path, adapter: Path | None, task: str) -> SentenceModules:
+    """Read the adapter's modules, or else the checkpoint's, for embeddings or for reranking."""
+    folder = adapter if adapter and (adapter / MODULES).is_file() else checkpoint
+    config = files.read_json(checkpoint / "config.json")
+    model = _read_optional(folder / "config_sentence_transformers.json")
+    transformer = _read_optional(folder / _TRANSFORMER_FILE)
+    _refuse_other_inputs(transformer)
+    if task == "reranking" and model.get("model_type") != "CrossEncoder":
+        model, transformer = {}, {}  # they are those of an embedding model that it was tuned from
+    prompts = {name: text for name, text in (model.get("prompts") or {}).items() if text}
+    found = SentenceModules(
+        prompt=prompts.get(model.get("default_prompt_name"), ""),
+        named_prompts=prompts,
+        lower_case=bool(transformer.get("do_lower_case")),
+        max_length=transformer.get("max_seq_length"),
+    )
+    if task == "reranking":
+        found.activation = _read_reranker_activation(model, config)
+    elif (folder / MODULES).is_file():
+        _add_embedding_modules(found, folder, model)
+    else:
+        found.modules.append({"type": "Pooling", "modes": [_choose_default_pooling(config)]})
     return found

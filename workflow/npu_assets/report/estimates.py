@@ -93,13 +93,12 @@ def _describe(entry: LocalEntry, folder: Path, config_name: str, workdir: Path) 
         for name in VISION_FILES if has_tower else (MODULES,):
             huggingface.download_if_present(config_name, folder.name, name)
     named = find_saved_model(entry.first_adapter or entry.checkpoint, workdir)
-    adapter, adapter_task = workdir / named / ADAPTER_CONFIG, None
+    adapter = workdir / named / ADAPTER_CONFIG
     if entry.first_adapter and not adapter.is_file() and is_hub_id(named):
         adapter = huggingface.download(named, entry.adapter_revisions[0], ADAPTER_CONFIG)
-    if adapter.is_file():
-        adapter_task = files.read_json(adapter).get("task_type")
+    tuning = files.read_json(adapter) if adapter.is_file() else {}
     config = files.read_json(folder / "config.json")
-    return Description(config, (folder / MODULES).is_file(), adapter_task)
+    return Description(config, (folder / MODULES).is_file(), tuning)
 
 
 def _measure_weights(folder: Path, config_name: str) -> int:

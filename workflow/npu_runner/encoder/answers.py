@@ -1,7 +1,8 @@
 """Logits become labels, entities or detections, as in the pipelines of `transformers`."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ Json = dict[str, Any]
 MIN_DETECTION_SCORE = 0.5
 _OUTSIDE = "O"
 _BEGINNING, _CONTINUING = ("B-", "S-", "U-"), ("I-", "E-", "L-")
+_BORDER = re.compile(r"[\s\u3000-\u30ff\u3400-\u9fff]")  # a space, or Chinese or Japanese
 _LABELS_SHOWN = 5
 
 
@@ -32,18 +34,40 @@ def rank_labels(scores: Floats, labels: Sequence[str]) -> list[Json]:
     return [{"label": labels[index], "score": float(scores[index])} for index in order]
 
 
-def _list_words(encoding: Any) -> Iterator[tuple[int, int, int]]:
-    """Yield the index of each word's first token, and the word's start and end in the text."""
-    for word in dict.fromkeys(encoding.word_ids):
-        if word is not None:
-            yield encoding.word_to_tokens(word)[0], *encoding.word_to_chars(word)
+def _begins_word(word_so_far: str, piece: str) -> bool:
+    if not word_so_far.strip():  # a token that is only a space opens the word after it
+        return piece[:1].isspace()
+    return bool(_BORDER.search(word_so_far[-1] + piece[:1]))
+
+
+def _list_words(encoding: Any, text: str) -> list[list[int]]:
+    """Return the indices of each word's tokens.
+
+    Llama's tokenizer takes a whole text for one word, and XLM-R's a whole Chinese sentence. So a
+    space begins a word too, and each character of a script without spaces is one.
+    """
+    words: list[list[int]] = []
+    word_ids, offsets = encoding.word_ids, encoding.offsets
+    for token, (start, end) in enumerate(offsets):
+        if word_ids[token] is None:
+            continue
+        if words and word_ids[token] == word_ids[token - 1]:
+            word_so_far = text[offsets[words[-1][0]][0] : start]
+            shares_character = start < offsets[token - 1][1]
+            if shares_character or not _begins_word(word_so_far, text[start:end]):
+                words[-1].append(token)
+                continue
+        words.append([token])
+    return words
 
 
 def find_entities(scores: Floats, labels: Sequence[str], encoding: Any, text: str) -> list[Json]:
     """Join words into entities. A word has the label of its first token."""
+    tags, offsets = [labels[index] for index in scores.argmax(axis=-1)], encoding.offsets
     spans: list[Json] = []
-    for token, start, end in _list_words(encoding):
-        tag = labels[int(scores[token].argmax())]
+    for word in _list_words(encoding, text):
+        token = word[0]
+        tag, start, end = tags[token], offsets[token][0], offsets[word[-1]][1]
         label = tag[2:] if tag.startswith(_BEGINNING + _CONTINUING) else tag
         if not spans or spans[-1]["label"] != label or tag.startswith(_BEGINNING):
             start = end - len(text[start:end].lstrip())  # some tokens hold the space before them

@@ -14,7 +14,14 @@ from .text import TextEncoder, Tokens
 if TYPE_CHECKING:
     from PIL import Image
 
-_TAKES_PAIRS = {"reranking": (2,), "text-classification": (1, 2)}
+_TEXT_COUNTS = {"reranking": (2,), "text-classification": (1, 2)}
+_ADVICE_ON_TEXTS = {
+    "reranking": (
+        "Give it a query and a passage. If it scores single texts, build it with"
+        " `task: text-classification`."
+    ),
+    "text-classification": "Give it one text or two.",
+}
 
 
 class Embeddings(NamedTuple):
@@ -65,12 +72,9 @@ class Encoder:
         """Tokenise one text, or a pair if the task takes pairs."""
         if not self._text:
             raise ValueError(f"This model is for {self.task}. Give it a picture, and no text.")
-        if len(texts) not in _TAKES_PAIRS.get(self.task, (1,)):
-            wanted = {"reranking": "a query and a passage", "text-classification": "one or two"}
-            raise ValueError(
-                f"This model is for {self.task}, and got {len(texts)} texts. Give it"
-                f" {wanted.get(self.task, 'one')}."
-            )
+        if len(texts) not in _TEXT_COUNTS.get(self.task, (1,)):
+            advice = _ADVICE_ON_TEXTS.get(self.task, "Give it one text.")
+            raise ValueError(f"This model is for {self.task}. {advice}")
         return self._text.tokenize(texts)
 
     def run_tokens(self, tokens: Tokens) -> Floats:

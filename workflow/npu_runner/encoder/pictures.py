@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TGA", "TIFF", "WEBP")
+_MAX_ASPECT_RATIO = 200  # a strip one pixel wide would otherwise grow to gigabytes
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
@@ -31,6 +32,11 @@ def open_picture(path: Path) -> Image.Image:
 def _resize(picture: Image.Image, settings: Mapping[str, Any]) -> Image.Image:
     if shortest := settings.get("shortest_edge"):
         longest = int(shortest * max(picture.size) / min(picture.size))
+        if longest > _MAX_ASPECT_RATIO * shortest:
+            raise ValueError(
+                f"A picture of {picture.width} by {picture.height} pixels is too narrow to resize."
+                f" Crop it to at most {_MAX_ASPECT_RATIO} times its shorter side."
+            )
         size = (shortest, longest) if picture.width <= picture.height else (longest, shortest)
     else:
         size = settings["resized_width"], settings["resized_height"]

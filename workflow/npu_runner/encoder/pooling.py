@@ -35,6 +35,8 @@ def pool(
         elif module["type"] == "Dense":
             values = weights[f"{number}.weight"] @ values + weights[f"{number}.bias"]
             values = ACTIVATIONS[module["activation"]](values)
+        elif module["type"] == "Truncate":
+            values = values[: module["dimensions"]]
         else:
             values = values / max(float(np.linalg.norm(values)), 1e-12)
     return values

@@ -1,5 +1,6 @@
 """Texts become the padded token ids that an encoder's graph takes."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 TOKENIZER = "tokenizer.json"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # Python keeps bytes that it cannot decode as these
 
 
 class Tokens(NamedTuple):
@@ -41,7 +43,9 @@ class TextEncoder:
 
     def tokenize(self, texts: Sequence[str]) -> Tokens:
         """Tokenise one text or a pair. Of a pair that is too long, the longer text is cut first."""
-        texts = [self._settings.get("prompt", "") + text for text in texts]
+        if any(_SURROGATE.search(text) for text in texts):
+            raise ValueError("The text is not valid UTF-8. Convert it from its own encoding.")
+        texts = [self._settings.get("prompt", "") + texts[0], *texts[1:]]
         if self._settings.get("lower_case"):
             texts = [text.lower() for text in texts]
         whole = self._whole.encode(*texts)

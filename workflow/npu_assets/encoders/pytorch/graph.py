@@ -17,10 +17,22 @@ from npu_assets.encoders.tasks import TASKS
 _OPSET = 20  # the first with Gelu
 
 
-def _select_outputs(result: Any, task: str) -> tuple[Any, ...]:
+def _pool_picture(model: Any, result: Any) -> Any:
+    """Take the model's own pooling, or else its class token, or else the mean over the picture."""
+    if (pooled := result.get("pooler_output")) is not None:
+        return pooled.flatten(1)
+    states = result.last_hidden_state
+    if states.ndim == 4:  # a feature map, with its channels first
+        return states.mean((2, 3))
+    has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
+    return states[:, 0] if has_class_token else states.mean(1)
+
+
+def _run_model(model: Any, inputs: dict[str, Any], task: str) -> tuple[Any, ...]:
+    """Return only the task's outputs."""
+    result = model(**inputs)
     if task == "image-features":
-        pooled = result.get("pooler_output")
-        return (result.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1),)
+        return (_pool_picture(model, result),)
     if missing := [name for name in TASKS[task].outputs if name not in result]:
         raise BuildError(
             f"The model gives no {missing[0]}. Export it to ONNX yourself, and build that with"
@@ -41,14 +53,14 @@ class _Graph(torch.nn.Module):  # type: ignore[misc]
         if "input_ids" in given and (first := processors.find_first_position(self.model)):
             # The model would count its tokens with an integer CumSum. All padding is on the right.
             given["position_ids"] = torch.arange(first, first + inputs[0].shape[1])[None]
-        return _select_outputs(self.model(**given), self.task)
+        return _run_model(self.model, given, self.task)
 
 
 def _choose_activation(config: Any, task: str) -> str:
-    """Choose as sentence-transformers does for a reranker, and `transformers` for the rest."""
-    own = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-    own = own or getattr(config, "sbert_ce_default_activation_function", None) or ""
-    if config.problem_type == "regression" or (task == "reranking" and own.endswith("Identity")):
+    """Choose as the pipelines of `transformers` do."""
+    if task == "token-classification":
+        return "softmax"
+    if config.problem_type == "regression":
         return "none"
     is_multi_label = config.problem_type == "multi_label_classification"
     return "sigmoid" if is_multi_label or config.num_labels == 1 else "softmax"
@@ -58,7 +70,9 @@ def _describe_head(config: Any, task: str) -> dict[str, Any]:
     if "logits" not in TASKS[task].outputs:
         return {}
     if task == "reranking" and config.num_labels != 1:
-        raise BuildError(f"A reranker has one label, not {config.num_labels}. Remove `task`.")
+        raise BuildError(
+            f"A reranker has one label, not {config.num_labels}. Set `task: text-classification`."
+        )
     labels = [str(config.id2label.get(n, f"LABEL_{n}")) for n in range(config.num_labels)]
     if task == "object-detection":
         return {"labels": labels}
@@ -100,7 +114,7 @@ def export_checkpoint(job: Job) -> None:
         example["attention_mask"][0, :2] = 1
     facts = {block: inputs.settings, **_describe_head(model.config, job.task)}
     Path(job.scratch, FACTS).write_text(json.dumps(facts), "utf-8")
-    outputs = _select_outputs(model(**inputs.probe), job.task)
+    outputs = _run_model(model, inputs.probe, job.task)
     tensors = (*inputs.probe.values(), *outputs)
     np.savez(Path(job.scratch, PROBE), *(tensor[0].numpy() for tensor in tensors))
     _write_onnx(job, model, example)

@@ -49,7 +49,9 @@ def _load_config(checkpoint: Path) -> tuple[Any, Callable[[str], str] | None]:
 
 def _take_labels_of_adapter(config: Any, adapter: Path, tensors: Tensors) -> None:
     """An adapter's head has its own classes. PEFT saves no names for them, but a user may."""
-    named = read_config_file(adapter).get("id2label") or config.id2label
+    own_config = read_config_file(adapter)
+    config.problem_type = own_config.get("problem_type", config.problem_type)
+    named = own_config.get("id2label") or config.id2label
     heads = (own for name, own in tensors.items() if name.endswith(_HEAD_BIASES + _HEAD_MATRICES))
     count = len(next(heads, named))
     if len(named) != count:

@@ -69,5 +69,5 @@ def describe_checkpoint(variant: Variant[LocalEntry], pins: Pinboard) -> Descrip
     return Description(
         config=model.get("content", {}),
         has_modules=bool(model.get("modules") or tuning.get("modules")),
-        adapter_task=tuning.get("content", {}).get("task_type"),
+        adapter=tuning.get("content", {}),
     )
