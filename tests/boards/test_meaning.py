@@ -33,13 +33,13 @@ def finish(net, folder, *results, dtype="float32"):
     return onnx.load(folder / "net.onnx")
 
 
-def worst_db(folder, precision, right=None):
+def worst_db(folder, precision, right=None, chip="iq-9075"):
     opened = Source("net.onnx", {}).load_simplified(folder, folder)
     model = opened.model
     if precision != "fp16":
         found = quantizer.calibrate(model, opened.masks, lambda: SAMPLES, precision, folder)
         model = quantizer.quantize_to_qdq(model, found, True)
-    on_cpu, [got] = Emulator(find_chip("iq-9075"), None, folder).run(model, SAMPLES[:1])
+    on_cpu, [got] = Emulator(find_chip(chip), None, folder).run(model, SAMPLES[:1])
     assert not on_cpu
     right = right or open_cpu_session(folder / "net.onnx").run(None, {"x": SAMPLES[0][0]})
     return min(nearness(*pair) for pair in zip(right, got, strict=True))
@@ -66,6 +66,15 @@ def test_a_limit_survives_the_next_one_and_a_pad_keeps_its_value(tmp_path, preci
     pads = np.array([0, 0, 1, 0, 0, 0, 1, 2])
     finish(net, tmp_path, twice, net.op("Pad", net.op("Relu", second), pads, np.float32(-2)))
     assert worst_db(tmp_path, precision) > 25
+
+
+@pytest.mark.parametrize("chip", ["iq-9075", "rb3-gen2"])
+def test_a_product_of_two_activations_keeps_16_bits_of_both(tmp_path, chip):
+    net, x = start()
+    keys = net.op("Transpose", x, perm=[0, 1, 3, 2])
+    positive = net.op("Relu", net.op("MatMul", x, x))
+    finish(net, tmp_path, net.op("MatMul", x, keys), positive)
+    assert worst_db(tmp_path, "w8a16", chip=chip) > 60  # with 8 bits it is 36
 
 
 def test_a_pad_may_name_its_axes_and_may_crop(tmp_path):

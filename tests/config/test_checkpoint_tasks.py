@@ -34,7 +34,9 @@ def test_the_config_tells_the_task(config, task):
 def test_sentence_transformers_and_peft_overrule_a_pretraining_head():
     config = saved_by("MPNetForMaskedLM", vocab_size=9)
     assert detect_task(Description(config, has_modules=True)) == "embedding"
-    assert detect_task(Description(config, adapter={"task_type": "SEQ_CLS"})) == "text-classification"
+    assert (
+        detect_task(Description(config, adapter={"task_type": "SEQ_CLS"})) == "text-classification"
+    )
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,11 @@ from npu_assets.bundle.task_file import TASK_FILE
 from npu_assets.config.model_files import ADAPTER_CONFIG
 from npu_assets.encoders.pytorch import job as jobs
 from npu_assets.encoders.refusals import BY_HAND, refuse_unsupported
-from npu_assets.encoders.sentence_modules import SENTENCE_TASKS, SentenceModules, read_sentence_modules
+from npu_assets.encoders.sentence_modules import (
+    SENTENCE_TASKS,
+    SentenceModules,
+    read_sentence_modules,
+)
 from npu_assets.encoders.tasks import DEFAULT_LENGTH
 from npu_assets.encoders.torch_environment import read_torch_versions
 from npu_assets.encoders.weights import convert_adapter, convert_checkpoint

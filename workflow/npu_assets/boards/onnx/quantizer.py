@@ -12,7 +12,7 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
-from npu_assets.boards.onnx import control_flow, graphs, linear_layers, storage
+from npu_assets.boards.onnx import control_flow, graphs, linear_layers, matmul_bytes, storage
 from npu_assets.boards.onnx.clips import find_bounds
 from npu_assets.boards.onnx.constants import NORMS, WEIGHTED, unshare_constants
 from npu_assets.boards.onnx.cpu import open_cpu_session, run_session
@@ -225,7 +225,7 @@ def quantize_to_qdq(
 ) -> ir.Model:
     """Return a QDQ copy of the float model.
 
-    With `whole`, no operator is folded away or wrapped for the CPU.
+    With `whole`, no operator is folded away, split or wrapped for the CPU.
     """
     logging.getLogger().setLevel(logging.ERROR)
     storage.free_dropped_copies(floats)  # a search calls this many times
@@ -276,6 +276,8 @@ def quantize_to_qdq(
     result = storage.from_proto(quantizer.model.model)
     linear_layers.correct_weights(result.graph, layers, calibration.rounding)
     control_flow.follow_quantizer(floats.graph, result.graph)
+    if not whole:
+        matmul_bytes.split_into_bytes(floats.graph, result.graph)
     result.graph.sort()
     if not whole:
         control_flow.keep_on_cpu(result, [name for name in raised if raised[name] == "cpu"])
