@@ -131,8 +131,8 @@ def test_refused_operators_are_named_and_stay_on_the_cpu_only_if_allowed(bench):
     (other := bench / "elsewhere").mkdir()
     for name in ("net.onnx", "samples.npz"):
         shutil.copy(bench / name, other)
-    again = type(bench)(other).bundle({**CNN, "allow_cpu_fallback": True})
-    assert hashes(again).items() >= hashes(bundle).items()
+    again, _ = type(bench)(other).passes({**CNN, "allow_cpu_fallback": True})
+    assert hashes(again) == hashes(bundle)
 
 
 def test_a_model_that_the_npu_refuses_whole_fails_even_with_fallback(bench):

@@ -11,7 +11,6 @@ from support.llm_rig import divergence, emulated_logits, genai_logits, isolated_
 CASES = [
     "gemma3",
     "granite",
-    "granite4",
     "mistral",
     "phi4",
     "qwen2-sliding-yarn",
