@@ -137,6 +137,8 @@ def test_the_tokenizers_class_decides_its_steps(write, tmp_path):
     [
         ("granitemoehybrid", "GPT2Tokenizer", "2025", 2),
         ("llama", "GPT2Tokenizer", "2025", 1),
+        ("smolvlm", "GPT2Tokenizer", "2025", 2),
+        ("idefics3", "GPT2Tokenizer", "2025", 1),
         ("qwen3_5_text", "Qwen2Tokenizer", "हिन्दी", 1),
         ("qwen3_5_text", "Qwen3_5Tokenizer", "हिन्दी", 1),
         ("qwen3", "Qwen2Tokenizer", "हिन्दी", 4),
@@ -148,12 +150,32 @@ def test_a_family_overrules_the_class_that_its_checkpoints_declare(
     digits = {"type": "Split", "pattern": {"Regex": r"\p{N}{1,3}"}, "behavior": "Isolated"}
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     steps = [digits | {"invert": False}, to_bytes | {"use_regex": False}]
+    config = {"model_type": model_type}
+    if model_type in ("smolvlm", "idefics3"):
+        config["text_config"] = {"vocab_size": VOCABULARY, "num_hidden_layers": 1}
     write(
-        config={"model_type": model_type},
+        config=config,
         tokenizer={"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}},
         tokenizer_config={"tokenizer_class": declared},
     )
     assert len(GenaiTokenizer(tmp_path / "out").own.pre_tokenizer.pre_tokenize_str(text)) == words
+
+
+def test_genai_splits_off_digits_as_the_checkpoint_does(write, tmp_path):
+    steps = tokenizers.pre_tokenizers
+    own = tokenizers.Tokenizer(tokenizers.models.BPE())
+    own.pre_tokenizer = steps.ByteLevel(add_prefix_space=False)
+    text = "if x:\n    12 + 345\n\n 6 it's ３½"
+    trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=steps.ByteLevel.alphabet())
+    own.train_from_iterator([text], trainer)
+    unsplit = own.encode(text).ids
+    own.pre_tokenizer = steps.Sequence([steps.Digits(individual_digits=True), own.pre_tokenizer])
+    saved = json.loads(own.to_str())
+    changes = {key: saved[key] for key in ("model", "pre_tokenizer", "added_tokens")}
+    write(tokenizer=changes | {"post_processor": None}, tokenizer_config=AS_SAVED)
+    tokenizer = GenaiTokenizer(tmp_path / "out")
+    assert tokenizer.encode_in_genai(text) == own.encode(text).ids != unsplit
+    assert tokenizer.encode(text) == own.encode(text).ids
 
 
 def test_tags_survive_decoding_and_the_frame_of_a_turn_does_not(write, tmp_path):

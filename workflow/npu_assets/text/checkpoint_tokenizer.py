@@ -12,6 +12,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 from npu_assets.base import files
+from npu_assets.models.wrapped_decoders import IMAGE_INPUT
 from npu_assets.text.vocabulary import get_special_tokens, get_token_text, load_saved_tokenizer
 
 AS_SAVED = "PreTrainedTokenizerFast"
@@ -35,10 +36,13 @@ _IMPOSED_CLASSES = {
     "granitemoehybrid": AS_SAVED,
     "mistral": AS_SAVED,
     "phi3": AS_SAVED,
+    "smolvlm": AS_SAVED,
 }
 """For these model types, `AutoTokenizer` disregards the class that the checkpoint declares."""
 _DEFAULT_CLASSES = {
+    "qwen2_5_vl": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "qwen3_vl": "Qwen2Tokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
 }
@@ -168,7 +172,9 @@ def read_tokenizer(checkpoint: Path, config: Mapping[str, Any]) -> CheckpointTok
         settings.setdefault("pad_token", tokenizer.padding["pad_token"])
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    name = _choose_class(tokenizer, settings, str(config.get("model_type")))
+    # `config` is only the decoder's part of a vision-language model, whose own type decides.
+    whole = files.read_json(checkpoint / "config.json") if IMAGE_INPUT in config else config
+    name = _choose_class(tokenizer, settings, str(whole.get("model_type")))
     if name in ("GPT2Tokenizer", *_QWEN_WORDS):
         _use_byte_level_steps(tokenizer, name, settings)
     elif name in _CLASS_TOKENS:

@@ -21,6 +21,8 @@ from npu_assets.text.token_ids import read_token_ids
 from npu_assets.text.tokenizer import ORIGINAL
 from npu_assets.text.vocabulary import get_special_tokens
 
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
 
 def _choose_template(tokenizer: GenaiTokenizer) -> str:
     """Return the checkpoint's template; or other words for it, if they mend something in GenAI."""
@@ -62,6 +64,24 @@ def _drop_space_after_markers(folder: Path) -> None:
                 path.write_bytes(saved)
 
 
+def _spell_out_digit_splitting(folder: Path) -> None:
+    """GenAI skips a `Digits` step, as SmolVLM2 has. It heeds the same rules as `Split` steps."""
+    path = folder / "tokenizer.json"
+    content = files.read_json(path)
+    steps = (content.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    if [step.get("type") for step in steps] != ["Digits", "ByteLevel"]:
+        return
+    digits, to_bytes = steps
+    if not digits["individual_digits"]:  # GenAI cannot parse the pattern for a run of digits
+        return
+    if to_bytes["add_prefix_space"] or not to_bytes["use_regex"]:
+        return
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    steps[:] = [split | {"pattern": {"Regex": pattern}} for pattern in (r"\p{N}", _GPT2_WORDS)]
+    steps.append(to_bytes | {"use_regex": False})
+    files.write_json(path, content)
+
+
 def adapt_for_genai(*, tokenizer: Path, source: str, output: Path) -> None:
     """Copy the tokenizer step's folder, and reword its files without changing their meaning.
 
@@ -74,6 +94,7 @@ def adapt_for_genai(*, tokenizer: Path, source: str, output: Path) -> None:
     model = {"type": "decoder-pipeline", "context_length": 1}
     model |= name_token_ids(read_token_ids(tokenizer))
     files.write_json(output / CONFIG, {"model": model, "search": {}})
+    _spell_out_digit_splitting(output)
     _drop_space_after_markers(output)
     opened = GenaiTokenizer(output)
     template = _choose_template(opened)
