@@ -59,6 +59,22 @@ def test_the_twin_and_the_float_model_are_held_to_the_same_constraint(scripted, 
         score(scripted, tmp_path, held | {"regex": r"(a)\1"})
 
 
+def test_a_constraint_may_hold_characters_that_take_several_tokens(scripted, tmp_path):
+    held = {"constrained": True}
+    go = {"name": "go", "parameters": {"$defs": {"city": {"const": "東京"}}, "required": ["to"]}}
+    go["parameters"]["properties"] = {"to": {"$ref": "#/$defs/city"}}
+    tools = [{"type": "function", "function": go}]
+    rows = score(
+        scripted,
+        tmp_path,
+        held | {"regex": "^東/京$"},
+        held | {"regex": r"^\u6771\d$"},
+        held | {"json_schema": {"enum": ["😀", "नमस्ते"]}},
+        held | {"tools": tools, "tool_call": {"name": "go", "arguments": {"to": "東京"}}},
+    )
+    assert [(row["float_right"], row["quantized_right"]) for row in rows] == [(True, True)] * 4
+
+
 def test_chat_takes_tools_and_a_schema(project, scripted):
     (project / "tools.json").write_text(json.dumps([TIDE]), "utf-8-sig")
     response_format = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}

@@ -6,5 +6,5 @@ from typing import Literal, NamedTuple
 class Constraint(NamedTuple):
     """This is a constraint in the form that GenAI takes."""
 
-    kind: Literal["json_schema", "regex"]
+    kind: Literal["json_schema", "regex", "lark_grammar"]
     grammar: str

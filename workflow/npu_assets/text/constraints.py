@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLTokenizer, grammar_from, regex_to_lark
 
 from npu_assets.base.errors import BuildError
 from npu_assets.models.tensors import Floats
@@ -23,14 +23,33 @@ from npu_runner.tool_calls import Tool, list_functions
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _WRAPPER_KEYS = {"type", "name", "description", "strict", "schema"}
 _ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
+_BEYOND_ASCII = re.compile(r"[^\0-\x7f]|\\[uUx]")
+
+
+def _convert_for_matcher(constraint: Constraint) -> str:
+    kind, grammar = constraint
+    return grammar_from("lark" if kind == "lark_grammar" else kind, grammar)
 
 
 def _require_supported(constraint: Constraint) -> Constraint:
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar_from(*constraint))
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(_convert_for_matcher(constraint))
     if is_error:
         cause = " ".join(messages[0].split())[:200].rstrip(".")
         raise BuildError(f"Decoding cannot be held to this {constraint.kind}: {cause}.")
     return constraint
+
+
+def _avoid_forced_text(constraint: Constraint) -> Constraint:
+    """Let the model spell a grammar's fixed text itself, if that can have multi-byte characters.
+
+    GenAI tokenises such text for the model, and fails where a token ends within a character.
+    """
+    kind, grammar = constraint
+    if not _BEYOND_ASCII.search(grammar):
+        return constraint
+    start = f"/{regex_to_lark(grammar, '')}/" if kind == "regex" else f"%json {grammar}"
+    lark = f'%llguidance {{"no_forcing": true}}\nstart: {start}'
+    return _require_supported(Constraint("lark_grammar", lark))
 
 
 def unwrap_schema(given: dict[str, Any]) -> dict[str, Any]:
@@ -48,12 +67,12 @@ def unwrap_schema(given: dict[str, Any]) -> dict[str, Any]:
 def constrain_to_schema(schema: Mapping[str, Any]) -> Constraint:
     """Return the constraint that makes a reply fit a JSON schema, or refuse the schema."""
     grammar = json.dumps({"x-guidance": _SPACING, **schema})
-    return _require_supported(Constraint("json_schema", grammar))
+    return _avoid_forced_text(_require_supported(Constraint("json_schema", grammar)))
 
 
 def constrain_to_regex(pattern: str) -> Constraint:
     """Return the constraint that makes a whole reply match a pattern, or refuse the pattern."""
-    return _require_supported(Constraint("regex", _ANCHORS.sub("", pattern)))
+    return _avoid_forced_text(_require_supported(Constraint("regex", _ANCHORS.sub("", pattern))))
 
 
 def nest_schema(schema: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -89,7 +108,7 @@ class ConstrainedChoice:
     """This chooses the tokens of one reply greedily, among those that a constraint allows."""
 
     def __init__(self, vocabulary: LLTokenizer, constraint: Constraint) -> None:
-        self._matcher = LLMatcher(vocabulary, grammar_from(*constraint), log_level=0)
+        self._matcher = LLMatcher(vocabulary, _convert_for_matcher(constraint), log_level=0)
 
     def __call__(self, logits: Floats) -> int:
         """Return the next token."""
