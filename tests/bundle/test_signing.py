@@ -1,5 +1,6 @@
 """Signed release archives."""
 
+import base64
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import npu_assets
 from npu_assets.base.errors import BuildError
 from npu_assets.base.files import sha256
 from npu_assets.bundle.signing import PASSWORD_VARIABLE, sign, verify_signature
+from npu_assets.config.load import load_config
 from support.projects import TOY
 
 PEM = serialization.Encoding.PEM
@@ -58,6 +60,14 @@ def test_a_release_is_signed_beside_the_same_archive_and_the_key_goes_nowhere(re
     rebuilt.configure({"toy": TOY | {"runtime": {"htp_performance_mode": "balanced"}}})
     rebuilt.build("dist/toy.tar")
     assert not signature.exists()
+
+
+def test_a_key_in_the_place_of_its_path_is_refused_and_never_quoted(tmp_path):
+    pem = write_keys(tmp_path / "ours")[0].read_bytes()
+    for text in (pem.decode(), base64.b64encode(pem).decode()):
+        with pytest.raises(BuildError, match="This is the key itself") as refusal:
+            load_config(overrides={"signing_key": text})
+        assert text[40:70] not in str(refusal.value)
 
 
 def test_a_key_that_cannot_sign_is_named_and_a_password_comes_from_a_variable(

@@ -29,12 +29,13 @@ def require_library() -> None:
 
 def sign(*, archive: Path, key: Path, output: Path) -> None:
     """Write the signature of an archive. It differs each time, though the archive does not."""
+    from cryptography.exceptions import UnsupportedAlgorithm
     from model_signing import signing
 
     password = os.environb.get(PASSWORD_VARIABLE.encode()) or None  # bytes, whatever its hints say
     try:
         config = signing.Config().use_elliptic_key_signer(private_key=key, password=password)
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, UnsupportedAlgorithm):
         raise BuildError(  # without the cause, which could quote the key
             f"signing_key {key} cannot be used. It must be the private half of {_KINDS}. If it is"
             f" encrypted, and only then, put its password in {PASSWORD_VARIABLE}."
@@ -54,6 +55,7 @@ def is_signature_of(signature: Path, sha256: str) -> bool:
 def verify_signature(archive: Path, public_key: Path) -> None:
     """Refuse an archive unless the signature beside it is of its bytes, and by this key."""
     require_library()
+    from cryptography.exceptions import UnsupportedAlgorithm
     from model_signing import verifying
 
     signature = locate_signature(archive)
@@ -63,7 +65,7 @@ def verify_signature(archive: Path, public_key: Path) -> None:
         raise BuildError(f"{archive} has no signature. Put {signature.name} beside it.")
     try:
         config = verifying.Config().use_elliptic_key_verifier(public_key=public_key)
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, UnsupportedAlgorithm):
         raise BuildError(f"{public_key} is not the public half of {_KINDS}.") from None
     try:
         config.verify(archive.resolve(), signature)

@@ -1,5 +1,6 @@
 """The whole config, and the bundles that it asks for."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Generic, Self, TypeVar
@@ -26,6 +27,8 @@ from npu_assets.config.local import LocalEntry
 
 E = TypeVar("E", bound=Entry, covariant=True)
 
+_KEY_TEXT = re.compile(r"PRIVATE KEY-----|^LS0tLS1CRUdJT")  # PEM, plain or in base64
+
 AnyEntry = Annotated[
     LocalEntry | HubExportEntry | HubPrebuiltEntry | BinariesEntry | OnnxEntry | LitertEntry,
     Field(discriminator="source"),
@@ -43,6 +46,13 @@ class Variant(Generic[E]):
     chip: Chip
 
 
+def _refuse_key_text(value: object) -> object:
+    """Taken for a path, a key would be quoted in messages and logs."""
+    if _KEY_TEXT.search(str(value)):
+        raise ValueError("This is the key itself. Save it in a file, and give that file's path.")
+    return value
+
+
 class Config(Settings):
     """These are the keys at the top of a config file."""
 
@@ -53,7 +63,7 @@ class Config(Settings):
     """The machines that can check a bundle, each under the name that entries list."""
     release: Annotated[tuple[Name, ...], OneOrMore] = ()
     """The entries that the target `release` packs into `dist/`."""
-    signing_key: UserPath | None = None
+    signing_key: Annotated[UserPath, BeforeValidator(_refuse_key_text)] | None = None
     """A private elliptic-curve key in a PEM file. With it, each `dist/<name>.tar` gets
     [a signature](../guides/release.md#sign-the-archives) beside it.
 
