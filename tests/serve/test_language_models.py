@@ -87,6 +87,18 @@ def test_a_tool_is_called_and_its_result_taken(client):
     assert ask(client, tools=[TIDE], tool_choice="none").choices[0].message.content == SAID
 
 
+def test_calls_that_reach_the_limit_say_so(client):
+    [cut] = ask_both_ways(client, tools=[TIDE], max_tokens=len(CALL) - 1).choices
+    assert (len(cut.message.tool_calls), cut.finish_reason) == (1, "length")
+
+
+@pytest.mark.parametrize("arguments", ["", "{", '{"harbour": "\\ud800"}'])
+def test_an_earlier_call_may_have_broken_arguments(client, arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": arguments}}
+    messages = [*ASKED, {"role": "assistant", "tool_calls": [call]}, *ASKED]
+    assert ask(client, messages).choices[0].message.content == SAID
+
+
 def test_a_reply_keeps_a_calls_special_markers_and_no_other_special_token(scripted):
     ours, stock = GenaiTokenizer(scripted / "twin"), StockTokenizer(scripted / "twin")
     reply = "".join([SENTENCE[0], *CALL, SENTENCE[1]])
@@ -138,12 +150,14 @@ def test_a_reply_fits_its_format_and_the_next_is_free_again(client):
     assert cut.choices[0].message.content.startswith("{")
 
 
-def test_a_seed_repeats_a_sample(client):
-    def sample(seed):
-        options = {"temperature": 1.5, "seed": seed, "max_tokens": 8}
+def test_a_seed_repeats_a_sample_and_top_k_narrows_it(client):
+    def sample(seed, **more):
+        options = {"temperature": 1.5, "seed": seed, "max_tokens": 8, "extra_body": more}
         return client.completions.create(model="twin", prompt="ab", **options).choices[0].text
 
     assert sample(1) == sample(1) != sample(2)
+    assert sample(1, top_k=1) == sample(2, top_k=1) == sample(1, temperature=0)
+    assert sample(1, top_k=-1) == sample(1, top_k=10**12) != sample(2, top_k=-1)
 
 
 def test_completions_score_a_prompt_as_the_float_model_does(client, scripted):
@@ -177,6 +191,7 @@ def test_completions_score_a_prompt_as_the_float_model_does(client, scripted):
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": [{"role": "pirate", "content": ""}]}, "messages.0.role"),
         ({"n": 2}, "`n` is not supported"),
+        ({"extra_body": {"repetition_penalty": 1.2}}, "`repetition_penalty` is not supported"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 3}}}},
             "held",

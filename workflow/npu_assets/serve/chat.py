@@ -123,7 +123,9 @@ def answer_chat(model: LanguageModel, request: ChatRequest) -> Work:
     rest, calls = call_filter.finish()
     content = "".join(pieces) + rest
     described = list(_describe_calls(calls if request.parallel_tool_calls else calls[:1]))
-    finish_reason = "tool_calls" if calls else generation.finish_reason
+    finish_reason = generation.finish_reason
+    if calls and finish_reason == "stop":  # after "length", further calls may have been cut off
+        finish_reason = "tool_calls"
     if request.stream:
         numbered = [{"index": index, **call} for index, call in enumerate(described)]
         delta = {key: v for key, v in (("content", content), ("tool_calls", numbered)) if v}

@@ -54,12 +54,14 @@ class Usage:
         }
 
 
-def _choose_search(request: GenerationRequest) -> Search:
+def _choose_search(request: GenerationRequest, vocab_size: int) -> Search:
     if request.temperature == 0 or request.top_p == 0:
         return GREEDY
     search: dict[str, float] = request.model_dump(
         include={"temperature", "top_p"}, exclude_none=True
     )
+    if request.top_k is not None:
+        search["top_k"] = request.top_k if 0 < request.top_k < vocab_size else vocab_size
     if search:
         search["do_sample"] = True
     if request.seed is not None:
@@ -131,6 +133,7 @@ class Generation:
     ) -> None:
         self._model, self._session = model, model.session
         self._request, self._usage, self._alternatives = request, usage, alternatives
+        self._search = _choose_search(request, model.model.pipeline.vocab_size)
         self.finish_reason = "length"
 
     def _cut_into_windows(self, tokens: Sequence[int]) -> Iterator[Sequence[int]]:
@@ -143,9 +146,8 @@ class Generation:
         self, tokens: Sequence[int], constraint: Constraint | None, images: Images | None = None
     ) -> Iterator[Step]:
         """Feed the part of a prompt that the KV cache lacks."""
-        search = _choose_search(self._request)
-        if search != self._session.search or "random_seed" in search:
-            self._session.search = search
+        if self._search != self._session.search or "random_seed" in self._search:
+            self._session.search = self._search
             self._session.reset()
         new = self._session.prepare_for(tokens, constraint, images)
         self._usage.prompt += len(tokens)
@@ -161,7 +163,7 @@ class Generation:
             yield from self.read_prompt(tokens, None)
             yield Step("".join(pieces))
             return
-        self._session.search = _choose_search(self._request)
+        self._session.search = self._search
         self._session.reset()
         self._usage.prompt += len(tokens)
         before = None

@@ -30,8 +30,10 @@ def _advance(work: Work) -> tuple[Event | None] | None:
         return None
     except BuildError as error:
         raise ApiError(str(error)) from None
-    except (RuntimeError, MemoryError) as error:
-        logging.getLogger("uvicorn.error").error("The runtime failed: %s", error)
+    except ApiError:
+        raise
+    except Exception as error:  # the runtimes' and tokenizers' exceptions share no narrower base
+        logging.getLogger("uvicorn.error").error("The runtime failed: %r", error)
         raise ApiError("The runtime failed. See the server's output.", status=500) from None
 
 

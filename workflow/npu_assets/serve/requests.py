@@ -1,10 +1,10 @@
 """The bodies of OpenAI's requests. A field that changes no answer, such as `user`, is ignored."""
 
-import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBytes, model_validator
+from pydantic_core import from_json
 
 from npu_assets.text.chat_template import Message
 
@@ -14,6 +14,8 @@ _NEUTRAL = {
     "best_of": 1,
     "frequency_penalty": 0,
     "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "min_p": 0,
     "logit_bias": {},
     "suffix": "",
     "functions": [],
@@ -56,7 +58,7 @@ class Request(BaseModel):
 class StreamOptions(BaseModel):
     """These options are for a streamed reply."""
 
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class GenerationRequest(Request):
@@ -65,6 +67,8 @@ class GenerationRequest(Request):
     max_tokens: int | None = Field(default=None, ge=0)
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)
+    """This is not OpenAI's, but clients of local servers send it. 0 and -1 set no limit."""
     seed: int | None = None
     stop: Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(_as_list)] = Field(
         default_factory=list, max_length=16
@@ -118,8 +122,8 @@ class EarlierCall(BaseModel):
     def for_template(self) -> dict[str, Any]:
         """Return the call as chat templates take it, with its arguments as an object."""
         function: dict[str, Any] = self.function.model_dump()
-        with suppress(ValueError, RecursionError):
-            function["arguments"] = json.loads(self.function.arguments)
+        with suppress(ValueError):  # unlike `json`, this refuses half a surrogate pair
+            function["arguments"] = from_json(self.function.arguments.strip() or "{}")
         return {"id": self.id, "type": "function", "function": function}
 
 
