@@ -50,6 +50,8 @@ def test_an_answer_is_a_choice_or_its_place(tmp_path, choices, answer, meant):
         (GOOD | {"tool_calls": []}, 'Write "tool_call"'),
         (GOOD | {"regex": "("}, "no regular expression"),
         (GOOD | {"json_schema": {"type": "text"}}, "no JSON schema"),
+        (GOOD | {"json_schema": {"name": "string", "age": "integer"}}, "any JSON fits"),
+        (GOOD | {"response_format": {"type": "json_object"}}, 'Write "json_schema"'),
         (GOOD | {"json_schema": {"items": {"$ref": "other.json"}}}, "nothing is fetched"),
         (GOOD | {"tool_call": {"name": "f", "args": {}}}, "args"),
         (GOOD | {"tool_call": {"name": "f"}, "tools": [{"name": "g"}]}, "has no f"),

@@ -28,7 +28,12 @@ _FORMS = (
 )
 _TEXT_TOKENS, _JSON_TOKENS = 32, 256
 _JUDGING_KEYS = (*JUDGES, "choices", "constrained")
-_OTHER_NAMES = {"schema": "json_schema", "pattern": "regex", "function_call": "tool_call"}
+_OTHER_NAMES = {
+    "schema": "json_schema",
+    "response_format": "json_schema",
+    "pattern": "regex",
+    "function_call": "tool_call",
+}
 _NEAR = 0.8
 
 Words = Annotated[str, Field(pattern=r"\S", coerce_numbers_to_str=True)]
@@ -131,13 +136,16 @@ class Task(BaseModel):
         if not isinstance(schema.get("$schema", ""), str):
             raise ValueError('its "$schema" is no URL')
         try:
-            validator_for(schema).check_schema(schema)
+            validator = validator_for(schema)
+            validator.check_schema(schema)
             root = Resource.from_contents(schema, default_specification=DRAFT202012)
             _require_own_references(root, Registry[Any]().resolver_with_root(root))
         except SchemaError as error:
             raise ValueError(f"it is no JSON schema ({error.message})") from None
         except Unresolvable as error:
             raise ValueError(f"it does not hold {error.ref}, and nothing is fetched") from None
+        if schema and not schema.keys() & validator.VALIDATORS.keys():
+            raise ValueError('it has no keyword such as "type" or "properties", so any JSON fits')
         return schema
 
     @model_validator(mode="after")
