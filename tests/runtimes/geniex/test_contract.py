@@ -93,6 +93,10 @@ def test_qualcomms_file_is_kept_and_an_obstacle_stops_only_those_who_asked(built
     write(tmp_path / "kept")
     kept = read_json(tmp_path / "kept/metadata.json")
     assert theirs.items() <= kept.items() and kept["geniex"]["context"]["eos_token"] == [1]
+    for number, foreign in enumerate(('{"model_id": "org/tuned"}', "[]", "")):
+        (tmp_path / "metadata.json").write_text(foreign)
+        write(tmp_path / str(number))
+        assert read_json(tmp_path / f"{number}/metadata.json")["model_id"].startswith("llama_v3_")
 
     config["dialog"]["engine"]["model"]["positional-encoding"]["rope-scaling"] = {
         "rope-type": "linear"

@@ -51,8 +51,11 @@ def _describe_model(
 def _read_delivered(binaries: Path) -> dict[str, Any]:
     """Return the metadata.json that came with the binaries, if it is Qualcomm's kind."""
     path = binaries / METADATA
-    found = files.read_json(path) if path.is_file() else {}
-    return found if "model_id" in found else {}
+    try:
+        found = files.read_json(path) if path.is_file() else {}
+    except BuildError:  # other programs use that name too
+        return {}
+    return found if {"model_id", "model_files"} <= found.keys() else {}
 
 
 def _find_obstacles(
