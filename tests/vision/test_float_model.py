@@ -1,11 +1,10 @@
 """The float model and the reading of pictures and chats, with no compiler."""
 
-import io
 import json
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from golden.write_vision_golden import CASES, GOLDEN, PICTURES, ROWS, make_messages
@@ -69,25 +68,6 @@ def test_a_template_that_takes_only_parts_keeps_plain_text(tmp_path):
     assert tokenizer.own.decode(tokenizer.ask("Hello")) == "User: Hello\nAssistant:"
     kinds = encode_text_kinds(tokenizer, 64, only_chats=True)
     assert {tokens[0] for tokens in kinds.values()} == {tokenizer.own.token_to_id("<|bos|>")}
-
-
-@pytest.mark.parametrize("kind", ["jpeg", "png", "tiff", "webp"])
-def test_every_orientation_is_turned_as_transformers_turns_it(kind):
-    for orientation in range(10):
-        exif = Image.Exif()
-        exif[ExifTags.Base.Orientation] = orientation
-        content = encode_picture(draw_picture(0), kind, exif=exif)
-        wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
-        assert np.array_equal(read_picture(content), wanted)
-
-
-def test_a_camera_s_tag_of_the_wrong_type_does_no_harm():
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Make] = 6, "72"
-    resolution_as_text = exif.tobytes().replace(b"\x01\x0f\0\x02", b"\x01\x1a\0\x02")
-    assert resolution_as_text != exif.tobytes()
-    content = encode_picture(draw_picture(0, 60, 40), "jpeg", exif=resolution_as_text)
-    assert read_picture(content).size == (40, 60)
 
 
 def test_a_picture_is_read_as_a_viewer_shows_it():

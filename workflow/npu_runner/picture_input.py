@@ -37,8 +37,11 @@ class PictureError(ValueError):
     """A picture cannot be used. The message follows the picture's name."""
 
 
-def _turn_upright(picture: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also rewrites the EXIF data, and fails on any odd tag there."""
+def turn_upright(picture: Image.Image) -> Image.Image:
+    """Decode a picture, and return a copy that is turned as its EXIF tag says.
+
+    Pillow's `exif_transpose` also rewrites the EXIF data, and fails on any odd tag there.
+    """
     picture.load()  # this turns a TIFF, and removes its tag
     turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     return picture.copy() if turn is None else picture.transpose(turn)
@@ -51,7 +54,7 @@ def _decode(file: str | PathLike[str] | BinaryIO) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as stored:
             if stored.width * stored.height <= MAX_PIXELS:
-                return _turn_upright(stored)
+                return turn_upright(stored)
     except Image.DecompressionBombError:
         raise too_large from None
     except (FileNotFoundError, PermissionError) as error:

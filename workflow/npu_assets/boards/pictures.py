@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, TiffImagePlugin
+from PIL import Image, ImageFile, TiffImagePlugin
 
 from npu_assets.base.errors import BuildError
 from npu_assets.boards.interface import Array
+from npu_runner.picture_input import turn_upright
 
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TGA", "TIFF", "WEBP")
 _PAGED_SUFFIXES = (".gif", ".tif", ".tiff", ".webp")
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError)
 _OTHER_BYTE_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B"}
 _GREY_AND_ALPHA = "LA;16B"
 _SEPARATE_PLANES = 2
@@ -26,7 +26,9 @@ def _open(path: Path, page: int = 0) -> Iterator[ImageFile.ImageFile]:
                 image.seek(page)
             _keep_netpbm_values(image)
             yield image
-    except _DAMAGE as error:
+    except BuildError:
+        raise
+    except Exception as error:  # Pillow's decoders share no narrower base
         raise BuildError(f"{path} is not a readable image. Replace or remove it.") from error
 
 
@@ -48,7 +50,7 @@ def _decode_as(path: Path, page: int, raw_mode: str) -> Array:
         for number, tile in enumerate(image.tile):
             others = tile.args[1:] if isinstance(tile.args, tuple) else ()
             image.tile[number] = tile._replace(args=(raw_mode, *others) if others else raw_mode)
-        return np.asarray(ImageOps.exif_transpose(image), np.uint16)
+        return np.asarray(turn_upright(image), np.uint16)
 
 
 def _decode_16_bit_colour(path: Path, page: int, raw_mode: str) -> Array:
@@ -93,11 +95,11 @@ def read_picture(path: Path, page: int = 0) -> Array:
         raw_mode = _get_raw_mode(image)
         if image.mode.startswith(("I", "F")):
             is_uint16 = image.mode.startswith("I;16") or raw_mode == "I;16B"
-            grey = np.asarray(ImageOps.exif_transpose(image), np.uint16 if is_uint16 else None)
+            grey = np.asarray(turn_upright(image), np.uint16 if is_uint16 else None)
             return grey[..., None]
         if raw_mode.partition(";")[2] in _OTHER_BYTE_ORDER:
             return _decode_16_bit_colour(path, page, raw_mode)
-        upright = ImageOps.exif_transpose(image)
+        upright = turn_upright(image)
         if upright.mode == "P":
             upright = upright.convert("RGBA")  # a palette may have transparency
         return np.asarray(upright.convert("RGB"))

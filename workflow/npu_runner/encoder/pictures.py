@@ -6,21 +6,36 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TGA", "TIFF", "WEBP")
 _MAX_ASPECT_RATIO = 200  # a strip one pixel wide would otherwise grow to gigabytes
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def _turn_upright(picture: Image.Image) -> Image.Image:
+    """This repeats `picture_input.turn_upright`, which an encoder's bundle does not hold."""
+    picture.load()  # this turns a TIFF, and removes its tag
+    turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return picture.copy() if turn is None else picture.transpose(turn)
 
 
 def open_picture(path: Path) -> Image.Image:
     """Read a picture as upright 8-bit RGB."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
-            upright = ImageOps.exif_transpose(image)
+            upright = _turn_upright(image)
     except FileNotFoundError:
         raise ValueError(f"There is no picture {path}. Check the path.") from None
-    except _DAMAGE as error:
+    except Exception as error:  # Pillow's decoders share no narrower base
         raise ValueError(f"{path} is not a readable picture. Save it as JPEG or PNG.") from error
     if upright.mode.startswith("I;16"):  # Pillow would clip it to 255
         upright = Image.fromarray(np.rint(np.asarray(upright) / 257).astype(np.uint8))
