@@ -46,7 +46,10 @@ rule calibration_tokens:
     log:
         f"logs/calibration_tokens/{MODEL}.log",
     params:
-        settings("chats text=calibration length=calibration_length total=entry.calibration_tokens"),
+        settings(
+            "chats text=calibration picture_calibration length=calibration_length"
+            " total=entry.calibration_tokens"
+        ),
     shell:
         step("text.calibration_tokens:write_tokens")
 

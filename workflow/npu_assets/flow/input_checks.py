@@ -53,6 +53,7 @@ def _check_tokenizer(plan: LlmPlan[Any], checkpoint: Path, scratch: Path) -> Non
             length=plan.calibration_length,
             total=plan.entry.calibration_tokens,
             output=scratch / "tokens.json",
+            picture_calibration=plan.picture_calibration.path if plan.picture_calibration else None,
         )
         if "twin" not in plan.skipped:
             encode_evaluation_text(Tokenizer(folder), plan.evaluation.path)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_assets.base.errors import BuildError
-from npu_assets.text.examples import is_jsonl, read_json_lines
+from npu_assets.text.examples import Example, is_jsonl, parse_examples, read_json_lines
 
 PICTURE_SUFFIXES = (
     ".avif",
@@ -44,6 +44,18 @@ def holds_pictures(path: Path) -> bool:
     with suppress(BuildError):  # the step that reads the file words its fault
         return any(_has_picture(line) for _, line in read_json_lines(path))
     return False
+
+
+def _as_chat(line: Any) -> Any:
+    """Among chats with pictures, a prompt needs no reply."""
+    is_bare = isinstance(line, dict) and [key for key in line if line[key]] == ["prompt"]
+    return [{"role": "user", "content": line["prompt"]}] if is_bare else line
+
+
+def read_text_examples(path: Path) -> list[Example]:
+    """Return the chats and texts that have no picture, of samples in which others have one."""
+    lines = read_json_lines(path) if path.is_file() and is_jsonl(path) else ()
+    return parse_examples((at, _as_chat(line)) for at, line in lines if not _has_picture(line))
 
 
 def locate_attachment(named: str, file: Path) -> Path:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
+from npu_assets.text.attachments import read_text_examples
 from npu_assets.text.examples import MAX_TEXT_BYTES, Example, is_jsonl, read_examples
 from npu_assets.text.tokenizer import Tokenizer
 
@@ -60,24 +61,37 @@ def _encode_stress_texts(tokenizer: Tokenizer, length: int) -> Runs:
 
 
 def write_tokens(
-    *, tokenizer: Path, text: Path, chats: Path, length: int, total: int, output: Path
+    *,
+    tokenizer: Path,
+    text: Path,
+    chats: Path,
+    length: int,
+    total: int,
+    output: Path,
+    picture_calibration: Path | None = None,
 ) -> None:
     """Write up to `total` tokens of `text` and `chats`, and after them the stress texts.
 
     The chats and the stress texts go in whatever `text` is. Activation ranges are static, and a
     template's own tokens, other scripts and repeats set the widest of them.
+
+    What has no picture in `picture_calibration` comes before `text`, which fills the room left.
     """
     encoder = Tokenizer(tokenizer)
     count = -(-total // length)
     conversations = json.loads(chats.read_bytes())[: count // 4] if encoder.original else []
     sequences = [encoder.chat(chat, ask=False)[:length] for chat in conversations]
-    room = length - len(encoder.opening), count - len(sequences)
+    run_length, count = length - len(encoder.opening), count - len(sequences)
+    own = read_text_examples(picture_calibration) if picture_calibration else []
+    encoder.require_tools_rendered(own)
+    windows = _pack_examples(encoder, own, run_length, count)
+    room = run_length, count - len(windows)
     if is_jsonl(text):
         examples = read_examples(text)
         encoder.require_tools_rendered(examples)
-        windows = _pack_examples(encoder, examples, *room)
+        windows += _pack_examples(encoder, examples, *room)
     else:
-        windows = _cut_windows(encoder, files.read_text(text, MAX_TEXT_BYTES), *room)
+        windows += _cut_windows(encoder, files.read_text(text, MAX_TEXT_BYTES), *room)
     if (found := sum(map(len, windows))) < _FEWEST_TOKENS:
         raise BuildError(
             f"The calibration text {text} has only {found} tokens. Give at least {_FEWEST_TOKENS},"

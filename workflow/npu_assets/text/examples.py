@@ -1,6 +1,6 @@
 """A JSON file of chats and texts, to calibrate or to evaluate on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -111,8 +111,13 @@ def _to_plain_form(record: Any) -> Any:
 
 def read_examples(path: Path) -> list[Example]:
     """Read every chat and text of a JSON file, and refuse a record that is neither."""
+    return parse_examples(read_json_lines(path))
+
+
+def parse_examples(records: Iterable[tuple[str, Any]]) -> list[Example]:
+    """Turn records, each with its place, into examples."""
     found = []
-    for place, value in read_json_lines(path):
+    for place, value in records:
         try:
             line = _Line.model_validate(_to_plain_form(value))
         except ValidationError as error:

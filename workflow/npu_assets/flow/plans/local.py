@@ -68,6 +68,8 @@ class LocalPlan(LlmPlan[LocalEntry]):
     limits: TwinLimits
     graph_context: int
     """The context length of the graphs that are being written."""
+    picture_calibration: Pinned | None = None
+    """Only a vision-language model has these samples, of which some may be text alone."""
 
     @property
     def precision(self) -> str:

@@ -23,7 +23,6 @@ class VisionPlan(LocalPlan):
     checkpoint_files = (*SETTINGS, *VISION_FILES)
     has_tower = True
 
-    picture_calibration: Pinned | None
     picture_evaluation: Pinned | None
     picture_tasks: Pinned | None
 
@@ -74,10 +73,9 @@ def plan_vision(variant: Variant[LocalEntry], pins: Pinboard, _: Description) ->
     }
     data = pin_samples(variant, pins, "validation.data", validation.data)
     inherited = {field.name: getattr(text, field.name) for field in fields(text)}
-    inherited["asked"] = asked
+    inherited |= {"asked": asked, "picture_calibration": calibration}
     return VisionPlan(
         **inherited,
-        picture_calibration=calibration,
         picture_evaluation=data or pictures.get("validation.text"),
         picture_tasks=pictures.get("validation.tasks"),
     )
