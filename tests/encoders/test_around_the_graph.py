@@ -7,9 +7,11 @@ import pytest
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import npu_assets
 from npu_assets.base.errors import BuildError
 from npu_assets.encoders.export import add_sentence_modules
 from npu_assets.encoders.sentence_modules import read_sentence_modules
+from npu_assets.encoders.texts import list_built_in_texts
 from npu_runner.encoder.answers import find_entities
 from npu_runner.encoder.pictures import preprocess
 from npu_runner.encoder.pooling import pool
@@ -108,6 +110,7 @@ def test_what_a_bundle_would_get_wrong_is_refused(tmp_path, task, saved, words):
     [
         ("to Oban now", {"▁to": 0, "▁Ob": 1, "an": 0, "▁now": 0}, ["Oban"]),
         ("to  Oban Bay", {"▁to": 0, "▁": 0, "▁Ob": 1, "an": 0, "▁Bay": 2}, ["Oban Bay"]),
+        ("to Oban, now", {"▁to": 0, "▁Oban": 1, ",": 0, "▁now": 0}, ["Oban,"]),  # as transformers
         ("我在北京住", {"▁我": 0, "在": 0, "北": 1, "京": 2, "住": 0}, ["北京"]),
     ],
 )
@@ -116,6 +119,26 @@ def test_entities_are_found_where_the_tokenizer_knows_no_words(text, tags, entit
     scores = np.eye(3)[[tags[token] for token in encoding.tokens]]
     found = find_entities(scores, ["O", "B-LOC", "I-LOC"], encoding, text)
     assert [entity["text"] for entity in found] == entities
+
+
+@pytest.mark.parametrize(
+    ("positions", "own", "length"), [(512, 256, 256), (512, 512, 512), (8192, None, 512)]
+)
+def test_the_default_length_is_the_checkpoints_own(tmp_path, positions, own, length):
+    config = {"architectures": ["BertModel"], "max_position_embeddings": positions}
+    saved = {"config.json": config | {"hidden_size": 4096}, TRANSFORMER: {"max_seq_length": own}}
+    describe(tmp_path, "embedding", POOLED | saved)
+    (tmp_path / "model.safetensors").touch()
+    entry = {"source": "local", "checkpoint": str(tmp_path), "chip": "iq-9075"}
+    models = {"default": entry, "given": entry | {"context_length": length}}
+    default, given = npu_assets.estimate(*models, config={"models": models}, workdir=tmp_path)
+    assert default.io_buffers_mb == given.io_buffers_mb > 0
+
+
+def test_built_in_texts_fill_a_longer_graph():
+    for examples in list_built_in_texts("embedding", 512):
+        words = max(len(example.texts[0].split()) for example in examples)
+        assert words > 512 * 3 / 4  # a token is about three quarters of a word
 
 
 def test_a_narrow_strip_is_refused_before_it_is_enlarged():

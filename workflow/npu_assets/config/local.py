@@ -152,8 +152,8 @@ class LocalEntry(LlmEntry):
     GenAI takes the longest, so with `runtimes: [genai]` only that is compiled. The model is
     quantised once, for the longest.
 
-    For a text encoder it is the most tokens of a text, and the default is 128, or the checkpoint's
-    limit if that is less. With a list, each text takes the shortest graph that it fits in.
+    For a text encoder it is the most tokens of a text, and the default is the checkpoint's own
+    limit, up to 512. With a list, each text takes the shortest graph that it fits in.
     """
     prompt_window: int = Field(default=64, ge=2, le=4096)
     """The number of tokens that a prompt graph takes at once. It can be at most half of the

@@ -22,7 +22,7 @@ from npu_assets.encoders.sentence_modules import (
     SentenceModules,
     read_sentence_modules,
 )
-from npu_assets.encoders.tasks import DEFAULT_LENGTH
+from npu_assets.encoders.tasks import MAX_DEFAULT_LENGTH
 from npu_assets.encoders.torch_environment import read_torch_versions
 from npu_assets.encoders.weights import convert_adapter, convert_checkpoint
 from npu_assets.fetch.environments import python_of
@@ -127,7 +127,7 @@ def export(
         checkpoint=str(convert_checkpoint(checkpoint, scratch).absolute()),
         adapter=str(convert_adapter(adapter, scratch).absolute()) if adapter else None,
         lengths=list(lengths),
-        default_length=min(own_length or DEFAULT_LENGTH, DEFAULT_LENGTH),
+        default_length=min(own_length or MAX_DEFAULT_LENGTH, MAX_DEFAULT_LENGTH),
         image_size=list(image_size) if image_size else None,
         probe_picture=str(scratch / "probe.png"),
         scratch=str(scratch),

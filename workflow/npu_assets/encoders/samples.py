@@ -111,7 +111,7 @@ def write_samples(
         if photographs:
             steering, fresh = list_built_in_pictures(photographs, output.parent)
         else:
-            steering, fresh = list_built_in_texts(settings["task"])
+            steering, fresh = list_built_in_texts(settings["task"], settings["text"]["length"])
         fresh = list(given.values()) or fresh
         origin = "samples of validation.data" if given else built_in
     steering = _thin_out(steering, _MOST_CALIBRATED, "Calibrating on")

@@ -17,7 +17,7 @@ from npu_runner.encoder.pooling import ACTIVATIONS, POOLINGS
 SENTENCE_TASKS = ("embedding", "reranking")
 """sentence-transformers has a say in the answers of these tasks."""
 
-_TRANSFORMER_FILE = "sentence_bert_config.json"
+TRANSFORMER_FILE = "sentence_bert_config.json"
 _RERANKER_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}
 _BY_HAND = "Export the whole model to ONNX yourself, and build that with `source: onnx`."
 # Older releases have a flag for each mode, and join the results in this order.
@@ -97,7 +97,7 @@ def _refuse_other_inputs(transformer: dict[str, Any]) -> None:
     if "message" in (transformer.get("modality_config") or ()):
         raise BuildError(f"Texts that go through a chat template are not supported. {_BY_HAND}")
     if transformer.get("processing_kwargs"):
-        raise BuildError(f"processing_kwargs in {_TRANSFORMER_FILE} are not supported. {_BY_HAND}")
+        raise BuildError(f"processing_kwargs in {TRANSFORMER_FILE} are not supported. {_BY_HAND}")
 
 
 def _choose_default_pooling(config: dict[str, Any]) -> str:
@@ -147,7 +147,7 @@ def read_sentence_modules(checkpoint: Path, adapter: Path | None, task: str) -> 
     folder = adapter if adapter and (adapter / MODULES).is_file() else checkpoint
     config = files.read_json(checkpoint / "config.json")
     model = _read_optional(folder / "config_sentence_transformers.json")
-    transformer = _read_optional(folder / _TRANSFORMER_FILE)
+    transformer = _read_optional(folder / TRANSFORMER_FILE)
     _refuse_other_inputs(transformer)
     if task == "reranking" and model.get("model_type") != "CrossEncoder":
         model, transformer = {}, {}  # they are those of an embedding model that it was tuned from

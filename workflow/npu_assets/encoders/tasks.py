@@ -33,7 +33,7 @@ TASKS = {
         "a detector", "AutoModelForObjectDetection", ("logits", "pred_boxes"), takes_pictures=True
     ),
 }
-DEFAULT_LENGTH = 128
+MAX_DEFAULT_LENGTH = 512  # some checkpoints take 8,192 tokens, and every text pays for them all
 DETECTOR_SIZE = (480, 480)  # the least that DETR was trained on
 EMULATED_SAMPLES = 2  # each takes the emulator seconds to minutes, and the CPU runs them all
 

@@ -1,11 +1,14 @@
 """An encoder's sizes and build cost follow from its config.json and the size of its weights."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from npu_assets.base import files
 from npu_assets.config.chips import Chip
 from npu_assets.config.local import LocalEntry
-from npu_assets.encoders.tasks import DEFAULT_LENGTH, DETECTOR_SIZE, EMULATED_SAMPLES, TASKS
+from npu_assets.encoders.sentence_modules import TRANSFORMER_FILE
+from npu_assets.encoders.tasks import DETECTOR_SIZE, EMULATED_SAMPLES, MAX_DEFAULT_LENGTH, TASKS
 from npu_assets.report.costs import Cost, measure_slowness
 
 _STORED_BYTES = {"float16": 2, "bfloat16": 2}
@@ -26,11 +29,21 @@ class EncoderSizes(NamedTuple):
     io_bytes: float
 
 
-def _count_uses(entry: LocalEntry, config: Mapping[str, Any], task: str) -> tuple[list[float], int]:
+def find_default_length(folder: Path, config: Mapping[str, Any], task: str) -> int:
+    """Return the length that a text encoder gets by default, unless its tokenizer sets less."""
+    limits = [MAX_DEFAULT_LENGTH, config.get("max_position_embeddings")]
+    if task == "embedding" and (folder / TRANSFORMER_FILE).is_file():
+        limits.append(files.read_json(folder / TRANSFORMER_FILE).get("max_seq_length"))
+    return min(limit for limit in limits if isinstance(limit, int) and limit > 0)
+
+
+def _count_uses(
+    entry: LocalEntry, config: Mapping[str, Any], task: str, default_length: int
+) -> tuple[list[float], int]:
     """Return how often each graph uses a weight, and the bytes of their inputs and outputs."""
     if not TASKS[task].takes_pictures:
         is_given = "context_length" in entry.model_fields_set
-        lengths = entry.context_length if is_given else (DEFAULT_LENGTH,)
+        lengths = entry.context_length if is_given else (default_length,)
         width = config.get("hidden_size", config.get("dim", 0)) if task == "embedding" else 0
         return list(lengths), 4 * sum(lengths) * (3 + width)
     usual = DETECTOR_SIZE if task == "object-detection" else (_USUAL_PICTURE_SIDE,) * 2
@@ -42,14 +55,19 @@ def _count_uses(entry: LocalEntry, config: Mapping[str, Any], task: str) -> tupl
 
 
 def estimate_encoder(
-    entry: LocalEntry, chip: Chip, config: Mapping[str, Any], task: str, checkpoint_bytes: int
+    entry: LocalEntry,
+    chip: Chip,
+    config: Mapping[str, Any],
+    task: str,
+    checkpoint_bytes: int,
+    default_length: int,
 ) -> tuple[EncoderSizes, Cost]:
     """Estimate the bundle and its build. The steps follow one another, so cores hardly matter."""
     stored_type = str(config.get("dtype") or config.get("torch_dtype"))
     weights = checkpoint_bytes / _STORED_BYTES.get(stored_type, 4)
     tables = config.get("vocab_size", 0) * config.get("hidden_size", config.get("dim", 0))
     matrices = max(weights - tables, 0)
-    uses, io_bytes = _count_uses(entry, config, task)
+    uses, io_bytes = _count_uses(entry, config, task, default_length)
     if entry.precision == "fp16":
         binary, portable, cpu_seconds = 2 * weights, 4 * weights, 0
     else:

@@ -20,11 +20,12 @@ from npu_assets.config.model_files import (
     require_weights,
 )
 from npu_assets.config.settings import Config, Variant, bare_name
+from npu_assets.encoders.sentence_modules import TRANSFORMER_FILE
 from npu_assets.encoders.tasks import TASKS as ENCODER_TASKS
 from npu_assets.graphs.split import check_binary_count, plan_parts
 from npu_assets.models.architecture import read_decoder
 from npu_assets.report import costs, speech_estimates
-from npu_assets.report.encoder_estimates import EncoderSizes, estimate_encoder
+from npu_assets.report.encoder_estimates import EncoderSizes, estimate_encoder, find_default_length
 from npu_assets.report.shape import Shape
 from npu_assets.report.speed import estimate_speed
 from npu_assets.report.vision_estimates import add_tower, look_up_tower_speed
@@ -90,7 +91,7 @@ def _describe(entry: LocalEntry, folder: Path, config_name: str, workdir: Path) 
 
     if config_name != str(folder / "config.json"):
         has_tower = "vision_config" in files.read_json(folder / "config.json")
-        for name in VISION_FILES if has_tower else (MODULES,):
+        for name in VISION_FILES if has_tower else (MODULES, TRANSFORMER_FILE):
             huggingface.download_if_present(config_name, folder.name, name)
     named = find_saved_model(entry.first_adapter or entry.checkpoint, workdir)
     adapter = workdir / named / ADAPTER_CONFIG
@@ -148,7 +149,8 @@ def _estimate(variant: Variant[Entry], workdir: Path, cores: int) -> Estimate:
         model = _describe(entry, folder, config_name, workdir)
         if (task := entry.choose_task(model)) in ENCODER_TASKS:
             size = _measure_weights(folder, config_name)
-            found = estimate_encoder(entry, chip, model.config, task, size)
+            length = find_default_length(folder, model.config, task)
+            found = estimate_encoder(entry, chip, model.config, task, size, length)
             return _make_estimate(variant.name, *found, speed=[])
         if task == "speech-recognition":
             return _estimate_speech(variant.name, entry, chip, folder, cores)
