@@ -1,6 +1,8 @@
 """An attention sink as large as Granite 4's, which the residual stream holds compressed."""
 
 import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from npu_assets.graphs.sink import read_sink
@@ -22,20 +24,20 @@ from support.toys import write_toy
 
 
 def write_toy_with_sink(folder):
-    """Only token 0 has the first channel, from which the second MLP makes the sink."""
+    """Only tokens 0 and 1 have the first two channels, from which the second MLP makes sinks."""
     sizes = {"num_hidden_layers": 5, "hidden_size": 256}
     toy = write_toy(folder, "granite", dtype=np.float32, attention_bias=True, **sizes)
     weights = load_file(toy / "model.safetensors")
     for name in weights:
         if ".o_proj." in name or ".down_proj." in name:
-            weights[name][0] = 0
+            weights[name][:2] = 0
         if name.endswith(".bias"):
             weights[name] *= 0.1
-    weights[EMBEDDING][:, 0] = 0
-    weights[EMBEDDING][0, 0] = 3
+    weights[EMBEDDING][:, :2] = 0
+    weights[EMBEDDING][:2, :2] = 3 * np.eye(2)
     for name in ("gate", "up"):
-        weights[f"model.layers.1.mlp.{name}_proj.weight"][5] = np.eye(256)[0]
-    weights["model.layers.1.mlp.down_proj.weight"][:, 5] = 40 * np.eye(256)[7]
+        weights[f"model.layers.1.mlp.{name}_proj.weight"][5:7] = np.eye(256)[:2]
+    weights["model.layers.1.mlp.down_proj.weight"][:, 5:7] = np.eye(256)[:, 7:9] * [40, 15]
     save_file(weights, toy / "model.safetensors")
     return toy
 
@@ -43,8 +45,9 @@ def write_toy_with_sink(folder):
 def test_a_huge_sink_costs_the_other_tokens_little(tmp_path):
     toy, graphs = write_toy_with_sink(tmp_path / "toy"), tmp_path / "graphs"
     *sequences, tokens = ([0, *np.maximum(run, 2).tolist()] for run in random_tokens(17, 47))
+    sequences[3][20] = tokens[30] = 1
     twin = twin_of(toy, tmp_path, sequences=sequences, layers_per_part=3)
-    assert read_sink(graphs, 2) and not read_sink(graphs, 1)
+    assert len(read_sink(graphs, 2).directions) == 2 and not read_sink(graphs, 1)
 
     [wanted] = compute_float_logits(toy, [tokens], [range(48)], 64)
     emulated = isolated_here(emulated_logits, toy, graphs, tokens)
@@ -65,6 +68,19 @@ def test_only_a_large_sink_that_one_layer_makes_is_compressed():
         return streams
 
     sink = Sink.find(list_streams(0), list_streams(2000))
+    assert len(sink.directions) == 1
     assert np.abs(sink.compress(list_streams(2000))).max() < 140
     assert not Sink.find(list_streams(0), list_streams(300))
     assert not Sink.find(list_streams(300), list_streams(2000))
+
+
+@given(st.integers(0, 1000))
+def test_a_later_sink_of_another_direction_is_compressed_too_and_all_is_restored(seed):
+    random = np.random.default_rng(seed)
+    entering = random.standard_normal((3, 9, 64), np.float32)
+    leaving = entering.copy()
+    leaving[:, 0] += 2000 * random.choice([-1, 1], 64)
+    leaving[1, 5] += 1000 * random.choice([-1, 1], 64)
+    sink = Sink.find(entering, leaving)
+    assert np.abs(sink.compress(leaving)).max() < 160
+    np.testing.assert_allclose(sink.expand(sink.compress(entering)), entering, atol=1e-3)

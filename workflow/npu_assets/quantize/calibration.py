@@ -30,7 +30,7 @@ from npu_assets.quantize.ranges import (
 )
 from npu_assets.quantize.rounding import Gptq, round_to_int8
 from npu_assets.quantize.sink import (
-    DIRECTION,
+    DIRECTIONS,
     SUMS,
     Sink,
     compress_weights,
@@ -147,7 +147,7 @@ class LayerCalibration:
         """
         layer, self._widths, self._sink = self.exact.layer, widths, sink
         if sink:
-            layer.parameters[DIRECTION] = sink.direction
+            layer.parameters[DIRECTIONS] = sink.directions
             observe = partial(self._observe_compressed, sink)
             compressed = Observer.merge(self.workers.map(observe, range(self.sequences)))
             self._observed.peaks |= compressed.peaks
