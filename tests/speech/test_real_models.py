@@ -39,7 +39,8 @@ def test_tiny_gives_the_float_transcripts_through_its_twin_and_the_emulator(proj
     write_sound(project / "long.flac", speak(" ".join(SENTENCES), speed=140), "flac")
     text = run(project, "twins/tiny", "long.flac")["text"].lower()
     assert all(word in text for word in ("winter", "piano", "computer"))
-    write_sound(project / "es.mp3", speak("Mi hermana trabaja en un hospital.", "es"), "mp3")
+    spanish = "Buenos días, ¿cómo estás? Hoy vamos a comer en la casa de mi madre."
+    write_sound(project / "es.mp3", speak(spanish, "es"), "mp3")
     assert run(project, "twins/tiny", "es.mp3")["language"] == "es"
 
 
