@@ -82,9 +82,11 @@ class LlamaCpp:
             text = self._folder / "calibration.txt"
             wikitext = (self._wikitext / "valid.txt").read_text("utf-8")[:_WIKITEXT_CHARACTERS]
             text.write_text(wikitext + _OUR_CALIBRATION.read_text("utf-8"), "utf-8")
-            paths = "-m", model, "-f", text, "-o", importance
+            draft = self._folder / "unfinished.gguf"  # the program saves as it goes
+            paths = "-m", model, "-f", text, "-o", draft
             sizes = "-c", _CHUNK_TOKENS, "-b", _CHUNK_TOKENS, "--chunks", _CHUNKS
             _run_program("llama-imatrix", *paths, *sizes, "--no-ppl", "-t", _count_cores())
+            draft.rename(importance)
         return model, importance
 
     def quantize(self, kind: str, output: Path) -> float:
