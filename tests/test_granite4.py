@@ -29,8 +29,6 @@ def granite4(once):
 
 def test_no_check_fails_and_little_is_lost(granite4):
     checks = {check["name"]: check for check in granite4.report("granite4_350m")["checks"]}
-    # The float model is itself unstable on a repeated word, of which this check warns.
-    assert checks.pop("text_kinds")["status"] in ("passed", "warning")
     assert {check["status"] for check in checks.values()} == {"passed"}
     assert checks["quality"]["metrics"]["kl"] <= 0.01
 

@@ -18,7 +18,7 @@ REPEAT, TOKEN = "a repeated word", 7
 
 @pytest.mark.parametrize(
     ("wrong_on", "from_noise", "status"),
-    [([REPEAT], 0.1, "failed"), ([REPEAT], 1, "warning"), ([REPEAT, "Thai"], 1, "failed")],
+    [([REPEAT], 0.9, "failed"), ([REPEAT], 1.1, "warning"), ([REPEAT, "Thai"], 2, "failed")],
 )
 def test_only_a_repeat_is_excused_and_only_by_as_much_as_noise_explains(
     wrong_on, from_noise, status

@@ -22,6 +22,8 @@ _TEXT_TOKENS = 96
 _REPEAT_TOKENS = 128
 # A repeat's positions are much alike, so its mean KL varies as widely as a single position's does.
 _REPEAT_LIMIT_FACTOR = 3
+# The prediction is a mean of few draws. A too coarse residual stream has lost 1.7 times as much.
+_PREDICTION_MARGIN = 1.5
 
 
 def _read_kinds() -> dict[str, Any]:
@@ -71,7 +73,7 @@ def check_text_kinds(
 
     missed = [name for name in texts if not kl[name] <= limits[name]]
     predicted = {name: predict_kl(name) for name in missed if name in repeat_limits}
-    unstable = [name for name in predicted if kl[name] <= _REPEAT_LIMIT_FACTOR * predicted[name]]
+    unstable = [name for name in predicted if kl[name] <= _PREDICTION_MARGIN * predicted[name]]
     over = [describe(name) for name in missed if name not in unstable]
     fault = (
         f"Mean KL is {', '.join(over)}. Add such text to `calibration`, or use more bits. If your"
