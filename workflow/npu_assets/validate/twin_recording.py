@@ -10,6 +10,8 @@ from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.text.tokenizer import Tokenizer
 
 _PROMPT = "What is the capital of France?"
+# Its words are hard to predict, so errors show in them. The two tokens after it are not.
+_REPLY = "Many visitors guess Lyon or Marseille, both large and old, but the capital of"
 GENERATED = 2
 
 
@@ -17,9 +19,14 @@ def record(*, twin: Path, checkpoint: Path, output: Path) -> None:
     """Record a prompt and a few generated tokens, with the twin's and the float model's logits.
 
     `expected.json` has the tokens. `logits.npy` and `float_logits.npy` have a row for each.
+
+    The prompt ends with the start of a reply, and only its rows are judged. A chat model is seldom
+    trained to predict the rest, and there Granite 4 moves ten times as far at the same error.
     """
     model = load_model(twin, threads=1)
-    prompt = Tokenizer(twin).ask(_PROMPT)[-min(model.window, model.capacity - GENERATED - 1) :]
+    tokenizer, room = Tokenizer(twin), min(model.window, model.capacity - GENERATED - 1)
+    reply = tokenizer.encode(_REPLY)
+    prompt = (tokenizer.ask(_PROMPT) + reply)[-room:]
     session = model.start()
     rows = list(session.score(prompt))
     for _ in range(GENERATED):
@@ -28,7 +35,9 @@ def record(*, twin: Path, checkpoint: Path, output: Path) -> None:
         rows.append(session.logits())
     output.mkdir()
     generated = session.tokens[len(prompt) :]
-    files.write_json(output / "expected.json", {"prompt": prompt, "generated": generated})
+    first_judged = max(len(prompt) - len(reply) - 1, 0)
+    expected = {"prompt": prompt, "generated": generated, "first_judged": first_judged}
+    files.write_json(output / "expected.json", expected)
     np.save(output / "logits.npy", np.stack(rows))
     [ideal] = compute_float_logits(checkpoint, [session.tokens], [range(len(rows))], model.capacity)
     np.save(output / "float_logits.npy", ideal)

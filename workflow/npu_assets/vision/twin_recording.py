@@ -45,7 +45,11 @@ def record(*, twin: Path, in_float: Path, checkpoint: Path, output: Path) -> Non
         session.force(next(int(token) for token in likeliest if token not in model.eos))
         logits.append(session.logits())
     output.mkdir()
-    expected = {"prompt": prompt, "generated": session.tokens[len(prompt) :]}
+    expected = {
+        "prompt": prompt,
+        "generated": session.tokens[len(prompt) :],
+        "first_judged": int(images.places[-1]) + 1,
+    }
     files.write_json(output / "expected.json", expected)
     np.savez(
         output / RECORDED_IMAGES,

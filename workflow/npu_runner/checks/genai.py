@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -70,14 +69,9 @@ def _check_against_twin(session: GenaiSession, recorded: Path, max_kl: float) ->
     for token in twin.generated:
         session.force(token)
         rows.append(session.logits())
-    got = np.stack(rows)
-    if twin.images:  # no model is trained on the logits within a picture
-        first = twin.images["places"][-1] + 1
-        twin, got = (
-            replace(twin, prompt=twin.prompt[first:], logits=twin.logits[first:]),
-            got[first:],
-        )
-    check = logits.judge_agreement(twin.logits, got, len(twin.prompt), max_kl)
+    first = twin.first_judged
+    got = np.stack(rows[first:])
+    check = logits.judge_agreement(twin.logits[first:], got, len(twin.prompt) - first, max_kl)
     logits.add_float_kl(check, twin, got)
     return check
 

@@ -30,6 +30,8 @@ class TwinRecording:
     float_logits: Logits
     images: dict[str, NDArray[Any]] | None = None
     """For a prompt with a picture: its `places`, the tower's `rows`, and `rope_positions`."""
+    first_judged: int = 0
+    """No model is trained on the rows before this one, such as those within a picture."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -40,7 +42,7 @@ class TwinRecording:
         if (folder / RECORDED_IMAGES).exists():
             with np.load(folder / RECORDED_IMAGES) as arrays:
                 images = dict(arrays)
-        return cls(tokens["prompt"], tokens["generated"], logits, float_logits, images)
+        return cls(logits=logits, float_logits=float_logits, images=images, **tokens)
 
 
 def _log_softmax(logits: Logits) -> NDArray[np.float64]:
