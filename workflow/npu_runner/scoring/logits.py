@@ -42,7 +42,8 @@ class TwinRecording:
         if (folder / RECORDED_IMAGES).exists():
             with np.load(folder / RECORDED_IMAGES) as arrays:
                 images = dict(arrays)
-        return cls(logits=logits, float_logits=float_logits, images=images, **tokens)
+        first = tokens.get("first_judged", 0)
+        return cls(tokens["prompt"], tokens["generated"], logits, float_logits, images, first)
 
 
 def _log_softmax(logits: Logits) -> NDArray[np.float64]:
