@@ -68,6 +68,7 @@ def test_a_template_that_takes_only_parts_keeps_plain_text(tmp_path):
     assert tokenizer.own.decode(tokenizer.ask("Hello")) == "User: Hello\nAssistant:"
     kinds = encode_text_kinds(tokenizer, 64, only_chats=True)
     assert {tokens[0] for tokens in kinds.values()} == {tokenizer.own.token_to_id("<|bos|>")}
+    assert tokenizer.own.decode(kinds["a repeated word"]).startswith("User: tick tick")
 
 
 def test_a_picture_is_read_as_a_viewer_shows_it():

@@ -5,6 +5,7 @@ A mean over all texts would hide that.
 """
 
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from npu_runner.sessions.interface import Logits
 
 _TEXT_TOKENS = 96
 _REPEAT_TOKENS = 128
+_ROLE_TOKENS = 8  # a long system prompt would dilute each text's mean
 # A repeat's positions are much alike, so its mean KL varies as widely as a single position's does.
 _REPEAT_LIMIT_FACTOR = 3
 # The prediction is a mean of few draws. A too coarse residual stream has lost 1.7 times as much.
@@ -30,6 +32,13 @@ def _read_kinds() -> dict[str, Any]:
     return files.read_json(Path(__file__).with_suffix(".json"))
 
 
+def _encode_message_opening(tokenizer: Tokenizer) -> list[int]:
+    """Return the last few tokens before a user's first words, after the chat's first token."""
+    pairs = zip(tokenizer.ask("Hello."), tokenizer.ask("Why?"), strict=False)
+    shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    return shared[:1] + shared[1:][-_ROLE_TOKENS:]
+
+
 def encode_text_kinds(
     tokenizer: Tokenizer, max_tokens: int, *, only_chats: bool = False
 ) -> dict[str, list[int]]:
@@ -37,10 +46,10 @@ def encode_text_kinds(
 
     A tokenizer with no byte fallback drops a script that it lacks, and that text is left out.
 
-    For a model that takes `only_chats`, each text follows a chat's first token. Without that token
-    SmolVLM has no attention sink, and even rounding to 16 bits changes its KL severalfold.
+    For a model that takes `only_chats`, each text is a user's message. Outside a chat SmolVLM is
+    chaotic: rounding one activation to 16 bits moves it by KL 0.17.
     """
-    opening = tokenizer.ask("Hello.")[:1] if only_chats else tokenizer.opening
+    opening = _encode_message_opening(tokenizer) if only_chats else tokenizer.opening
     kinds = _read_kinds()
     runs = {name: tokenizer.encode(text)[:_TEXT_TOKENS] for name, text in kinds["texts"].items()}
     for name, repeat in kinds["repeats"].items():
