@@ -52,8 +52,8 @@ def test_a_huge_sink_costs_the_other_tokens_little(tmp_path):
     [wanted] = compute_float_logits(toy, [tokens], [range(48)], 64)
     emulated = isolated_here(emulated_logits, toy, graphs, tokens)
     assert divergence(wanted, genai_logits(twin, tokens)) < 0.005
-    # The NPU drops the low bits of the product that makes the sink, compressed or not.
-    assert divergence(wanted, emulated) < 0.01
+    # The NPU drops the low bits of the product that makes the sink, so that needs many copies.
+    assert divergence(wanted, emulated) < 0.003
 
     assert check_against_float(graphs, toy, tokens[:17], 64, 15).status == "passed"
     assert measure_clipping(tmp_path / "quantized", {"a": [tokens]}, 64)["a"].overshoot < 1

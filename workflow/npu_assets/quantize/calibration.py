@@ -7,7 +7,7 @@ the amount of text.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -112,6 +112,8 @@ class LayerCalibration:
     sequences: int
     noisy_sequences: int
     workers: Workers
+    new_sink: Sink | None = field(default=None, init=False)
+    """`observe` finds the sink that the layer makes, if that is large enough to be compressed."""
 
     def start(self) -> None:
         """Let idle threads take the exact stream through the layer."""
@@ -121,7 +123,8 @@ class LayerCalibration:
         """Finish the exact stream, and set any outlier channels apart."""
         layer, every = self.exact.layer, range(self.sequences)
         observed = Observer.merge(self._finish_observing())
-        has_mlp_outliers = separate_mlp_outliers(layer, observed)
+        self.new_sink = self._find_sink()
+        has_mlp_outliers = separate_mlp_outliers(layer, observed, makes_sink=bool(self.new_sink))
         has_norm_outliers = separate_norm_outliers(layer, observed)
         is_mlp_normed = self.exact.has_norm_weight(self.blocks.mlp.writer)
         if has_norm_outliers or (has_mlp_outliers and is_mlp_normed):
@@ -130,8 +133,7 @@ class LayerCalibration:
             observed = Observer.merge([observed, *self.workers.map(self._observe_outliers, every)])
         self._observed = observed
 
-    def find_sink(self) -> Sink | None:
-        """Return the sink that the layer makes, if that is large enough to need compressing."""
+    def _find_sink(self) -> Sink | None:
         every = range(self.sequences)
         entering = (self.before.read("exact", i) for i in every)
         return Sink.find(entering, (self.after.read("exact", i) for i in every))

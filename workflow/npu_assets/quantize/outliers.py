@@ -14,9 +14,11 @@ from npu_assets.quantize.rotation import scale_outputs
 _MLP_OUTLIER_RATIO = 4
 # An outlier is this many times the median channel.
 _NORM_OUTLIER_RATIO = 64
+# With the usual copies, the NPU's dropped bits in this one layer double Granite 4's whole KL.
+_SINK_COPIES = 64
 
 
-def _count_copies(magnitudes: Floats) -> NDArray[np.intp]:
+def _count_copies(magnitudes: Floats, extra: int) -> NDArray[np.intp]:
     """Return among how many copies to share each channel, so that the largest is smallest.
 
     The NPU drops the low 8 bits of a product's sum. That takes up to two steps of the input, times
@@ -24,7 +26,7 @@ def _count_copies(magnitudes: Floats) -> NDArray[np.intp]:
     tokens by more than their rounding does, and the twin shows none of it.
     """
     copies = np.ones(len(magnitudes), np.intp)
-    for _ in range(OUTLIER_COPIES):
+    for _ in range(extra):
         copies[np.argmax(magnitudes / copies)] += 1
     return copies
 
@@ -48,11 +50,12 @@ def _forget_channels(observed: Observer, kept: NDArray[np.intp]) -> None:
     observed.peaks.pop("down_unbiased", None)
 
 
-def separate_mlp_outliers(layer: Layer, observed: Observer) -> bool:
+def separate_mlp_outliers(layer: Layer, observed: Observer, *, makes_sink: bool) -> bool:
     """Give the MLP's largest channels matrices of their own, and tell whether it needed that.
 
     Trained models mark their attention sink through a few channels that reach thousands of times
     the usual size. In one 16-bit range with those, the others would keep only a few bits.
+    `makes_sink` says that this layer's sink is large enough to be compressed.
     """
     peaks = observed.peaks["gated"]
     order = np.argsort(peaks, kind="stable")
@@ -62,7 +65,8 @@ def separate_mlp_outliers(layer: Layer, observed: Observer) -> bool:
     # With columns of one size, a channel is only as large as what it adds, and none rounds to zero.
     column_norms = np.linalg.norm(layer.matrices["down"][:, outliers], axis=0) + 1e-20
     column_sizes = relative_to_median(column_norms, np.inf)
-    copies = _count_copies(peaks[outliers] * column_sizes)
+    extra = _SINK_COPIES if makes_sink else OUTLIER_COPIES
+    copies = _count_copies(peaks[outliers] * column_sizes, extra)
     _move_channels(layer, kept, outliers.repeat(copies))
     layer.matrices[f"{OUTLIER_MLP}down"] /= column_sizes.repeat(copies)
     shares = (column_sizes / copies).astype(np.float32)

@@ -192,7 +192,7 @@ class _Run:
             return None  # a picture's rows are yet to be added, and those are not compressed
         previous = self.job.folder / str(index - 1) / f"layer_{index - 1}.safetensors"
         earlier = Sink.of(QuantizedLayer.load(previous).parameters) if index else None
-        return earlier or calibration.find_sink()
+        return earlier or calibration.new_sink
 
     def quantize_layer(
         self,
