@@ -28,7 +28,7 @@ def get_metrics(checks: Sequence[Check], level: str, name: str) -> Mapping[str, 
 
 def explain_verdict(report: Report) -> str:
     """Say in a sentence what the report's verdict shows, and what it does not."""
-    has_begun = get_metrics(report.checks, "emulator", "first_layers")
+    has_begun = any(c.name.endswith("first_layers") and c.status == "passed" for c in report.checks)
     return str((MEANING | (_AFTER_FIRST_LAYERS if has_begun else {}))[report.verdict])
 
 
