@@ -58,7 +58,11 @@ def _hash_folder(name: str, entry: Entry) -> list[str | None]:
 
 
 def _is_same_source(source: Mapping[str, Any], name: str, entry: Entry, was_named: bool) -> bool:
-    """A folder is the same if it has only moved, or has been trained further where it was."""
+    """Tell whether a manifest's `source` is the entry's checkpoint.
+
+    A folder is the same if it has only moved, or has been trained further where it was.
+    `was_named` says that the last such build under this name was of the same id or path.
+    """
     hashes = [source.get(key) for key in _FOLDER_HASHES]
     if is_hub_id(entry["checkpoint"]):
         keys = ("checkpoint", "adapter")

@@ -10,7 +10,7 @@ from npu_assets.runtimes.genai.loading import load_model
 from npu_assets.text.tokenizer import Tokenizer
 
 _PROMPT = "What is the capital of France?"
-# Its words are hard to predict, so errors show in them. The two tokens after it are not.
+# These words are hard to predict, so errors show in them. The tokens generated next are easy.
 _REPLY = "Many visitors guess Lyon or Marseille, both large and old, but the capital of"
 GENERATED = 2
 

@@ -31,7 +31,7 @@ class TwinRecording:
     images: dict[str, NDArray[Any]] | None = None
     """For a prompt with a picture: its `places`, the tower's `rows`, and `rope_positions`."""
     first_judged: int = 0
-    """No model is trained on the rows before this one, such as those within a picture."""
+    """`agreement` skips the rows before this one: those up to a reply, or to a picture's end."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
