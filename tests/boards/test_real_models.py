@@ -25,16 +25,11 @@ def test_the_shipped_minilm_entry_keeps_its_embeddings(project):
 
 
 @pytest.mark.opt_in("resnet")
-def test_resnet18_keeps_its_logits_but_not_its_top_class_on_unrelated_photographs(
-    project, tmp_path
-):
+def test_resnet18_keeps_its_logits_and_its_top_class(project, tmp_path):
     (tmp_path / "resnet").mkdir()
     project.configure({"resnet18": resnet.write(tmp_path / "resnet")})
-    project.snakemake("assets/resnet18", timeout=3600)
-    checks = {check["name"]: check for check in project.report("resnet18")["checks"]}
-    assert checks["agreement"]["metrics"]["sqnr_db"]["logits"] >= 25
-    assert [name for name in checks if checks[name]["status"] == "failed"] == ["all_samples"]
-    assert "top-1 agreement" in checks["all_samples"]["detail"]
+    project.build("assets/resnet18", timeout=3600)
+    assert agreement(project, "resnet18")["sqnr_db"]["logits"] >= 35
 
 
 @pytest.mark.opt_in("whisper")

@@ -44,6 +44,12 @@ def test_an_id_replaces_only_its_own_bundle():
     assert ask("Org-A/final")[0] == "final"
 
 
+def test_a_bundle_of_several_adapters_is_never_replaced():
+    publish({"checkpoint": "org-a/final", "adapter_2": "org-a/second"})
+    with pytest.raises(BuildError, match=REFUSAL):
+        ask("org-a/final")
+
+
 def test_a_folder_may_move_or_change_and_another_is_refused():
     write_toy(Path("a/final"))
     config = load_config([ask("a/final")[1]])

@@ -26,7 +26,7 @@ def decoder(tmp_path_factory):
 
 def reached(decoder, widths):
     sizes = (count_stored_bits(decoder.shapes[n], w) for layer in widths for n, w in layer.items())
-    return sum(sizes) / (LAYERS * decoder.layer_weights)
+    return sum(sizes) / (len(widths) * decoder.layer_weights)
 
 
 def test_by_default_the_most_harmed_get_eight_bits_and_the_rest_frames(decoder):
@@ -62,7 +62,7 @@ def test_later_layers_get_the_room_that_outliers_did_not_need(tmp_path):
     layers = read_json(quantize_toy(toy, tmp_path, "w4a16", bits=6) / "layers.json")["layers"]
     decoder = read_decoder(toy)
     planned = allocate_bits([dict.fromkeys(PROJECTIONS, 1.0)] * 6, decoder, 6)
-    reserve = 6 - reached(decoder, planned * 2)
+    reserve = 6 - reached(decoder, planned)
     assert 6 - reserve / 2 < np.mean([layer["bits_per_weight"] for layer in layers]) <= 6
 
 

@@ -63,6 +63,8 @@ def _is_same_source(source: Mapping[str, Any], name: str, entry: Entry, was_name
     A folder is the same if it has only moved, or has been trained further where it was.
     `was_named` says that the last such build under this name was of the same id or path.
     """
+    if "adapter_2" in source:  # only a config can list several
+        return False
     hashes = [source.get(key) for key in _FOLDER_HASHES]
     if is_hub_id(entry["checkpoint"]):
         keys = ("checkpoint", "adapter")

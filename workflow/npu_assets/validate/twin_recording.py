@@ -26,7 +26,8 @@ def record(*, twin: Path, checkpoint: Path, output: Path) -> None:
     model = load_model(twin, threads=1)
     tokenizer, room = Tokenizer(twin), min(model.window, model.capacity - GENERATED - 1)
     reply = tokenizer.encode(_REPLY)
-    prompt = (tokenizer.ask(_PROMPT) + reply)[-room:]
+    first, *rest = tokenizer.ask(_PROMPT) + reply
+    prompt = [first, *rest[max(len(rest) + 1 - room, 0) :]]  # the first is the attention sink
     session = model.start()
     rows = list(session.score(prompt))
     for _ in range(GENERATED):
