@@ -52,7 +52,7 @@ def test_each_architecture_matches_float_and_runs_on_the_emulator(architecture, 
     assert from_cpu < 0.003
 
 
-@pytest.mark.parametrize(("bits", "wanted"), [(None, {0, 32, 16}), (6.4, {4, 2})])
+@pytest.mark.parametrize(("bits", "wanted"), [(5.56, {0, 32, 16, 8}), (6.4, {4, 2})])
 def test_four_bit_weights_of_every_width_mean_the_same_to_the_emulator(bits, wanted, tmp_path):
     toy = write_toy(tmp_path / "toy", "qwen2")
     graphs = build_graphs(toy, tmp_path, "w4a16", bits=bits, head_bits=4)
