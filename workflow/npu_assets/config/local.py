@@ -50,7 +50,7 @@ class LocalValidation(LlmValidation):
     """The limit of the check `text_kinds`: the twin's mean KL divergence from float on each
     built-in text.
 
-    The default is 0.03 at `w8a16` and 0.25 at `w4a16`, and it rises in proportion to `max_kl`. A
+    The default is 0.03 at `w8a16` and 0.325 at `w4a16`, and it rises with a higher `max_kl`. A
     repeat is in effect one position, so it gets three times the limit.
     """
     max_overshoot: float = Field(default=1.25, ge=1, allow_inf_nan=False)

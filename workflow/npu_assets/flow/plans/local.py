@@ -37,13 +37,16 @@ class TwinLimits:
     max_kl: float
     max_generation_kl: float
     min_part_sqnr_db: float
-    max_text_kind_kl: float = 0
+    max_text_kind_kl: float
 
 
 # docs/benchmarks.md gives the measurements behind these defaults.
-_DEFAULT_LIMITS = {"w8a16": TwinLimits(0.02, 0.05, 15), "w4a16": TwinLimits(0.1, 0.2, 10)}
-_LIMITS_FOR_FEWER_BITS = TwinLimits(0.13, 0.25, 10)
-# Each kind of text may lose this many times `max_kl`. Even unclipped, other scripts lose more.
+_DEFAULT_LIMITS = {
+    "w8a16": TwinLimits(0.02, 0.05, 15, 0.03),
+    "w4a16": TwinLimits(0.1, 0.2, 10, 0.325),
+}
+_LIMITS_FOR_FEWER_BITS = TwinLimits(0.13, 0.25, 10, 0.325)
+# Each kind of text may lose this many times a raised `max_kl`.
 _TEXT_KIND_ROOM = {"w8a16": 1.5, "w4a16": 2.5}
 
 
@@ -51,8 +54,8 @@ def _choose_limits(entry: LocalEntry) -> TwinLimits:
     has_fewer_bits = entry.head_bits == 4 or (entry.bits or DEFAULT_BITS) < DEFAULT_BITS
     defaults = _LIMITS_FOR_FEWER_BITS if has_fewer_bits else _DEFAULT_LIMITS[entry.precision]
     given = entry.validation.model_dump(include=set(vars(defaults)), exclude_none=True)
-    usual_kl = max(given.get("max_kl", 0), defaults.max_kl)
-    given.setdefault("max_text_kind_kl", _TEXT_KIND_ROOM[entry.precision] * usual_kl)
+    raised = _TEXT_KIND_ROOM[entry.precision] * given.get("max_kl", 0)
+    given.setdefault("max_text_kind_kl", max(raised, defaults.max_text_kind_kl))
     return replace(defaults, **given)
 
 
