@@ -1,5 +1,6 @@
 """llama.cpp's own programs quantise a SmolLM2 checkpoint, and its weights are read back."""
 
+import json
 import os
 import shutil
 import sys
@@ -14,10 +15,11 @@ from measure import REPOSITORY, measure
 from npu_assets.base import files
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Weights, tensor_shapes
+from npu_assets.text.tokenizer import Tokenizer
 
-_OUR_CALIBRATION = REPOSITORY / "workflow/npu_assets/quantize/texts/calibration.txt"
-_CHUNK_TOKENS, _CHUNKS = 256, 24
-_WIKITEXT_CHARACTERS = 17_000  # about 16 chunks. Our own prose and code fill the others
+_OUR_TEXTS = REPOSITORY / "workflow/npu_assets/quantize/texts"
+_CHUNK_TOKENS, _CHUNKS = 256, 27
+_WIKITEXT_CHARACTERS = 17_000  # about 16 chunks. Our own chats, prose and code fill the others
 
 
 def _run_program(name: str, *arguments: object) -> None:
@@ -50,7 +52,8 @@ class LlamaCpp:
     def _write_gguf(self, path: Path) -> None:
         decoder = self._weights.decoder
         config = decoder.config
-        bpe = files.read_json(self._checkpoint / "tokenizer.json")["model"]
+        tokenizer = files.read_json(self._checkpoint / "tokenizer.json")
+        bpe, special = tokenizer["model"], {token["id"] for token in tokenizer["added_tokens"]}
         writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
         writer.add_context_length(config["max_position_embeddings"])
         writer.add_feed_forward_length(config["intermediate_size"])
@@ -64,6 +67,8 @@ class LlamaCpp:
         writer.add_tokenizer_pre("smollm")
         writer.add_add_bos_token(False)
         writer.add_token_list([token for token, _ in sorted(bpe["vocab"].items(), key=_by_id)])
+        kinds = {True: gguf.TokenType.CONTROL, False: gguf.TokenType.NORMAL}
+        writer.add_token_types([kinds[number in special] for number in range(len(bpe["vocab"]))])
         writer.add_token_merges([_join_merge(merge) for merge in bpe["merges"]])
         for name, theirs in self._names.items():
             values = self._reorder_for_rope(name, self._weights.read(name))
@@ -73,6 +78,14 @@ class LlamaCpp:
         writer.write_tensors_to_file()
         writer.close()
 
+    def _join_calibration_texts(self) -> str:
+        """The chats come first, so that one of them opens a chunk as it does a conversation."""
+        tokenizer = Tokenizer(self._checkpoint)
+        chats = json.loads((_OUR_TEXTS / "calibration_chats.json").read_bytes())
+        rendered = "".join(tokenizer.render(chat, ask=False) for chat in chats)
+        wikitext = (self._wikitext / "valid.txt").read_text("utf-8")[:_WIKITEXT_CHARACTERS]
+        return rendered + wikitext + (_OUR_TEXTS / "calibration.txt").read_text("utf-8")
+
     @cached_property
     def _prepared(self) -> tuple[Path, Path]:
         """The model in 16 bits, and its importance matrix."""
@@ -80,12 +93,12 @@ class LlamaCpp:
         if not importance.exists():
             self._write_gguf(model)
             text = self._folder / "calibration.txt"
-            wikitext = (self._wikitext / "valid.txt").read_text("utf-8")[:_WIKITEXT_CHARACTERS]
-            text.write_text(wikitext + _OUR_CALIBRATION.read_text("utf-8"), "utf-8")
+            text.write_text(self._join_calibration_texts(), "utf-8")
             draft = self._folder / "unfinished.gguf"  # the program saves as it goes
             paths = "-m", model, "-f", text, "-o", draft
             sizes = "-c", _CHUNK_TOKENS, "-b", _CHUNK_TOKENS, "--chunks", _CHUNKS
-            _run_program("llama-imatrix", *paths, *sizes, "--no-ppl", "-t", _count_cores())
+            switches = "--parse-special", "--no-ppl", "-t", _count_cores()
+            _run_program("llama-imatrix", *paths, *sizes, *switches)
             draft.rename(importance)
         return model, importance
 

@@ -194,7 +194,7 @@ class LocalEntry(LlmEntry):
     """The most tokens of text and chats to calibrate on, in runs of 256 that are spread over the
     text.
 
-    Time grows with it, but memory does not. The built-in text has about 10,000 tokens, so more
+    Time grows with it, but memory does not. The built-in text has about 11,000 tokens, so more
     needs a file of your own.
     """
     layers_per_part: int | None = Field(default=None, ge=1)

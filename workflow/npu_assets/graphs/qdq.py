@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import copy_transposed
-from npu_assets.quantize.frames import make_frame
+from npu_assets.quantize.frames import read_frame
 from npu_assets.quantize.quantized import QuantizedMatrix
 from npu_assets.quantize.rounding import round_to_int8
 
@@ -200,7 +200,7 @@ class Graph:
         """Return the inputs of a matrix whose frame has this `group`. Matrices share them."""
         key = x, group, encoding
         if key not in self._framed:
-            frame = make_frame(group)
+            frame = read_frame(group).matrix
             weights = self.weights(f"frame_{group}", round_to_int8(frame.T))
             framed = self.op("MatMul", [self.reshape(x, 1, -1, len(frame)), weights], encoding)
             self._framed[key] = self.reshape(framed, 1, window, -1)

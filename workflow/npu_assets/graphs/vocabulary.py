@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_assets.graphs.qdq import Encoding, Graph, Tensor, uint8_encoding, uint16_encoding
 from npu_assets.models.architecture import Decoder
-from npu_assets.quantize.frames import measure_frame_gain
+from npu_assets.quantize.frames import read_frame
 from npu_assets.quantize.quantized import QuantizedLayer
 
 _LONGEST_FOLDED_ROW, _SHORTEST_FOLDED_ROW = 256, 32
@@ -50,7 +50,7 @@ def emit_head(
     )
     matrix = head.matrices["head"]
     if matrix.group:
-        encoding = uint16_encoding(ranges["norm"] * measure_frame_gain(matrix.group))
+        encoding = uint16_encoding(ranges["norm"] * read_frame(matrix.group).gain)
         normed = graph.apply_frame(normed, matrix.group, window, encoding)
     # Cut by its outputs, like other large matrices, the head spills when they are joined.
     weights = graph.weights("head", matrix)

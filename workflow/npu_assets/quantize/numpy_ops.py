@@ -11,7 +11,7 @@ from npu_assets.models.mixers import RecurrenceSpec
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
 from npu_assets.qnn.tensor_names import StateKind
-from npu_assets.quantize.frames import FRAMED, apply_frame
+from npu_assets.quantize.frames import FRAMED, read_frame
 from npu_assets.quantize.recurrence import Recurrence
 from npu_assets.quantize.rotation import make_rotation_factors, rotate
 
@@ -49,7 +49,7 @@ class NumpyOps:
     def linear(self, name: str, x: Floats) -> Floats:
         """Multiply by a matrix. The product before any bias is an activation of its own."""
         if group := self.groups.get(name):
-            self.probe(name + FRAMED, apply_frame(x, group))
+            self.probe(name + FRAMED, read_frame(group).apply(x))
         y = x @ self.layer.matrices[name].T
         if name in self.layer.biases:
             y = self.probe(f"{name}_unbiased", y) + self.layer.biases[name]

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.frames import make_frame
+from npu_assets.quantize.frames import read_frame
 from npu_assets.quantize.widths import Width
 
 
@@ -48,7 +48,7 @@ class QuantizedMatrix:
         weights: Floats = self.codes * self.scales[:, None]
         if not self.group:
             return weights
-        frame = make_frame(self.group)
+        frame = read_frame(self.group).matrix
         return (weights.reshape(-1, frame.shape[1]) @ frame.T).reshape(len(weights), -1)
 
     @classmethod

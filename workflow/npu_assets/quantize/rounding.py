@@ -1,4 +1,4 @@
-"""Choosing the integers and scales of a weight matrix."""
+"""Choosing the integers of a weight matrix."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import Workers, copy_transposed, split_into_tiles
-from npu_assets.quantize.frames import round_group
+from npu_assets.quantize.frame_search import FrameSearch, Tile
+from npu_assets.quantize.frames import read_frame
 from npu_assets.quantize.quantized import QuantizedMatrix
 from npu_assets.quantize.rotation import rotate, unrotate
+from npu_assets.quantize.scales import choose_int4_scales, choose_int8_scales
 from npu_assets.quantize.widths import TILE, Width
 
 _TINY = 1e-12
-_ROW_CLIPS = (1.0, 0.88, 0.78, 0.7, 0.63, 0.57, 0.51, 0.45)
 _FEEDBACK_COLUMNS = 128
-_SEARCH_VALUES = 1 << 16
 _GATHERED_ROWS = 16  # reordering a few at a time is faster than np.ix_
 _FEW_TOKENS = 0.6  # times the channels. Below it, a regression is cheaper among the tokens
 # Both are times the mean input power, and times channels over tokens: the fewer the tokens, the
@@ -36,34 +36,10 @@ def _round(x: Floats, bits: int) -> Floats:
     return np.rint(x, out=x).clip(-highest - 1, highest, out=x)
 
 
-def _search_int4_scales(weights: Floats, importance: Floats) -> Floats:
-    """Return each row's scale with the least weighted error. It clips the row's rarest weights."""
-    unclipped = np.maximum(np.maximum(weights.max(axis=1) / 7, weights.min(axis=1) / -8), _TINY)
-    candidates, errors = [unclipped * clip for clip in _ROW_CLIPS], []
-    for scales in candidates:
-        exact = weights / scales[:, None]
-        exact -= _round(exact.copy(), 4)
-        errors.append(np.square(exact, out=exact) @ importance * scales**2)
-    best: Floats = np.choose(np.argmin(errors, axis=0), candidates)
-    return best
-
-
 def round_to_int8(weights: Floats) -> QuantizedMatrix:
     """Round to the nearest 8-bit weights, with a scale for each output."""
-    scales = _choose_int8_scales(weights)
+    scales = choose_int8_scales(weights)
     return QuantizedMatrix(np.rint(weights / scales[:, None]).astype(np.int8), scales, 8)
-
-
-def _choose_int8_scales(weights: Floats) -> Floats:
-    scales: Floats = np.maximum(np.abs(weights).max(axis=1), _TINY) / 127
-    return scales
-
-
-def _choose_scales(weights: Floats, importance: Floats, bits: int) -> Floats:
-    if bits == 8:
-        return _choose_int8_scales(weights)
-    chunks = split_into_tiles(len(weights), max(1, _SEARCH_VALUES // weights.shape[1]))
-    return np.concatenate([_search_int4_scales(weights[rows], importance) for rows in chunks])
 
 
 def _cholesky(hessian: Floats, order: NDArray[np.intp], damping: float) -> Floats:
@@ -200,13 +176,17 @@ class Gptq:
         """Choose the scales, and then the codes."""
         if not width.group:
             return self._round_by_input(weights, width.bits)
-        round_rows = partial(_round_by_group, self._in_tiles, width.group)
+        search = FrameSearch(read_frame(width.group))
+        round_rows = partial(_round_into_frame, self._in_tiles, search)
         tiles = [weights[rows] for rows in split_into_tiles(len(weights))]
         return QuantizedMatrix.stack(self._workers.map(round_rows, tiles))
 
     def _round_by_input(self, weights: Floats, bits: int) -> QuantizedMatrix:
         feedback, importance = self._by_size
-        scales = _choose_scales(weights, importance[np.argsort(self._order)], bits)
+        if bits == 8:
+            scales = choose_int8_scales(weights)
+        else:
+            scales = choose_int4_scales(weights, importance[np.argsort(self._order)])
         # A row of `errors` holds an input's weights until it is rounded, and its error after.
         errors = copy_transposed(weights)[self._order]
         codes = np.empty(errors.shape, np.int8)
@@ -223,28 +203,19 @@ class Gptq:
         return QuantizedMatrix(copy_transposed(codes), scales, bits)
 
 
-def _round_by_group(factors: _Factors, group: int, weights: Floats) -> QuantizedMatrix:
-    """Round for a frame. This is GPTQ by blocks: a group is rounded at once, not input by input."""
-    feedback, importance = factors
+def _round_into_frame(factors: _Factors, search: FrameSearch, weights: Floats) -> QuantizedMatrix:
+    """This is GPTQ by tiles: each is searched whole, and earlier ones make up for its errors."""
+    (feedback, importance), frame = factors, search.frame
     rotated = rotate(weights, TILE)
-    scales = _choose_scales(rotated, importance, 4)
+    scales = choose_int4_scales(rotated, importance, frame.group, frame.reach)
+    # A tile of `errors` holds its weights until it is rounded, and their errors after.
     errors = copy_transposed(rotated) / scales
-    groups = split_into_tiles(len(errors), group)
-    within = np.stack([feedback[inputs, inputs] for inputs in groups])
-    inverses, metrics = np.linalg.inv(within), within * np.sqrt(importance).reshape(-1, group, 1)
-    codes = np.empty(errors.shape, np.int8)
-    offsets = np.empty((len(groups), len(weights)), np.int8)
+    codes = np.empty((len(errors) // TILE, frame.matrix.shape[1], len(weights)), np.int8)
     for span in reversed(split_into_tiles(len(errors), _FEEDBACK_COLUMNS)):
         from_later = feedback[span, span.stop :] @ errors[span.stop :]
-        for number in reversed(range(span.start // group, span.stop // group)):
-            inputs = groups[number]
-            done = slice(inputs.stop, span.stop)
-            owed = from_later[inputs.start - span.start : inputs.stop - span.start]
-            owed += feedback[inputs, done] @ errors[done]
-            targets = errors[inputs] + inverses[number] @ owed
-            codes[inputs], offsets[number], rounded = round_group(targets, metrics[number])
-            errors[inputs] -= rounded
-    tiles = len(errors) // TILE
-    by_tile = [part.reshape(tiles, -1, len(weights)) for part in (codes, offsets)]
-    joined = np.concatenate(by_tile, axis=1).reshape(-1, len(weights))
-    return QuantizedMatrix(copy_transposed(joined), scales, 4, group)
+        for start in reversed(range(span.start, span.stop, TILE)):
+            inputs, done = slice(start, start + TILE), slice(start + TILE, span.stop)
+            owed = from_later[start - span.start :][:TILE] + feedback[inputs, done] @ errors[done]
+            tile = Tile(errors[inputs], owed, feedback[inputs, inputs], importance[inputs])
+            codes[start // TILE], errors[inputs] = search.round(tile)
+    return QuantizedMatrix(copy_transposed(codes.reshape(-1, len(weights))), scales, 4, frame.group)

@@ -19,11 +19,11 @@ INT4, INT8 = Width(4), Width(8)
 
 ROUNDING_ERROR = {
     INT4: 0.0115,
-    Width(4, 32): 0.0078,
-    Width(4, 16): 0.0063,
-    Width(4, 8): 0.0046,
-    Width(4, 4): 0.0026,
-    Width(4, 2): 0.0007,
+    Width(4, 32): 0.0079,
+    Width(4, 16): 0.006,
+    Width(4, 8): 0.004,
+    Width(4, 4): 0.002,
+    Width(4, 2): 0.0006,
     INT8: 0.0001,
 }
 """The mean squared error of each width on standard normal weights, narrowest first."""
