@@ -10,7 +10,6 @@ from npu_assets.base import files
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.frame_search import FrameSearch, Tile
 from npu_assets.quantize.frames import FRAMES, Frame
-from npu_assets.quantize.scales import choose_int4_scales
 from npu_assets.quantize.widths import TILE
 
 # For each group, how many of a tile's inputs each offset moves. The first groups are the smallest,
@@ -22,8 +21,8 @@ _LENGTHS = {
     16: (32, 24),
     32: (32,),
 }
-_REACHES = np.arange(7.6, 13, 0.2)
-_ROUNDS, _STEPS_A_ROUND, _BATCH = 4, 60, 1024
+_STEPS = [thousandths / 1000 for thousandths in range(270, 350, 5)]
+_ROUNDS, _BATCHES_A_ROUND, _BATCH = 4, 60, 1024
 _OVERRELAXATION = 8
 _SIGN_STARTS, _SIGN_FLIPS = 4000, 1000
 
@@ -35,15 +34,8 @@ def _round(frame: Frame, weights: Floats) -> tuple[Floats, Floats]:
     return codes[TILE:], errors
 
 
-def _choose_step(frame: Frame, weights: Floats) -> np.float32:
-    row = weights.reshape(1, -1)
-    step: np.float32 = choose_int4_scales(row, np.ones_like(row[0]), frame.group, frame.reach)[0]
-    return step
-
-
 def _measure_error(frame: Frame, weights: Floats) -> float:
-    step = _choose_step(frame, weights)
-    return float(np.square(step * _round(frame, weights / step)[1]).mean())
+    return float(np.square(frame.step * _round(frame, weights / frame.step)[1]).mean())
 
 
 def _draw_frame(group: int, random: np.random.Generator) -> Frame:
@@ -52,13 +44,14 @@ def _draw_frame(group: int, random: np.random.Generator) -> Frame:
     is_own = is_moved & (np.arange(len(is_moved))[:, None] == is_moved.sum(axis=0) - 1)
     sizes = np.where(is_own, 0.45, 0.2 / np.sqrt(len(is_moved))) * is_moved
     signed = sizes * random.uniform(0.6, 1.4, sizes.shape) * random.choice([-1, 1], sizes.shape)
-    return Frame(signed.astype(np.float32), reach=8)
+    return Frame(signed.astype(np.float32), step=0.31)
 
 
-def _fit_shifts(frame: Frame, step: np.float32, random: np.random.Generator) -> Frame:
+def _fit_shifts(frame: Frame, random: np.random.Generator) -> Frame:
     """Alternate between rounding a fresh batch, and a least-squares step on the shifts."""
-    for rate in np.linspace(_OVERRELAXATION, 1, _STEPS_A_ROUND, dtype=np.float32):
-        offsets, errors = _round(frame, random.standard_normal((TILE, _BATCH), np.float32) / step)
+    for rate in np.linspace(_OVERRELAXATION, 1, _BATCHES_A_ROUND, dtype=np.float32):
+        weights = random.standard_normal((TILE, _BATCH), np.float32)
+        offsets, errors = _round(frame, weights / frame.step)
         change = offsets @ errors.T / np.square(offsets).sum(axis=1, keepdims=True)
         frame = replace(frame, shifts=frame.shifts + rate * change * (frame.shifts != 0))
     return frame
@@ -67,8 +60,8 @@ def _fit_shifts(frame: Frame, step: np.float32, random: np.random.Generator) -> 
 def _fit(group: int, sample: Floats, random: np.random.Generator) -> Frame:
     frame = _draw_frame(group, random)
     for _ in range(_ROUNDS):
-        frame = _fit_shifts(frame, _choose_step(frame, sample), random)
-        others = [replace(frame, reach=round(float(reach), 1)) for reach in _REACHES]
+        frame = _fit_shifts(frame, random)
+        others = [replace(frame, step=step) for step in _STEPS]
         frame = min(others, key=lambda other: _measure_error(other, sample))
     return frame
 
@@ -92,7 +85,7 @@ def _flip_signs(frame: Frame, random: np.random.Generator) -> Frame:
 def _describe(frame: Frame) -> dict[str, object]:
     rows = (np.trim_zeros(row, "b") for row in frame.shifts)
     thousandths = [" ".join(f"{1000 * shift:.0f}" for shift in row) for row in rows]
-    return {"reach": frame.reach, "thousandths": thousandths}
+    return {"step": frame.step, "thousandths": thousandths}
 
 
 def main() -> None:
@@ -102,7 +95,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help=f"replace {FRAMES.name}")
     arguments = parser.parse_args()
     random = np.random.default_rng(0)
-    sample, unseen = (random.standard_normal((TILE, n), np.float32) for n in (2048, 16384))
+    sample, unseen = (random.standard_normal((TILE, n), np.float32) for n in (4096, 16384))
     frames = {}
     for group in _LENGTHS:
         fits = [_fit(group, sample, random) for _ in range(arguments.starts)]

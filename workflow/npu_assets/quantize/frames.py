@@ -32,8 +32,8 @@ class Frame:
 
     shifts: Floats
     """How many steps each unit of an offset adds to each weight, as [offsets, inputs]."""
-    reach: float
-    """Up to about this many steps from zero, a weight is not clipped."""
+    step: float
+    """The best scale for standard normal weights."""
 
     @property
     def group(self) -> int:
@@ -68,4 +68,4 @@ def read_frame(group: int) -> Frame:
     stored = files.read_json(FRAMES)[str(group)]
     rows = [np.array(row.split(), np.float32) for row in stored["thousandths"]]
     shifts = np.stack([np.pad(row, (0, TILE - len(row))) for row in rows]) / np.float32(1000)
-    return Frame(shifts, stored["reach"])
+    return Frame(shifts, stored["step"])

@@ -13,7 +13,7 @@ from npu_assets.quantize.frame_search import FrameSearch, Tile
 from npu_assets.quantize.frames import read_frame
 from npu_assets.quantize.quantized import QuantizedMatrix
 from npu_assets.quantize.rotation import rotate, unrotate
-from npu_assets.quantize.scales import choose_int4_scales, choose_int8_scales
+from npu_assets.quantize.scales import choose_frame_scales, choose_int4_scales, choose_int8_scales
 from npu_assets.quantize.widths import TILE, Width
 
 _TINY = 1e-12
@@ -207,7 +207,7 @@ def _round_into_frame(factors: _Factors, search: FrameSearch, weights: Floats) -
     """This is GPTQ by tiles: each is searched whole, and earlier ones make up for its errors."""
     (feedback, importance), frame = factors, search.frame
     rotated = rotate(weights, TILE)
-    scales = choose_int4_scales(rotated, importance, frame.group, frame.reach)
+    scales = choose_frame_scales(rotated, importance, frame.step)
     # A tile of `errors` holds its weights until it is rounded, and their errors after.
     errors = copy_transposed(rotated) / scales
     codes = np.empty((len(errors) // TILE, frame.matrix.shape[1], len(weights)), np.int8)

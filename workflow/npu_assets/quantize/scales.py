@@ -1,4 +1,4 @@
-"""Choosing the scale of each row of a weight matrix."""
+"""Choosing the scale of each row of a weight matrix. `importance` weighs the matrix's inputs."""
 
 import numpy as np
 
@@ -7,9 +7,13 @@ from npu_assets.quantize.arithmetic import split_into_tiles
 
 _TINY = 1e-12
 _CACHED_VALUES = 1 << 16
-_NEWTON_STEPS = 4
-_FIRST_GUESS = 0.3  # times a row's RMS. Normal weights end near it, and heavier tails above it
-_INT4_REACH = 7.5
+_ROW_CLIPS = (1.0, 0.88, 0.78, 0.7, 0.63, 0.57, 0.51, 0.45)
+_NORMAL_SIXTH_MOMENT = 15
+
+
+def _split_rows(weights: Floats) -> list[Floats]:
+    rows_at_once = max(1, _CACHED_VALUES // weights.shape[1])
+    return [weights[rows] for rows in split_into_tiles(len(weights), rows_at_once)]
 
 
 def choose_int8_scales(weights: Floats) -> Floats:
@@ -18,24 +22,35 @@ def choose_int8_scales(weights: Floats) -> Floats:
     return scales
 
 
-def _balance(weights: Floats, importance: Floats, noise: float, reach: float) -> Floats:
-    """Minimise noise * scale² + (|weight| - reach * scale)₊², which is convex, over each row."""
-    sizes, total = np.abs(weights), importance.sum()
-    scales: Floats = _FIRST_GUESS * np.sqrt(np.square(sizes) @ importance / total)
-    for _ in range(_NEWTON_STEPS):
-        is_clipped = (sizes > reach * scales[:, None]).astype(np.float32)
-        curvature = noise * total + reach**2 * (is_clipped @ importance)
-        scales = reach * ((is_clipped * sizes) @ importance) / curvature
-    return np.maximum(scales, _TINY)
+def _search_int4_scales(weights: Floats, importance: Floats) -> Floats:
+    unclipped = np.maximum(np.maximum(weights.max(axis=1) / 7, weights.min(axis=1) / -8), _TINY)
+    candidates, errors = [unclipped * clip for clip in _ROW_CLIPS], []
+    for scales in candidates:
+        exact = weights / scales[:, None]
+        exact -= np.rint(exact).clip(-8, 7)
+        errors.append(np.square(exact, out=exact) @ importance * scales**2)
+    best: Floats = np.choose(np.argmin(errors, axis=0), candidates)
+    return best
 
 
-def choose_int4_scales(
-    weights: Floats, importance: Floats, group: int = 0, reach: float = _INT4_REACH
-) -> Floats:
-    """Return the scales that balance each row's rounding noise against its clipping.
+def choose_int4_scales(weights: Floats, importance: Floats) -> Floats:
+    """Return the scales with the least weighted error. They clip each row's rarest weights."""
+    return np.concatenate([_search_int4_scales(rows, importance) for rows in _split_rows(weights)])
 
-    `importance` weighs the inputs. A frame's offset divides the cell of its `group` by 16.
+
+def _measure_spreads(weights: Floats, importance: Floats) -> Floats:
+    peaks = np.maximum(np.abs(weights).max(axis=1), _TINY)
+    squares = np.square(weights / peaks[:, None])
+    moments = (squares * np.square(squares)) @ importance / importance.sum()
+    spreads: Floats = peaks * np.sqrt(np.cbrt(moments / _NORMAL_SIXTH_MOMENT))
+    return spreads
+
+
+def choose_frame_scales(weights: Floats, importance: Floats, step: float) -> Floats:
+    """Return `step` times each row's spread, for weights that are rotated in tiles.
+
+    The spread is the RMS of normal weights. It comes from the sixth moment, so that it grows about
+    as the best scale does where some tiles are larger than the rest.
     """
-    noise = 16 ** (-2 / group) / 12 if group else 1 / 12
-    chunks = split_into_tiles(len(weights), max(1, _CACHED_VALUES // weights.shape[1]))
-    return np.concatenate([_balance(weights[rows], importance, noise, reach) for rows in chunks])
+    spreads = np.concatenate([_measure_spreads(rows, importance) for rows in _split_rows(weights)])
+    return np.maximum(step * spreads, _TINY)
