@@ -62,7 +62,7 @@ def test_a_frame_takes_heavy_tails_and_dead_rows():
     weights[7] = 0
     rounded = round_without_feedback(weights, Width(4, 8)).dequantize()
     assert np.abs(rounded[7]).max() < 1e-9
-    assert np.square(rounded - weights).sum() < 0.006 * np.square(weights).sum()
+    assert np.square(rounded - weights).sum() < 0.0045 * np.square(weights).sum()
 
 
 @pytest.mark.parametrize("group", [32, 8])

@@ -37,7 +37,7 @@ class _Upgrade(NamedTuple):
     saved_loss: float
 
 
-def _count_outlier_bits(decoder: Decoder) -> int:
+def count_outlier_bits(decoder: Decoder) -> int:
     """Count what the outliers' matrices add. It is set aside in each layer, as any may need it."""
     weights = 3 * decoder.hidden_size * (OUTLIER_CHANNELS * 4 + OUTLIER_COPIES * 8)
     return weights + 32 * (decoder.hidden_size + 2 * OUTLIER_COPIES)
@@ -46,7 +46,7 @@ def _count_outlier_bits(decoder: Decoder) -> int:
 def _count_least_layer_bits(decoder: Decoder, layer: int) -> int:
     """Count a layer's bits when every matrix has the narrowest width."""
     shapes = decoder.specs[layer].shapes.values()
-    return sum(count_stored_bits(shape, INT4) for shape in shapes) + _count_outlier_bits(decoder)
+    return sum(count_stored_bits(shape, INT4) for shape in shapes) + count_outlier_bits(decoder)
 
 
 def _count_least_bits(decoder: Decoder) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from npu_assets.models.architecture import Decoder
-from npu_assets.quantize.bit_allocation import allocate_bits
+from npu_assets.quantize.bit_allocation import allocate_bits, count_outlier_bits
 from npu_assets.quantize.widths import INT4, INT8, choose_head_width, count_stored_bits
 
 
@@ -27,10 +27,12 @@ class Shape:
         """
         is_8_bit = settings["precision"] == "w8a16"
         widths = [dict.fromkeys(spec.shapes, INT8 if is_8_bit else INT4) for spec in decoder.specs]
+        set_aside = 0
         if is_local and not is_8_bit:
             even = [dict.fromkeys(spec.shapes, 1.0) for spec in decoder.specs]
             widths = allocate_bits(even, decoder, settings.get("bits"))
-        layers = sum(
+            set_aside = decoder.layers * count_outlier_bits(decoder)  # spent, if not on outliers
+        layers = set_aside + sum(
             count_stored_bits(decoder.shapes[n], w) for each in widths for n, w in each.items()
         )
         head_width = choose_head_width(decoder.hidden_size, settings.get("head_bits", 8))
