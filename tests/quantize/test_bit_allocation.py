@@ -12,6 +12,7 @@ from npu_assets.models.architecture import read_decoder
 from npu_assets.models.families.family import PROJECTIONS
 from npu_assets.quantize.bit_allocation import allocate_bits, check_budget
 from npu_assets.quantize.widths import INT8, count_stored_bits
+from npu_assets.report.shape import Shape
 from support.llm_rig import quantize_toy
 from support.toys import write_toy
 
@@ -49,6 +50,12 @@ def test_a_budget_is_filled_and_never_passed(decoder, budget, seed):
     by_harm = sorted(range(LAYERS), key=lambda index: harm[index]["up"])
     ordered = [count_stored_bits(decoder.shapes["up"], widths[index]["up"]) for index in by_harm]
     assert ordered == sorted(ordered)
+
+
+@pytest.mark.parametrize("budget", [4.2, 4.5])
+def test_an_estimate_counts_the_whole_budget_with_the_outliers_reserve(decoder, budget):
+    shape = Shape.of(decoder, {"precision": "w4a16", "bits": budget}, is_local=True)
+    assert budget - 0.03 < 8 * shape.layer_bytes / shape.layer_weights <= budget
 
 
 def test_a_budget_out_of_reach_names_the_least_that_is_not(decoder):

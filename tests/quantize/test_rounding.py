@@ -4,11 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_assets.quantize.arithmetic import Workers, copy_transposed
+from npu_assets.quantize.frames import read_frame
 from npu_assets.quantize.rotation import rotate, unrotate
-from npu_assets.quantize.rounding import Gptq
+from npu_assets.quantize.rounding import Gptq, round_to_int8
 from npu_assets.quantize.widths import INT4, INT8, ROUNDING_ERROR, Width, count_stored_bits
 
 WORKERS = Workers(1)
+FRAMED_WIDTHS = [width for width in ROUNDING_ERROR if width.group]
 
 
 def normal(seed, *shape):
@@ -63,6 +65,24 @@ def test_a_frame_takes_heavy_tails_and_dead_rows():
     rounded = round_without_feedback(weights, Width(4, 8)).dequantize()
     assert np.abs(rounded[7]).max() < 1e-9
     assert np.square(rounded - weights).sum() < 0.0045 * np.square(weights).sum()
+
+
+@pytest.mark.parametrize("width", FRAMED_WIDTHS)
+def test_the_graphs_8_bit_frame_adds_little_error(width):
+    weights, frame = normal(0, 64, 256), read_frame(width.group).matrix
+    matrix = round_without_feedback(weights, width)
+    tiles = (matrix.codes * matrix.scales[:, None]).reshape(-1, frame.shape[1])
+    in_graph = (tiles @ round_to_int8(frame.T).dequantize()).reshape(weights.shape)
+    planned = np.square(matrix.dequantize() - weights).sum()
+    assert np.square(in_graph - weights).sum() < 1.05 * planned
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("width", FRAMED_WIDTHS)
+def test_a_frame_takes_one_row_whose_inputs_never_vary(width):
+    weights = normal(0, 1, 512)
+    matrix = Gptq([[np.zeros((4, 512), np.float32)]], WORKERS).round(weights, width)
+    assert np.square(matrix.dequantize() - weights).mean() < 1.5 * ROUNDING_ERROR[width]
 
 
 @pytest.mark.parametrize("group", [32, 8])
