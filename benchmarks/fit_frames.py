@@ -8,8 +8,8 @@ import numpy as np
 from measure import print_table
 from npu_assets.base import files
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.frame_search import FrameSearch, Tile
-from npu_assets.quantize.frames import FRAMES, Frame
+from npu_assets.quantize.frames.frame import FRAMES, Frame
+from npu_assets.quantize.frames.search import FrameSearch, Tile
 from npu_assets.quantize.widths import TILE
 
 # For each group, how many of a tile's inputs each offset moves. The first groups are the smallest,

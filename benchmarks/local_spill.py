@@ -14,7 +14,7 @@ from npu_assets.graphs.writer import write_graphs
 from npu_assets.models.architecture import read_decoder
 from npu_assets.qnn.inspect import describe
 from npu_assets.qnn.metadata import parse_metadata
-from npu_assets.quantize.frames import FRAMED
+from npu_assets.quantize.frames.frame import FRAMED
 from npu_assets.quantize.quantized import QuantizedLayer, QuantizedMatrix
 
 _QWEN_7B = {

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npu_assets.quantize.frame_search import FrameSearch, Tile
-from npu_assets.quantize.frames import read_frame
+from npu_assets.quantize.frames.frame import read_frame
+from npu_assets.quantize.frames.search import FrameSearch, Tile
 from npu_assets.quantize.widths import ROUNDING_ERROR, TILE
 
 GROUPS = [width.group for width in ROUNDING_ERROR if width.group]
@@ -23,7 +23,7 @@ def draw_weights(seed, outputs, deviation):
 def test_a_frame_is_a_tree_code_whose_groups_cover_the_tile(group):
     frame = read_frame(group)
     assert frame.group == group
-    inputs = [i for each in reversed(frame.groups) for i in range(each.start, each.stop)]
+    inputs = [i for each in reversed(frame.spans) for i in range(each.start, each.stop)]
     assert inputs == list(range(TILE))
     assert np.abs(frame.matrix).max() < 0.5  # so it halves an outlier, at the least
 

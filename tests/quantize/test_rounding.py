@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_assets.quantize.arithmetic import Workers, copy_transposed
-from npu_assets.quantize.frames import read_frame
+from npu_assets.quantize.frames.frame import read_frame
 from npu_assets.quantize.rotation import rotate, unrotate
 from npu_assets.quantize.rounding import Gptq, round_to_int8
 from npu_assets.quantize.widths import INT4, INT8, ROUNDING_ERROR, Width, count_stored_bits
@@ -83,6 +83,14 @@ def test_a_frame_takes_one_row_whose_inputs_never_vary(width):
     weights = normal(0, 1, 512)
     matrix = Gptq([[np.zeros((4, 512), np.float32)]], WORKERS).round(weights, width)
     assert np.square(matrix.dequantize() - weights).mean() < 1.5 * ROUNDING_ERROR[width]
+
+
+@pytest.mark.parametrize(("outlier", "most"), [(20, 0.012), (300, 0.016), (1000, 0.005)])
+def test_a_frame_keeps_an_outlier_weight(outlier, most):
+    weights = normal(0, 16, 1024)
+    weights[:, 100] = outlier
+    rounded = round_without_feedback(weights, Width(4, 8)).dequantize()
+    assert np.square(rounded - weights).sum() < most * np.square(weights).sum()
 
 
 @pytest.mark.parametrize("group", [32, 8])

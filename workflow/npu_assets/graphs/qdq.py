@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import copy_transposed
-from npu_assets.quantize.frames import read_frame
+from npu_assets.quantize.frames.frame import read_frame
 from npu_assets.quantize.quantized import QuantizedMatrix
 from npu_assets.quantize.rounding import round_to_int8
 

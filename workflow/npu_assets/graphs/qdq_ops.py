@@ -20,7 +20,7 @@ from npu_assets.models.mixers import RecurrenceSpec
 from npu_assets.models.reference_mixers import L2_EPSILON
 from npu_assets.models.tensors import Floats
 from npu_assets.qnn.tensor_names import StateKind, name_state
-from npu_assets.quantize.frames import FRAMED
+from npu_assets.quantize.frames.frame import FRAMED
 from npu_assets.quantize.quantized import QuantizedLayer
 from npu_assets.quantize.rotation import make_rotation_factors
 from npu_assets.quantize.rounding import round_to_int8

@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_assets.graphs.qdq import Encoding, Graph, Tensor, uint8_encoding, uint16_encoding
 from npu_assets.models.architecture import Decoder
-from npu_assets.quantize.frames import read_frame
+from npu_assets.quantize.frames.frame import read_frame
 from npu_assets.quantize.quantized import QuantizedLayer
 
 _LONGEST_FOLDED_ROW, _SHORTEST_FOLDED_ROW = 256, 32

@@ -18,7 +18,7 @@ from npu_assets.models.blocks.ops import OUTLIER_MLP
 from npu_assets.models.image_rows import ImageRows
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import Workers, split_into_tiles
-from npu_assets.quantize.frames import FRAMED
+from npu_assets.quantize.frames.frame import FRAMED
 from npu_assets.quantize.numpy_ops import NumpyOps, measure_relative_error
 from npu_assets.quantize.observer import Observer
 from npu_assets.quantize.outliers import separate_mlp_outliers, separate_norm_outliers

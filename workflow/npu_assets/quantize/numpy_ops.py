@@ -11,7 +11,7 @@ from npu_assets.models.mixers import RecurrenceSpec
 from npu_assets.models.tensors import Floats
 from npu_assets.models.weights import Layer
 from npu_assets.qnn.tensor_names import StateKind
-from npu_assets.quantize.frames import FRAMED, read_frame
+from npu_assets.quantize.frames.frame import FRAMED, read_frame
 from npu_assets.quantize.recurrence import Recurrence
 from npu_assets.quantize.rotation import make_rotation_factors, rotate
 

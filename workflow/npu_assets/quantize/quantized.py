@@ -17,7 +17,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.frames import read_frame
+from npu_assets.quantize.frames.frame import read_frame
 from npu_assets.quantize.widths import Width
 
 

@@ -133,8 +133,9 @@ class _Run:
             return None
         path = self.job.folder / "sensitivity.json"
         if not path.exists():
-            # Chats come first and the stress texts last, so these are prose and a chat.
-            chosen = self.job.sequences[self.count // 3], self.job.sequences[0]
+            texts = [ids for i, ids in enumerate(self.job.sequences) if i not in self.images]
+            # Chats come first, and are shorter than a run, so these are the text and a chat.
+            chosen = max(texts, key=len), texts[0]
             states = [rotate(self.weights.embed(ids[:_SENSITIVITY_TOKENS])) for ids in chosen]
             sensitivity = measure_sensitivity(
                 self.decoder, self._load_layer, states, self._measure_divergences, self.workers

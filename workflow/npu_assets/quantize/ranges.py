@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.frames import FRAMED
+from npu_assets.quantize.frames.frame import FRAMED
 from npu_assets.quantize.numpy_ops import Probe
 from npu_assets.quantize.observer import SMALLEST_RANGE, Observer
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import Workers, copy_transposed, split_into_tiles
-from npu_assets.quantize.frame_search import FrameSearch, Tile
-from npu_assets.quantize.frames import read_frame
+from npu_assets.quantize.frames.frame import read_frame
+from npu_assets.quantize.frames.search import FrameSearch, Tile
 from npu_assets.quantize.quantized import QuantizedMatrix
 from npu_assets.quantize.rotation import rotate, unrotate
 from npu_assets.quantize.scales import choose_frame_scales, choose_int4_scales, choose_int8_scales
@@ -178,8 +178,8 @@ class Gptq:
             return self._round_by_input(weights, width.bits)
         search = FrameSearch(read_frame(width.group))
         round_rows = partial(_round_into_frame, self._in_tiles, search)
-        tiles = [weights[rows] for rows in split_into_tiles(len(weights))]
-        return QuantizedMatrix.stack(self._workers.map(round_rows, tiles))
+        parts = [weights[rows] for rows in split_into_tiles(len(weights))]
+        return QuantizedMatrix.stack(self._workers.map(round_rows, parts))
 
     def _round_by_input(self, weights: Floats, bits: int) -> QuantizedMatrix:
         feedback, importance = self._by_size
@@ -207,7 +207,7 @@ def _round_into_frame(factors: _Factors, search: FrameSearch, weights: Floats) -
     """This is GPTQ by tiles: each is searched whole, and earlier ones make up for its errors."""
     (feedback, importance), frame = factors, search.frame
     rotated = rotate(weights, TILE)
-    scales = choose_frame_scales(rotated, importance, frame.step)
+    scales = choose_frame_scales(rotated, importance, frame)
     # A tile of `errors` holds its weights until it is rounded, and their errors after.
     errors = copy_transposed(rotated) / scales
     codes = np.empty((len(errors) // TILE, frame.matrix.shape[1], len(weights)), np.int8)

@@ -4,11 +4,16 @@ import numpy as np
 
 from npu_assets.models.tensors import Floats
 from npu_assets.quantize.arithmetic import split_into_tiles
+from npu_assets.quantize.frames.frame import Frame
+from npu_assets.quantize.widths import ROUNDING_ERROR, Width
 
 _TINY = 1e-12
 _CACHED_VALUES = 1 << 16
 _ROW_CLIPS = (1.0, 0.88, 0.78, 0.7, 0.63, 0.57, 0.51, 0.45)
 _NORMAL_SIXTH_MOMENT = 15
+_HEAVY_TAILS = 1.15  # a row's spread over its RMS
+_WIDENINGS = (1.0, 1.2, 1.45, 1.75, 2.1)
+_LARGEST_CODE = 7.5  # the mean of the two signs'
 
 
 def _split_rows(weights: Floats) -> list[Floats]:
@@ -38,19 +43,38 @@ def choose_int4_scales(weights: Floats, importance: Floats) -> Floats:
     return np.concatenate([_search_int4_scales(rows, importance) for rows in _split_rows(weights)])
 
 
-def _measure_spreads(weights: Floats, importance: Floats) -> Floats:
+def _measure_spreads(weights: Floats, shares: Floats) -> Floats:
     peaks = np.maximum(np.abs(weights).max(axis=1), _TINY)
     squares = np.square(weights / peaks[:, None])
-    moments = (squares * np.square(squares)) @ importance / importance.sum()
-    spreads: Floats = peaks * np.sqrt(np.cbrt(moments / _NORMAL_SIXTH_MOMENT))
+    moments = np.maximum((squares * np.square(squares)) @ shares / _NORMAL_SIXTH_MOMENT, _TINY)
+    spreads: Floats = peaks * np.exp(np.log(moments) / 6)  # `cbrt` differs between C libraries
     return spreads
 
 
-def choose_frame_scales(weights: Floats, importance: Floats, step: float) -> Floats:
-    """Return `step` times each row's spread, for weights that are rotated in tiles.
+def _widen_for_outliers(weights: Floats, shares: Floats, scales: Floats, frame: Frame) -> Floats:
+    """Return the multiple of each scale that best trades the frame's noise against clipping."""
+    noise = ROUNDING_ERROR[Width(4, frame.group)] / frame.step**2
+    candidates, errors = [scales * factor for factor in _WIDENINGS], []
+    for wider in candidates:
+        clipped = np.maximum(np.abs(weights) - _LARGEST_CODE * wider[:, None], 0)
+        errors.append(np.square(clipped) @ shares + noise * np.square(wider))
+    best: Floats = np.choose(np.argmin(errors, axis=0), candidates)
+    return best
 
-    The spread is the RMS of normal weights. It comes from the sixth moment, so that it grows about
-    as the best scale does where some tiles are larger than the rest.
+
+def _fit_frame_scales(weights: Floats, shares: Floats, frame: Frame) -> Floats:
+    spreads = _measure_spreads(weights, shares)
+    scales: Floats = np.maximum(frame.step * spreads, _TINY)
+    is_heavy = spreads > _HEAVY_TAILS * np.sqrt(np.square(weights) @ shares)
+    scales[is_heavy] = _widen_for_outliers(weights[is_heavy], shares, scales[is_heavy], frame)
+    return scales
+
+
+def choose_frame_scales(weights: Floats, importance: Floats, frame: Frame) -> Floats:
+    """Return the scales of weights that are rotated in tiles: the frame's step times their spread.
+
+    The spread of normal weights is their RMS. It comes from the sixth moment, so that it grows
+    about as the best scale does where some tiles are larger than the rest.
     """
-    spreads = np.concatenate([_measure_spreads(rows, importance) for rows in _split_rows(weights)])
-    return np.maximum(step * spreads, _TINY)
+    shares = importance / importance.sum()
+    return np.concatenate([_fit_frame_scales(rows, shares, frame) for rows in _split_rows(weights)])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 DEFAULT_BITS = 4.5
 TILE = 32
-"""A frame takes this many inputs at a time. `frames.py` explains frames."""
+"""A frame takes this many inputs at a time. `frames/frame.py` explains frames."""
 
 
 class Width(NamedTuple):

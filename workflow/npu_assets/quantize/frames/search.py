@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.frames import Frame
+from npu_assets.quantize.frames.frame import Frame
 from npu_assets.quantize.widths import TILE
 
-_PATHS = 8
+_PATHS = 8  # at most 16, which is one for each offset
 _LOWEST, _HIGHEST = -8, 7
 _OFFSETS = np.arange(_LOWEST, _HIGHEST + 1, dtype=np.float32)
 # The tables reach this many steps from zero, with this many rows to a step.
@@ -21,6 +21,7 @@ _TABLE_STEPS, _TABLE_ROWS_A_STEP = 16, 16
 _TABLE_MIDDLE = _TABLE_STEPS * _TABLE_ROWS_A_STEP
 # A key holds a candidate's cost above its path and its offset, so keys sort by cost and never tie.
 _PATH_SHIFT, _COST_SHIFT, _FIELD_MASK = 4, 8, 15
+# With these, the sum over a whole tile stays under a third of what a key can hold.
 _COST_UNITS, _LARGEST_COST = 512, 1000
 
 Keys = NDArray[np.int32]
@@ -67,8 +68,8 @@ class FrameSearch:
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
-        pairs = zip(frame.shifts, frame.groups, strict=True)
-        self._tables = [_tabulate_errors(shifts[group]) for shifts, group in pairs]
+        pairs = zip(frame.shifts, frame.spans, strict=True)
+        self._tables = [_tabulate_errors(shifts[span]) for shifts, span in pairs]
 
     def _choose_candidates(
         self, number: int, targets: Floats, costs: Floats
@@ -97,20 +98,20 @@ class FrameSearch:
         paths = np.zeros((TILE + len(shifts), outputs), np.float32)
         effects = np.hstack([tile.feedback, -shifts.T])
         costs = np.zeros((1, outputs), np.float32)
-        for number, group in enumerate(self.frame.groups):
-            known, own = slice(group.stop, TILE + number), TILE + number
-            size = group.stop - group.start
-            targets = (effects[group, known] @ paths[known]).reshape(size, -1, outputs)
-            targets += (tile.weights[group] + tile.owed[group])[:, None]
+        for number, span in enumerate(self.frame.spans):
+            known, own = slice(span.stop, TILE + number), TILE + number
+            size = span.stop - span.start
+            targets = (effects[span, known] @ paths[known]).reshape(size, -1, outputs)
+            targets += (tile.weights[span] + tile.owed[span])[:, None]
             costs -= costs.min(axis=0)
             parents, offsets = self._choose_candidates(
-                number, targets.reshape(size, -1), costs / tile.importance[group].mean()
+                number, targets.reshape(size, -1), costs / tile.importance[span].mean()
             )
             earlier, paths = paths, np.empty((len(paths), len(parents)), np.float32)
             earlier[known].take(parents, axis=1, out=paths[known], mode="clip")
             paths[own] = offsets
-            residuals = _round_group(tile, group, shifts[: number + 1], paths)
-            added = tile.importance[group] @ np.square(residuals, out=residuals)
+            residuals = _round_group(tile, span, shifts[: number + 1], paths)
+            added = tile.importance[span] @ np.square(residuals, out=residuals)
             costs = (costs.take(parents) + added).reshape(-1, outputs)
         best = paths.take(costs.argmin(axis=0) * outputs + np.arange(outputs), axis=1)
         errors, offsets = best[:TILE], best[TILE:]
@@ -118,16 +119,16 @@ class FrameSearch:
         return np.vstack([codes, offsets]), errors
 
 
-def _round_group(tile: Tile, group: slice, shifts: Floats, paths: Floats) -> Floats:
+def _round_group(tile: Tile, span: slice, shifts: Floats, paths: Floats) -> Floats:
     """Write the errors of a group into `paths`, and return what rounding left of each target."""
-    size, outputs = group.stop - group.start, tile.weights.shape[1]
-    offsets, later = paths[TILE : TILE + len(shifts)], slice(group.stop, TILE)
-    moved = (shifts[:, group].T @ offsets).reshape(size, -1, outputs)
-    np.subtract(tile.weights[group, None], moved, out=paths[group].reshape(moved.shape))
-    targets = paths[group] + tile.feedback[group, later] @ paths[later]
-    targets.reshape(moved.shape)[...] += tile.owed[group, None]
-    for i in reversed(range(group.start, group.stop)):
-        done, target = slice(i + 1, group.stop), targets[i - group.start]
+    size, outputs = span.stop - span.start, tile.weights.shape[1]
+    offsets, later = paths[TILE : TILE + len(shifts)], slice(span.stop, TILE)
+    moved = (shifts[:, span].T @ offsets).reshape(size, -1, outputs)
+    np.subtract(tile.weights[span, None], moved, out=paths[span].reshape(moved.shape))
+    targets = paths[span] + tile.feedback[span, later] @ paths[later]
+    targets.reshape(moved.shape)[...] += tile.owed[span, None]
+    for i in reversed(range(span.start, span.stop)):
+        done, target = slice(i + 1, span.stop), targets[i - span.start]
         target += tile.feedback[i, done] @ paths[done]
         code = _round(target)
         paths[i] -= code

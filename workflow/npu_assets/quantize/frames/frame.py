@@ -41,7 +41,7 @@ class Frame:
         return TILE // len(self.shifts)
 
     @cached_property
-    def groups(self) -> list[slice]:
+    def spans(self) -> list[slice]:
         """For each offset, the inputs that no later offset moves. They start at the tile's end."""
         stops = [len(np.trim_zeros(row, "b")) for row in self.shifts]
         return [slice(start, stop) for stop, start in pairwise([*stops, 0])]
@@ -50,7 +50,8 @@ class Frame:
     def matrix(self) -> Floats:
         """The matrix that takes a tile of inputs to its rotated inputs and its offsets' sums."""
         rotation = rotate(np.eye(TILE, dtype=np.float32))
-        return np.hstack([rotation, rotation @ self.shifts.T])
+        sums = (rotation[:, None] * self.shifts).sum(axis=2)  # BLAS's last bits vary by host
+        return np.hstack([rotation, sums])
 
     @property
     def gain(self) -> float:
