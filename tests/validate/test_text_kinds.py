@@ -16,30 +16,44 @@ from support.toys import write_toy
 REPEAT, TOKEN = "a repeated word", 7
 
 
-@pytest.mark.parametrize(
-    ("wrong_on", "from_noise", "status"),
-    [([REPEAT], 0.9, "failed"), ([REPEAT], 1.1, "warning"), ([REPEAT, "Thai"], 2, "failed")],
-)
-def test_only_a_repeat_is_excused_and_only_by_as_much_as_noise_explains(
-    wrong_on, from_noise, status
-):
-    texts = {REPEAT: [0], "Thai": [1]}
-    exact, wrong = np.float32([[2, 0]]), np.float32([[0, 2]])  # KL 1.5
-    by_token = [wrong if name in wrong_on else exact for name in texts]
+def judge(wrong, from_noise):
+    """`wrong` has, by text, the positions of four at which the twin has KL 1.5."""
+    texts = {REPEAT: [0] * 4, "Thai": [1] * 4}
+    exact = np.tile(np.float32([2, 0]), (4, 1))
+    by_token = [exact.copy() for _ in texts]
+    for logits, name in zip(by_token, texts, strict=True):
+        logits[wrong.get(name, [])] = 0, 2
     session = SimpleNamespace(score=lambda tokens: by_token[tokens[0]])
     twin = SimpleNamespace(start=lambda: session)
     floats, clipping = dict.fromkeys(texts, exact), dict.fromkeys(texts, Clipping())
-    check = check_text_kinds(twin, texts, floats, clipping, 0.1, lambda name: from_noise)
-    assert check.status == status
-    assert ("itself unstable" in check.detail) == (status == "warning")
-    assert check.metrics["kinds"][REPEAT]["kl_from_noise"] == from_noise
+    return check_text_kinds(twin, texts, floats, clipping, 0.1, lambda name: np.array(from_noise))
+
+
+def test_a_repeat_is_excused_at_the_positions_where_noise_alone_misses_its_limit():
+    check = judge({REPEAT: [2]}, [0, 0, 0.31, 0])
+    assert check.status == "warning" and "unstable at 1 of its 4 positions" in check.detail
+    assert check.metrics["kinds"][REPEAT]["stable_kl"] == 0
+
+
+@pytest.mark.parametrize(
+    ("wrong", "from_noise"),
+    [
+        ({REPEAT: [2]}, [0, 0, 0.29, 0]),
+        ({REPEAT: [2]}, [0, 0, np.nan, 0]),
+        ({REPEAT: [1, 2]}, [0, 0, 100, 0]),
+        ({"Thai": [2]}, [0, 0, 100, 0]),
+    ],
+)
+def test_no_other_position_or_text_is_excused(wrong, from_noise):
+    check = judge(wrong, from_noise)
+    assert check.status == "failed" and "unstable" not in check.detail
 
 
 def test_a_token_on_the_edge_of_a_large_neuron_amplifies_noise(tmp_path):
     def measure():
         texts = [[token for token in random_tokens(1, 60)[0] if token != TOKEN], [TOKEN] * 16]
         logits = compute_float_logits(toy, texts, [range(len(text)) for text in texts], 64)
-        return measure_amplification(toy, *zip(texts, logits, strict=True), 64, 1)
+        return measure_amplification(toy, *zip(texts, logits, strict=True), 64, 1).mean()
 
     toy = write_toy(tmp_path, dtype=np.float32)
     weights = load_file(toy / "model.safetensors")

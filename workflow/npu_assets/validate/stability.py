@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from npu_assets.llm.divergence import kl_divergence
 from npu_assets.models.functions import rms_norm
@@ -41,8 +42,8 @@ def measure_amplification(
     other: tuple[Sequence[int], Floats],
     context_length: int,
     threads: int,
-) -> float:
-    """Return the ratio of the KL that the same noise causes on `other` to that on `ordinary`.
+) -> NDArray[np.float64]:
+    """Return the KL that noise causes at each position of `other`, over its mean on `ordinary`.
 
     Each is a text's tokens with the float model's logits for them.
     """
@@ -51,5 +52,5 @@ def measure_amplification(
     noisy = compute_float_logits(
         checkpoint, sequences, rows, context_length, threads, after_layer=_add_noise
     )
-    kl = [kl_divergence(*pair).mean() for pair in zip(exact, noisy, strict=True)]
-    return float(np.mean(kl[1::2]) / max(np.mean(kl[::2]), 1e-12))
+    kl = [kl_divergence(*pair) for pair in zip(exact, noisy, strict=True)]
+    return np.asarray(np.mean(kl[1::2], axis=0) / max(np.mean(kl[::2]), 1e-12))

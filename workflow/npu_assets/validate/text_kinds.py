@@ -9,6 +9,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from npu_assets.base import files
 from npu_assets.base.progress import track
 from npu_assets.bundle.results import Check, judge
@@ -24,8 +27,6 @@ _REPEAT_TOKENS = 128
 _ROLE_TOKENS = 8  # a long system prompt would dilute each text's mean
 # A repeat's positions are much alike, so its mean KL varies as widely as a single position's does.
 _REPEAT_LIMIT_FACTOR = 3
-# The prediction is a mean of few draws. A too coarse residual stream has lost 1.7 times as much.
-_PREDICTION_MARGIN = 1.5
 
 
 def _read_kinds() -> dict[str, Any]:
@@ -63,51 +64,52 @@ def check_text_kinds(
     float_logits: Mapping[str, Logits],
     clipping: Mapping[str, Clipping],
     max_kl: float,
-    predict_kl: Callable[[str], float],
+    predict_kl: Callable[[str], NDArray[np.float64]],
 ) -> Check:
     """Fail if the twin's mean KL divergence from the float model is too high on any text.
 
-    `predict_kl` gives a text's loss if the twin's error were mere noise. A repeat that misses its
-    limit only as far as that explains says nothing about the build, and gets a warning.
+    `predict_kl` gives a text's loss at each position if the twin's error were mere noise. Where
+    that alone passes the limit, a position says nothing about the build. A repeat that meets its
+    limit on all other positions gets a warning.
     """
     repeat_limits = dict.fromkeys(_read_kinds()["repeats"], _REPEAT_LIMIT_FACTOR * max_kl)
-    limits = dict.fromkeys(texts, max_kl) | repeat_limits
-    kl: dict[str, float] = {}
+    kinds: dict[str, dict[str, float]] = {}
     for name in track(list(texts), "Scoring other kinds of text"):
-        logits = twin.start().score(texts[name])
-        kl[name] = float(kl_divergence(float_logits[name], logits).mean())
+        kl = kl_divergence(float_logits[name], twin.start().score(texts[name]))
+        limit = repeat_limits.get(name, max_kl)
+        kinds[name] = {
+            "positions": len(kl),
+            "kl": float(kl.mean()),
+            "max_kl": limit,
+            "clipped": clipping[name].count,
+        }
+        if name in repeat_limits and kl.mean() > limit:
+            stable = kl[~(predict_kl(name) > limit)]
+            kinds[name]["unstable_positions"] = len(kl) - len(stable)
+            kinds[name]["stable_kl"] = float(stable.sum()) / max(len(stable), 1)
 
     def describe(name: str) -> str:
-        return f"{kl[name]:.4f} on {name} (limit {limits[name]:.3g})"
+        return "{kl:.4f} on {name} (limit {max_kl:.3g})".format(name=name, **kinds[name])
 
-    missed = [name for name in texts if not kl[name] <= limits[name]]
-    predicted = {name: predict_kl(name) for name in missed if name in repeat_limits}
-    unstable = [name for name in predicted if kl[name] <= _PREDICTION_MARGIN * predicted[name]]
-    over = [describe(name) for name in missed if name not in unstable]
+    def excuse(name: str) -> str:
+        return (
+            "Mean KL is {found}, but the float model is itself unstable at {unstable_positions} of"
+            " its {positions} positions. On the others it is {stable_kl:.4f}."
+        ).format(found=describe(name), **kinds[name])
+
+    missed = [name for name, kind in kinds.items() if not kind["kl"] <= kind["max_kl"]]
+    excused = [n for n in missed if kinds[n].get("stable_kl", np.inf) <= kinds[n]["max_kl"]]
+    over = [describe(name) for name in missed if name not in excused]
     fault = (
         f"Mean KL is {', '.join(over)}. Add such text to `calibration`, or use more bits. If your"
         " users never write it, raise validation.max_text_kind_kl."
     )
-    worst = describe(max(texts, key=kl.__getitem__))
-    success = f"In {len(kl)} texts of other scripts, emoji and repeats, mean KL is at most {worst}."
-    kinds = {
-        name: {
-            "positions": len(tokens),
-            "kl": kl[name],
-            "max_kl": limits[name],
-            "clipped": clipping[name].count,
-        }
-        for name, tokens in texts.items()
-    }
-    for name, expected in predicted.items():
-        kinds[name]["kl_from_noise"] = expected
+    worst = describe(max(kinds, key=lambda name: kinds[name]["kl"]))
+    success = (
+        f"In {len(kinds)} texts of other scripts, emoji and repeats, mean KL is at most {worst}."
+    )
     check = judge("text_kinds", "twin", [fault] if over else [], success, metrics={"kinds": kinds})
-    if unstable and not over:
+    if excused and not over:
         check.status = "warning"
-        check.detail = " ".join(
-            f"Mean KL is {describe(name)}, but the float model is itself unstable there: it"
-            f" amplifies noise as large as this build's error to {predicted[name]:.3g}."
-            for name in unstable
-        )
-        check.detail += " The other texts are within their limits."
+        check.detail = " ".join([*map(excuse, excused), "The other texts are within their limits."])
     return check

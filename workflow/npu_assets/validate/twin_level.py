@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
@@ -222,7 +223,7 @@ def check(
     split = measure_loss_split(quantized, checkpoint, texts[0], floats[0], context, threads)
     quality.metrics["kl_by_source"] = split
 
-    def predict_kl(name: str) -> float:
+    def predict_kl(name: str) -> NDArray[np.float64]:
         ordinary = texts[0][:POSITIONS], floats[0][:POSITIONS]
         other = kinds[name], kind_floats[name]
         amplification = measure_amplification(checkpoint, ordinary, other, context, threads)
