@@ -3,6 +3,7 @@
 from unittest.mock import patch
 
 import numpy as np
+import onnx
 import pytest
 
 from npu_assets.runtimes.genai import twin
@@ -30,3 +31,7 @@ def test_packed_weights_and_trimmed_attention_change_only_the_rounding(tmp_path,
     wanted, got = genai_logits(plain, tokens), genai_logits(fast, tokens)
     assert divergence(wanted, got) < 2e-5
     assert np.median(np.abs(wanted - got)) < 1e-3 * np.abs(wanted).max()
+    for path in fast.glob("*_of_*.onnx"):  # no token pays for unpacking the whole embedding
+        nodes = onnx.load(path, load_external_data=False).graph.node
+        readers = {node.op_type for node in nodes if "embedding_rows" in node.input}
+        assert readers == ({"Gather"} if "_1_of_" in path.name else set())

@@ -17,8 +17,9 @@ from npu_assets.base.onnx_graph import CONTRIB
 from npu_assets.graphs.qdq import InitializerStore
 from npu_assets.qnn.ports import Port, slot_axis
 from npu_assets.quantize.arithmetic import copy_transposed
+from npu_assets.quantize.widths import TILE
 
-_DATA_MOVEMENT_OPS = ("Reshape", "Transpose", "Slice", "Concat")
+_DATA_MOVEMENT_OPS = ("Reshape", "Transpose", "Slice", "Concat", "Gather")
 _DIGIT_WEIGHTS = np.array([1 << 12, 1 << 6, 1], np.int32)
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 256, 16
 _INT8_KERNEL = 4  # an `accuracy_level` of MatMulNBits
@@ -174,6 +175,8 @@ class _Rewriter:
                 return False
             if weights.data_type == TensorProto.INT4:
                 self._multiply_int4(node.input[0], producers[1], node.output[0])
+            elif weights.dims[0] <= TILE:  # a frame costs less than its input's digits would
+                return False
             else:
                 self._multiply_int8(producers[0], producers[1], node.output[0])
             return True
