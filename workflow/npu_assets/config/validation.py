@@ -43,13 +43,13 @@ class LlmValidation(Validation):
     max_kl: PositiveFloat | None = None
     """The limit of the check `quality`: the twin's mean KL divergence from float over `text`.
 
-    The default is 0.02 at `w8a16` and 0.1 at `w4a16`, or 0.13 with `bits` under 4.5 or a 4-bit
+    The default is 0.02 at `w8a16` and 0.08 at `w4a16`, or 0.13 with `bits` under 4.5 or a 4-bit
     head. The defaults of all the twin's limits leave room beyond what SmolLM2 measures, so set your
     own for a model that loses more.
     """
     max_generation_kl: PositiveFloat | None = None
     """The limit of the check `generation`: the same divergence over the tokens of each scenario.
-    The default is 0.05 at `w8a16` and 0.2 at `w4a16`, or 0.25 with fewer bits."""
+    The default is 0.05 at `w8a16` and 0.16 at `w4a16`, or 0.25 with fewer bits."""
     max_emulator_kl: PositiveFloat = 0.02
     """The limit of the checks `agreement` and `genie_agreement`: the mean KL divergence of the
     emulator or a device from the twin."""

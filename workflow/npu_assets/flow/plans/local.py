@@ -43,7 +43,7 @@ class TwinLimits:
 # docs/benchmarks.md gives the measurements behind these defaults.
 _DEFAULT_LIMITS = {
     "w8a16": TwinLimits(0.02, 0.05, 15, 0.03),
-    "w4a16": TwinLimits(0.1, 0.2, 10, 0.325),
+    "w4a16": TwinLimits(0.08, 0.16, 10, 0.325),
 }
 _LIMITS_FOR_FEWER_BITS = TwinLimits(0.13, 0.25, 10, 0.325)
 # Each kind of text may lose this many times a raised `max_kl`.
