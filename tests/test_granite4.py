@@ -32,7 +32,7 @@ def test_no_check_fails_and_little_is_lost(granite4):
     kinds = checks.pop("text_kinds")["metrics"]["kinds"].values()
     assert {check["status"] for check in checks.values()} == {"passed"}
     # In float, one copy of the repeated word is on the edge of becoming an attention sink.
-    assert all(kind.get("unstable_positions", 0) <= 4 for kind in kinds)
+    assert all(kind.get("stable_positions", kind["positions"]) >= 32 for kind in kinds)
     assert all(kind.get("stable_kl", kind["kl"]) <= 0.03 for kind in kinds)
     assert checks["quality"]["metrics"]["kl"] <= 0.01
 

@@ -4,76 +4,43 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
-from npu_assets.models.reference import compute_float_logits
 from npu_assets.validate.clipping import Clipping
-from npu_assets.validate.stability import measure_amplification
 from npu_assets.validate.text_kinds import check_text_kinds
-from support.llm_rig import random_tokens
-from support.toys import write_toy
 
-REPEAT, TOKEN = "a repeated word", 7
+REPEAT, TOKENS = "a repeated word", [0, 1, 1, 1, 1, 1]
 
 
-def judge(wrong, from_noise):
-    """`wrong` has, by text, the positions of four at which the twin has KL 1.5."""
-    texts = {REPEAT: [0] * 4, "Thai": [1] * 4}
-    exact = np.tile(np.float32([2, 0]), (4, 1))
-    by_token = [exact.copy() for _ in texts]
-    for logits, name in zip(by_token, texts, strict=True):
-        logits[wrong.get(name, [])] = 0, 2
-    session = SimpleNamespace(score=lambda tokens: by_token[tokens[0]])
-    twin = SimpleNamespace(start=lambda: session)
-    floats, clipping = dict.fromkeys(texts, exact), dict.fromkeys(texts, Clipping())
-    return check_text_kinds(twin, texts, floats, clipping, 0.1, lambda name: np.array(from_noise))
+def judge(name, float_best, twin_best):
+    """Each model is given by its best token at each position. Where they differ, KL is 3.9."""
+    exact, got = (4 * np.eye(2, dtype=np.float32)[best] for best in (float_best, twin_best))
+    twin = SimpleNamespace(start=lambda: SimpleNamespace(score=lambda tokens: got))
+    return check_text_kinds(twin, {name: TOKENS}, {name: exact}, {name: Clipping()}, 0.1)
 
 
-def test_a_repeat_is_excused_at_the_positions_where_noise_alone_misses_its_limit():
-    check = judge({REPEAT: [2]}, [0, 0, 0.31, 0])
-    assert check.status == "warning" and "unstable at 1 of its 4 positions" in check.detail
+@pytest.mark.parametrize(
+    ("float_best", "twin_best", "stable"),
+    [
+        ([0, 0, 1, 1, 0, 1], [0, 0, 1, 1, 1, 1], 4),
+        ([0, 0, 1, 1, 0, 1], [0, 0, 1, 1, 0, 0], 4),
+        ([0, 0, 0, 0, 0, 0], [0, 0, 1, 1, 1, 1], 2),
+    ],
+)
+def test_a_repeat_is_excused_from_where_the_float_model_breaks_off(float_best, twin_best, stable):
+    check = judge(REPEAT, float_best, twin_best)
+    assert check.status == "warning" and f"only {stable} of its 6 positions" in check.detail
     assert check.metrics["kinds"][REPEAT]["stable_kl"] == 0
 
 
 @pytest.mark.parametrize(
-    ("wrong", "from_noise"),
+    ("name", "float_best", "twin_best"),
     [
-        ({REPEAT: [2]}, [0, 0, 0.29, 0]),
-        ({REPEAT: [2]}, [0, 0, np.nan, 0]),
-        ({REPEAT: [1, 2]}, [0, 0, 100, 0]),
-        ({"Thai": [2]}, [0, 0, 100, 0]),
+        (REPEAT, [0, 0, 1, 1, 1, 1], [0, 0, 1, 1, 1, 0]),
+        (REPEAT, [1, 0, 1, 1, 1, 1], [1, 0, 1, 1, 1, 0]),
+        (REPEAT, [0, 0, 1, 1, 0, 1], [0, 0, 1, 0, 0, 1]),
+        (REPEAT, [0, 0, 0, 0, 0, 0], [1, 0, 0, 0, 0, 0]),
+        ("Thai", [0, 0, 1, 1, 0, 1], [0, 0, 1, 1, 1, 1]),
     ],
 )
-def test_no_other_position_or_text_is_excused(wrong, from_noise):
-    check = judge(wrong, from_noise)
-    assert check.status == "failed" and "unstable" not in check.detail
-
-
-def test_a_token_on_the_edge_of_a_large_neuron_amplifies_noise(tmp_path):
-    def measure():
-        texts = [[token for token in random_tokens(1, 60)[0] if token != TOKEN], [TOKEN] * 16]
-        logits = compute_float_logits(toy, texts, [range(len(text)) for text in texts], 64)
-        return measure_amplification(toy, *zip(texts, logits, strict=True), 64, 1).mean()
-
-    toy = write_toy(tmp_path, dtype=np.float32)
-    weights = load_file(toy / "model.safetensors")
-    for name in weights:
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            weights[name] *= 0  # so that the stream is the embedding
-    save_file(weights, toy / "model.safetensors")
-    assert 0.2 < measure() < 5
-
-    own = weights["model.embed_tokens.weight"][TOKEN]
-    across = np.roll(own, 1) - own * (np.roll(own, 1) @ own) / (own @ own)
-    weights["model.layers.1.post_attention_layernorm.weight"][:] = 1
-    weights["model.layers.1.mlp.gate_proj.weight"][0] = own
-    weights["model.layers.1.mlp.up_proj.weight"][0] = 50 * across
-    weights["model.layers.1.mlp.down_proj.weight"][:, 0] = np.roll(own, 2)
-    others = np.arange(len(weights["model.embed_tokens.weight"])) != TOKEN
-    embedding = weights["model.embed_tokens.weight"]
-    for direction in (own, across):  # no other token reaches the neuron
-        embedding[others] -= np.outer(embedding[others] @ direction, direction) / (
-            direction @ direction
-        )
-    save_file(weights, toy / "model.safetensors")
-    assert measure() > 100
+def test_no_earlier_position_and_no_other_text_is_excused(name, float_best, twin_best):
+    assert judge(name, float_best, twin_best).status == "failed"

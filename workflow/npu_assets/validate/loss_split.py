@@ -14,7 +14,7 @@ from npu_assets.quantize.ranges import list_kv_cache_grids, make_grid_probe
 from npu_assets.quantize.rotation import read_rotated_head
 from npu_assets.validate.quantized_model import Run, read_head, run_layers
 
-POSITIONS = 128
+_POSITIONS = 128
 
 
 def _round_nothing(index: int, ranges: Mapping[str, float]) -> Probe:
@@ -44,9 +44,9 @@ def measure_loss_split(
     weights alone, and held against them. The parts then roughly add up to the twin's loss.
     """
     probes = _round_nothing, _round_kv_cache, _round_activations
-    runs = [Run(tokens[:POSITIONS], probe) for probe in probes]
+    runs = [Run(tokens[:_POSITIONS], probe) for probe in probes]
     states = np.stack(run_layers(quantized, runs, context_length, threads, "Splitting the loss"))
-    weights, wanted = Weights(checkpoint), float_logits[:POSITIONS]
+    weights, wanted = Weights(checkpoint), float_logits[:_POSITIONS]
     logits = np.empty((len(runs), *wanted.shape), np.float32)
     by_quantized_head = np.empty_like(wanted)
     with threadpool_limits(threads):

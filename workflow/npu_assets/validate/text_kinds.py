@@ -4,13 +4,12 @@ Activation ranges are static, so a build can be right on English prose and clip 
 A mean over all texts would hide that.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from npu_assets.base import files
 from npu_assets.base.progress import track
@@ -58,19 +57,30 @@ def encode_text_kinds(
     return {name: (opening + run)[:max_tokens] for name, run in runs.items() if run}
 
 
+def _count_stable_positions(repeat: Sequence[int], float_logits: Logits) -> int:
+    """Count the positions before the float model stops predicting the repeated token.
+
+    From there on, copies of the token stand on the edge of becoming attention sinks. Any error tips
+    them either way. A model that never predicts the token is stable only up to its first copy.
+    """
+    first_copy = repeat.index(repeat[-1])
+    follows = float_logits.argmax(axis=1) == repeat[-1]
+    if not follows[first_copy:].any():
+        return first_copy + 1
+    picked_up = first_copy + int(follows[first_copy:].argmax())
+    return picked_up + int(np.cumprod(follows[picked_up:]).sum())
+
+
 def check_text_kinds(
     twin: Model,
     texts: Mapping[str, list[int]],
     float_logits: Mapping[str, Logits],
     clipping: Mapping[str, Clipping],
     max_kl: float,
-    predict_kl: Callable[[str], NDArray[np.float64]],
 ) -> Check:
     """Fail if the twin's mean KL divergence from the float model is too high on any text.
 
-    `predict_kl` gives a text's loss at each position if the twin's error were mere noise. Where
-    that alone passes the limit, a position says nothing about the build. A repeat that meets its
-    limit on all other positions gets a warning.
+    A repeat that misses its limit only after the float model has broken down gets a warning.
     """
     repeat_limits = dict.fromkeys(_read_kinds()["repeats"], _REPEAT_LIMIT_FACTOR * max_kl)
     kinds: dict[str, dict[str, float]] = {}
@@ -84,17 +94,16 @@ def check_text_kinds(
             "clipped": clipping[name].count,
         }
         if name in repeat_limits and kl.mean() > limit:
-            stable = kl[~(predict_kl(name) > limit)]
-            kinds[name]["unstable_positions"] = len(kl) - len(stable)
-            kinds[name]["stable_kl"] = float(stable.sum()) / max(len(stable), 1)
+            stable = _count_stable_positions(texts[name], float_logits[name])
+            kinds[name] |= {"stable_positions": stable, "stable_kl": float(kl[:stable].mean())}
 
     def describe(name: str) -> str:
         return "{kl:.4f} on {name} (limit {max_kl:.3g})".format(name=name, **kinds[name])
 
     def excuse(name: str) -> str:
         return (
-            "Mean KL is {found}, but the float model is itself unstable at {unstable_positions} of"
-            " its {positions} positions. On the others it is {stable_kl:.4f}."
+            "Mean KL is {found}, but the float model itself follows that repeat for only"
+            " {stable_positions} of its {positions} positions. On those it is {stable_kl:.4f}."
         ).format(found=describe(name), **kinds[name])
 
     missed = [name for name, kind in kinds.items() if not kind["kl"] <= kind["max_kl"]]

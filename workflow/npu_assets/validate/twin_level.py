@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from npu_assets.base import files
 from npu_assets.base.errors import BuildError
@@ -22,7 +21,7 @@ from npu_assets.text.examples import MAX_TEXT_BYTES, is_jsonl, read_examples
 from npu_assets.text.tokenizer import Tokenizer
 from npu_assets.validate import parts
 from npu_assets.validate.clipping import check_clipping, measure_clipping
-from npu_assets.validate.loss_split import POSITIONS, measure_loss_split
+from npu_assets.validate.loss_split import measure_loss_split
 from npu_assets.validate.scenarios import (
     Scenario,
     describe_running_state,
@@ -30,7 +29,6 @@ from npu_assets.validate.scenarios import (
     list_scenarios,
     play,
 )
-from npu_assets.validate.stability import measure_amplification
 from npu_assets.validate.text_kinds import check_text_kinds, encode_text_kinds
 from npu_runner.sessions.genai import Model
 from npu_runner.sessions.interface import Logits
@@ -222,17 +220,10 @@ def check(
     quality = _check_quality(model, texts, floats[: len(texts)], max_kl, _digest_text(text))
     split = measure_loss_split(quantized, checkpoint, texts[0], floats[0], context, threads)
     quality.metrics["kl_by_source"] = split
-
-    def predict_kl(name: str) -> NDArray[np.float64]:
-        ordinary = texts[0][:POSITIONS], floats[0][:POSITIONS]
-        other = kinds[name], kind_floats[name]
-        amplification = measure_amplification(checkpoint, ordinary, other, context, threads)
-        return amplification * float(quality.metrics["kl"])
-
     checks = [
         _check_held_out(pieces if is_jsonl(text) else texts, calibration, chats=is_jsonl(text)),
         quality,
-        check_text_kinds(model, kinds, kind_floats, clipping, max_text_kind_kl, predict_kl),
+        check_text_kinds(model, kinds, kind_floats, clipping, max_text_kind_kl),
         check_clipping(clipping, max_overshoot),
         *_check_generation(model, cases, conversation, by_row, max_generation_kl),
     ]
