@@ -158,13 +158,9 @@ def compute_float_logits(
     context_length: int,
     threads: int = 1,
     *,
-    after_layer: Callable[[int, list[Floats]], list[Floats]] | None = None,
     images: Sequence[ImageRows | None] = (),
 ) -> list[Floats]:
-    """Return the logits [len(rows[i]), vocabulary] of each sequence i at positions `rows[i]`.
-
-    `after_layer` takes a layer's index and the streams that leave it, and may change them.
-    """
+    """Return the logits [len(rows[i]), vocabulary] of each sequence i at positions `rows[i]`."""
     model = _Model(checkpoint, context_length)
     images = images or [None] * len(sequences)
     states = list(map(model.embed, sequences, images))
@@ -172,8 +168,6 @@ def compute_float_logits(
         for index in track(range(model.decoder.layers), "Running the float model"):
             run_layer = partial(model.run_layer, index, model.layer(index))
             states = list(pool.map(run_layer, states, images))
-            if after_layer:
-                states = after_layer(index, states)
         asked = [hidden[list(positions)] for hidden, positions in zip(states, rows, strict=True)]
         logits = model.logits(np.concatenate(asked))
     return np.split(logits, np.cumsum([len(x) for x in asked])[:-1])
