@@ -31,7 +31,9 @@ def test_packed_weights_and_trimmed_attention_change_only_the_rounding(tmp_path,
     wanted, got = genai_logits(plain, tokens), genai_logits(fast, tokens)
     assert divergence(wanted, got) < 2e-5
     assert np.median(np.abs(wanted - got)) < 1e-3 * np.abs(wanted).max()
-    for path in fast.glob("*_of_*.onnx"):  # no token pays for unpacking the whole embedding
+    paths = list(fast.glob("*_of_*.onnx"))
+    assert any("_1_of_" in path.name for path in paths)
+    for path in paths:  # no token pays for unpacking the whole embedding
         nodes = onnx.load(path, load_external_data=False).graph.node
         readers = {node.op_type for node in nodes if "embedding_rows" in node.input}
         assert readers == ({"Gather"} if "_1_of_" in path.name else set())

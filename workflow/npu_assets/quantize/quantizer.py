@@ -134,8 +134,8 @@ class _Run:
         path = self.job.folder / "sensitivity.json"
         if not path.exists():
             texts = [ids for i, ids in enumerate(self.job.sequences) if i not in self.images]
-            # Chats come first, and are shorter than a run, so these are the text and a chat.
-            chosen = max(texts, key=len), texts[0]
+            # These are a full run and the first sequence, which is a chat if there is one.
+            chosen = max(texts[1:], key=len, default=texts[0]), texts[0]
             states = [rotate(self.weights.embed(ids[:_SENSITIVITY_TOKENS])) for ids in chosen]
             sensitivity = measure_sensitivity(
                 self.decoder, self._load_layer, states, self._measure_divergences, self.workers

@@ -11,9 +11,9 @@ _TINY = 1e-12
 _CACHED_VALUES = 1 << 16
 _ROW_CLIPS = (1.0, 0.88, 0.78, 0.7, 0.63, 0.57, 0.51, 0.45)
 _NORMAL_SIXTH_MOMENT = 15
-_HEAVY_TAILS = 1.15  # a row's spread over its RMS
+_HEAVY_TAILS = 1.15  # a row whose spread is over this many times its RMS tries wider scales
 _WIDENINGS = (1.0, 1.2, 1.45, 1.75, 2.1)
-_LARGEST_CODE = 7.5  # the mean of the two signs'
+_LARGEST_CODE = 7.5  # halfway between 7 and 8, the largest codes of the two signs
 
 
 def _split_rows(weights: Floats) -> list[Floats]:

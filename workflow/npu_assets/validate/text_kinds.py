@@ -26,6 +26,7 @@ _REPEAT_TOKENS = 128
 _ROLE_TOKENS = 8  # a long system prompt would dilute each text's mean
 # A repeat's positions are much alike, so its mean KL varies as widely as a single position's does.
 _REPEAT_LIMIT_FACTOR = 3
+_FEWEST_FOLLOWED_COPIES = 12  # fewer say too little about a repeat to excuse the rest of it
 
 
 def _read_kinds() -> dict[str, Any]:
@@ -61,14 +62,13 @@ def _count_stable_positions(repeat: Sequence[int], float_logits: Logits) -> int:
     """Count the positions before the float model stops predicting the repeated token.
 
     From there on, copies of the token stand on the edge of becoming attention sinks. Any error tips
-    them either way. A model that never predicts the token is stable only up to its first copy.
+    them either way. A model that hardly follows the repeat has not broken off, so all count.
     """
     first_copy = repeat.index(repeat[-1])
     follows = float_logits.argmax(axis=1) == repeat[-1]
-    if not follows[first_copy:].any():
-        return first_copy + 1
     picked_up = first_copy + int(follows[first_copy:].argmax())
-    return picked_up + int(np.cumprod(follows[picked_up:]).sum())
+    followed = int(np.cumprod(follows[picked_up:]).sum())
+    return picked_up + followed if followed >= _FEWEST_FOLLOWED_COPIES else len(repeat)
 
 
 def check_text_kinds(

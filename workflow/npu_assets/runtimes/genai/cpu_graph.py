@@ -175,7 +175,7 @@ class _Rewriter:
                 return False
             if weights.data_type == TensorProto.INT4:
                 self._multiply_int4(node.input[0], producers[1], node.output[0])
-            elif weights.dims[0] <= TILE:  # a frame costs less than its input's digits would
+            elif weights.dims[0] <= TILE:  # so few inputs, as a frame has, are quicker in float
                 return False
             else:
                 self._multiply_int8(producers[0], producers[1], node.output[0])
