@@ -52,16 +52,15 @@ def test_each_architecture_matches_float_and_runs_on_the_emulator(architecture, 
     assert from_cpu < 0.003
 
 
-@pytest.mark.parametrize(("bits", "wanted"), [(5.56, {0, 32, 16, 8}), (6.4, {4, 2})])
-def test_four_bit_weights_of_every_width_mean_the_same_to_the_emulator(bits, wanted, tmp_path):
+def test_four_bit_weights_of_every_width_mean_the_same_to_the_emulator(tmp_path):
     toy = write_toy(tmp_path / "toy", "qwen2")
-    graphs = build_graphs(toy, tmp_path, "w4a16", bits=bits, head_bits=4)
+    graphs = build_graphs(toy, tmp_path, "w4a16", bits=5.57, head_bits=4)
     from_float, from_cpu = errors(toy, graphs)
     assert from_float < 0.25
     assert from_cpu < 0.003
     layers = [QuantizedLayer.load(path) for path in tmp_path.glob("quantized/*.safetensors")]
     groups = {m.group for layer in layers for m in layer.matrices.values() if m.bits == 4}
-    assert groups >= wanted
+    assert groups == {0, 32, 16, 8, 4, 2}
 
 
 def test_graphs_cut_up_as_a_large_models_compute_the_same(tmp_path, monkeypatch):

@@ -115,10 +115,12 @@ def test_a_poor_task_score_leads_the_page_with_its_wrong_answers(draw, right, fl
 def test_each_kind_of_text_has_a_row(draw):
     row = {"positions": 200, "kl": 0.008, "max_kl": 0.02, "clipped": 0}
     kinds = {"Japanese": row, "a repeat": row | {"kl": 0.15, "clipped": 1234}}
+    kinds["a sign"] = row | {"kl": 0.15, "stable_kl": 0.01}
     check = {"name": "text_kinds", "level": "twin", "status": "failed", "detail": ""}
     page = draw("failed", check | {"metrics": {"kinds": kinds}}, without="text_kinds")
     cells = " ".join(Page(page.read_text().replace("<td>", " <td>")).text.split())
     assert "Japanese 200 0.0080 0.0200 0 a repeat 200 0.150 0.0200 1,234 ✕ over" in cells
+    assert "a sign 200 0.150 0.0200 0 ! warning" in cells
 
 
 def test_speeds_are_drawn_to_scale(draw):
