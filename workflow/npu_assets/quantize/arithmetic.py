@@ -53,6 +53,13 @@ def copy_transposed(x: NDArray[Number]) -> NDArray[Number]:
     return result
 
 
+def round_and_saturate(x: Floats, bits: int) -> Floats:
+    """Return the nearest values that signed integers of this many bits can hold."""
+    highest = (1 << bits - 1) - 1
+    rounded: Floats = np.rint(x)
+    return rounded.clip(-highest - 1, highest, out=rounded)
+
+
 class Workers:
     """Workers are threads whose number changes no result.
 

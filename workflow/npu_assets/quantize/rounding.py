@@ -8,7 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.arithmetic import Workers, copy_transposed, split_into_tiles
+from npu_assets.quantize.arithmetic import (
+    Workers,
+    copy_transposed,
+    round_and_saturate,
+    split_into_tiles,
+)
 from npu_assets.quantize.frames.frame import read_frame
 from npu_assets.quantize.frames.search import FrameSearch, Tile
 from npu_assets.quantize.quantized import QuantizedMatrix
@@ -28,12 +33,6 @@ _PREDICTION_DAMPING = 24
 # and so much more times channels over tokens.
 _SHRINKAGE, _SHRINKAGE_FOR_FEW_TOKENS = 0.5, 1.5
 _LEAST_DAMPING = 1e-3
-
-
-def _round(x: Floats, bits: int) -> Floats:
-    """Round and saturate, in place."""
-    highest = (1 << bits - 1) - 1
-    return np.rint(x, out=x).clip(-highest - 1, highest, out=x)
 
 
 def round_to_int8(weights: Floats) -> QuantizedMatrix:
@@ -198,7 +197,7 @@ class Gptq:
             for i in reversed(range(span.start, span.stop)):
                 done = slice(i + 1, span.stop)
                 target = wanted[i - span.start] + feedback[i, done] @ errors[done]
-                codes[self._order[i]] = rounded = _round(target / scales, bits)
+                codes[self._order[i]] = rounded = round_and_saturate(target / scales, bits)
                 errors[i] -= rounded * scales
         return QuantizedMatrix(copy_transposed(codes), scales, bits)
 

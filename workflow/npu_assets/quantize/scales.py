@@ -3,7 +3,7 @@
 import numpy as np
 
 from npu_assets.models.tensors import Floats
-from npu_assets.quantize.arithmetic import split_into_tiles
+from npu_assets.quantize.arithmetic import round_and_saturate, split_into_tiles
 from npu_assets.quantize.frames.frame import Frame
 from npu_assets.quantize.widths import ROUNDING_ERROR, Width
 
@@ -32,7 +32,7 @@ def _search_int4_scales(weights: Floats, importance: Floats) -> Floats:
     candidates, errors = [unclipped * clip for clip in _ROW_CLIPS], []
     for scales in candidates:
         exact = weights / scales[:, None]
-        exact -= np.rint(exact).clip(-8, 7)
+        exact -= round_and_saturate(exact, 4)
         errors.append(np.square(exact, out=exact) @ importance * scales**2)
     best: Floats = np.choose(np.argmin(errors, axis=0), candidates)
     return best

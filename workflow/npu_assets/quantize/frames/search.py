@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_assets.models.tensors import Floats
+from npu_assets.quantize.arithmetic import round_and_saturate
 from npu_assets.quantize.frames.frame import Frame
 from npu_assets.quantize.widths import TILE
 
 _PATHS = 8  # at most 16, which is one for each offset
-_LOWEST, _HIGHEST = -8, 7
-_OFFSETS = np.arange(_LOWEST, _HIGHEST + 1, dtype=np.float32)
+_OFFSETS = np.arange(-8, 8, dtype=np.float32)
 # The tables reach this many steps from zero, with this many rows to a step.
 _TABLE_STEPS, _TABLE_ROWS_A_STEP = 16, 16
 _TABLE_MIDDLE = _TABLE_STEPS * _TABLE_ROWS_A_STEP
@@ -40,11 +40,6 @@ class Tile(NamedTuple):
     """What an error of each input still costs after that."""
 
 
-def _round(x: Floats) -> Floats:
-    rounded: Floats = np.rint(x)
-    return rounded.clip(_LOWEST, _HIGHEST, out=rounded)
-
-
 def _encode_costs(costs: Floats) -> Keys:
     return (np.minimum(costs, _LARGEST_COST) * _COST_UNITS).astype(np.int32) << _COST_SHIFT
 
@@ -54,7 +49,7 @@ def _tabulate_errors(shifts: Floats) -> Keys:
     rows = np.arange(-_TABLE_MIDDLE, _TABLE_MIDDLE, dtype=np.float32)
     targets = (rows + 0.5) / _TABLE_ROWS_A_STEP
     shifted = targets[:, None] - shifts[:, None, None] * _OFFSETS
-    tables = _encode_costs(np.square(shifted - _round(shifted)))
+    tables = _encode_costs(np.square(shifted - round_and_saturate(shifted, 4)))
     tables[0] += np.arange(len(_OFFSETS), dtype=np.int32)
     return tables
 
@@ -130,7 +125,7 @@ def _round_group(tile: Tile, span: slice, shifts: Floats, paths: Floats) -> Floa
     for i in reversed(range(span.start, span.stop)):
         done, target = slice(i + 1, span.stop), targets[i - span.start]
         target += tile.feedback[i, done] @ paths[done]
-        code = _round(target)
+        code = round_and_saturate(target, 4)
         paths[i] -= code
         target -= code
     return targets
